@@ -1,0 +1,81 @@
+//! Move jobs and tensors between processes.
+//!
+//! A [`PicklingQueue`] is an OS pipe with a read lock and a write lock. Messages are real Python
+//! pickles, made through a table of [`Reducers`]. Large tensors never enter the pipe: they live in
+//! one long-lived arena of shared memory, and only a handle travels.
+//!
+//! ```
+//! use pickling_queue::{PicklingQueue, Tensor, TensorMut, spawn};
+//!
+//! fn main() -> Result<(), Box<dyn std::error::Error>> {
+//!     pickling_queue::init(); // a worker process branches off here
+//!
+//!     let (job_tx, job_rx) = PicklingQueue::<u32>::new()?.split();
+//!     let (image_tx, image_rx) = PicklingQueue::<Tensor>::builder().capacity(8).build()?.split();
+//!
+//!     let worker = spawn((job_rx, image_tx), |(jobs, images)| {
+//!         for level in jobs {
+//!             let mut image = TensorMut::zeros::<f32>(&[3, 224, 224]).unwrap(); // in shared memory
+//!             image.as_mut_slice::<f32>().unwrap().fill(level as f32);
+//!             images.send(image.freeze()).unwrap(); // only a handle travels
+//!         }
+//!     })?;
+//!
+//!     job_tx.send(7)?;
+//!     drop(job_tx);
+//!     assert_eq!(image_rx.recv()?.as_slice::<f32>()?[0], 7.0);
+//!     worker.join()?;
+//!     Ok(())
+//! }
+//! ```
+//!
+//! # Queues
+//!
+//! A queue has any number of producers and consumers, in any threads and processes. `put` waits
+//! only if the [builder](PicklingQueue::builder) gave it a capacity. Each verb comes plain, with
+//! `try_` and with `_timeout`. [`split`](PicklingQueue::split) gives a [`Sender`] and a
+//! [`Receiver`] that notice when the other side is gone, and [`Select`] waits on several.
+//!
+//! # Kills
+//!
+//! Any process may be killed at any instruction. The others carry on, no message is torn or
+//! repeated, and its memory comes back. All that can be lost is a message whose `put` had not
+//! returned, or one that the dead process had taken. Timeouts hold even while a peer is stopped
+//! with a lock in its hands.
+//!
+//! # Tensors
+//!
+//! Fill a [`TensorMut`], then freeze it into a [`Tensor`], which is cheap to clone, view and send.
+//! A [`SharedTensor`] stays writable by everyone who holds it. The [`buffer`] attribute sends a
+//! plain `Vec` of numbers as one block.
+//!
+//! # Messages
+//!
+//! Anything that serde can handle is a message, and so are queues themselves. Other types, files
+//! and sockets among them, go through the reducer table: see [`reduce`] and [`Reduced`]. The
+//! [`pickle`] module is the codec on its own.
+//!
+//! # Workers
+//!
+//! [`spawn`] runs a function in a new process of the same program, once [`init`] has been called.
+//! A panic, a kill or an early exit comes back from [`JoinHandle::join`] as an error.
+
+#![warn(missing_docs)]
+
+pub mod pickle;
+mod process;
+mod queue;
+mod shm;
+mod sys;
+mod tensor;
+
+pub use pickle::{Context, Reduced, ReducerError, ReducerSet, Reducers, Standard, reduce};
+#[doc(hidden)]
+pub use process::init_before_main as __init_before_main;
+pub use process::{JoinError, JoinHandle, SpawnBuilder, SpawnError, init, spawn};
+pub use queue::{
+    GetError, IntoIter, Iter, PicklingQueue, PutError, QueueBuilder, Receiver, Select, Sender,
+    Stats, Transport, TryIter,
+};
+pub use shm::{MemoryError, set_memory_limit};
+pub use tensor::{DType, Element, SharedTensor, Tensor, TensorError, TensorMut, buffer};

@@ -1,0 +1,127 @@
+//! Options for reading.
+
+use std::io::Read;
+use std::os::fd::OwnedFd;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::encoder::SHARED_FROM;
+use super::read::{self, Source, Tape};
+use super::reducers::Table;
+use super::scope::{self, Extras, Scope, Settings};
+use super::{Buffer, Encoder, Error, ReducerSet, Standard, Stream, Value, context};
+
+/// Any pickle may expand to this many bytes, and to [`EXPANSION_FACTOR`] times its size on top.
+pub(super) const EXPANSION_FLOOR: u64 = 64 << 20;
+pub(super) const EXPANSION_FACTOR: u64 = 64;
+
+/// Reads pickles with a chosen reducer table, out-of-band buffers or limit.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Decoder<'b> {
+    table: &'static Table,
+    buffers: &'b [Buffer],
+    max_expansion: Option<u64>,
+}
+
+impl Default for Decoder<'_> {
+    #[inline]
+    fn default() -> Self {
+        Self { table: Table::of::<Standard>(), buffers: &[], max_expansion: None }
+    }
+}
+
+#[allow(clippy::wrong_self_convention, reason = "the names are those of the free functions")]
+impl<'b> Decoder<'b> {
+    /// The [`Standard`] table, no buffers, and the default limit.
+    #[inline]
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the reducer table.
+    #[inline]
+    pub fn reducers<R: ReducerSet>(self) -> Self {
+        Self { table: Table::of::<R>(), ..self }
+    }
+
+    /// Supplies the pickle's out-of-band buffers, in order.
+    #[inline]
+    pub fn buffers(self, buffers: &'b [Buffer]) -> Self {
+        Self { buffers, ..self }
+    }
+
+    /// Limits how many bytes a pickle may turn into.
+    ///
+    /// A Rust type holds a copy wherever Python held another reference, so a short pickle can
+    /// stand for an enormous value. The default is 64 MiB plus 64 times the input, with each item
+    /// counting as 16 bytes. A [`Value`] keeps references as they are, and so does not expand.
+    pub fn max_expansion(self, bytes: u64) -> Self {
+        Self { max_expansion: Some(bytes), ..self }
+    }
+
+    /// Like [`from_slice`](super::from_slice).
+    #[inline]
+    pub fn from_slice<T: Deserialize<'b>>(self, input: &'b [u8]) -> Result<T, Error> {
+        self.decode(input, None)
+    }
+
+    /// Like [`from_reader`](super::from_reader).
+    pub fn from_reader<R: Read, T: DeserializeOwned>(self, reader: R) -> Result<T, Error> {
+        self.stream(reader).only()
+    }
+
+    /// Reads one pickle after another until `reader` ends. The reader needs no buffering.
+    pub fn stream<R: Read, T: DeserializeOwned>(self, reader: R) -> Stream<'b, R, T> {
+        Stream::new(self, reader)
+    }
+
+    /// Like [`from_value`](super::from_value).
+    pub fn from_value<T: DeserializeOwned>(self, value: Value) -> Result<T, Error> {
+        let (pickle, buffers) = Encoder::new().to_vec_with_buffers(&value, SHARED_FROM)?;
+        let decoder = Decoder { buffers: &buffers, ..self };
+        decoder.from_slice(&pickle).map_err(|error| error.map_offset(|_| None))
+    }
+
+    /// Reads a pickle. Reducers may take descriptors if it came with a list of them.
+    #[inline]
+    pub(crate) fn decode<T: Deserialize<'b>>(
+        self,
+        input: &'b [u8],
+        descriptors: Option<Vec<OwnedFd>>,
+    ) -> Result<T, Error> {
+        let mut tape = Tape::borrow();
+        let root = read::parse(&mut tape, input, self.buffers.len())?;
+        let settings = Settings {
+            table: Some(self.table),
+            attachments: descriptors.is_some(),
+            stable: [scope::key(input), scope::key(tape.scratch())],
+            allowance: self.allowance(input),
+        };
+        let scope = Scope::enter(settings, self.extras(descriptors.unwrap_or_default()));
+        let value = Source { tape: &tape, input, buffers: self.buffers }.deserialize(root)?;
+        if let Some(extras) = scope.take_extras() {
+            drop(scope);
+            context::run_steps(extras.steps)?;
+        }
+        Ok(value)
+    }
+
+    #[inline]
+    fn allowance(&self, input: &[u8]) -> u64 {
+        self.max_expansion.unwrap_or_else(|| {
+            let size = self.buffers.iter().fold(input.len() as u64, |sum, b| sum + b.len() as u64);
+            size.saturating_mul(EXPANSION_FACTOR).saturating_add(EXPANSION_FLOOR)
+        })
+    }
+
+    #[inline]
+    fn extras(&self, descriptors: Vec<OwnedFd>) -> Option<Box<Extras>> {
+        if descriptors.is_empty() && self.buffers.is_empty() {
+            return None;
+        }
+        let buffers = self.buffers.iter().map(|b| (scope::key(b), b.clone())).collect();
+        Some(Box::new(Extras { descriptors, buffers, ..Extras::default() }))
+    }
+}

@@ -1,0 +1,119 @@
+//! Options for writing.
+
+use std::io::Write;
+use std::os::fd::OwnedFd;
+
+use serde::Serialize;
+
+use super::reducers::Table;
+use super::scope::{Scope, Settings};
+use super::write::{OutOfBand, Pickler};
+use super::{Buffer, Decoder, Error, ReducerSet, Standard, Value, context};
+
+/// Writes pickles with a chosen protocol and reducer table.
+///
+/// ```
+/// use pickling_queue::pickle::Encoder;
+///
+/// assert_eq!(Encoder::new().protocol(2).to_vec(&(1, 2))?, b"\x80\x02K\x01K\x02\x86.");
+/// # Ok::<(), pickling_queue::pickle::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Encoder {
+    protocol: u8,
+    table: &'static Table,
+}
+
+impl Default for Encoder {
+    #[inline]
+    fn default() -> Self {
+        Self { protocol: 5, table: Table::of::<Standard>() }
+    }
+}
+
+impl Encoder {
+    /// Protocol 5 and the [`Standard`] table.
+    #[inline]
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the protocol. Writing fails unless it is from 2 to 5.
+    pub fn protocol(self, protocol: u8) -> Self {
+        Self { protocol, ..self }
+    }
+
+    /// Sets the reducer table.
+    #[inline]
+    pub fn reducers<R: ReducerSet>(self) -> Self {
+        Self { table: Table::of::<R>(), ..self }
+    }
+
+    /// Like [`to_vec`](super::to_vec).
+    #[inline]
+    pub fn to_vec<T: Serialize + ?Sized>(self, value: &T) -> Result<Vec<u8>, Error> {
+        let mut pickle = Vec::with_capacity(256);
+        self.encode(value, &mut pickle, None, None)?;
+        Ok(pickle)
+    }
+
+    /// Like [`to_writer`](super::to_writer).
+    pub fn to_writer<W, T>(self, mut writer: W, value: &T) -> Result<(), Error>
+    where
+        W: Write,
+        T: Serialize + ?Sized,
+    {
+        Ok(writer.write_all(&self.to_vec(value)?)?)
+    }
+
+    /// Like [`to_value`](super::to_value).
+    pub fn to_value<T: Serialize + ?Sized>(self, value: &T) -> Result<Value, Error> {
+        let (pickle, buffers) = self.protocol(5).to_vec_with_buffers(value, SHARED_FROM)?;
+        Decoder::new().buffers(&buffers).from_slice(&pickle)
+    }
+
+    /// Pickles `value`, but leaves out each run of at least `threshold` bytes, such as a tensor's
+    /// storage. Python takes the list of those as `buffers=`. This needs protocol 5.
+    pub fn to_vec_with_buffers<T: Serialize + ?Sized>(
+        self,
+        value: &T,
+        threshold: usize,
+    ) -> Result<(Vec<u8>, Vec<Buffer>), Error> {
+        let (mut pickle, mut buffers) = (Vec::new(), Vec::new());
+        let mut place = |bytes: &[u8], owner: Option<&Buffer>| {
+            // A public buffer must never change.
+            let frozen = owner.filter(|owner| owner.is_frozen());
+            buffers.push(frozen.cloned().unwrap_or_else(|| bytes.to_vec().into()));
+            Ok(())
+        };
+        self.encode(value, &mut pickle, Some(OutOfBand { threshold, place: &mut place }), None)?;
+        Ok((pickle, buffers))
+    }
+
+    /// Appends a pickle to `out`. Reducers may attach descriptors if there is a list for them.
+    #[inline]
+    pub(crate) fn encode<T: Serialize + ?Sized>(
+        self,
+        value: &T,
+        out: &mut Vec<u8>,
+        out_of_band: Option<OutOfBand<'_>>,
+        descriptors: Option<&mut Vec<OwnedFd>>,
+    ) -> Result<(), Error> {
+        let attachments = descriptors.is_some();
+        let settings = Settings { table: Some(self.table), attachments, ..Settings::OUTSIDE };
+        let scope = Scope::enter(settings, None);
+        let mut pickler = Pickler::start(out, self.protocol, out_of_band.map(OutOfBand::shorten))?;
+        value.serialize(&mut pickler)?;
+        pickler.finish();
+        let Some(extras) = scope.take_extras() else { return Ok(()) };
+        drop(scope);
+        if let Some(descriptors) = descriptors {
+            *descriptors = extras.descriptors;
+        }
+        context::run_steps(extras.steps)
+    }
+}
+
+/// Going to and from a [`Value`] shares buffers of this size rather than copying them.
+pub(super) const SHARED_FROM: usize = 1024;

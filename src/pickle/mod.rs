@@ -1,0 +1,101 @@
+//! Python's pickle format, for serde.
+//!
+//! What this module writes, `pickle.loads` reads, and it reads protocols 0 to 5, Python 2's too.
+//! Reading never runs code that a pickle names: an unknown object stays an inert [`Value`], and
+//! only the constructors in a [`Reducers`] table are called.
+//!
+//! ```
+//! use pickling_queue::pickle;
+//! use serde::{Deserialize, Serialize};
+//!
+//! #[derive(Serialize, Deserialize, PartialEq, Debug)]
+//! struct Job {
+//!     id: u32,
+//!     path: String,
+//! }
+//!
+//! let job = Job { id: 7, path: "cat.png".into() };
+//! let bytes = pickle::to_vec(&job)?; // Python reads {'id': 7, 'path': 'cat.png'}
+//! assert_eq!(pickle::from_slice::<Job>(&bytes)?, job);
+//!
+//! let value: pickle::Value = pickle::from_slice(&bytes)?;
+//! assert_eq!(value.get("id").and_then(|id| id.as_i64()), Some(7));
+//! # Ok::<(), pickle::Error>(())
+//! ```
+//!
+//! The functions here use protocol 5 and the [`Standard`] table. [`Encoder`] and [`Decoder`] have
+//! the options. `docs/pickle.md` lists how each type is written.
+
+mod buffer;
+mod context;
+mod decoder;
+mod encoder;
+mod error;
+mod int;
+pub(crate) mod object;
+mod opcode;
+mod persistent;
+mod read;
+pub mod reduce;
+mod reduced;
+mod reducers;
+pub(crate) mod scope;
+mod stream;
+mod value;
+mod write;
+
+use std::io::{Read, Write};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+pub use buffer::Buffer;
+pub(crate) use buffer::{Memory, deserialize_buffer};
+pub use context::{Attachment, Context};
+pub use decoder::Decoder;
+pub use encoder::Encoder;
+pub use error::{Error, ErrorKind};
+pub use persistent::Persistent;
+pub use reduced::Reduced;
+pub use reducers::{ReducerError, ReducerSet, Reducers, Standard};
+pub use stream::Stream;
+pub use value::{Kind, Value};
+pub(crate) use write::OutOfBand;
+
+/// How deep containers may nest, in reading and in writing.
+///
+/// CPython's own pickler gives up at about this depth under its default recursion limit.
+pub const MAX_DEPTH: usize = 512;
+
+/// Pickles `value`.
+pub fn to_vec<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>, Error> {
+    Encoder::new().to_vec(value)
+}
+
+/// Pickles `value` into `writer`, which needs no buffering. If `value` cannot be encoded, nothing
+/// is written.
+pub fn to_writer<W: Write, T: Serialize + ?Sized>(writer: W, value: &T) -> Result<(), Error> {
+    Encoder::new().to_writer(writer, value)
+}
+
+/// What Python would see if `value` were pickled.
+pub fn to_value<T: Serialize + ?Sized>(value: &T) -> Result<Value, Error> {
+    Encoder::new().to_value(value)
+}
+
+/// Reads one pickle, which must be all of `input`. The result may borrow from it.
+pub fn from_slice<'de, T: Deserialize<'de>>(input: &'de [u8]) -> Result<T, Error> {
+    Decoder::new().from_slice(input)
+}
+
+/// Reads one pickle, which must be all that `reader` has. The reader needs no buffering.
+///
+/// [`Decoder::stream`] reads several in a row.
+pub fn from_reader<R: Read, T: DeserializeOwned>(reader: R) -> Result<T, Error> {
+    Decoder::new().from_reader(reader)
+}
+
+/// Turns a [`Value`] into a `T`.
+pub fn from_value<T: DeserializeOwned>(value: Value) -> Result<T, Error> {
+    Decoder::new().from_value(value)
+}

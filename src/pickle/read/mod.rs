@@ -1,0 +1,25 @@
+//! Reading, in two passes.
+//!
+//! A pickle is a program for a stack machine, and says what a value is only after its parts. So
+//! [`machine`] first runs it into a flat [`Tape`] of nodes that point into the input, with no
+//! recursion and, once warm, no allocation. Then [`de`] walks the tape for serde.
+
+mod access;
+mod calls;
+mod cursor;
+mod de;
+mod input;
+mod instances;
+mod machine;
+pub(super) mod tape;
+mod text;
+
+pub(super) use cursor::{ITEM_COST, Source};
+pub(super) use machine::parse;
+pub(super) use tape::Tape;
+
+use super::Error;
+
+pub(super) fn trailing_bytes() -> Error {
+    Error::damaged("more bytes follow its end; Decoder::stream reads several pickles in a row")
+}

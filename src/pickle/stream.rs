@@ -1,0 +1,117 @@
+//! Reading pickles from a reader, without reading past their ends.
+
+use std::io::{BufRead, BufReader, ErrorKind, Read};
+use std::marker::PhantomData;
+
+use serde::de::DeserializeOwned;
+
+use super::opcode::{self, Argument, STOP};
+use super::{Decoder, Error};
+
+/// The pickles in a reader, one after another. [`Decoder::stream`] makes one.
+///
+/// A pickle that does not fit `T` is an error, and the stream goes on. It ends after one whose end
+/// cannot be found. Offsets in errors count from the start of the stream.
+#[derive(Debug)]
+pub struct Stream<'b, R, T> {
+    decoder: Decoder<'b>,
+    reader: BufReader<R>,
+    pickle: Vec<u8>,
+    offset: usize,
+    lost: bool,
+    item: PhantomData<fn() -> T>,
+}
+
+impl<'b, R: Read, T: DeserializeOwned> Stream<'b, R, T> {
+    pub(super) fn new(decoder: Decoder<'b>, reader: R) -> Self {
+        let reader = BufReader::with_capacity(64 << 10, reader);
+        Self { decoder, reader, pickle: Vec::new(), offset: 0, lost: false, item: PhantomData }
+    }
+
+    /// The one pickle that the reader must hold.
+    pub(super) fn only(mut self) -> Result<T, Error> {
+        let whole = self.gather()?;
+        let value = self.decoder.from_slice(&self.pickle)?;
+        self.offset = self.pickle.len();
+        if whole && self.has_more()? {
+            return Err(super::read::trailing_bytes().at(self.offset));
+        }
+        Ok(value)
+    }
+
+    fn peek(&mut self) -> Result<Option<u8>, Error> {
+        loop {
+            match self.reader.fill_buf() {
+                Ok(bytes) => return Ok(bytes.first().copied()),
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+
+    /// Skips the line ends that an editor or `print` leaves after a pickle.
+    fn has_more(&mut self) -> Result<bool, Error> {
+        while self.peek()?.is_some_and(|byte| byte.is_ascii_whitespace()) {
+            self.reader.consume(1);
+            self.offset += 1;
+        }
+        Ok(self.peek()?.is_some())
+    }
+
+    /// Copies opcodes up to `STOP`. Returns false if it stops short; decoding then says why.
+    fn gather(&mut self) -> Result<bool, Error> {
+        self.pickle.clear();
+        while let Some(code) = self.peek()? {
+            self.reader.consume(1);
+            self.pickle.push(code);
+            match opcode::argument(code) {
+                _ if code == STOP => return Ok(true),
+                None => break,
+                Some(Argument::Fixed(size)) => self.copy(size.into())?,
+                Some(Argument::Lines(lines)) => {
+                    for _ in 0..lines {
+                        self.reader.read_until(b'\n', &mut self.pickle)?;
+                    }
+                }
+                Some(Argument::Counted(size)) => {
+                    let start = self.pickle.len();
+                    self.copy(size.into())?;
+                    let digits = self.pickle[start..].iter().rev();
+                    self.copy(digits.fold(0, |len, &digit| len << 8 | u64::from(digit)))?;
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    /// Memory grows with the bytes that really come, not with the length that was claimed.
+    fn copy(&mut self, len: u64) -> Result<(), Error> {
+        match self.reader.buffer().get(..len as usize) {
+            Some(bytes) => {
+                self.pickle.extend_from_slice(bytes);
+                self.reader.consume(len as usize);
+            }
+            None => drop((&mut self.reader).take(len).read_to_end(&mut self.pickle)?),
+        }
+        Ok(())
+    }
+
+    fn read_next(&mut self) -> Result<Option<T>, Error> {
+        if std::mem::replace(&mut self.lost, true) || !self.has_more()? {
+            return Ok(None);
+        }
+        self.lost = !self.gather()?;
+        let start = self.offset;
+        self.offset += self.pickle.len();
+        let value = self.decoder.from_slice(&self.pickle);
+        value.map(Some).map_err(|error| error.map_offset(|offset| Some(start + offset)))
+    }
+}
+
+impl<R: Read, T: DeserializeOwned> Iterator for Stream<'_, R, T> {
+    type Item = Result<T, Error>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.read_next().transpose()
+    }
+}

@@ -1,0 +1,213 @@
+//! Containers under construction.
+//!
+//! Python cannot hash a list or a dict, so inside a key a list is written as a tuple, a dict as a
+//! tuple of pairs, and an enum's variant as one pair.
+
+use serde::Serialize;
+use serde::ser::{
+    SerializeMap, SerializeSeq, SerializeStruct, SerializeStructVariant, SerializeTuple,
+    SerializeTupleStruct, SerializeTupleVariant,
+};
+
+use super::Pickler;
+use crate::pickle::Error;
+use crate::pickle::object::{ARGS, CLASS, PERSISTENT_ID, STATE};
+use crate::pickle::opcode::*;
+
+pub(in crate::pickle) struct Compound<'p, 'a> {
+    pickler: &'p mut Pickler<'a>,
+    start: usize,
+    is_object: bool,
+    /// The opcodes that close it, and the variant around it.
+    close: Option<u8>,
+    close_variant: Option<u8>,
+}
+
+impl Pickler<'_> {
+    /// Opens `{variant: ...}`, and returns the opcode that closes it.
+    #[inline]
+    pub(super) fn open_variant(&mut self, variant: &str) -> Result<u8, Error> {
+        self.descend()?;
+        if !self.in_key {
+            self.op(EMPTY_DICT);
+        }
+        self.text(variant.as_bytes())?;
+        Ok(if self.in_key { TUPLE2 } else { SETITEM })
+    }
+
+    #[inline]
+    pub(super) fn close_variant(&mut self, close: u8) {
+        self.op(close);
+        self.ascend();
+    }
+}
+
+impl<'p, 'a> Compound<'p, 'a> {
+    #[inline]
+    fn open(
+        pickler: &'p mut Pickler<'a>,
+        open: impl FnOnce(&mut Pickler<'a>) -> Option<u8>,
+    ) -> Result<Self, Error> {
+        pickler.descend()?;
+        let start = pickler.out.len();
+        Ok(Self { close: open(pickler), pickler, start, is_object: false, close_variant: None })
+    }
+
+    #[inline]
+    fn growing(
+        pickler: &'p mut Pickler<'a>,
+        len: Option<usize>,
+        (empty, fill): (u8, u8),
+    ) -> Result<Self, Error> {
+        Self::open(pickler, |pickler| {
+            if pickler.in_key {
+                Some(pickler.open_tuple(len.unwrap_or(usize::MAX)))
+            } else if len == Some(0) {
+                Some(empty)
+            } else {
+                pickler.out.extend_from_slice(&[empty, MARK]);
+                Some(fill)
+            }
+        })
+    }
+
+    #[inline]
+    pub(super) fn list(pickler: &'p mut Pickler<'a>, len: Option<usize>) -> Result<Self, Error> {
+        Self::growing(pickler, len, (EMPTY_LIST, APPENDS))
+    }
+
+    #[inline]
+    pub(super) fn dict(pickler: &'p mut Pickler<'a>, len: Option<usize>) -> Result<Self, Error> {
+        Self::growing(pickler, len, (EMPTY_DICT, SETITEMS))
+    }
+
+    #[inline]
+    pub(super) fn tuple(pickler: &'p mut Pickler<'a>, len: usize) -> Result<Self, Error> {
+        Self::open(pickler, |pickler| Some(pickler.open_tuple(len)))
+    }
+
+    pub(super) fn object(pickler: &'p mut Pickler<'a>) -> Result<Self, Error> {
+        Ok(Self { is_object: true, ..Self::open(pickler, |_| None)? })
+    }
+
+    #[inline]
+    pub(super) fn in_variant(self, close: u8) -> Self {
+        Self { close_variant: Some(close), ..self }
+    }
+
+    #[inline]
+    fn item<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Error> {
+        value.serialize(&mut *self.pickler)
+    }
+
+    #[inline]
+    fn entry_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Error> {
+        self.item(value)?;
+        if self.pickler.in_key {
+            self.pickler.op(TUPLE2);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn field<T: Serialize + ?Sized>(&mut self, key: &'static str, value: &T) -> Result<(), Error> {
+        if self.is_object {
+            return self.object_part(key, value);
+        }
+        self.pickler.text(key.as_bytes())?;
+        self.entry_value(value)
+    }
+
+    fn object_part<T: Serialize + ?Sized>(&mut self, key: &str, value: &T) -> Result<(), Error> {
+        let start = self.pickler.out.len();
+        self.pickler.naming = key == CLASS;
+        // An object is hashed by its own rules, whatever it is made from.
+        let in_key = std::mem::take(&mut self.pickler.in_key);
+        self.item(value)?;
+        let pickler = &mut *self.pickler;
+        pickler.in_key = in_key;
+        match key {
+            // Rust's empty tuple is the unit, which is otherwise `None`.
+            ARGS if pickler.out[start..] == [NONE] => {
+                pickler.out[start] = EMPTY_TUPLE;
+                pickler.op(REDUCE);
+            }
+            ARGS if pickler.last_tuple == (start..pickler.out.len()) => pickler.op(REDUCE),
+            ARGS => return Err(Error::data("a reducer must return a tuple, such as `(text,)`")),
+            STATE => pickler.op(BUILD),
+            PERSISTENT_ID => pickler.op(BINPERSID),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn finish(self) -> Result<(), Error> {
+        let Self { pickler, start, close, close_variant, .. } = self;
+        if let Some(close) = close {
+            pickler.op(close);
+            if matches!(close, EMPTY_TUPLE | TUPLE | TUPLE1 | TUPLE2 | TUPLE3) {
+                pickler.last_tuple = start..pickler.out.len();
+            }
+        }
+        pickler.ascend();
+        if let Some(close) = close_variant {
+            pickler.close_variant(close);
+        }
+        Ok(())
+    }
+}
+
+macro_rules! forward {
+    ($($trait:ident::$method:ident($($key:ident)?) => $target:ident;)+) => {$(
+        impl $trait for Compound<'_, '_> {
+            type Ok = ();
+            type Error = Error;
+
+            #[inline]
+            fn $method<T>(&mut self, $($key: &'static str,)? value: &T) -> Result<(), Error>
+            where
+                T: Serialize + ?Sized,
+            {
+                self.$target($($key,)? value)
+            }
+
+            #[inline]
+            fn end(self) -> Result<(), Error> {
+                self.finish()
+            }
+        }
+    )+};
+}
+
+forward! {
+    SerializeSeq::serialize_element() => item;
+    SerializeTuple::serialize_element() => item;
+    SerializeTupleStruct::serialize_field() => item;
+    SerializeTupleVariant::serialize_field() => item;
+    SerializeStruct::serialize_field(key) => field;
+    SerializeStructVariant::serialize_field(key) => field;
+}
+
+impl SerializeMap for Compound<'_, '_> {
+    type Ok = ();
+    type Error = Error;
+
+    #[inline]
+    fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Result<(), Error> {
+        let in_key = std::mem::replace(&mut self.pickler.in_key, true);
+        let written = self.item(key);
+        self.pickler.in_key = in_key;
+        written
+    }
+
+    #[inline]
+    fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Error> {
+        self.entry_value(value)
+    }
+
+    #[inline]
+    fn end(self) -> Result<(), Error> {
+        self.finish()
+    }
+}

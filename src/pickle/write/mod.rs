@@ -1,0 +1,108 @@
+//! Writing: [`emit`] spells single values as opcodes, and [`ser`] drives it from serde.
+
+mod compound;
+mod emit;
+mod ser;
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use super::opcode::{PROTO, STOP};
+use super::scope::Parcel;
+use super::{Buffer, Error, MAX_DEPTH};
+
+/// Takes bytes that are left out of a pickle, and the buffer that owns them if there is one.
+type Place<'a> = dyn FnMut(&[u8], Option<&Buffer>) -> Result<(), Error> + 'a;
+
+/// Where large runs of bytes go instead of into the pickle.
+pub(crate) struct OutOfBand<'a> {
+    pub threshold: usize,
+    pub place: &'a mut Place<'a>,
+}
+
+impl<'a> OutOfBand<'a> {
+    #[inline]
+    pub(super) fn shorten<'b>(self) -> OutOfBand<'b>
+    where
+        'a: 'b,
+    {
+        OutOfBand { threshold: self.threshold, place: self.place }
+    }
+}
+
+/// One pickle being written.
+pub(super) struct Pickler<'a> {
+    out: &'a mut Vec<u8>,
+    protocol: u8,
+    out_of_band: Option<OutOfBand<'a>>,
+    depth: usize,
+    /// Inside a dict's key, where Python needs everything to be hashable.
+    in_key: bool,
+    /// The next string is the name of a global.
+    naming: bool,
+    /// Where the tuple that was closed last lies in `out`.
+    last_tuple: Range<usize>,
+    memo: Option<Box<Memo>>,
+}
+
+/// What has been written already, and can be referred to.
+#[derive(Default)]
+struct Memo {
+    indices: HashMap<Identity, u32>,
+    /// An identity is an address, so its owner must outlive the pickler.
+    owners: Vec<Parcel>,
+}
+
+pub(super) type Identity = (usize, usize);
+
+impl<'a> Pickler<'a> {
+    #[inline]
+    pub(super) fn start(
+        out: &'a mut Vec<u8>,
+        protocol: u8,
+        out_of_band: Option<OutOfBand<'a>>,
+    ) -> Result<Self, Error> {
+        if !(2..=5).contains(&protocol) {
+            return Err(Error::data(format_args!("cannot write protocol {protocol}; use 2 to 5")));
+        }
+        if out_of_band.is_some() && protocol < 5 {
+            return Err(Error::data("out-of-band buffers need protocol 5"));
+        }
+        out.extend_from_slice(&[PROTO, protocol]);
+        Ok(Self {
+            out,
+            protocol,
+            out_of_band,
+            depth: 0,
+            in_key: false,
+            naming: false,
+            last_tuple: 0..0,
+            memo: None,
+        })
+    }
+
+    #[inline]
+    pub(super) fn finish(mut self) {
+        self.op(STOP);
+    }
+
+    #[inline]
+    pub(super) fn protocol(&self) -> u8 {
+        self.protocol
+    }
+
+    #[inline]
+    pub(super) fn descend(&mut self) -> Result<(), Error> {
+        self.depth += 1;
+        if self.depth > MAX_DEPTH { Err(Error::too_deep()) } else { Ok(()) }
+    }
+
+    #[inline]
+    pub(super) fn ascend(&mut self) {
+        self.depth -= 1;
+    }
+
+    fn keep(&mut self, owner: Parcel) {
+        self.memo.get_or_insert_default().owners.push(owner);
+    }
+}

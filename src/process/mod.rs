@@ -1,0 +1,17 @@
+//! Worker processes.
+//!
+//! A worker is this program, run again. Its parent leaves it a socket with one packet in it: where
+//! its function lies in the program, a way to watch the parent, and a queue that holds the
+//! arguments. [`init`] finds the socket, and runs the function in place of `main`.
+
+mod error;
+mod handle;
+#[allow(unsafe_code)]
+mod launch;
+mod spawn;
+mod worker;
+
+pub use error::{JoinError, SpawnError};
+pub use handle::JoinHandle;
+pub use spawn::{SpawnBuilder, spawn};
+pub use worker::{init, init_before_main};

@@ -1,0 +1,134 @@
+//! Starting a worker.
+
+use std::ffi::OsStr;
+use std::marker::PhantomData;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::launch::Task;
+use super::worker::{self, Order, Outcome, Typed};
+use super::{JoinHandle, SpawnError};
+use crate::pickle::{ReducerSet, Standard};
+use crate::queue::PicklingQueue;
+
+/// Runs `function(args)` in a new process of this program.
+///
+/// The arguments and the result are pickled, and may hold queues, tensors and files. The function
+/// cannot capture anything. The worker ends when its function returns, or when this process ends.
+/// [`init`](crate::init) must have been called.
+///
+/// ```
+/// pickling_queue::init();
+///
+/// let worker = pickling_queue::spawn(vec![1, 2, 3], |numbers| numbers.iter().sum::<i32>())?;
+/// assert_eq!(worker.join()?, 6);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub fn spawn<A, O>(args: A, function: fn(A) -> O) -> Result<JoinHandle<O>, SpawnError>
+where
+    A: Serialize + DeserializeOwned,
+    O: Serialize + DeserializeOwned,
+{
+    SpawnBuilder::new().spawn(args, function)
+}
+
+/// Options for a worker. By default it inherits this process's environment, folder and streams.
+#[derive(Debug)]
+#[must_use]
+pub struct SpawnBuilder<R = Standard> {
+    command: Command,
+    table: PhantomData<fn() -> R>,
+}
+
+impl SpawnBuilder {
+    /// The options that [`spawn`] uses.
+    pub fn new() -> Self {
+        // This names the running program even after its file is replaced or removed.
+        let mut command = Command::new("/proc/self/exe");
+        let mut args = std::env::args_os();
+        command.arg0(args.next().unwrap_or_default()).args(args);
+        Self { command, table: PhantomData }
+    }
+}
+
+impl Default for SpawnBuilder {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<R: ReducerSet> SpawnBuilder<R> {
+    fn with(mut self, change: impl FnOnce(&mut Command) -> &mut Command) -> Self {
+        change(&mut self.command);
+        self
+    }
+
+    /// Sets an environment variable.
+    pub fn env(self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
+        self.with(|command| command.env(name, value))
+    }
+
+    /// Leaves an environment variable out.
+    pub fn env_remove(self, name: impl AsRef<OsStr>) -> Self {
+        self.with(|command| command.env_remove(name))
+    }
+
+    /// Leaves out every environment variable that is not set after this call.
+    pub fn env_clear(self) -> Self {
+        self.with(Command::env_clear)
+    }
+
+    /// Sets the working folder.
+    pub fn current_dir(self, folder: impl AsRef<Path>) -> Self {
+        self.with(|command| command.current_dir(folder))
+    }
+
+    /// Sets standard input.
+    pub fn stdin(self, stream: impl Into<Stdio>) -> Self {
+        self.with(|command| command.stdin(stream))
+    }
+
+    /// Sets standard output.
+    pub fn stdout(self, stream: impl Into<Stdio>) -> Self {
+        self.with(|command| command.stdout(stream))
+    }
+
+    /// Sets standard error.
+    pub fn stderr(self, stream: impl Into<Stdio>) -> Self {
+        self.with(|command| command.stderr(stream))
+    }
+
+    /// Sets the reducer table for the arguments and the result.
+    pub fn reducers<S: ReducerSet>(self) -> SpawnBuilder<S> {
+        SpawnBuilder { command: self.command, table: PhantomData }
+    }
+
+    /// Like [`spawn`], with these options.
+    pub fn spawn<A, O>(
+        mut self,
+        args: A,
+        function: fn(A) -> O,
+    ) -> Result<JoinHandle<O, R>, SpawnError>
+    where
+        A: Serialize + DeserializeOwned,
+        O: Serialize + DeserializeOwned,
+    {
+        if !worker::is_initialized() {
+            return Err(SpawnError::NotInitialized);
+        }
+        let (report, outcomes) =
+            PicklingQueue::<Outcome<O>>::builder().reducers::<R>().build()?.split();
+        let (order, orders) = PicklingQueue::builder().reducers::<R>().build()?.split();
+        let sent = order.send_many([Order::<A, O, R>::ReportTo(report), Order::Arguments(args)]);
+        sent.map_err(SpawnError::Arguments)?;
+
+        // Only the worker will hold the orders, so if it dies they go, and any halves in them.
+        let task = Task::new::<Typed<A, O, R>>(function);
+        let child = task.start(&mut self.command, orders.export()?)?;
+        Ok(JoinHandle::new(child, outcomes)?)
+    }
+}

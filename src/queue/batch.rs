@@ -1,0 +1,218 @@
+//! Messages outside the queue: encoded and not yet put, or taken and not yet decoded.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{GetError, PutError};
+use crate::pickle::{self, Buffer, Decoder, Encoder, OutOfBand};
+use crate::shm::{Arena, Lease, MemoryError, Patience};
+use crate::sys::socket::MAX_DESCRIPTORS;
+use crate::sys::time::Deadline;
+use crate::tensor::{SHARED_FROM, Storage};
+
+/// A longer pickle gets a block of its own, so that it is copied outside the locks.
+const MAX_INLINE: usize = 16 << 10;
+
+/// A ticket has 24 bits for its number of leases.
+const MAX_LEASES: usize = (1 << 24) - 1;
+
+/// Messages in order, with their parts end to end.
+#[derive(Default)]
+pub(super) struct Batch {
+    pub envelopes: VecDeque<Envelope>,
+    /// The pickles, of which the first starts at `start`.
+    pub bytes: Vec<u8>,
+    pub start: usize,
+    pub leases: VecDeque<Lease>,
+    pub descriptors: VecDeque<OwnedFd>,
+}
+
+/// How much of each part is one message's.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Envelope {
+    pub len: usize,
+    pub leases: usize,
+    pub descriptors: usize,
+    /// Whether the pickle is in the last of the leased blocks.
+    pub spilled: bool,
+    /// What it counts for against a capacity in bytes.
+    pub weight: u64,
+}
+
+impl Batch {
+    /// Lends `work` an empty batch that this thread keeps, so that a message needs no allocation.
+    #[inline]
+    pub(super) fn with<T>(work: impl FnOnce(&mut Self) -> T) -> T {
+        thread_local! {
+            static SPARE: Cell<Option<Box<Batch>>> = const { Cell::new(None) };
+        }
+        let mut batch = SPARE.try_with(Cell::take).ok().flatten().unwrap_or_default();
+        let outcome = work(&mut batch);
+        // What is left over or overgrown is simply dropped.
+        let unfinished = batch.envelopes.len() + batch.leases.len() + batch.descriptors.len();
+        if unfinished == 0 && batch.bytes.capacity() <= 1 << 20 {
+            batch.bytes.clear();
+            batch.start = 0;
+            let _ = SPARE.try_with(|spare| spare.set(Some(batch)));
+        }
+        outcome
+    }
+
+    /// Adds a message, with its large buffers in `arena`. After an error the batch is of no use.
+    #[inline]
+    pub(super) fn encode<T: Serialize + ?Sized>(
+        &mut self,
+        value: &T,
+        encoder: Encoder,
+        arena: &Arc<Arena>,
+        deadline: Deadline,
+    ) -> Result<(), PutError> {
+        let start = self.bytes.len();
+        let mut placer = Placer::new(arena, deadline, &mut self.leases);
+        let mut descriptors = Vec::new();
+        let place = &mut |bytes: &[u8], owner: Option<&Buffer>| placer.place(bytes, owner);
+        let out_of_band = Some(OutOfBand { threshold: SHARED_FROM, place });
+        if let Err(error) =
+            encoder.encode(value, &mut self.bytes, out_of_band, Some(&mut descriptors))
+        {
+            return Err(placer.failure.map_or(PutError::Encode(error), Into::into));
+        }
+        let spilled = self.bytes.len() - start > MAX_INLINE;
+        if spilled {
+            placer.copy(&self.bytes[start..])?;
+            self.bytes.truncate(start);
+        }
+        let (len, leases) = (self.bytes.len() - start, placer.leases.len() - placer.first);
+        let weight = placer.weight + len as u64;
+        if descriptors.len() > MAX_DESCRIPTORS || leases > MAX_LEASES {
+            return Err(too_many(descriptors.len()));
+        }
+        self.envelopes.push_back(Envelope {
+            len,
+            leases,
+            descriptors: descriptors.len(),
+            spilled,
+            weight,
+        });
+        if !descriptors.is_empty() {
+            self.descriptors.extend(descriptors);
+        }
+        Ok(())
+    }
+
+    /// Takes the first message's pickle off the front.
+    #[inline]
+    pub(super) fn take_bytes(&mut self, len: usize) -> &[u8] {
+        self.start += len;
+        &self.bytes[self.start - len..self.start]
+    }
+
+    /// Decodes the first message, if there is one. Decoded or not, it is gone afterwards.
+    #[inline]
+    pub(super) fn decode<T: DeserializeOwned>(
+        &mut self,
+        decoder: Decoder<'_>,
+    ) -> Option<Result<T, GetError>> {
+        let envelope = self.envelopes.pop_front()?;
+        let value = if envelope.leases + envelope.descriptors == 0 {
+            decoder.decode(self.take_bytes(envelope.len), Some(Vec::new()))
+        } else {
+            self.decode_with_parts(envelope, decoder)
+        };
+        Some(value.map_err(GetError::Decode))
+    }
+
+    #[inline(never)]
+    fn decode_with_parts<T: DeserializeOwned>(
+        &mut self,
+        envelope: Envelope,
+        decoder: Decoder<'_>,
+    ) -> Result<T, pickle::Error> {
+        let descriptors = self.descriptors.drain(..envelope.descriptors).collect();
+        let leases = self.leases.drain(..envelope.leases);
+        let mut buffers: Vec<_> = leases.map(|lease| Buffer::new(Storage::leased(lease))).collect();
+        let spill = envelope.spilled.then(|| buffers.pop()).flatten();
+        let inline = self.take_bytes(envelope.len);
+        decoder.buffers(&buffers).decode(spill.as_deref().unwrap_or(inline), Some(descriptors))
+    }
+}
+
+#[cold]
+fn too_many(descriptors: usize) -> PutError {
+    if descriptors <= MAX_DESCRIPTORS {
+        return MemoryError::Leases { leases: MAX_LEASES }.into();
+    }
+    PutError::Io(io::Error::new(
+        io::ErrorKind::InvalidInput,
+        format!(
+            "there are {descriptors}, and a message can carry {MAX_DESCRIPTORS}; a queue takes up to 5"
+        ),
+    ))
+}
+
+/// Gets one message's buffers into the arena.
+struct Placer<'a> {
+    arena: &'a Arc<Arena>,
+    deadline: Deadline,
+    leases: &'a mut VecDeque<Lease>,
+    first: usize,
+    weight: u64,
+    /// The lease for each owner met so far, by its address, which the clone keeps from reuse.
+    placed: BTreeMap<usize, (usize, Buffer)>,
+    /// Kept whole here, since an error that passes through serde is only text.
+    failure: Option<MemoryError>,
+}
+
+impl<'a> Placer<'a> {
+    #[inline]
+    fn new(arena: &'a Arc<Arena>, deadline: Deadline, leases: &'a mut VecDeque<Lease>) -> Self {
+        let (first, placed) = (leases.len(), BTreeMap::new());
+        Self { arena, deadline, leases, first, weight: 0, placed, failure: None }
+    }
+
+    fn place(&mut self, bytes: &[u8], owner: Option<&Buffer>) -> Result<(), pickle::Error> {
+        let placed = match owner {
+            Some(owner) => self.share(owner),
+            None => self.copy(bytes),
+        };
+        placed.map_err(|failure| pickle::Error::data(self.failure.insert(failure)))
+    }
+
+    fn share(&mut self, owner: &Buffer) -> Result<(), MemoryError> {
+        let address = owner.as_ptr().addr();
+        if let Some(&(index, _)) = self.placed.get(&address) {
+            self.leases.push_back(self.leases[index].duplicate()?);
+            return Ok(());
+        }
+        self.placed.insert(address, (self.leases.len(), owner.clone()));
+        let storage = owner.downcast::<Storage>();
+        match storage.as_ref().and_then(|storage| storage.lease()) {
+            Some(lease) if Arc::ptr_eq(lease.arena(), self.arena) => {
+                self.keep(lease.duplicate()?);
+                Ok(())
+            }
+            _ if owner.is_frozen() => self.copy(owner),
+            _ => Err(MemoryError::Incompatible(
+                "a SharedTensor can travel only on queues of the arena that it was made in".into(),
+            )),
+        }
+    }
+
+    fn copy(&mut self, bytes: &[u8]) -> Result<(), MemoryError> {
+        let mut block = self.arena.allocate(bytes.len(), Patience::Lock(self.deadline))?;
+        block.bytes_mut().copy_from_slice(bytes);
+        self.keep(block.freeze());
+        Ok(())
+    }
+
+    fn keep(&mut self, lease: Lease) {
+        self.weight += lease.len() as u64;
+        self.leases.push_back(lease);
+    }
+}

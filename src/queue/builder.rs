@@ -1,0 +1,74 @@
+//! Options for a new queue.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use super::PicklingQueue;
+use super::raw::{Options, RawQueue};
+use super::typed::Handle;
+use crate::pickle::{ReducerSet, Standard};
+use crate::shm::MemoryError;
+
+/// How short messages travel. Both ways keep the same promises.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Transport {
+    /// Through an OS pipe, at a system call for each `put` and `get`. A pickle of over 240 bytes,
+    /// or one that finds the pipe full, waits in shared memory instead.
+    #[default]
+    Pipe,
+    /// Through shared memory, with no system call while both sides are busy.
+    Ring,
+}
+
+/// Options for a new queue. [`PicklingQueue::builder`] makes one.
+#[must_use]
+pub struct QueueBuilder<T, R = Standard> {
+    options: Options,
+    types: PhantomData<fn() -> (T, R)>,
+}
+
+impl<T, R> QueueBuilder<T, R> {
+    pub(super) fn new(options: Options) -> Self {
+        Self { options, types: PhantomData }
+    }
+
+    /// Makes `put` wait while this many messages are unread. An empty queue always takes one, so
+    /// zero acts as one.
+    pub fn capacity(self, messages: usize) -> Self {
+        Self::new(Options { capacity: Some(messages), ..self.options })
+    }
+
+    /// Makes `put` wait while its message would take the unread ones past this many bytes. A
+    /// message counts as its pickle and the storage of its tensors. An empty queue takes any size.
+    pub fn capacity_bytes(self, bytes: usize) -> Self {
+        Self::new(Options { capacity_bytes: Some(bytes), ..self.options })
+    }
+
+    /// Sets how short messages travel.
+    pub fn transport(self, transport: Transport) -> Self {
+        Self::new(Options { transport, ..self.options })
+    }
+
+    /// Sets the reducer table.
+    pub fn reducers<S: ReducerSet>(self) -> QueueBuilder<T, S> {
+        QueueBuilder::new(self.options)
+    }
+
+    /// Makes the queue.
+    pub fn build(self) -> Result<PicklingQueue<T, R>, MemoryError> {
+        RawQueue::new(self.options).map(|raw| PicklingQueue(Handle::new(raw)))
+    }
+}
+
+impl<T, R> Clone for QueueBuilder<T, R> {
+    fn clone(&self) -> Self {
+        Self::new(self.options)
+    }
+}
+
+impl<T, R> fmt::Debug for QueueBuilder<T, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("QueueBuilder").field(&self.options).finish()
+    }
+}

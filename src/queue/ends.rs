@@ -1,0 +1,166 @@
+//! The descriptors of a queue, by the side that holds them.
+//!
+//! | | Senders hold | Receivers hold | Carries |
+//! | --- | --- | --- | --- |
+//! | Pipe | both ends | the read end | The message bell, and the pipe transport's records |
+//! | Socket pair | one end | the other | Attachments one way, and the room bell the other |
+//!
+//! The kernel counts who holds each end, through forks and kills. So the pipe hangs up when the
+//! last sender goes, and the socket when the last receiver does. Senders hold the pipe's read end
+//! so that no write can raise `SIGPIPE`.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use bytemuck::Zeroable;
+
+use super::log::LogState;
+use super::protocol::Control;
+use super::spin::Spinner;
+use crate::shm::Anchor;
+use crate::sys::mutex::RobustMutex;
+use crate::sys::{fork, poll, time};
+
+/// All of a queue that lies in the arena, but for its ledger and the log's segments.
+#[repr(C)]
+#[derive(Zeroable)]
+pub(super) struct State {
+    pub control: Control<AtomicU64, RobustMutex>,
+    /// How many senders' and receivers' ends were dropped, with [`ALL_GONE`] if none is left.
+    departures: [AtomicU64; 2],
+    pub log: LogState,
+}
+
+const ALL_GONE: u64 = 1 << 63;
+
+/// What every handle has.
+pub(super) struct Common {
+    pub anchor: Anchor<State>,
+    pub pipe: OwnedFd,
+}
+
+#[derive(Clone, Copy)]
+enum Role {
+    Sender,
+    Receiver,
+}
+
+/// Tells the other side at once that an end was dropped.
+///
+/// The kernel would tell too, but only when asked, and only once a child that some other thread is
+/// starting has closed its passing copy of the descriptor.
+pub(super) struct Departure {
+    common: Arc<Common>,
+    role: Role,
+    /// Whether this end has been the only one, as far as sending it goes.
+    alone: AtomicBool,
+    forks: u32,
+}
+
+impl Departure {
+    pub(super) fn note_copy(&self) {
+        self.alone.store(false, Relaxed);
+    }
+}
+
+impl Drop for Departure {
+    fn drop(&mut self) {
+        let last = *self.alone.get_mut() && self.forks == fork::count();
+        let departures = &self.common.anchor.state.departures[self.role as usize];
+        departures.fetch_add(if last { ALL_GONE } else { 1 }, Release);
+    }
+}
+
+/// How an end came to be.
+#[derive(Clone, Copy)]
+pub(super) enum Origin {
+    /// With its queue, when the process had forked this many times.
+    Made {
+        forks: u32,
+    },
+    Received,
+}
+
+impl Origin {
+    fn departure(self, common: &Arc<Common>, role: Role) -> Departure {
+        let (alone, forks) =
+            if let Self::Made { forks } = self { (true, forks) } else { (false, 0) };
+        Departure { common: common.clone(), role, alone: alone.into(), forks }
+    }
+}
+
+pub(super) struct SendEnd {
+    pub pipe: OwnedFd,
+    pub socket: OwnedFd,
+    pub spinner: Spinner,
+    /// When this process last looked for the receivers, in nanoseconds, and what it saw then.
+    looked_at: AtomicU64,
+    seen_head: AtomicU64,
+    seen_departures: AtomicU64,
+    /// Last, so that the descriptors are closed by the time it speaks.
+    pub departure: Departure,
+}
+
+/// How long a sign of life from a receiver is trusted. Dying takes a process longer than that.
+const TRUST_NANOS: u64 = 25_000;
+
+impl SendEnd {
+    pub(super) fn new(
+        common: &Arc<Common>,
+        pipe: OwnedFd,
+        socket: OwnedFd,
+        origin: Origin,
+    ) -> Self {
+        let [looked_at, seen_head, seen_departures] = Default::default();
+        let (spinner, departure) = (Spinner::new(), origin.departure(common, Role::Sender));
+        Self { pipe, socket, spinner, looked_at, seen_head, seen_departures, departure }
+    }
+
+    /// Whether every receiver is gone. The kernel is asked only if none has just taken a message.
+    #[inline]
+    pub(super) fn is_deserted(&self, common: &Common) -> bool {
+        let departures = common.anchor.state.departures[Role::Receiver as usize].load(Acquire);
+        let now = time::now().as_nanos() as u64;
+        let since = now.wrapping_sub(self.looked_at.load(Relaxed));
+        let unchanged = departures == self.seen_departures.load(Relaxed);
+        if since < TRUST_NANOS && unchanged {
+            return false;
+        }
+        let head = common.anchor.ledger.head.number();
+        let active = unchanged && since < 2 * TRUST_NANOS && head != self.seen_head.load(Relaxed);
+        if !active && (departures & ALL_GONE != 0 || poll::is_hung_up(self.socket.as_fd())) {
+            self.looked_at.store(0, Relaxed);
+            return true;
+        }
+        self.looked_at.store(now, Relaxed);
+        self.seen_head.store(head, Relaxed);
+        self.seen_departures.store(departures, Relaxed);
+        false
+    }
+}
+
+pub(super) struct ReceiveEnd {
+    pub socket: OwnedFd,
+    pub spinner: Spinner,
+    /// Last, so that the descriptor is closed by the time it speaks.
+    pub departure: Departure,
+}
+
+impl ReceiveEnd {
+    pub(super) fn new(common: &Arc<Common>, socket: OwnedFd, origin: Origin) -> Self {
+        Self {
+            socket,
+            spinner: Spinner::new(),
+            departure: origin.departure(common, Role::Receiver),
+        }
+    }
+}
+
+impl Common {
+    pub(super) fn senders_are_gone(&self) -> bool {
+        self.anchor.state.departures[Role::Sender as usize].load(Acquire) & ALL_GONE != 0
+            || poll::is_hung_up(self.pipe.as_fd())
+    }
+}

@@ -1,0 +1,99 @@
+//! Why a message did not go in or come out.
+
+use std::io;
+
+use super::protocol::Stop;
+use crate::pickle;
+use crate::shm::MemoryError;
+
+/// A message was not put. Nothing of it is left in the queue.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum PutError {
+    /// The queue is at its capacity, and the call does not wait.
+    #[error("the queue is full")]
+    Full,
+    /// The queue stayed at its capacity until the deadline.
+    #[error("timed out waiting for room in the queue")]
+    Timeout,
+    /// A lock stayed held past the deadline.
+    #[error("the queue stayed locked past the deadline; a peer may be stopped")]
+    Busy,
+    /// Every receiver is gone.
+    #[error("every receiver of the queue is gone")]
+    Disconnected,
+    /// The queue was shut down.
+    #[error("the queue was shut down")]
+    Shutdown,
+    /// The value could not be pickled.
+    #[error("cannot encode the message: {0}")]
+    Encode(pickle::Error),
+    /// Shared memory could not be had.
+    #[error(transparent)]
+    Memory(MemoryError),
+    /// The message's descriptors could not be sent.
+    #[error("cannot send the message's descriptors: {0}")]
+    Io(io::Error),
+}
+
+/// No message was got. Only [`Decode`](Self::Decode) consumes one.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum GetError {
+    /// There is no message, and the call does not wait.
+    #[error("the queue is empty")]
+    Empty,
+    /// No message came before the deadline.
+    #[error("timed out waiting for a message")]
+    Timeout,
+    /// A message is ready, but the lock stayed held past the deadline.
+    #[error(
+        "a message is ready, but the queue stayed locked past the deadline; a peer may be stopped"
+    )]
+    Busy,
+    /// There is no message, and every sender is gone.
+    #[error("the queue is empty and every sender is gone")]
+    Disconnected,
+    /// There is no message, and the queue was shut down.
+    #[error("the queue is empty and was shut down")]
+    Shutdown,
+    /// The message does not decode as this type. It is consumed, and the queue goes on.
+    #[error("cannot decode the message: {0}")]
+    Decode(pickle::Error),
+    /// The message's shared memory could not be attached.
+    #[error(transparent)]
+    Memory(#[from] MemoryError),
+    /// The message's descriptors could not be received, as when this process has too many.
+    #[error("cannot receive the message's descriptors: {0}")]
+    Io(io::Error),
+}
+
+impl From<MemoryError> for PutError {
+    fn from(error: MemoryError) -> Self {
+        if matches!(error, MemoryError::Busy) { Self::Busy } else { Self::Memory(error) }
+    }
+}
+
+impl From<Stop> for PutError {
+    fn from(stop: Stop) -> Self {
+        match stop {
+            Stop::WouldWait => Self::Full,
+            Stop::Timeout => Self::Timeout,
+            Stop::Busy => Self::Busy,
+            Stop::Disconnected => Self::Disconnected,
+            Stop::Shutdown => Self::Shutdown,
+        }
+    }
+}
+
+impl From<Stop> for GetError {
+    fn from(stop: Stop) -> Self {
+        match stop {
+            Stop::WouldWait => Self::Empty,
+            Stop::Timeout => Self::Timeout,
+            Stop::Busy => Self::Busy,
+            Stop::Disconnected => Self::Disconnected,
+            Stop::Shutdown => Self::Shutdown,
+        }
+    }
+}

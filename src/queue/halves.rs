@@ -1,0 +1,178 @@
+//! The two halves of a queue, with the names that crossbeam-channel gives their methods.
+
+use std::borrow::Borrow;
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::typed::{Handle, handle_basics};
+use super::{GetError, PutError};
+use crate::pickle::{ReducerSet, Standard};
+use crate::sys::time::Deadline;
+
+/// The sending half of a [`PicklingQueue`](crate::PicklingQueue).
+///
+/// Sending fails with [`Disconnected`](PutError::Disconnected) once every receiver has been
+/// dropped, or its process has ended in any way.
+pub struct Sender<T, R = Standard>(pub(super) Handle<T, R>);
+
+/// The receiving half of a [`PicklingQueue`](crate::PicklingQueue).
+///
+/// Receiving fails with [`Disconnected`](GetError::Disconnected) once the queue is empty and every
+/// sender has been dropped, or its process has ended in any way.
+///
+/// ```
+/// use pickling_queue::PicklingQueue;
+///
+/// let (sender, receiver) = PicklingQueue::<u32>::new()?.split();
+/// sender.send_many([1, 2, 3])?;
+/// drop(sender);
+/// assert_eq!(receiver.iter().sum::<u32>(), 6);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Receiver<T, R = Standard>(pub(super) Handle<T, R>);
+
+handle_basics!(Sender);
+handle_basics!(Receiver);
+
+impl<T: Serialize, R: ReducerSet> Sender<T, R> {
+    /// Like [`put`](crate::PicklingQueue::put).
+    #[inline]
+    pub fn send(&self, value: impl Borrow<T>) -> Result<(), PutError> {
+        self.0.put([value], Deadline::Never)
+    }
+
+    /// Like [`try_put`](crate::PicklingQueue::try_put).
+    pub fn try_send(&self, value: impl Borrow<T>) -> Result<(), PutError> {
+        self.0.put([value], Deadline::Now)
+    }
+
+    /// Like [`put_timeout`](crate::PicklingQueue::put_timeout).
+    pub fn send_timeout(&self, value: impl Borrow<T>, timeout: Duration) -> Result<(), PutError> {
+        self.0.put([value], Deadline::after(timeout))
+    }
+
+    /// Like [`send`](Self::send), but waits only until `deadline`.
+    pub fn send_deadline(&self, value: impl Borrow<T>, deadline: Instant) -> Result<(), PutError> {
+        self.0.put([value], Deadline::At(deadline))
+    }
+
+    /// Like [`put_many`](crate::PicklingQueue::put_many).
+    pub fn send_many(&self, values: impl IntoIterator<Item: Borrow<T>>) -> Result<(), PutError> {
+        self.0.put(values, Deadline::Never)
+    }
+}
+
+impl<T: DeserializeOwned, R: ReducerSet> Receiver<T, R> {
+    /// Like [`get`](crate::PicklingQueue::get).
+    #[inline]
+    pub fn recv(&self) -> Result<T, GetError> {
+        self.0.get(Deadline::Never)
+    }
+
+    /// Like [`try_get`](crate::PicklingQueue::try_get).
+    pub fn try_recv(&self) -> Result<T, GetError> {
+        self.0.get(Deadline::Now)
+    }
+
+    /// Like [`get_timeout`](crate::PicklingQueue::get_timeout).
+    pub fn recv_timeout(&self, timeout: Duration) -> Result<T, GetError> {
+        self.0.get(Deadline::after(timeout))
+    }
+
+    /// Like [`recv`](Self::recv), but waits only until `deadline`.
+    pub fn recv_deadline(&self, deadline: Instant) -> Result<T, GetError> {
+        self.0.get(Deadline::At(deadline))
+    }
+
+    /// Like [`get_many`](crate::PicklingQueue::get_many).
+    pub fn recv_many(&self, into: &mut Vec<T>, limit: usize) -> Result<usize, GetError> {
+        self.0.get_many(into, limit)
+    }
+
+    /// Waits for each message in turn, until the queue is disconnected or shut down.
+    ///
+    /// An iterator has no way to return an error. So it skips a message that does not decode, ends
+    /// at any other failure, and says so on standard error. Use [`recv`](Self::recv) to handle them.
+    pub fn iter(&self) -> Iter<'_, T, R> {
+        Iter(self)
+    }
+
+    /// Like [`iter`](Self::iter), but ends as soon as the queue is empty.
+    pub fn try_iter(&self) -> TryIter<'_, T, R> {
+        TryIter(self)
+    }
+
+    #[inline]
+    fn next(&self, deadline: Deadline) -> Option<T> {
+        loop {
+            match self.0.get(deadline) {
+                Ok(value) => return Some(value),
+                Err(GetError::Empty | GetError::Disconnected | GetError::Shutdown) => return None,
+                Err(error @ GetError::Decode(_)) => eprintln!("pickling-queue: skipping: {error}"),
+                Err(error) => {
+                    eprintln!("pickling-queue: ending an iteration: {error}");
+                    return None;
+                }
+            }
+        }
+    }
+}
+
+/// As for [`PicklingQueue`](crate::PicklingQueue). It also hangs up when every sender is gone.
+impl<T, R> AsFd for Receiver<T, R> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.descriptor()
+    }
+}
+
+/// The iterator of [`Receiver::iter`].
+pub struct Iter<'a, T, R = Standard>(&'a Receiver<T, R>);
+
+/// The iterator of [`Receiver::try_iter`].
+pub struct TryIter<'a, T, R = Standard>(&'a Receiver<T, R>);
+
+/// Like [`Iter`], but it owns its receiver.
+pub struct IntoIter<T, R = Standard>(Receiver<T, R>);
+
+macro_rules! iterators {
+    ($($name:ident<$($lifetime:lifetime)?> waits $deadline:ident),+) => {$(
+        impl<T: DeserializeOwned, R: ReducerSet> Iterator for $name<$($lifetime,)? T, R> {
+            type Item = T;
+
+            #[inline]
+            fn next(&mut self) -> Option<T> {
+                self.0.next(Deadline::$deadline)
+            }
+        }
+
+        impl<T, R> fmt::Debug for $name<$($lifetime,)? T, R> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_tuple(stringify!($name)).field(&self.0).finish()
+            }
+        }
+    )+};
+}
+
+iterators!(Iter<'_> waits Never, TryIter<'_> waits Now, IntoIter<> waits Never);
+
+impl<T: DeserializeOwned, R: ReducerSet> IntoIterator for Receiver<T, R> {
+    type Item = T;
+    type IntoIter = IntoIter<T, R>;
+
+    fn into_iter(self) -> IntoIter<T, R> {
+        IntoIter(self)
+    }
+}
+
+impl<'a, T: DeserializeOwned, R: ReducerSet> IntoIterator for &'a Receiver<T, R> {
+    type Item = T;
+    type IntoIter = Iter<'a, T, R>;
+
+    fn into_iter(self) -> Iter<'a, T, R> {
+        self.iter()
+    }
+}

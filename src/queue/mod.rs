@@ -1,0 +1,28 @@
+//! The queue, from the bottom up.
+//!
+//! - [`protocol`] decides who may write or read, and who sleeps and is woken.
+//! - [`log`] stores the messages' tickets, and [`ends`] holds the descriptors.
+//! - [`raw`] joins those into a queue of bytes, which moves a [`batch`] at a time.
+//! - [`typed`] and [`halves`] pickle values into it.
+
+mod batch;
+mod builder;
+mod ends;
+mod error;
+mod halves;
+#[allow(unsafe_code)]
+mod log;
+mod protocol;
+mod raw;
+mod select;
+mod spin;
+mod stats;
+mod transfer;
+mod typed;
+
+pub use builder::{QueueBuilder, Transport};
+pub use error::{GetError, PutError};
+pub use halves::{IntoIter, Iter, Receiver, Sender, TryIter};
+pub use select::Select;
+pub use stats::Stats;
+pub use typed::PicklingQueue;

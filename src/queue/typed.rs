@@ -1,0 +1,238 @@
+//! The queue of values.
+
+use std::borrow::Borrow;
+use std::marker::PhantomData;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::batch::Batch;
+use super::protocol::{Bell, Protocol};
+use super::raw::{Options, RawQueue};
+use super::{GetError, PutError, QueueBuilder, Receiver, Sender};
+use crate::pickle::{Decoder, Encoder, ReducerSet, Standard};
+use crate::shm::MemoryError;
+use crate::sys::time::Deadline;
+
+/// What the three public handles are made of. It holds no `T`, so it is `Send` and `Sync` for any.
+pub(super) struct Handle<T, R> {
+    pub raw: RawQueue,
+    types: PhantomData<fn() -> (T, R)>,
+}
+
+impl<T, R> Handle<T, R> {
+    pub(super) fn new(raw: RawQueue) -> Self {
+        Self { raw, types: PhantomData }
+    }
+
+    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
+        self.raw.watch();
+        self.raw.bell(Bell::Message)
+    }
+}
+
+impl<T: Serialize, R: ReducerSet> Handle<T, R> {
+    /// Each value is dropped once it is encoded, so the receiver of an owned tensor holds it alone.
+    #[inline]
+    pub(super) fn encode(
+        &self,
+        batch: &mut Batch,
+        values: impl IntoIterator<Item: Borrow<T>>,
+        deadline: Deadline,
+    ) -> Result<(), PutError> {
+        let (encoder, arena) = (Encoder::new().reducers::<R>(), self.raw.arena());
+        values
+            .into_iter()
+            .try_for_each(|value| batch.encode(value.borrow(), encoder, arena, deadline))
+    }
+
+    #[inline]
+    pub(super) fn put(
+        &self,
+        values: impl IntoIterator<Item: Borrow<T>>,
+        deadline: Deadline,
+    ) -> Result<(), PutError> {
+        Batch::with(|batch| {
+            self.encode(batch, values, deadline)?;
+            self.raw.put(batch, deadline)
+        })
+    }
+}
+
+impl<T: DeserializeOwned, R: ReducerSet> Handle<T, R> {
+    #[inline]
+    pub(super) fn get(&self, deadline: Deadline) -> Result<T, GetError> {
+        Batch::with(|batch| {
+            self.raw.get(batch, 1, deadline)?;
+            batch.decode(Decoder::new().reducers::<R>()).unwrap_or(Err(GetError::Empty))
+        })
+    }
+
+    pub(super) fn get_many(&self, into: &mut Vec<T>, limit: usize) -> Result<usize, GetError> {
+        if limit == 0 {
+            return Ok(0);
+        }
+        Batch::with(|batch| {
+            self.raw.get(batch, limit, Deadline::Never)?;
+            let mut outcome = Ok(batch.envelopes.len());
+            while let Some(value) = batch.decode(Decoder::new().reducers::<R>()) {
+                match value {
+                    Ok(value) => into.push(value),
+                    Err(error) => outcome = outcome.and(Err(error)),
+                }
+            }
+            outcome
+        })
+    }
+}
+
+/// What every kind of handle has.
+macro_rules! handle_basics {
+    ($type:ident) => {
+        impl<T, R> $type<T, R> {
+            /// The number of unread messages. Peers may change it at any moment.
+            pub fn len(&self) -> usize {
+                $crate::queue::protocol::Protocol::len(&self.0.raw) as usize
+            }
+
+            /// Whether no message is unread. Peers may change that at any moment.
+            pub fn is_empty(&self) -> bool {
+                self.len() == 0
+            }
+
+            /// Figures about the queue and its arena. Getting them frees what dead processes held.
+            pub fn stats(&self) -> $crate::Stats {
+                self.0.raw.stats()
+            }
+        }
+
+        impl<T, R> Clone for $type<T, R> {
+            fn clone(&self) -> Self {
+                Self(Handle::new(self.0.raw.clone()))
+            }
+        }
+
+        impl<T, R> std::fmt::Debug for $type<T, R> {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($type)).field("len", &self.len()).finish_non_exhaustive()
+            }
+        }
+    };
+}
+pub(super) use handle_basics;
+
+/// A queue between any number of threads and processes, which no kill can wedge.
+///
+/// A message is pickled by `put`, with its large buffers passed through shared memory. When `put`
+/// returns the message is in the queue, whatever becomes of the sender, and it goes to exactly one
+/// receiver. `R` is the [reducer table](crate::Reducers).
+///
+/// Clones are handles to the same queue. A handle can be inherited through `fork`, given to
+/// [`spawn`](crate::spawn), or sent in a message.
+///
+/// ```
+/// use pickling_queue::{GetError, PicklingQueue};
+///
+/// let queue = PicklingQueue::<(u32, String)>::new()?;
+/// queue.put((7, "cat.png".to_string()))?;
+/// assert_eq!(queue.get()?.0, 7);
+/// assert!(matches!(queue.try_get(), Err(GetError::Empty)));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct PicklingQueue<T, R = Standard>(pub(super) Handle<T, R>);
+
+handle_basics!(PicklingQueue);
+
+impl<T> PicklingQueue<T> {
+    /// A queue with no capacity, on the pipe transport.
+    pub fn new() -> Result<Self, MemoryError> {
+        Self::builder().build()
+    }
+
+    /// Starts on a queue with a capacity, another transport or a reducer table.
+    pub fn builder() -> QueueBuilder<T> {
+        QueueBuilder::new(Options::default())
+    }
+}
+
+impl<T, R> PicklingQueue<T, R> {
+    /// Parts this handle into halves, each of which notices when all of the other kind are gone.
+    ///
+    /// A handle that is not split counts as both kinds.
+    pub fn split(self) -> (Sender<T, R>, Receiver<T, R>) {
+        let (send, receive) = self.0.raw.split();
+        (Sender(Handle::new(send)), Receiver(Handle::new(receive)))
+    }
+
+    /// Refuses all further puts, and wakes all who wait, in every process. The messages that are
+    /// in the queue can still be got.
+    pub fn shutdown(&self) {
+        self.0.raw.shut_down();
+    }
+}
+
+impl<T: Serialize, R: ReducerSet> PicklingQueue<T, R> {
+    /// Adds a message, waiting for room if the queue has a capacity.
+    ///
+    /// An owned value is dropped before it is published. Pass a reference to keep it, as for
+    /// another try after an error.
+    #[inline]
+    pub fn put(&self, value: impl Borrow<T>) -> Result<(), PutError> {
+        self.0.put([value], Deadline::Never)
+    }
+
+    /// Like [`put`](Self::put), but fails with [`Full`](PutError::Full) rather than wait.
+    pub fn try_put(&self, value: impl Borrow<T>) -> Result<(), PutError> {
+        self.0.put([value], Deadline::Now)
+    }
+
+    /// Like [`put`](Self::put), but waits for at most `timeout`.
+    pub fn put_timeout(&self, value: impl Borrow<T>, timeout: Duration) -> Result<(), PutError> {
+        self.0.put([value], Deadline::after(timeout))
+    }
+
+    /// Adds messages in order, taking the lock once if there is room for all.
+    ///
+    /// They are all encoded first, and if one cannot be, none is put. After any other error, those
+    /// before the one that failed are in the queue.
+    pub fn put_many(&self, values: impl IntoIterator<Item: Borrow<T>>) -> Result<(), PutError> {
+        self.0.put(values, Deadline::Never)
+    }
+}
+
+impl<T: DeserializeOwned, R: ReducerSet> PicklingQueue<T, R> {
+    /// Takes the oldest message, waiting for one if need be.
+    #[inline]
+    pub fn get(&self) -> Result<T, GetError> {
+        self.0.get(Deadline::Never)
+    }
+
+    /// Like [`get`](Self::get), but fails with [`Empty`](GetError::Empty) rather than wait for a
+    /// message. It waits up to a second for the lock.
+    pub fn try_get(&self) -> Result<T, GetError> {
+        self.0.get(Deadline::Now)
+    }
+
+    /// Like [`get`](Self::get), but waits for at most `timeout`.
+    pub fn get_timeout(&self, timeout: Duration) -> Result<T, GetError> {
+        self.0.get(Deadline::after(timeout))
+    }
+
+    /// Waits for a message, then takes up to `limit` under one lock and appends them to `into`.
+    /// Returns how many.
+    ///
+    /// If some do not decode, the others are still appended, and the first error is returned.
+    pub fn get_many(&self, into: &mut Vec<T>, limit: usize) -> Result<usize, GetError> {
+        self.0.get_many(into, limit)
+    }
+}
+
+/// A descriptor for `poll`, which is readable while a message is pending and after a shutdown.
+/// Never read from it. Once it has been asked for, emptying the queue costs a system call.
+impl<T, R> AsFd for PicklingQueue<T, R> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.descriptor()
+    }
+}

@@ -1,0 +1,80 @@
+//! What the kernel lets this process have.
+
+use std::fs;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use nix::sys::resource::{Resource, getrlimit};
+
+/// The largest file that this process may make. Going past it is a fatal signal, not an error.
+pub(crate) fn file_size() -> u64 {
+    soft_limit(Resource::RLIMIT_FSIZE)
+}
+
+/// The most address space that this process may map.
+pub(crate) fn address_space() -> u64 {
+    soft_limit(Resource::RLIMIT_AS)
+}
+
+fn soft_limit(resource: Resource) -> u64 {
+    getrlimit(resource).map_or(u64::MAX, |(soft, _)| soft)
+}
+
+/// The machine's memory.
+pub(crate) fn machine_memory() -> io::Result<u64> {
+    Ok(nix::sys::sysinfo::sysinfo()?.ram_total())
+}
+
+/// The tightest memory limit on this process's control group or one above it.
+pub(crate) fn cgroup_memory() -> Option<u64> {
+    cgroup_limit(&fs::read_to_string("/proc/self/cgroup").ok()?, Path::new("/sys/fs/cgroup"))
+}
+
+fn cgroup_limit(memberships: &str, root: &Path) -> Option<u64> {
+    let limit_of = |line: &str| {
+        let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
+        let (hierarchy, file) = match controllers {
+            "" => ("", "memory.max"),
+            _ if controllers.split(',').any(|name| name == "memory") => {
+                ("memory", "memory.limit_in_bytes")
+            }
+            _ => return None,
+        };
+        let groups = Path::new(group.trim_start_matches('/')).ancestors();
+        groups
+            .filter_map(|group| {
+                fs::read_to_string(root.join(hierarchy).join(group).join(file)).ok()
+            })
+            .filter_map(|text| text.trim().parse::<u64>().ok())
+            .min()
+    };
+    memberships.lines().filter_map(limit_of).min()
+}
+
+/// Identifies this process's PID namespace.
+pub(crate) fn pid_namespace() -> io::Result<u64> {
+    Ok(fs::metadata("/proc/self/ns/pid")?.ino())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tightest_limit_on_the_way_up_counts_in_both_cgroup_versions() {
+        let root = tempfile::tempdir().unwrap();
+        for (file, text) in [
+            ("pod/job/memory.max", "max\n"),
+            ("pod/memory.max", "4096\n"),
+            ("memory/old/memory.limit_in_bytes", "2048\n"),
+        ] {
+            let file = root.path().join(file);
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(file, text).unwrap();
+        }
+        assert_eq!(cgroup_limit("0::/pod/job\n", root.path()), Some(4096));
+        assert_eq!(cgroup_limit("4:cpu,memory:/old\n0::/\n", root.path()), Some(2048));
+        assert_eq!(cgroup_limit("3:cpu:/old\n0::/\n", root.path()), None);
+    }
+}

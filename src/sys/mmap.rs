@@ -1,0 +1,102 @@
+//! Shared mappings of a file.
+
+use std::io;
+use std::num::NonZeroUsize;
+use std::os::fd::AsFd;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+
+use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, munmap};
+
+use super::fork;
+
+/// A multiple of the page size on every architecture.
+pub(crate) const PAGE: u64 = 64 << 10;
+
+/// A range of a file that is mapped, for reading and writing, on first use.
+///
+/// `OnceLock` would do, except that a fork could leave it locked.
+pub(crate) struct Mapping {
+    start: AtomicPtr<u8>,
+    offset: u64,
+    len: usize,
+}
+
+impl Mapping {
+    pub(crate) fn new(offset: u64, len: usize) -> Self {
+        Self { start: AtomicPtr::new(ptr::null_mut()), offset, len }
+    }
+
+    /// The range's address, which holds until `self` is dropped.
+    #[inline]
+    pub(crate) fn get(&self, file: &impl AsFd) -> io::Result<NonNull<u8>> {
+        NonNull::new(self.start.load(Acquire)).map_or_else(|| self.establish(file), Ok)
+    }
+
+    #[cold]
+    fn establish(&self, file: &impl AsFd) -> io::Result<NonNull<u8>> {
+        let start = map(file, self.offset, self.len, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE)?;
+        // A core dump would fill in every hole. This is only advice, so its failure is no error.
+        // SAFETY: the range was just mapped, and this advice does not change its contents.
+        let _ = unsafe { madvise(start.cast(), self.len, MmapAdvise::MADV_DONTDUMP) };
+        if self.start.compare_exchange(ptr::null_mut(), start.as_ptr(), AcqRel, Acquire).is_err() {
+            // SAFETY: another thread's mapping won, so nobody has seen this one.
+            let _ = unsafe { munmap(start.cast(), self.len) };
+        }
+        self.get(file)
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if let Some(start) = NonNull::new(*self.start.get_mut()) {
+            // SAFETY: this is the range that `establish` mapped, and its address was good only
+            // until now.
+            let _ = unsafe { munmap(start.cast(), self.len) };
+        }
+    }
+}
+
+/// Enters a range's pages in the page table at once, which costs far less than a fault for each.
+pub(crate) fn populate(start: NonNull<u8>, len: usize) {
+    let lead = start.addr().get() % PAGE as usize;
+    let start = start.as_ptr().wrapping_sub(lead);
+    // Shared memory that is mapped by a read is writable too, and reads map many pages a step.
+    // Kernels before 5.14 refuse, and fault page by page instead.
+    // SAFETY: this advice changes no contents, whatever the range.
+    unsafe { libc::madvise(start.cast(), lead + len, libc::MADV_POPULATE_READ) };
+}
+
+/// Keeps an open file description, and so its locks, alive in this process and no other.
+///
+/// A descriptor would not do: a forked child would inherit it.
+pub(crate) struct Pin {
+    start: AtomicPtr<u8>,
+    generation: u32,
+}
+
+impl Pin {
+    pub(crate) fn new(file: &impl AsFd) -> io::Result<Self> {
+        let start = map(file, 0, 1, ProtFlags::PROT_NONE)?;
+        let pin = Self { start: AtomicPtr::new(start.as_ptr()), generation: fork::generation() };
+        // SAFETY: the page was just mapped, and is never accessed.
+        unsafe { madvise(start.cast(), 1, MmapAdvise::MADV_DONTFORK) }?;
+        Ok(pin)
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        if self.generation == fork::generation() {
+            // SAFETY: this process mapped the page itself, and nothing points into it.
+            unsafe { libc::munmap(self.start.get_mut().cast(), 1) };
+        }
+    }
+}
+
+fn map(file: &impl AsFd, offset: u64, len: usize, access: ProtFlags) -> io::Result<NonNull<u8>> {
+    let len = NonZeroUsize::new(len).ok_or(io::ErrorKind::InvalidInput)?;
+    // SAFETY: the kernel picks an address that is not in use.
+    Ok(unsafe { mmap(None, len, access, MapFlags::MAP_SHARED, file, offset as i64) }?.cast())
+}

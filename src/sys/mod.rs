@@ -1,0 +1,31 @@
+//! Every system call, behind safe types.
+
+pub(crate) mod crash;
+#[allow(unsafe_code)]
+pub(crate) mod fork;
+#[allow(unsafe_code)]
+pub(crate) mod futex;
+pub(crate) mod limits;
+pub(crate) mod memfd;
+#[allow(unsafe_code)]
+pub(crate) mod mmap;
+#[allow(unsafe_code)]
+pub(crate) mod mutex;
+#[allow(unsafe_code)]
+pub(crate) mod pipe;
+pub(crate) mod poll;
+#[allow(unsafe_code)]
+pub(crate) mod process;
+#[allow(unsafe_code)]
+pub(crate) mod socket;
+pub(crate) mod time;
+
+/// Repeats a system call that a signal interrupted.
+fn uninterrupted<T>(mut call: impl FnMut() -> nix::Result<T>) -> nix::Result<T> {
+    loop {
+        match call() {
+            Err(nix::Error::EINTR) => {}
+            outcome => return outcome,
+        }
+    }
+}

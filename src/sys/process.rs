@@ -1,0 +1,127 @@
+//! Starting this program again, and watching processes.
+
+use std::ffi::c_void;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command};
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal};
+use nix::sys::stat::fstat;
+
+use super::fork;
+
+/// A descriptor that becomes readable when the process `pid` ends.
+pub(crate) fn pidfd(pid: u32) -> io::Result<OwnedFd> {
+    // SAFETY: the call takes no pointers.
+    let fd = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })?;
+    // SAFETY: the kernel has just opened this descriptor for us.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd as RawFd) })
+}
+
+/// Starts `command` with `socket` open in it, and named in the environment variable `variable`.
+pub(crate) fn start(command: &mut Command, variable: &str, socket: &OwnedFd) -> io::Result<Child> {
+    // Descriptors 0 to 2 may be replaced by the child's standard streams.
+    let fd = fcntl(socket, FcntlArg::F_DUPFD_CLOEXEC(3))?;
+    // SAFETY: the kernel has just opened this descriptor for us.
+    let socket = unsafe { OwnedFd::from_raw_fd(fd) };
+    command.env(variable, format!("{fd}:{}", fstat(&socket)?.st_ino));
+    let inherit = move || Ok(fcntl(&socket, FcntlArg::F_SETFD(FdFlag::empty())).map(drop)?);
+    // SAFETY: the closure makes one async-signal-safe call, and does not allocate.
+    unsafe { command.pre_exec(inherit) };
+    fork::without_hooks(|| command.spawn())
+}
+
+/// The socket that [`start`] passed to this very process, once.
+///
+/// The variable alone shows nothing, since this process's own children inherit it.
+pub(crate) fn inherited_socket(variable: &str) -> Option<OwnedFd> {
+    // SAFETY: the call takes no pointers.
+    if unsafe { libc::getauxval(libc::AT_SECURE) } != 0 {
+        return None; // A set-user-id program takes no orders from its caller.
+    }
+    let named = std::env::var(variable).ok()?;
+    let (fd, inode) = named.split_once(':')?;
+    let fd: RawFd = fd.parse().ok()?;
+    let target = std::fs::read_link(format!("/proc/self/fd/{fd}")).ok()?;
+    if target.to_str()? != format!("socket:[{inode}]") {
+        return None;
+    }
+    // SAFETY: the descriptor is open, as its link shows.
+    let socket = unsafe { BorrowedFd::borrow_raw(fd) };
+    if fcntl(socket, FcntlArg::F_GETFD).ok()? & libc::FD_CLOEXEC != 0 {
+        return None;
+    }
+    fcntl(socket, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC)).ok()?;
+    // SAFETY: it came through `exec`, so it has no owner, and the flag just set shows it taken.
+    Some(unsafe { OwnedFd::from_raw_fd(socket.as_fd().as_raw_fd()) })
+}
+
+/// Whether `address` lies in the program itself rather than in a shared library.
+pub(crate) fn is_in_program(address: *const ()) -> bool {
+    /// Looks only at the first object, which is the program.
+    unsafe extern "C" fn search(
+        info: *mut libc::dl_phdr_info,
+        _: usize,
+        address: *mut c_void,
+    ) -> i32 {
+        // SAFETY: the C library passes a valid description.
+        let info = unsafe { &*info };
+        // SAFETY: and in it, this many program headers.
+        let segments =
+            unsafe { std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
+        let offset = (address.addr() as u64).wrapping_sub(info.dlpi_addr);
+        let holds = |segment: &libc::Elf64_Phdr| {
+            segment.p_type == libc::PT_LOAD
+                && offset.wrapping_sub(segment.p_vaddr) < segment.p_memsz
+        };
+        if segments.iter().any(holds) { 1 } else { -1 }
+    }
+    // SAFETY: `search` has the right signature, and only compares `address`.
+    unsafe { libc::dl_iterate_phdr(Some(search), address.cast_mut().cast()) == 1 }
+}
+
+/// Sends `SIGKILL` to the process behind a [`pidfd`], unless it is gone.
+pub(crate) fn kill(pidfd: &OwnedFd) -> io::Result<()> {
+    let (fd, no_details) = (pidfd.as_raw_fd(), std::ptr::null::<libc::siginfo_t>());
+    // SAFETY: the one pointer may be null.
+    let sent =
+        unsafe { libc::syscall(libc::SYS_pidfd_send_signal, fd, libc::SIGKILL, no_details, 0) };
+    match Errno::result(sent) {
+        Ok(_) | Err(Errno::ESRCH) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Starts a small thread with every signal blocked, so that it takes none from the program's own.
+pub(crate) fn spawn_deaf_thread(
+    name: &str,
+    work: impl FnOnce() + Send + 'static,
+) -> io::Result<std::thread::JoinHandle<()>> {
+    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    let thread = std::thread::Builder::new().name(name.into()).stack_size(256 << 10).spawn(work);
+    mask.thread_set_mask()?;
+    thread
+}
+
+pub(crate) fn is_main_thread() -> bool {
+    nix::unistd::gettid() == nix::unistd::getpid()
+}
+
+/// Does what Rust's runtime does before `main`, for code that runs earlier.
+pub(crate) fn ignore_sigpipe() {
+    // SAFETY: no handler is installed, and the old one is not called.
+    let _ = unsafe { nix::sys::signal::signal(Signal::SIGPIPE, SigHandler::SigIgn) };
+}
+
+/// Ends this process at once, whatever its other threads hold.
+pub(crate) fn die() {
+    let _ = nix::sys::signal::kill(nix::unistd::getpid(), Signal::SIGKILL);
+}
+
+/// A name such as `SIGKILL`.
+pub(crate) fn signal_name(signal: i32) -> &'static str {
+    Signal::try_from(signal).map_or("a real-time signal", Signal::as_str)
+}

@@ -1,0 +1,93 @@
+//! Packets with descriptors in them, on a Unix socket.
+
+use std::io::{self, IoSlice};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+
+use nix::errno::Errno;
+use nix::sys::socket::{
+    AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, recv, sendmsg, setsockopt,
+    socketpair, sockopt,
+};
+
+use super::uninterrupted;
+
+/// The most descriptors that Linux passes in one packet.
+pub(crate) const MAX_DESCRIPTORS: usize = 253;
+
+/// Two connected `SOCK_SEQPACKET` sockets.
+pub(crate) fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
+    Ok(socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?)
+}
+
+/// Lets as many packets wait in `socket` as the system allows.
+pub(crate) fn widen(socket: &impl AsFd) {
+    // The kernel caps the request, and the default size is a fair fallback.
+    let _ = setsockopt(socket, sockopt::SndBuf, &(16 << 20));
+}
+
+/// Sends one packet, without waiting and without `SIGPIPE`.
+pub(crate) fn send(socket: &impl AsFd, bytes: &[u8], fds: &[impl AsFd]) -> io::Result<()> {
+    let fds: Vec<RawFd> = fds.iter().map(|fd| fd.as_fd().as_raw_fd()).collect();
+    let rights = [ControlMessage::ScmRights(&fds)];
+    let control = if fds.is_empty() { &[][..] } else { &rights };
+    let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
+    let socket = socket.as_fd().as_raw_fd();
+    uninterrupted(|| sendmsg::<()>(socket, &[IoSlice::new(bytes)], control, flags, None))?;
+    Ok(())
+}
+
+/// Fills `bytes` from the first packet, and leaves it there. Returns false if there is none.
+pub(crate) fn peek(socket: &impl AsFd, bytes: &mut [u8]) -> bool {
+    let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_PEEK;
+    past_reset(|| recv(socket.as_fd().as_raw_fd(), bytes, flags)) == Ok(bytes.len())
+}
+
+/// Throws the first packet away, descriptors and all. Returns false if there is none.
+pub(crate) fn discard(socket: &impl AsFd) -> bool {
+    past_reset(|| recv(socket.as_fd().as_raw_fd(), &mut [0], MsgFlags::MSG_DONTWAIT)) == Ok(1)
+}
+
+/// Like [`peek`], but also gives duplicates of the packet's descriptors.
+pub(crate) fn peek_descriptors(socket: &impl AsFd, bytes: &mut [u8]) -> io::Result<Vec<OwnedFd>> {
+    // nix's `recvmsg` hides the descriptors of a truncated packet, which would leak them.
+    #[repr(C)]
+    struct Control {
+        header: libc::cmsghdr,
+        fds: [RawFd; MAX_DESCRIPTORS],
+    }
+    // SAFETY: both are C structures of integers and pointers, for which zero is valid.
+    let (mut control, mut packet): (Control, libc::msghdr) = unsafe { std::mem::zeroed() };
+    let mut data = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+    packet.msg_iov = &raw mut data;
+    packet.msg_iovlen = 1;
+    packet.msg_control = (&raw mut control).cast();
+    packet.msg_controllen = size_of::<Control>();
+
+    let flags = libc::MSG_DONTWAIT | libc::MSG_PEEK | libc::MSG_CMSG_CLOEXEC;
+    let socket = socket.as_fd().as_raw_fd();
+    // SAFETY: `packet` describes buffers that outlive the call, with their true lengths.
+    let read = past_reset(|| Errno::result(unsafe { libc::recvmsg(socket, &mut packet, flags) }))?;
+
+    let mut fds = Vec::new();
+    if (control.header.cmsg_level, control.header.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS)
+    {
+        let count = (control.header.cmsg_len - size_of::<libc::cmsghdr>()) / size_of::<RawFd>();
+        // SAFETY: the kernel has just opened each of these for this call alone.
+        fds.extend(control.fds.iter().take(count).map(|&fd| unsafe { OwnedFd::from_raw_fd(fd) }));
+    }
+    if packet.msg_flags & libc::MSG_CTRUNC != 0 {
+        return Err(Errno::EMFILE.into());
+    }
+    if read != bytes.len() as isize {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    Ok(fds)
+}
+
+/// A peer that closes with packets unread makes one receive fail, ahead of what it had sent.
+fn past_reset<T>(mut receive: impl FnMut() -> nix::Result<T>) -> nix::Result<T> {
+    match uninterrupted(&mut receive) {
+        Err(Errno::ECONNRESET) => uninterrupted(receive),
+        outcome => outcome,
+    }
+}

@@ -1,0 +1,67 @@
+//! Deadlines, and a cheap clock.
+
+use std::time::{Duration, Instant};
+
+use nix::time::{ClockId, clock_gettime};
+
+/// How long a call may wait.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Deadline {
+    /// Not for a message or for room. A lock is still given one second.
+    Now,
+    /// Until this instant.
+    At(Instant),
+    /// Without end.
+    Never,
+}
+
+/// What a call that does not wait allows a lock, so that ordinary contention is not an error.
+const LOCK_GRACE: Duration = Duration::from_secs(1);
+
+impl Deadline {
+    /// The deadline that lies `timeout` ahead.
+    pub fn after(timeout: Duration) -> Self {
+        Instant::now().checked_add(timeout).map_or(Self::Never, Self::At)
+    }
+
+    /// The time left, or `None` if there is no end to it.
+    pub fn remaining(self) -> Option<Duration> {
+        match self {
+            Self::Now => Some(Duration::ZERO),
+            Self::At(end) => Some(end.saturating_duration_since(Instant::now())),
+            Self::Never => None,
+        }
+    }
+
+    /// Whether the time is up.
+    pub fn has_passed(self) -> bool {
+        self.remaining() == Some(Duration::ZERO)
+    }
+
+    /// The time left, but at most `slice`.
+    pub(crate) fn slice(self, slice: Duration) -> Duration {
+        self.remaining().map_or(slice, |left| left.min(slice))
+    }
+
+    /// This deadline as it applies to a lock.
+    pub(crate) fn for_lock(self) -> Self {
+        if self == Self::Now { Self::after(LOCK_GRACE) } else { self }
+    }
+}
+
+/// Monotonic time, which all the processes of a machine share.
+#[inline]
+pub(crate) fn now() -> Duration {
+    read(ClockId::CLOCK_MONOTONIC)
+}
+
+/// Monotonic milliseconds, a few of them late and several times cheaper than [`now`].
+#[inline]
+pub(crate) fn coarse_millis() -> u64 {
+    read(ClockId::CLOCK_MONOTONIC_COARSE).as_millis() as u64
+}
+
+#[inline]
+fn read(clock: ClockId) -> Duration {
+    clock_gettime(clock).expect("Linux has a monotonic clock").into()
+}

@@ -1,0 +1,26 @@
+//! Tensors, in the three states that a block of memory can be in.
+
+pub mod buffer;
+mod dtype;
+#[allow(unsafe_code)]
+mod element;
+mod error;
+mod exclusive;
+mod frozen;
+mod layout;
+#[cfg(feature = "ndarray-0_17")]
+mod ndarray;
+mod numpy;
+#[allow(unsafe_code)]
+mod shared;
+mod storage;
+mod view;
+mod wire;
+
+pub use dtype::DType;
+pub use element::Element;
+pub use error::TensorError;
+pub use exclusive::TensorMut;
+pub use frozen::Tensor;
+pub use shared::SharedTensor;
+pub(crate) use storage::{SHARED_FROM, Storage};

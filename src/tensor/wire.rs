@@ -1,0 +1,159 @@
+//! Tensors in serde: a NumPy array in a pickle, and a plain struct anywhere else.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use serde::de::{self, MapAccess, SeqAccess, Visitor};
+use serde::ser::SerializeStruct;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::layout::{Layout, Shape, Strides};
+use super::storage::Received;
+use super::{DType, SharedTensor, Tensor, TensorError, TensorMut, numpy};
+use crate::pickle::object::{self, CLASS, Dual, NATIVE};
+use crate::pickle::{Buffer, Memory, ReducerError, scope};
+
+const FIELDS: &[&str] = &["dtype", "shape", "strides", "offset", "data"];
+
+/// A view and its storage, on their way out.
+pub(super) struct Outgoing<'a, D> {
+    pub layout: &'a Layout,
+    pub data: D,
+}
+
+impl<D: Serialize> Dual for Outgoing<'_, D> {
+    fn serialize_pickled<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        numpy::write(self.layout, &self.data, serializer)
+    }
+
+    fn serialize_plain<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut fields = serializer.serialize_struct("Tensor", FIELDS.len())?;
+        fields.serialize_field("dtype", &self.layout.dtype())?;
+        fields.serialize_field("shape", self.layout.shape())?;
+        fields.serialize_field("strides", self.layout.strides())?;
+        fields.serialize_field("offset", &self.layout.offset())?;
+        fields.serialize_field("data", &self.data)?;
+        fields.end()
+    }
+}
+
+/// A view and its storage, as they came in. The view is known to fit.
+pub(super) struct Incoming<D> {
+    pub layout: Layout,
+    pub data: D,
+    pub big_endian: bool,
+}
+
+impl<D: AsRef<[u8]>> Incoming<D> {
+    /// Accounts for a copy of the elements, of which zero strides can make any number.
+    pub(super) fn spend(&self) -> Result<(), ReducerError> {
+        Ok(scope::spend(self.layout.byte_len() as u64)?)
+    }
+
+    /// Fills `out` with the elements, row-major and little-endian.
+    pub(super) fn gather(&self, out: &mut [u8]) {
+        self.layout.gather(self.data.as_ref(), out);
+        if self.big_endian {
+            out.chunks_exact_mut(self.layout.dtype().word()).for_each(<[u8]>::reverse);
+        }
+    }
+
+    fn copy(&self) -> Result<TensorMut, ReducerError> {
+        self.spend()?;
+        Ok(TensorMut::filled(self.layout.dtype(), self.layout.shape(), |out| self.gather(out))?)
+    }
+}
+
+impl<'de, D: Deserialize<'de> + AsRef<[u8]>> Deserialize<'de> for Incoming<D> {
+    fn deserialize<Z: Deserializer<'de>>(deserializer: Z) -> Result<Self, Z::Error> {
+        deserializer.deserialize_newtype_struct(NATIVE, AnyForm(PhantomData))
+    }
+}
+
+type Fields<D> = (DType, Shape, Strides, usize, D);
+
+fn from_fields<D: AsRef<[u8]>>(fields: Fields<D>) -> Result<Incoming<D>, TensorError> {
+    let (dtype, shape, strides, offset, data) = fields;
+    let layout = Layout::strided(dtype, &shape, &strides, offset, data.as_ref().len())?;
+    Ok(Incoming { layout, data, big_endian: false })
+}
+
+struct AnyForm<D>(PhantomData<D>);
+
+impl<'de, D: Deserialize<'de> + AsRef<[u8]>> Visitor<'de> for AnyForm<D> {
+    type Value = Incoming<D>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a tensor")
+    }
+
+    fn visit_newtype_struct<Z: Deserializer<'de>>(self, inner: Z) -> Result<Self::Value, Z::Error> {
+        inner.deserialize_struct("Tensor", FIELDS, self)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, fields: A) -> Result<Self::Value, A::Error> {
+        let fields = Deserialize::deserialize(de::value::SeqAccessDeserializer::new(fields))?;
+        from_fields(fields).map_err(de::Error::custom)
+    }
+
+    fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<Self::Value, M::Error> {
+        let (mut dtype, mut shape, mut strides, mut offset, mut data) = Default::default();
+        while let Some(key) = object::next_key(&mut map)? {
+            match &*key {
+                CLASS => return numpy::read(&map.next_value::<String>()?, map),
+                "dtype" => dtype = Some(map.next_value()?),
+                "shape" => shape = Some(map.next_value()?),
+                "strides" => strides = Some(map.next_value()?),
+                "offset" => offset = Some(map.next_value()?),
+                "data" => data = Some(map.next_value()?),
+                other => return Err(de::Error::unknown_field(other, FIELDS)),
+            }
+        }
+        let missing = <M::Error as de::Error>::missing_field;
+        from_fields((
+            dtype.ok_or_else(|| missing("dtype"))?,
+            shape.ok_or_else(|| missing("shape"))?,
+            strides.ok_or_else(|| missing("strides"))?,
+            offset.ok_or_else(|| missing("offset"))?,
+            data.ok_or_else(|| missing("data"))?,
+        ))
+        .map_err(de::Error::custom)
+    }
+}
+
+impl Incoming<Received> {
+    fn into_frozen(self) -> Result<Tensor, ReducerError> {
+        if self.big_endian || !self.data.0.is_frozen() {
+            return Ok(self.copy()?.freeze());
+        }
+        self.data.0.validate(self.layout.dtype())?;
+        Ok(Tensor { layout: self.layout, storage: self.data.0 })
+    }
+
+    fn into_shared(self) -> Result<SharedTensor, ReducerError> {
+        if self.big_endian || self.data.0.is_frozen() {
+            return Ok(self.copy()?.share()?);
+        }
+        Ok(SharedTensor { layout: self.layout, storage: self.data.0 })
+    }
+}
+
+macro_rules! through_serde {
+    ($($type:ty: $convert:ident),+) => {$(
+        impl Serialize for $type {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                self.storage.readable().map_err(serde::ser::Error::custom)?;
+                let data = Buffer::new(self.storage.clone());
+                Outgoing { layout: &self.layout, data }.serialize_dual(serializer)
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $type {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                Incoming::deserialize(deserializer)?.$convert().map_err(de::Error::custom)
+            }
+        }
+    )+};
+}
+
+through_serde!(Tensor: into_frozen, SharedTensor: into_shared);
