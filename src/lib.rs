@@ -74,8 +74,8 @@ pub use pickle::{Context, Reduced, ReducerError, ReducerSet, Reducers, Standard,
 pub use process::init_before_main as __init_before_main;
 pub use process::{JoinError, JoinHandle, SpawnBuilder, SpawnError, init, spawn};
 pub use queue::{
-    GetError, IntoIter, Iter, PicklingQueue, PutError, QueueBuilder, Receiver, Select, Sender,
-    Stats, Transport, TryIter,
+    Connection, ConnectionError, GetError, IntoIter, Iter, NameError, PicklingQueue, PutError,
+    QueueBuilder, Receiver, Select, Sender, Stats, Transport, TryIter,
 };
 pub use shm::{MemoryError, set_memory_limit};
 pub use tensor::{DType, Element, SharedTensor, Tensor, TensorError, TensorMut, buffer};

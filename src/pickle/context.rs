@@ -60,7 +60,7 @@ impl Context {
 
     pub(crate) fn check(&self) -> Result<(), Error> {
         let refusal = "descriptors and queues can only travel on a queue or to and from a worker";
-        if scope::settings().attachments { Ok(()) } else { Err(Error::data(refusal)) }
+        if scope::has_attachments() { Ok(()) } else { Err(Error::data(refusal)) }
     }
 }
 

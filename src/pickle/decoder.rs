@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use super::encoder::SHARED_FROM;
 use super::read::{self, Source, Tape};
 use super::reducers::Table;
-use super::scope::{self, Extras, Scope, Settings};
+use super::scope::{self, Extras, Reading, Scope};
 use super::{Buffer, Encoder, Error, ReducerSet, Standard, Stream, Value, context};
 
 /// Any pickle may expand to this many bytes, and to [`EXPANSION_FACTOR`] times its size on top.
@@ -64,7 +64,7 @@ impl<'b> Decoder<'b> {
     /// Like [`from_slice`](super::from_slice).
     #[inline]
     pub fn from_slice<T: Deserialize<'b>>(self, input: &'b [u8]) -> Result<T, Error> {
-        self.decode(input, None)
+        read::read_plain(input).map_or_else(|| self.decode(input, None), Ok)
     }
 
     /// Like [`from_reader`](super::from_reader).
@@ -85,7 +85,7 @@ impl<'b> Decoder<'b> {
     }
 
     /// Reads a pickle. Reducers may take descriptors if it came with a list of them.
-    #[inline]
+    #[inline(never)]
     pub(crate) fn decode<T: Deserialize<'b>>(
         self,
         input: &'b [u8],
@@ -93,16 +93,16 @@ impl<'b> Decoder<'b> {
     ) -> Result<T, Error> {
         let mut tape = Tape::borrow();
         let root = read::parse(&mut tape, input, self.buffers.len())?;
-        let settings = Settings {
-            table: Some(self.table),
-            attachments: descriptors.is_some(),
-            stable: [scope::key(input), scope::key(tape.scratch())],
-            allowance: self.allowance(input),
-        };
-        let scope = Scope::enter(settings, self.extras(descriptors.unwrap_or_default()));
+        let stable = [scope::key(input), scope::key(tape.scratch())];
+        let reading = Reading { stable, allowance: self.allowance(input) }.begin();
+        let scope = Scope::enter(
+            self.table,
+            descriptors.is_some(),
+            self.extras(descriptors.unwrap_or_default()),
+        );
         let value = Source { tape: &tape, input, buffers: self.buffers }.deserialize(root)?;
         if let Some(extras) = scope.take_extras() {
-            drop(scope);
+            drop((scope, reading));
             context::run_steps(extras.steps)?;
         }
         Ok(value)

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use serde::Serialize;
 
 use super::reducers::Table;
-use super::scope::{Scope, Settings};
+use super::scope::Scope;
 use super::write::{OutOfBand, Pickler};
 use super::{Buffer, Decoder, Error, ReducerSet, Standard, Value, context};
 
@@ -53,7 +53,7 @@ impl Encoder {
     /// Like [`to_vec`](super::to_vec).
     #[inline]
     pub fn to_vec<T: Serialize + ?Sized>(self, value: &T) -> Result<Vec<u8>, Error> {
-        let mut pickle = Vec::with_capacity(256);
+        let mut pickle = Vec::with_capacity(128);
         self.encode(value, &mut pickle, None, None)?;
         Ok(pickle)
     }
@@ -92,7 +92,7 @@ impl Encoder {
     }
 
     /// Appends a pickle to `out`. Reducers may attach descriptors if there is a list for them.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn encode<T: Serialize + ?Sized>(
         self,
         value: &T,
@@ -100,12 +100,8 @@ impl Encoder {
         out_of_band: Option<OutOfBand<'_>>,
         descriptors: Option<&mut Vec<OwnedFd>>,
     ) -> Result<(), Error> {
-        let attachments = descriptors.is_some();
-        let settings = Settings { table: Some(self.table), attachments, ..Settings::OUTSIDE };
-        let scope = Scope::enter(settings, None);
-        let mut pickler = Pickler::start(out, self.protocol, out_of_band.map(OutOfBand::shorten))?;
-        value.serialize(&mut pickler)?;
-        pickler.finish();
+        let scope = Scope::enter(self.table, descriptors.is_some(), None);
+        Pickler::new(out, self.protocol, out_of_band.map(OutOfBand::shorten)).dump(value)?;
         let Some(extras) = scope.take_extras() else { return Ok(()) };
         drop(scope);
         if let Some(descriptors) = descriptors {

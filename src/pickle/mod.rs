@@ -56,6 +56,7 @@ pub use decoder::Decoder;
 pub use encoder::Encoder;
 pub use error::{Error, ErrorKind};
 pub use persistent::Persistent;
+pub(crate) use read::read_plain;
 pub use reduced::Reduced;
 pub use reducers::{ReducerError, ReducerSet, Reducers, Standard};
 pub use stream::Stream;

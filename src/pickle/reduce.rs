@@ -62,7 +62,7 @@ pub fn deserialize<'de, T: 'static, D: Deserializer<'de>>(deserializer: D) -> Re
 
 fn active_table<T>() -> Result<&'static Table, String> {
     let outside = || format!("`{}` needs a reducer, which only a pickle has", type_name::<T>());
-    scope::settings().table.ok_or_else(outside)
+    scope::table().ok_or_else(outside)
 }
 
 struct Rebuild<T>(&'static Table, PhantomData<T>);

@@ -30,39 +30,41 @@ pub(super) enum Parcel {
     Buffer(Buffer),
 }
 
+/// What is known about the pickle being read.
 #[derive(Clone, Copy)]
-pub(super) struct Settings {
-    pub table: Option<&'static Table>,
-    /// Whether the pickle travels with descriptors.
-    pub attachments: bool,
-    /// The start and length of each run of bytes that stays as it is throughout the scope.
+pub(super) struct Reading {
+    /// The start and length of each run of bytes that stays as it is throughout.
     pub stable: [(usize, usize); 2],
-    /// How many more bytes reading may produce.
+    /// How many more bytes it may produce.
     pub allowance: u64,
 }
 
-impl Settings {
-    pub(super) const OUTSIDE: Self =
-        Self { table: None, attachments: false, stable: [(0, 0); 2], allowance: u64::MAX };
-}
-
 thread_local! {
-    static SETTINGS: Cell<Settings> = const { Cell::new(Settings::OUTSIDE) };
+    static TABLE: Cell<Option<&'static Table>> = const { Cell::new(None) };
+    static ATTACHMENTS: Cell<bool> = const { Cell::new(false) };
     static EXTRAS: ManuallyDrop<Cell<Option<Box<Extras>>>> =
         const { ManuallyDrop::new(Cell::new(None)) };
+    static READING: Cell<Option<Reading>> = const { Cell::new(None) };
     static NATIVE: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Restores the enclosing scope when dropped.
 pub(super) struct Scope {
-    settings: Settings,
+    table: Option<&'static Table>,
+    attachments: bool,
     extras: Option<Box<Extras>>,
 }
 
 impl Scope {
+    /// `attachments` says whether the pickle travels with descriptors.
     #[inline]
-    pub(super) fn enter(settings: Settings, extras: Option<Box<Extras>>) -> Self {
-        Self { settings: SETTINGS.replace(settings), extras: swap_extras(extras) }
+    pub(super) fn enter(
+        table: &'static Table,
+        attachments: bool,
+        extras: Option<Box<Extras>>,
+    ) -> Self {
+        let (table, attachments) = (TABLE.replace(Some(table)), ATTACHMENTS.replace(attachments));
+        Self { table, attachments, extras: swap_extras(extras) }
     }
 
     /// What has gathered in this scope.
@@ -75,8 +77,24 @@ impl Scope {
 impl Drop for Scope {
     #[inline]
     fn drop(&mut self) {
-        SETTINGS.set(self.settings);
+        TABLE.set(self.table);
+        ATTACHMENTS.set(self.attachments);
         swap_extras(self.extras.take());
+    }
+}
+
+impl Reading {
+    /// Holds until the result is dropped.
+    pub(super) fn begin(self) -> impl Drop {
+        struct Restore(Option<Reading>);
+
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                READING.set(self.0);
+            }
+        }
+
+        Restore(READING.replace(Some(self)))
     }
 }
 
@@ -85,9 +103,13 @@ fn swap_extras(extras: Option<Box<Extras>>) -> Option<Box<Extras>> {
     EXTRAS.with(|cell| cell.replace(extras))
 }
 
-#[inline]
-pub(super) fn settings() -> Settings {
-    SETTINGS.get()
+/// The reducer table, inside a scope.
+pub(super) fn table() -> Option<&'static Table> {
+    TABLE.get()
+}
+
+pub(super) fn has_attachments() -> bool {
+    ATTACHMENTS.get()
 }
 
 /// Only for use inside a scope, and `change` must not call the user's code.
@@ -103,7 +125,7 @@ pub(super) fn send(parcel: Parcel) {
 }
 
 pub(super) fn receive() -> Option<Parcel> {
-    settings().table.and_then(|_| with_extras(|extras| extras.parcel.take()))
+    table().and_then(|_| with_extras(|extras| extras.parcel.take()))
 }
 
 /// Tells the value that is serialized next that it goes straight into a pickle.
@@ -117,10 +139,9 @@ pub(super) fn take_native() -> bool {
 
 /// Counts `bytes` against what the pickle being read may expand to.
 pub(crate) fn spend(bytes: u64) -> Result<(), Error> {
-    let settings = settings();
-    if settings.table.is_some() {
-        let allowance = settings.allowance.checked_sub(bytes).ok_or_else(Error::too_large)?;
-        SETTINGS.set(Settings { allowance, ..settings });
+    if let Some(reading) = READING.get() {
+        let allowance = reading.allowance.checked_sub(bytes).ok_or_else(Error::too_large)?;
+        READING.set(Some(Reading { allowance, ..reading }));
     }
     Ok(())
 }
@@ -131,14 +152,16 @@ pub(super) fn key(bytes: &[u8]) -> (usize, usize) {
 
 /// The buffer that stands for these very bytes in the pickle being read, if there is one yet.
 pub(crate) fn recall(bytes: &[u8]) -> Option<Buffer> {
-    settings().table.and_then(|_| with_extras(|extras| extras.buffers.get(&key(bytes)).cloned()))
+    table().and_then(|_| with_extras(|extras| extras.buffers.get(&key(bytes)).cloned()))
 }
 
 /// Makes `buffer` stand for `bytes` from now on, if their address is a lasting name for them.
 pub(crate) fn remember(bytes: &[u8], buffer: impl FnOnce() -> Buffer) {
     let (address, len) = key(bytes);
     let holds = |&(start, size): &(usize, usize)| start <= address && address + len <= start + size;
-    if settings().stable.iter().any(holds) || recall(bytes).is_some() {
+    if READING.get().is_some_and(|reading| reading.stable.iter().any(holds))
+        || recall(bytes).is_some()
+    {
         with_extras(|extras| extras.buffers.insert((address, len), buffer()));
     }
 }

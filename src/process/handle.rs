@@ -12,9 +12,8 @@ use super::JoinError;
 use super::worker::Outcome;
 use crate::pickle::{ReducerSet, Standard};
 use crate::queue::{GetError, Receiver};
-use crate::sys::poll::{self, Woken};
-use crate::sys::process;
 use crate::sys::time::Deadline;
+use crate::sys::{poll, process};
 
 /// A worker that [`spawn`](crate::spawn) started.
 ///
@@ -59,12 +58,7 @@ impl<O, R> JoinHandle<O, R> {
     }
 
     fn ends_by(&self, deadline: Deadline) -> bool {
-        loop {
-            match poll::wait([self.pidfd.as_fd()], deadline) {
-                Woken::Signal => {}
-                woken => return woken != Woken::Deadline,
-            }
-        }
+        poll::is_ready_by(self.pidfd.as_fd(), deadline)
     }
 }
 

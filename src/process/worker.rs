@@ -13,9 +13,8 @@ use serde::{Deserialize, Serialize};
 use super::launch::{Runner, Task};
 use crate::pickle::ReducerSet;
 use crate::queue::{Receiver, Sender};
-use crate::sys::poll::{self, Woken};
-use crate::sys::process;
 use crate::sys::time::Deadline;
+use crate::sys::{poll, process};
 
 static INITIALIZED: AtomicBool = AtomicBool::new(false);
 
@@ -79,7 +78,7 @@ pub(super) fn is_initialized() -> bool {
 /// thread that started the process ends.
 fn end_with(parent: OwnedFd) {
     let watch = move || {
-        while poll::wait([parent.as_fd()], Deadline::Never) == Woken::Signal {}
+        poll::is_ready_by(parent.as_fd(), Deadline::Never);
         process::die();
     };
     if let Err(error) = process::spawn_deaf_thread("parent watch", watch) {

@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{GetError, PutError};
-use crate::pickle::{self, Buffer, Decoder, Encoder, OutOfBand};
+use crate::pickle::{self, Buffer, Decoder, Encoder, OutOfBand, ReducerSet};
 use crate::shm::{Arena, Lease, MemoryError, Patience};
 use crate::sys::socket::MAX_DESCRIPTORS;
 use crate::sys::time::Deadline;
@@ -46,22 +46,10 @@ pub(super) struct Envelope {
 }
 
 impl Batch {
-    /// Lends `work` an empty batch that this thread keeps, so that a message needs no allocation.
+    /// An empty batch that this thread keeps, so that a message needs no allocation.
     #[inline]
-    pub(super) fn with<T>(work: impl FnOnce(&mut Self) -> T) -> T {
-        thread_local! {
-            static SPARE: Cell<Option<Box<Batch>>> = const { Cell::new(None) };
-        }
-        let mut batch = SPARE.try_with(Cell::take).ok().flatten().unwrap_or_default();
-        let outcome = work(&mut batch);
-        // What is left over or overgrown is simply dropped.
-        let unfinished = batch.envelopes.len() + batch.leases.len() + batch.descriptors.len();
-        if unfinished == 0 && batch.bytes.capacity() <= 1 << 20 {
-            batch.bytes.clear();
-            batch.start = 0;
-            let _ = SPARE.try_with(|spare| spare.set(Some(batch)));
-        }
-        outcome
+    pub(super) fn borrow() -> Borrowed {
+        Borrowed(Some(SPARE.try_with(Cell::take).ok().flatten().unwrap_or_default()))
     }
 
     /// Adds a message, with its large buffers in `arena`. After an error the batch is of no use.
@@ -113,23 +101,21 @@ impl Batch {
         &self.bytes[self.start - len..self.start]
     }
 
-    /// Decodes the first message, if there is one. Decoded or not, it is gone afterwards.
+    /// Decodes the first message. Decoded or not, it is gone afterwards.
     #[inline]
-    pub(super) fn decode<T: DeserializeOwned>(
-        &mut self,
-        decoder: Decoder<'_>,
-    ) -> Option<Result<T, GetError>> {
-        let envelope = self.envelopes.pop_front()?;
-        let value = if envelope.leases + envelope.descriptors == 0 {
-            decoder.decode(self.take_bytes(envelope.len), Some(Vec::new()))
-        } else {
-            self.decode_with_parts(envelope, decoder)
-        };
-        Some(value.map_err(GetError::Decode))
+    pub(super) fn decode<T: DeserializeOwned, R: ReducerSet>(&mut self) -> Result<T, GetError> {
+        let envelope = self.envelopes.pop_front().ok_or(GetError::Empty)?;
+        if envelope.leases + envelope.descriptors == 0
+            && let Some(value) = pickle::read_plain(&self.bytes[self.start..][..envelope.len])
+        {
+            self.start += envelope.len;
+            return Ok(value);
+        }
+        self.decode_parts(envelope, Decoder::new().reducers::<R>()).map_err(GetError::Decode)
     }
 
     #[inline(never)]
-    fn decode_with_parts<T: DeserializeOwned>(
+    fn decode_parts<T: DeserializeOwned>(
         &mut self,
         envelope: Envelope,
         decoder: Decoder<'_>,
@@ -139,7 +125,37 @@ impl Batch {
         let mut buffers: Vec<_> = leases.map(|lease| Buffer::new(Storage::leased(lease))).collect();
         let spill = envelope.spilled.then(|| buffers.pop()).flatten();
         let inline = self.take_bytes(envelope.len);
+        if let Some(value) = spill.as_deref().and_then(pickle::read_plain) {
+            return Ok(value);
+        }
         decoder.buffers(&buffers).decode(spill.as_deref().unwrap_or(inline), Some(descriptors))
+    }
+}
+
+thread_local! {
+    static SPARE: Cell<Option<Box<Batch>>> = const { Cell::new(None) };
+}
+
+pub(super) struct Borrowed(Option<Box<Batch>>);
+
+impl Borrowed {
+    #[inline]
+    pub(super) fn get(&mut self) -> &mut Batch {
+        self.0.get_or_insert_default()
+    }
+}
+
+impl Drop for Borrowed {
+    #[inline]
+    fn drop(&mut self) {
+        let Some(mut batch) = self.0.take() else { return };
+        // What is left over or overgrown is simply dropped.
+        let unfinished = batch.envelopes.len() + batch.leases.len() + batch.descriptors.len();
+        if unfinished == 0 && batch.bytes.capacity() <= 1 << 20 {
+            batch.bytes.clear();
+            batch.start = 0;
+            let _ = SPARE.try_with(|spare| spare.set(Some(batch)));
+        }
     }
 }
 
@@ -164,7 +180,7 @@ struct Placer<'a> {
     first: usize,
     weight: u64,
     /// The lease for each owner met so far, by its address, which the clone keeps from reuse.
-    placed: BTreeMap<usize, (usize, Buffer)>,
+    placed: Option<BTreeMap<usize, (usize, Buffer)>>,
     /// Kept whole here, since an error that passes through serde is only text.
     failure: Option<MemoryError>,
 }
@@ -172,8 +188,15 @@ struct Placer<'a> {
 impl<'a> Placer<'a> {
     #[inline]
     fn new(arena: &'a Arc<Arena>, deadline: Deadline, leases: &'a mut VecDeque<Lease>) -> Self {
-        let (first, placed) = (leases.len(), BTreeMap::new());
-        Self { arena, deadline, leases, first, weight: 0, placed, failure: None }
+        Self {
+            arena,
+            deadline,
+            first: leases.len(),
+            leases,
+            weight: 0,
+            placed: None,
+            failure: None,
+        }
     }
 
     fn place(&mut self, bytes: &[u8], owner: Option<&Buffer>) -> Result<(), pickle::Error> {
@@ -185,12 +208,12 @@ impl<'a> Placer<'a> {
     }
 
     fn share(&mut self, owner: &Buffer) -> Result<(), MemoryError> {
-        let address = owner.as_ptr().addr();
-        if let Some(&(index, _)) = self.placed.get(&address) {
+        let (address, placed) = (owner.as_ptr().addr(), self.placed.get_or_insert_default());
+        if let Some(&(index, _)) = placed.get(&address) {
             self.leases.push_back(self.leases[index].duplicate()?);
             return Ok(());
         }
-        self.placed.insert(address, (self.leases.len(), owner.clone()));
+        placed.insert(address, (self.leases.len(), owner.clone()));
         let storage = owner.downcast::<Storage>();
         match storage.as_ref().and_then(|storage| storage.lease()) {
             Some(lease) if Arc::ptr_eq(lease.arena(), self.arena) => {
@@ -199,7 +222,9 @@ impl<'a> Placer<'a> {
             }
             _ if owner.is_frozen() => self.copy(owner),
             _ => Err(MemoryError::Incompatible(
-                "a SharedTensor can travel only on queues of the arena that it was made in".into(),
+                "a SharedTensor travels only on queues of the arena that holds it; \
+                 for a named segment, send the name"
+                    .into(),
             )),
         }
     }

@@ -3,9 +3,9 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use super::PicklingQueue;
 use super::raw::{Options, RawQueue};
 use super::typed::Handle;
+use super::{NameError, PicklingQueue};
 use crate::pickle::{ReducerSet, Standard};
 use crate::shm::MemoryError;
 
@@ -58,6 +58,11 @@ impl<T, R> QueueBuilder<T, R> {
     /// Makes the queue.
     pub fn build(self) -> Result<PicklingQueue<T, R>, MemoryError> {
         RawQueue::new(self.options).map(|raw| PicklingQueue(Handle::new(raw)))
+    }
+
+    /// Makes the queue under a name, as [`PicklingQueue::create`] does.
+    pub fn create(self, name: &str) -> Result<PicklingQueue<T, R>, NameError> {
+        Ok(PicklingQueue(Handle::new(RawQueue::new(self.options)?.publish(name)?)))
     }
 }
 

@@ -15,8 +15,8 @@
 //!
 //! The pipe holds one byte for the bell, and then records of 256 bytes, which the kernel writes
 //! whole or not at all. A reader takes the bell's byte with each record, and leaves the record's
-//! last byte as the bell. It reads straight into a shared slot, where the next reader finds the
-//! record if this one is killed.
+//! last byte as the bell. It reads straight into shared slots, where the next reader finds the
+//! records that this one did not consume, by choice or by being killed.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -32,7 +32,7 @@ use super::protocol::{Host, Reading, Writing};
 use super::{GetError, PutError};
 use crate::shm::{Arena, Block, Lease, Mark, MemoryError, Patience};
 use crate::sys::time::Deadline;
-use crate::sys::{crash, pipe, socket};
+use crate::sys::{crash, mmap, pipe, socket};
 
 const WORD: usize = size_of::<u64>();
 
@@ -47,9 +47,14 @@ const FIRST_RING: u64 = 4 << 10;
 const LARGEST_RING: u64 = 128 << 10;
 const SEGMENT_HEADER: usize = 8;
 
+/// How many words ahead of a cursor the processor is told to fetch.
+const LOOK_AHEAD: u64 = 48;
+
 const RECORD: usize = 256;
 /// A slot holds the bell's byte with padding, the serial, and then this much pickle.
 const MAX_PIPED: usize = RECORD - 2 * WORD;
+/// The most records that one read takes.
+const SLOTS: usize = 16;
 
 #[repr(C)]
 #[derive(Zeroable)]
@@ -59,7 +64,9 @@ pub(super) struct LogState {
     /// Set from the sending of descriptors until the socket is next known to be empty.
     pub attachments: AtomicU64,
     last_serial: Padded<AtomicU64>,
-    slot: Padded<[AtomicU64; RECORD / WORD]>,
+    /// Where in the arena the ticket after the last one read would start.
+    next_ticket: Padded<AtomicU64>,
+    slots: Padded<[[AtomicU64; RECORD / WORD]; SLOTS]>,
 }
 
 #[repr(C, align(64))]
@@ -107,24 +114,22 @@ impl<'a> Ring<'a> {
     }
 }
 
+/// Copies `bytes` to the start of `words`, which only this thread may be using.
 #[inline]
 fn store(words: &[AtomicU64], bytes: &[u8]) {
-    let (whole, rest) = bytes.as_chunks::<WORD>();
-    for (word, bytes) in words.iter().zip(whole) {
-        word.store(u64::from_le_bytes(*bytes), Relaxed);
-    }
-    if let Some(last) = words.get(whole.len()) {
-        last.store(rest.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)), Relaxed);
-    }
+    assert!(bytes.len() <= size_of_val(words));
+    // SAFETY: it fits, atomics may be written through a shared reference, and the protocol keeps
+    // readers away until the ticket is published.
+    unsafe {
+        words.as_ptr().cast::<u8>().cast_mut().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+    };
 }
 
+/// The bytes of `words`, which nobody may write meanwhile.
 #[inline]
-fn load(words: &[AtomicU64], out: &mut Vec<u8>) {
-    let start = out.len();
-    out.resize(start + size_of_val(words), 0);
-    for (bytes, word) in out[start..].as_chunks_mut::<WORD>().0.iter_mut().zip(words) {
-        *bytes = word.load(Relaxed).to_le_bytes();
-    }
+fn bytes_of(words: &[AtomicU64]) -> &[u8] {
+    // SAFETY: the protocol keeps writers away until the ticket is consumed.
+    unsafe { std::slice::from_raw_parts(words.as_ptr().cast(), size_of_val(words)) }
 }
 
 /// A segment whose ring has `size` words, and takes over at `position`.
@@ -202,7 +207,9 @@ pub(super) fn append<H: Host>(
         let (front, back) = ring.span(position, count);
         let (first, second) = pickle.split_at(pickle.len().min(size_of_val(front)));
         store(front, first);
-        store(back, second);
+        if !back.is_empty() {
+            store(back, second);
+        }
         position += count as u64;
     }
     for _ in 0..envelope.leases {
@@ -217,6 +224,8 @@ pub(super) fn append<H: Host>(
         anchor.entrust(old, tail.number);
         new
     });
+    // Readers had these lines last, and the unlock after a later put would wait for them.
+    mmap::prefetch_for_write(ring.word(position + LOOK_AHEAD).as_ptr().cast());
     crash::point("put: ticket written");
     let weight = tail.weight.wrapping_add(envelope.weight);
     writing.commit(Mark { number: tail.number + 1, position, weight, ..tail });
@@ -282,6 +291,12 @@ fn send_descriptors(
     Ok(())
 }
 
+/// Where the next ticket is likely to appear. It is only good as a hint to the processor.
+pub(super) fn next_ticket(common: &Common) -> Option<*const u8> {
+    let offset = common.anchor.state.log.next_ticket.0.load(Relaxed);
+    common.anchor.arena().address(offset).ok().map(|address| address.as_ptr().cast_const())
+}
+
 /// Moves the first message into `batch`. After an error it is still in the queue.
 #[inline]
 pub(super) fn take<H: Host>(
@@ -312,11 +327,18 @@ pub(super) fn take<H: Host>(
     let (start, count) = (batch.bytes.len(), len.div_ceil(WORD));
     if flags & PIPED == 0 {
         let (front, back) = ring.span(position, count);
-        load(front, &mut batch.bytes);
-        load(back, &mut batch.bytes);
+        batch.bytes.extend_from_slice(bytes_of(front));
+        if !back.is_empty() {
+            batch.bytes.extend_from_slice(bytes_of(back));
+        }
         position += count as u64;
-    } else if let Some(record) = receive_record(common, serial) {
-        load(&record[..count], &mut batch.bytes);
+    } else if let Some(record) = receive_record(common, serial, || {
+        // Tickets that are nothing but a record in the pipe have three words each.
+        let is_record =
+            |index: &u64| ring.word(head.position + 3 * index).load(Relaxed) >> 32 == PIPED >> 32;
+        (0..reading.known_messages()).take(SLOTS).take_while(is_record).count()
+    }) {
+        batch.bytes.extend_from_slice(bytes_of(&record[..count]));
     }
     // If someone else has read the pipe, the message is empty and fails to decode.
     batch.bytes.truncate(start + len);
@@ -332,6 +354,11 @@ pub(super) fn take<H: Host>(
         position += leases as u64;
     }
     batch.envelopes.push_back(envelope);
+    if reading.known_messages() > 8 {
+        mmap::prefetch(ring.word(position + LOOK_AHEAD).as_ptr().cast());
+    }
+    let next = SEGMENT_HEADER + (position as usize & (ring.words.len() - 1));
+    common.anchor.state.log.next_ticket.0.store(head.segment + (next * WORD) as u64, Relaxed);
     crash::point("get: message copied");
     let weight = head.weight.wrapping_add(weight);
     reading.commit(Mark { number: head.number + 1, position, weight, ..head });
@@ -372,19 +399,28 @@ unsafe fn take_parts(
     Ok(count)
 }
 
-/// The pickle's words in the record with this serial, read now unless a dead reader did so.
+/// The pickle's words in the record with this serial, read now unless an earlier reader did so.
+/// `waiting` gives a number of records that the pipe is sure to hold, counting from this one.
 #[inline]
-fn receive_record(common: &Common, serial: u64) -> Option<&[AtomicU64]> {
-    let slot = &common.anchor.state.log.slot.0;
-    // A kill can cut a read short only at a page fault, so both ends of the slot are touched first.
-    std::hint::black_box((slot[0].load(Relaxed), slot[slot.len() - 1].load(Relaxed)));
-    while slot[1].load(Relaxed) != serial {
-        if !pipe::read_into(&common.pipe, slot) {
+fn receive_record(
+    common: &Common,
+    serial: u64,
+    waiting: impl Fn() -> usize,
+) -> Option<&[AtomicU64]> {
+    let slots = &common.anchor.state.log.slots.0;
+    loop {
+        if let Some(slot) = slots.iter().find(|slot| slot[1].load(Relaxed) == serial) {
+            return Some(&slot[2..]);
+        }
+        // Records come in order, so the slots hold none that is still wanted.
+        let words = slots[..waiting().max(1)].as_flattened();
+        // A kill can cut a read short only at a page fault, so both ends are touched first.
+        std::hint::black_box((words[0].load(Relaxed), words[words.len() - 1].load(Relaxed)));
+        if !pipe::read_into(&common.pipe, words) {
             return None;
         }
-        crash::point("get: record in slot");
+        crash::point("get: records in slots");
     }
-    Some(&slot[2..])
 }
 
 /// Closes the descriptors of all tickets with a serial below `serial`. Needs the read lock.

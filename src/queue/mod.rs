@@ -7,22 +7,28 @@
 
 mod batch;
 mod builder;
+mod connection;
 mod ends;
 mod error;
 mod halves;
 #[allow(unsafe_code)]
 mod log;
+mod named;
 mod protocol;
 mod raw;
 mod select;
 mod spin;
 mod stats;
+#[cfg(feature = "tokio")]
+mod tokio;
 mod transfer;
 mod typed;
 
 pub use builder::{QueueBuilder, Transport};
+pub use connection::{Connection, ConnectionError};
 pub use error::{GetError, PutError};
 pub use halves::{IntoIter, Iter, Receiver, Sender, TryIter};
+pub use named::NameError;
 pub use select::Select;
 pub use stats::Stats;
 pub use typed::PicklingQueue;

@@ -174,6 +174,12 @@ impl<H: Host> Reading<'_, H> {
         }
     }
 
+    /// How many tickets are known to be published, from the head on.
+    #[inline]
+    pub(super) fn known_messages(&self) -> u64 {
+        self.host.control().read.seen_number.load(Relaxed).saturating_sub(self.head.number)
+    }
+
     /// Consumes the ticket that ends at `head`.
     #[inline]
     pub(super) fn commit(&mut self, head: Mark) {

@@ -8,13 +8,14 @@ use std::time::Duration;
 
 use super::batch::Batch;
 use super::ends::{Common, Origin, ReceiveEnd, SendEnd, State};
+use super::named::Published;
 use super::protocol::{Bell, Control, Host, Lock, Protocol};
 use super::{GetError, PutError, Transport, log};
 use crate::shm::{self, Anchor, Arena, Ledger, MemoryError};
 use crate::sys::mutex::{Guard, RobustMutex};
 use crate::sys::poll::{self, Woken};
 use crate::sys::time::Deadline;
-use crate::sys::{fork, pipe, socket};
+use crate::sys::{fork, mmap, pipe, socket};
 
 /// A handle with one end of a queue, or both. The typed handles see to it that each end is used
 /// only where it is held.
@@ -23,6 +24,8 @@ pub(super) struct RawQueue {
     pub common: Arc<Common>,
     pub send: Option<Arc<SendEnd>>,
     pub receive: Option<Arc<ReceiveEnd>>,
+    /// Only the handles of a named queue's creator have this.
+    pub name: Option<Arc<Published>>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -65,6 +68,7 @@ impl RawQueue {
             send: send.map(|(pipe, socket)| Arc::new(SendEnd::new(&common, pipe, socket, origin))),
             receive: receive.map(|socket| Arc::new(ReceiveEnd::new(&common, socket, origin))),
             common,
+            name: None,
         }
     }
 
@@ -232,11 +236,19 @@ impl Host for RawQueue {
 
     fn spin(&self, bell: Bell, deadline: Deadline, ready: impl Fn() -> bool) -> bool {
         match bell {
-            Bell::Message => self.receive_end().spinner.spin(deadline, Duration::ZERO, ready),
+            Bell::Message => {
+                let next = log::next_ticket(&self.common);
+                let ready = || {
+                    // Both cache lines are then on their way at once.
+                    next.inspect(|&ticket| mmap::prefetch(ticket));
+                    ready()
+                };
+                self.receive_end().spinner.spin_reading(deadline, ready, || self.len())
+            }
             Bell::Room => {
                 // Each look takes a cache line from the reader, who has this backlog to get through.
-                let interval = Duration::from_nanos((self.len() * 20).min(20_000));
-                self.send_end().spinner.spin(deadline, interval, ready)
+                let delay = Duration::from_nanos((self.len() * 20).min(20_000));
+                self.send_end().spinner.spin(deadline, delay, ready)
             }
         }
     }

@@ -2,7 +2,7 @@
 //!
 //! Waking a sleeping core costs tens of microseconds, and a busy peer usually answers in less.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use crate::sys::time::Deadline;
@@ -10,7 +10,15 @@ use crate::sys::time::Deadline;
 /// The longest spin: enough to cover the peer's own waking.
 const LIMIT: Duration = Duration::from_micros(60);
 /// After this long the peer may need our core, so we offer it between looks.
-const BEFORE_YIELDING: Duration = Duration::from_micros(3);
+const BEFORE_YIELDING: Duration = Duration::from_micros(10);
+/// A yield that takes this long has let another thread run.
+const HANDED_OVER: Duration = Duration::from_micros(4);
+/// A reader that keeps up with a fast writer takes a cache line from it for every message. Standing
+/// back this long lets a few gather, and is kept up while at least `GATHERED` do.
+const STAND_BACK: Duration = Duration::from_micros(8);
+const GATHERED: u64 = 5;
+/// A reader that is not standing back tries it once in this many waits.
+const TRY_STANDING_BACK: u32 = 512;
 /// How many spins in a row may fail before spinning stops.
 const CREDIT: u32 = 3;
 /// After this many short sleeps, one spin is tried again.
@@ -22,18 +30,40 @@ const SHORT_SLEEP: Duration = Duration::from_micros(250);
 pub(super) struct Spinner {
     credit: AtomicU32,
     short_sleeps: AtomicU32,
+    /// Whether others want this core, so that spinning on it would only hold them up.
+    crowded: AtomicBool,
+    /// The waits to go before a reader stands back.
+    eager: AtomicU32,
 }
 
 impl Spinner {
     pub(super) fn new() -> Self {
-        Self { credit: AtomicU32::new(1), short_sleeps: AtomicU32::new(0) }
+        let [credit, short_sleeps, eager] = [1, 0, TRY_STANDING_BACK].map(AtomicU32::new);
+        Self { credit, short_sleeps, crowded: AtomicBool::new(false), eager }
     }
 
-    /// Looks at `ready` every `interval`, and returns whether it came true.
+    /// Spins as a reader, who can count the messages that wait.
+    pub(super) fn spin_reading(
+        &self,
+        deadline: Deadline,
+        ready: impl Fn() -> bool,
+        waiting: impl Fn() -> u64,
+    ) -> bool {
+        let eager = self.eager.load(Relaxed);
+        let found =
+            self.spin(deadline, if eager == 0 { STAND_BACK } else { Duration::ZERO }, ready);
+        let next = eager
+            .checked_sub(1)
+            .unwrap_or_else(|| if waiting() >= GATHERED { 0 } else { TRY_STANDING_BACK });
+        self.eager.store(next, Relaxed);
+        found
+    }
+
+    /// Watches `ready`, starting after `delay`, and returns whether it came true.
     pub(super) fn spin(
         &self,
         deadline: Deadline,
-        interval: Duration,
+        delay: Duration,
         ready: impl Fn() -> bool,
     ) -> bool {
         let credit = self.credit.load(Relaxed);
@@ -41,24 +71,28 @@ impl Spinner {
             return false;
         }
         let (start, limit) = (Instant::now(), deadline.slice(LIMIT));
-        let mut next_look = interval;
+        let patience = if self.crowded.load(Relaxed) { Duration::ZERO } else { BEFORE_YIELDING };
+        let mut spent = Duration::ZERO;
         loop {
-            let spent = start.elapsed();
-            if spent >= next_look {
-                if ready() {
+            // Several looks for each reading of the clock, which takes longer than a look.
+            for _ in 0..8 {
+                if spent >= delay.min(limit) && ready() {
                     self.credit.store(CREDIT, Relaxed);
                     return true;
                 }
-                if spent >= limit {
-                    self.credit.store(credit - 1, Relaxed);
-                    return false;
-                }
-                next_look = spent + interval;
-            }
-            if spent < BEFORE_YIELDING {
                 std::hint::spin_loop();
-            } else {
+            }
+            if spent >= limit {
+                self.credit.store(credit - 1, Relaxed);
+                return false;
+            }
+            let (before, yielding) = (spent, spent >= patience);
+            if yielding {
                 std::thread::yield_now();
+            }
+            spent = start.elapsed();
+            if yielding {
+                self.crowded.store(spent - before >= HANDED_OVER, Relaxed);
             }
         }
     }

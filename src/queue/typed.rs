@@ -11,8 +11,8 @@ use serde::de::DeserializeOwned;
 use super::batch::Batch;
 use super::protocol::{Bell, Protocol};
 use super::raw::{Options, RawQueue};
-use super::{GetError, PutError, QueueBuilder, Receiver, Sender};
-use crate::pickle::{Decoder, Encoder, ReducerSet, Standard};
+use super::{GetError, NameError, PutError, QueueBuilder, Receiver, Sender};
+use crate::pickle::{Encoder, ReducerSet, Standard};
 use crate::shm::MemoryError;
 use crate::sys::time::Deadline;
 
@@ -54,37 +54,35 @@ impl<T: Serialize, R: ReducerSet> Handle<T, R> {
         values: impl IntoIterator<Item: Borrow<T>>,
         deadline: Deadline,
     ) -> Result<(), PutError> {
-        Batch::with(|batch| {
-            self.encode(batch, values, deadline)?;
-            self.raw.put(batch, deadline)
-        })
+        let mut batch = Batch::borrow();
+        self.encode(batch.get(), values, deadline)?;
+        self.raw.put(batch.get(), deadline)
     }
 }
 
 impl<T: DeserializeOwned, R: ReducerSet> Handle<T, R> {
     #[inline]
     pub(super) fn get(&self, deadline: Deadline) -> Result<T, GetError> {
-        Batch::with(|batch| {
-            self.raw.get(batch, 1, deadline)?;
-            batch.decode(Decoder::new().reducers::<R>()).unwrap_or(Err(GetError::Empty))
-        })
+        let mut batch = Batch::borrow();
+        self.raw.get(batch.get(), 1, deadline)?;
+        batch.get().decode::<T, R>()
     }
 
     pub(super) fn get_many(&self, into: &mut Vec<T>, limit: usize) -> Result<usize, GetError> {
         if limit == 0 {
             return Ok(0);
         }
-        Batch::with(|batch| {
-            self.raw.get(batch, limit, Deadline::Never)?;
-            let mut outcome = Ok(batch.envelopes.len());
-            while let Some(value) = batch.decode(Decoder::new().reducers::<R>()) {
-                match value {
-                    Ok(value) => into.push(value),
-                    Err(error) => outcome = outcome.and(Err(error)),
-                }
+        let mut batch = Batch::borrow();
+        self.raw.get(batch.get(), limit, Deadline::Never)?;
+        let count = batch.get().envelopes.len();
+        let mut outcome = Ok(count);
+        for _ in 0..count {
+            match batch.get().decode::<T, R>() {
+                Ok(value) => into.push(value),
+                Err(error) => outcome = outcome.and(Err(error)),
             }
-            outcome
-        })
+        }
+        outcome
     }
 }
 
@@ -105,6 +103,11 @@ macro_rules! handle_basics {
             /// Figures about the queue and its arena. Getting them frees what dead processes held.
             pub fn stats(&self) -> $crate::Stats {
                 self.0.raw.stats()
+            }
+
+            /// Gives up the queue's name, if this process created it with one.
+            pub fn unlink(&self) {
+                self.0.raw.name.iter().for_each(|name| name.withdraw());
             }
         }
 
@@ -158,6 +161,33 @@ impl<T> PicklingQueue<T> {
 }
 
 impl<T, R> PicklingQueue<T, R> {
+    /// Makes a queue that any program of the same user can [`open`](Self::open) by `name`.
+    ///
+    /// The name lasts until this process calls [`unlink`](Self::unlink), drops its last handle to
+    /// the queue, or ends in any way. While it lasts anyone may join, so it counts as both a
+    /// sender and a receiver. The queue itself lives as long as anyone has it.
+    ///
+    /// ```
+    /// use pickling_queue::PicklingQueue;
+    ///
+    /// let name = format!("jobs-{}", std::process::id());
+    /// let here = PicklingQueue::<u32>::create(&name)?;
+    /// PicklingQueue::<u32>::open(&name)?.put(7)?; // in any other program
+    /// assert_eq!(here.get()?, 7);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn create(name: &str) -> Result<Self, NameError> {
+        QueueBuilder::new(Options::default()).create(name)
+    }
+
+    /// Joins the queue that a running program of the same user made with [`create`](Self::create).
+    ///
+    /// A process with no arena yet adopts the creator's, and tensors then pass without a copy. So
+    /// open the queue before making other queues, large tensors or workers.
+    pub fn open(name: &str) -> Result<Self, NameError> {
+        RawQueue::open(name).map(|raw| Self(Handle::new(raw)))
+    }
+
     /// Parts this handle into halves, each of which notices when all of the other kind are gone.
     ///
     /// A handle that is not split counts as both kinds.

@@ -81,6 +81,14 @@ impl Memfd {
     }
 }
 
+/// Allocates the first `len` bytes of the POSIX shared memory called `name`.
+#[cfg(feature = "named-segments")]
+pub(crate) fn reserve_named(name: &str, len: u64) -> io::Result<()> {
+    let file =
+        nix::sys::mman::shm_open(name, nix::fcntl::OFlag::O_RDWR, nix::sys::stat::Mode::empty())?;
+    Ok(uninterrupted(|| fallocate(&file, FallocateFlags::empty(), 0, len as i64))?)
+}
+
 fn write_lock(byte: u64) -> libc::flock {
     libc::flock {
         l_type: libc::F_WRLCK as libc::c_short,

@@ -68,6 +68,27 @@ pub(crate) fn populate(start: NonNull<u8>, len: usize) {
     unsafe { libc::madvise(start.cast(), lead + len, libc::MADV_POPULATE_READ) };
 }
 
+/// Asks the processor for the two cache lines from `address` on, which need not be valid.
+#[inline]
+pub(crate) fn prefetch(_address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    for line in [0, 64] {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: a prefetch never faults, and every x86-64 processor has it.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(_address.wrapping_add(line).cast()) };
+    }
+}
+
+/// Like [`prefetch`], for lines that are about to be written.
+#[inline]
+pub(crate) fn prefetch_for_write(_address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and a processor without this one ignores it.
+    unsafe {
+        std::arch::asm!("prefetchw [{0}]", "prefetchw [{0} + 64]", in(reg) _address, options(nostack, readonly, preserves_flags));
+    }
+}
+
 /// Keeps an open file description, and so its locks, alive in this process and no other.
 ///
 /// A descriptor would not do: a forked child would inherit it.

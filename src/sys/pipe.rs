@@ -1,15 +1,17 @@
-//! A pipe that never blocks.
+//! Pipes, without `SIGPIPE`.
 
-use std::io;
+use std::fs::File;
+use std::io::{self, IoSlice, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 
 use nix::fcntl::OFlag;
+use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::unistd;
 
 use super::uninterrupted;
 
-/// The read end and the write end of a new pipe.
+/// The read end and the write end of a new pipe that never blocks.
 pub(crate) fn open() -> io::Result<(OwnedFd, OwnedFd)> {
     Ok(unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?)
 }
@@ -20,6 +22,29 @@ pub(crate) fn open() -> io::Result<(OwnedFd, OwnedFd)> {
 pub(crate) fn write(pipe: &impl AsFd, bytes: &[u8]) -> bool {
     debug_assert!(bytes.len() <= libc::PIPE_BUF);
     uninterrupted(|| unistd::write(pipe, bytes)).is_ok()
+}
+
+/// Writes `header` and `body` to a blocking pipe or socket whose other end may be closed.
+pub(crate) fn write_all(mut out: &File, header: &[u8], body: &[u8]) -> io::Result<()> {
+    let sigpipe = SigSet::from(Signal::SIGPIPE);
+    let mask = sigpipe.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+    let mut parts = &mut [IoSlice::new(header), IoSlice::new(body)][..];
+    let mut outcome = Ok(());
+    while outcome.is_ok() && !parts.is_empty() {
+        match out.write_vectored(parts) {
+            Ok(written) => IoSlice::advance_slices(&mut parts, written),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => outcome = Err(error),
+        }
+    }
+    if outcome.is_err() && !mask.contains(Signal::SIGPIPE) {
+        let now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // Takes the signal, if the write raised one, before it is unblocked.
+        // SAFETY: the set and the time outlive the call, and the details may be null.
+        unsafe { libc::sigtimedwait(sigpipe.as_ref(), std::ptr::null_mut(), &now) };
+    }
+    mask.thread_set_mask()?;
+    outcome
 }
 
 /// Fills `slot`, which may lie in shared memory. Returns false if the pipe held too little.

@@ -33,6 +33,16 @@ pub(crate) fn wait<'a>(fds: impl IntoIterator<Item = BorrowedFd<'a>>, deadline: 
     }
 }
 
+/// Waits through any signals, and says whether `fd` became readable or hung up in time.
+pub(crate) fn is_ready_by(fd: BorrowedFd<'_>, deadline: Deadline) -> bool {
+    loop {
+        match wait([fd], deadline) {
+            Woken::Signal => {}
+            woken => return woken != Woken::Deadline,
+        }
+    }
+}
+
 /// Whether the other end of `fd` is closed everywhere.
 pub(crate) fn is_hung_up(fd: BorrowedFd<'_>) -> bool {
     let mut fds = [PollFd::new(fd, PollFlags::empty())];

@@ -106,6 +106,11 @@ pub(crate) fn spawn_deaf_thread(
     thread
 }
 
+/// The effective user id.
+pub(crate) fn user() -> u32 {
+    nix::unistd::geteuid().as_raw()
+}
+
 pub(crate) fn is_main_thread() -> bool {
     nix::unistd::gettid() == nix::unistd::getpid()
 }

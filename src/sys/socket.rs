@@ -25,6 +25,12 @@ pub(crate) fn widen(socket: &impl AsFd) {
     let _ = setsockopt(socket, sockopt::SndBuf, &(16 << 20));
 }
 
+/// Refuses further callers, and makes `accept` fail with `EINVAL`.
+pub(crate) fn stop_listening(listener: &impl AsFd) {
+    let _ =
+        nix::sys::socket::shutdown(listener.as_fd().as_raw_fd(), nix::sys::socket::Shutdown::Both);
+}
+
 /// Sends one packet, without waiting and without `SIGPIPE`.
 pub(crate) fn send(socket: &impl AsFd, bytes: &[u8], fds: &[impl AsFd]) -> io::Result<()> {
     let fds: Vec<RawFd> = fds.iter().map(|fd| fd.as_fd().as_raw_fd()).collect();

@@ -28,6 +28,16 @@ pub enum TensorError {
     /// A [`TensorMut`](super::TensorMut) was used in a child that inherited it through `fork`.
     #[error("this TensorMut belongs to the process that forked this one; freeze it before forking")]
     Forked,
+    /// A named segment could not be created or opened.
+    #[cfg(feature = "named-segments")]
+    #[error("cannot use the shared-memory segment {name:?}: {cause}")]
+    #[non_exhaustive]
+    Segment {
+        /// The segment's name.
+        name: String,
+        /// What the system said.
+        cause: std::io::Error,
+    },
     /// Shared memory could not be had.
     #[error(transparent)]
     Memory(#[from] MemoryError),

@@ -11,6 +11,9 @@ mod layout;
 #[cfg(feature = "ndarray-0_17")]
 mod ndarray;
 mod numpy;
+#[cfg(feature = "named-segments")]
+#[allow(unsafe_code)]
+mod segment;
 #[allow(unsafe_code)]
 mod shared;
 mod storage;

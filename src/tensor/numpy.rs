@@ -7,6 +7,7 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use serde::de::{self, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::ser::SerializeTuple;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use smallvec::SmallVec;
 
@@ -24,8 +25,18 @@ pub(super) fn write<D: Serialize, S: Serializer>(
     let (dtype, size) = (layout.dtype(), layout.dtype().size());
     let strides: Strides = layout.strides().iter().map(|stride| stride * size as isize).collect();
     let dtype = NumpyType { dtype, big_endian: false };
-    let args = (layout.shape(), dtype, data, layout.offset() * size, strides);
+    let args = (Tuple(layout.shape()), dtype, data, layout.offset() * size, Tuple(&strides));
     Call { name: "numpy.ndarray", args: &args, state: None::<&()> }.serialize(serializer)
+}
+
+struct Tuple<'a, T>(&'a [T]);
+
+impl<T: Serialize> Serialize for Tuple<'_, T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut tuple = serializer.serialize_tuple(self.0.len())?;
+        self.0.iter().try_for_each(|item| tuple.serialize_element(item))?;
+        tuple.end()
+    }
 }
 
 /// Reads the rest of an object that `class` makes.

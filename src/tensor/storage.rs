@@ -99,6 +99,8 @@ pub(crate) struct Storage {
 enum Place {
     Heap(Aligned),
     Arena(Lease),
+    #[cfg(feature = "named-segments")]
+    Named(super::segment::Segment),
     /// Stands for what a forked child's parent may still be writing.
     Forked,
 }
@@ -110,6 +112,11 @@ impl Storage {
 
     pub(crate) fn leased(lease: Lease) -> Arc<Self> {
         Self::new(Place::Arena(lease))
+    }
+
+    #[cfg(feature = "named-segments")]
+    pub(super) fn named(segment: super::segment::Segment) -> Arc<Self> {
+        Self::new(Place::Named(segment))
     }
 
     pub(super) fn forked() -> Arc<Self> {
@@ -139,7 +146,12 @@ impl Storage {
 
     /// Where the bytes start. They may be written through it unless they are frozen.
     pub(super) fn as_ptr(&self) -> *mut u8 {
-        self.lease().map_or_else(|| self.bytes().as_ptr().cast_mut(), Lease::as_ptr)
+        match &self.place {
+            Place::Arena(lease) => lease.as_ptr(),
+            #[cfg(feature = "named-segments")]
+            Place::Named(segment) => segment.as_ptr(),
+            _ => self.bytes().as_ptr().cast_mut(),
+        }
     }
 
     /// Checks frozen bytes from outside, once however many views there are.
@@ -158,7 +170,7 @@ impl Storage {
             Place::Arena(lease) => {
                 lease.into_exclusive().map(StorageMut::Arena).map_err(Self::leased)
             }
-            Place::Forked => Err(Self::forked()),
+            other => Err(Self::new(other)),
         }
     }
 }
@@ -169,12 +181,19 @@ impl Memory for Storage {
         match &self.place {
             Place::Heap(heap) => heap.bytes(),
             Place::Arena(lease) => lease.bytes(),
+            #[cfg(feature = "named-segments")]
+            Place::Named(segment) => segment.bytes(),
             Place::Forked => &[],
         }
     }
 
     fn is_frozen(&self) -> bool {
-        !self.lease().is_some_and(Lease::is_writable)
+        match &self.place {
+            Place::Heap(_) | Place::Forked => true,
+            Place::Arena(lease) => !lease.is_writable(),
+            #[cfg(feature = "named-segments")]
+            Place::Named(_) => false,
+        }
     }
 }
 

@@ -2,12 +2,14 @@
 //!
 //! A pickle is a program for a stack machine, and says what a value is only after its parts. So
 //! [`machine`] first runs it into a flat [`Tape`] of nodes that point into the input, with no
-//! recursion and, once warm, no allocation. Then [`de`] walks the tape for serde.
+//! recursion and, once warm, no allocation. Then [`de`] walks the tape for serde. Plain data takes
+//! the shortcut in [`direct`].
 
 mod access;
 mod calls;
 mod cursor;
 mod de;
+mod direct;
 mod input;
 mod instances;
 mod machine;
@@ -15,6 +17,7 @@ pub(super) mod tape;
 mod text;
 
 pub(super) use cursor::{ITEM_COST, Source};
+pub(crate) use direct::read_plain;
 pub(super) use machine::parse;
 pub(super) use tape::Tape;
 

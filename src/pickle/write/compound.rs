@@ -25,17 +25,17 @@ pub(in crate::pickle) struct Compound<'p, 'a> {
 
 impl Pickler<'_> {
     /// Opens `{variant: ...}`, and returns the opcode that closes it.
-    #[inline]
-    pub(super) fn open_variant(&mut self, variant: &str) -> Result<u8, Error> {
+    #[inline(always)]
+    pub(super) fn open_variant(&mut self, variant: &'static str) -> Result<u8, Error> {
         self.descend()?;
         if !self.in_key {
             self.op(EMPTY_DICT);
         }
-        self.text(variant.as_bytes())?;
+        self.name(variant)?;
         Ok(if self.in_key { TUPLE2 } else { SETITEM })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn close_variant(&mut self, close: u8) {
         self.op(close);
         self.ascend();
@@ -43,7 +43,7 @@ impl Pickler<'_> {
 }
 
 impl<'p, 'a> Compound<'p, 'a> {
-    #[inline]
+    #[inline(always)]
     fn open(
         pickler: &'p mut Pickler<'a>,
         open: impl FnOnce(&mut Pickler<'a>) -> Option<u8>,
@@ -53,7 +53,7 @@ impl<'p, 'a> Compound<'p, 'a> {
         Ok(Self { close: open(pickler), pickler, start, is_object: false, close_variant: None })
     }
 
-    #[inline]
+    #[inline(always)]
     fn growing(
         pickler: &'p mut Pickler<'a>,
         len: Option<usize>,
@@ -71,17 +71,17 @@ impl<'p, 'a> Compound<'p, 'a> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn list(pickler: &'p mut Pickler<'a>, len: Option<usize>) -> Result<Self, Error> {
         Self::growing(pickler, len, (EMPTY_LIST, APPENDS))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn dict(pickler: &'p mut Pickler<'a>, len: Option<usize>) -> Result<Self, Error> {
         Self::growing(pickler, len, (EMPTY_DICT, SETITEMS))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn tuple(pickler: &'p mut Pickler<'a>, len: usize) -> Result<Self, Error> {
         Self::open(pickler, |pickler| Some(pickler.open_tuple(len)))
     }
@@ -90,17 +90,17 @@ impl<'p, 'a> Compound<'p, 'a> {
         Ok(Self { is_object: true, ..Self::open(pickler, |_| None)? })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn in_variant(self, close: u8) -> Self {
         Self { close_variant: Some(close), ..self }
     }
 
-    #[inline]
+    #[inline(always)]
     fn item<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Error> {
         value.serialize(&mut *self.pickler)
     }
 
-    #[inline]
+    #[inline(always)]
     fn entry_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Error> {
         self.item(value)?;
         if self.pickler.in_key {
@@ -109,15 +109,16 @@ impl<'p, 'a> Compound<'p, 'a> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn field<T: Serialize + ?Sized>(&mut self, key: &'static str, value: &T) -> Result<(), Error> {
         if self.is_object {
             return self.object_part(key, value);
         }
-        self.pickler.text(key.as_bytes())?;
+        self.pickler.name(key)?;
         self.entry_value(value)
     }
 
+    #[inline(never)]
     fn object_part<T: Serialize + ?Sized>(&mut self, key: &str, value: &T) -> Result<(), Error> {
         let start = self.pickler.out.len();
         self.pickler.naming = key == CLASS;
@@ -141,12 +142,12 @@ impl<'p, 'a> Compound<'p, 'a> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish(self) -> Result<(), Error> {
         let Self { pickler, start, close, close_variant, .. } = self;
         if let Some(close) = close {
             pickler.op(close);
-            if matches!(close, EMPTY_TUPLE | TUPLE | TUPLE1 | TUPLE2 | TUPLE3) {
+            if !matches!(close, EMPTY_LIST | APPENDS | EMPTY_DICT | SETITEMS) {
                 pickler.last_tuple = start..pickler.out.len();
             }
         }
@@ -164,7 +165,7 @@ macro_rules! forward {
             type Ok = ();
             type Error = Error;
 
-            #[inline]
+            #[inline(always)]
             fn $method<T>(&mut self, $($key: &'static str,)? value: &T) -> Result<(), Error>
             where
                 T: Serialize + ?Sized,
@@ -172,7 +173,7 @@ macro_rules! forward {
                 self.$target($($key,)? value)
             }
 
-            #[inline]
+            #[inline(always)]
             fn end(self) -> Result<(), Error> {
                 self.finish()
             }
@@ -193,7 +194,7 @@ impl SerializeMap for Compound<'_, '_> {
     type Ok = ();
     type Error = Error;
 
-    #[inline]
+    #[inline(always)]
     fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Result<(), Error> {
         let in_key = std::mem::replace(&mut self.pickler.in_key, true);
         let written = self.item(key);
@@ -201,12 +202,12 @@ impl SerializeMap for Compound<'_, '_> {
         written
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Error> {
         self.entry_value(value)
     }
 
-    #[inline]
+    #[inline(always)]
     fn end(self) -> Result<(), Error> {
         self.finish()
     }

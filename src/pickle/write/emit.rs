@@ -11,7 +11,7 @@ impl Pickler<'_> {
         self.out.push(code);
     }
 
-    #[inline]
+    #[inline(always)]
     fn op_with<const N: usize>(&mut self, code: u8, argument: [u8; N]) {
         let mut bytes = [code; 9];
         bytes[1..=N].copy_from_slice(&argument);
@@ -20,7 +20,7 @@ impl Pickler<'_> {
 
     /// Writes `bytes` after the shortest length that fits. `codes` are the opcodes that take a
     /// length of one, four and eight bytes, where the protocol has them.
-    #[inline]
+    #[inline(always)]
     fn counted(&mut self, codes: (Option<u8>, u8, Option<u8>), bytes: &[u8]) -> Result<(), Error> {
         match (codes.0, u8::try_from(bytes.len())) {
             (Some(code), Ok(len)) => self.op_with(code, [len]),
@@ -30,6 +30,7 @@ impl Pickler<'_> {
         Ok(())
     }
 
+    #[inline(never)]
     fn long_count(&mut self, four: u8, eight: Option<u8>, len: usize) -> Result<(), Error> {
         match (i32::try_from(len), eight) {
             (Ok(len), _) => self.op_with(four, len.to_le_bytes()),
@@ -54,37 +55,57 @@ impl Pickler<'_> {
         self.op(if value { NEWTRUE } else { NEWFALSE });
     }
 
-    #[inline]
+    #[inline(always)]
     pub(in crate::pickle) fn int(&mut self, value: i64) -> Result<(), Error> {
-        if let Ok(value) = u8::try_from(value) {
-            self.op_with(BININT1, [value]);
-        } else if let Ok(value) = u16::try_from(value) {
-            self.op_with(BININT2, value.to_le_bytes());
-        } else if let Ok(value) = i32::try_from(value) {
-            self.op_with(BININT, value.to_le_bytes());
-        } else {
-            return self.long(&value.to_le_bytes());
-        }
+        let (code, len) = match value {
+            0..=0xff => (BININT1, 2),
+            0x100..=0xffff => (BININT2, 3),
+            _ if i32::try_from(value).is_ok() => (BININT, 5),
+            _ => return self.long(&value.to_le_bytes()),
+        };
+        // One store for every width, and then the excess is dropped.
+        let end = self.out.len() + len;
+        self.out.extend_from_slice(&(value << 8 | i64::from(code)).to_le_bytes());
+        self.out.truncate(end);
         Ok(())
     }
 
     /// Writes an integer given in little-endian two's complement.
+    #[inline(never)]
     pub(in crate::pickle) fn long(&mut self, bytes: &[u8]) -> Result<(), Error> {
         self.counted((Some(LONG1), LONG4, None), crate::pickle::int::trim(bytes))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(in crate::pickle) fn float(&mut self, value: f64) {
         self.op_with(BINFLOAT, value.to_be_bytes());
     }
 
     /// Writes a `str` given as UTF-8.
-    #[inline]
+    #[inline(always)]
     pub(in crate::pickle) fn text(&mut self, text: &[u8]) -> Result<(), Error> {
         self.counted(
             (self.since(4, SHORT_BINUNICODE), BINUNICODE, self.since(4, BINUNICODE8)),
             text,
         )
+    }
+
+    /// Writes a name from the program's source. When inlined, that is a store or two.
+    #[inline(always)]
+    pub(super) fn name(&mut self, name: &'static str) -> Result<(), Error> {
+        let mut bytes = [SHORT_BINUNICODE; 32];
+        if self.protocol < 4 || name.len() + 2 > bytes.len() {
+            return self.any_name(name);
+        }
+        bytes[1] = name.len() as u8;
+        bytes[2..][..name.len()].copy_from_slice(name.as_bytes());
+        self.out.extend_from_slice(&bytes[..name.len() + 2]);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn any_name(&mut self, name: &str) -> Result<(), Error> {
+        self.text(name.as_bytes())
     }
 
     /// Writes a `str` of Python 2.

@@ -7,6 +7,8 @@ mod ser;
 use std::collections::HashMap;
 use std::ops::Range;
 
+use serde::Serialize;
+
 use super::opcode::{PROTO, STOP};
 use super::scope::Parcel;
 use super::{Buffer, Error, MAX_DEPTH};
@@ -57,19 +59,12 @@ pub(super) type Identity = (usize, usize);
 
 impl<'a> Pickler<'a> {
     #[inline]
-    pub(super) fn start(
+    pub(super) fn new(
         out: &'a mut Vec<u8>,
         protocol: u8,
         out_of_band: Option<OutOfBand<'a>>,
-    ) -> Result<Self, Error> {
-        if !(2..=5).contains(&protocol) {
-            return Err(Error::data(format_args!("cannot write protocol {protocol}; use 2 to 5")));
-        }
-        if out_of_band.is_some() && protocol < 5 {
-            return Err(Error::data("out-of-band buffers need protocol 5"));
-        }
-        out.extend_from_slice(&[PROTO, protocol]);
-        Ok(Self {
+    ) -> Self {
+        Self {
             out,
             protocol,
             out_of_band,
@@ -78,12 +73,20 @@ impl<'a> Pickler<'a> {
             naming: false,
             last_tuple: 0..0,
             memo: None,
-        })
+        }
     }
 
-    #[inline]
-    pub(super) fn finish(mut self) {
+    /// Writes the whole pickle.
+    #[inline(always)]
+    pub(super) fn dump<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Error> {
+        let lowest = if self.out_of_band.is_some() { 5 } else { 2 };
+        if !(lowest..=5).contains(&self.protocol) {
+            return Err(wrong_protocol(self.protocol));
+        }
+        self.out.extend_from_slice(&[PROTO, self.protocol]);
+        value.serialize(&mut *self)?;
         self.op(STOP);
+        Ok(())
     }
 
     #[inline]
@@ -104,5 +107,13 @@ impl<'a> Pickler<'a> {
 
     fn keep(&mut self, owner: Parcel) {
         self.memo.get_or_insert_default().owners.push(owner);
+    }
+}
+
+#[cold]
+fn wrong_protocol(protocol: u8) -> Error {
+    match protocol {
+        2..=4 => Error::data("out-of-band buffers need protocol 5"),
+        _ => Error::data(format_args!("cannot write protocol {protocol}; use 2 to 5")),
     }
 }

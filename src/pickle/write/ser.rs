@@ -11,7 +11,7 @@ use crate::pickle::{Error, int, value};
 
 macro_rules! small_integers {
     ($($method:ident: $type:ty),+) => {$(
-        #[inline]
+        #[inline(always)]
         fn $method(self, value: $type) -> Result<(), Error> {
             self.int(value.into())
         }
@@ -34,7 +34,7 @@ impl<'p, 'a> Serializer for &'p mut Pickler<'a> {
         serialize_u8: u8, serialize_u16: u16, serialize_u32: u32
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_u64(self, value: u64) -> Result<(), Error> {
         match i64::try_from(value) {
             Ok(value) => self.int(value),
@@ -56,18 +56,18 @@ impl<'p, 'a> Serializer for &'p mut Pickler<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_bool(self, value: bool) -> Result<(), Error> {
         self.bool(value);
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_f32(self, value: f32) -> Result<(), Error> {
         self.serialize_f64(value.into())
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_f64(self, value: f64) -> Result<(), Error> {
         self.float(value);
         Ok(())
@@ -77,7 +77,7 @@ impl<'p, 'a> Serializer for &'p mut Pickler<'a> {
         self.serialize_str(value.encode_utf8(&mut [0; 4]))
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_str(self, value: &str) -> Result<(), Error> {
         if self.naming {
             self.naming = false;
@@ -87,17 +87,17 @@ impl<'p, 'a> Serializer for &'p mut Pickler<'a> {
         self.text(value.as_bytes())
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_bytes(self, value: &[u8]) -> Result<(), Error> {
         self.bytes(value)
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_none(self) -> Result<(), Error> {
         self.serialize_unit()
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Result<(), Error> {
         let start = self.out.len();
         value.serialize(&mut *self)?;
@@ -111,7 +111,7 @@ impl<'p, 'a> Serializer for &'p mut Pickler<'a> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_unit(self) -> Result<(), Error> {
         self.op(NONE);
         Ok(())
@@ -128,12 +128,12 @@ impl<'p, 'a> Serializer for &'p mut Pickler<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_unit_variant(self, _: &str, _: u32, variant: &'static str) -> Result<(), Error> {
-        self.text(variant.as_bytes())
+        self.name(variant)
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_newtype_struct<T>(self, name: &'static str, value: &T) -> Result<(), Error>
     where
         T: Serialize + ?Sized,
@@ -144,7 +144,7 @@ impl<'p, 'a> Serializer for &'p mut Pickler<'a> {
         value.serialize(self)
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_newtype_variant<T: Serialize + ?Sized>(
         self,
         _: &'static str,
@@ -158,22 +158,22 @@ impl<'p, 'a> Serializer for &'p mut Pickler<'a> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_seq(self, len: Option<usize>) -> Result<Compound<'p, 'a>, Error> {
         Compound::list(self, len)
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_tuple(self, len: usize) -> Result<Compound<'p, 'a>, Error> {
         Compound::tuple(self, len)
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_tuple_struct(self, _: &str, len: usize) -> Result<Compound<'p, 'a>, Error> {
         Compound::tuple(self, len)
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_tuple_variant(
         self,
         _: &'static str,
@@ -185,17 +185,17 @@ impl<'p, 'a> Serializer for &'p mut Pickler<'a> {
         Ok(Compound::tuple(self, len)?.in_variant(close))
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_map(self, len: Option<usize>) -> Result<Compound<'p, 'a>, Error> {
         Compound::dict(self, len)
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_struct(self, name: &'static str, len: usize) -> Result<Compound<'p, 'a>, Error> {
         if name == OBJECT { Compound::object(self) } else { Compound::dict(self, Some(len)) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_struct_variant(
         self,
         _: &'static str,

@@ -1,0 +1,53 @@
+//! The rows that have another library as their peer, as a bar chart.
+
+use std::fmt::Write;
+
+use crate::table::{Row, figure};
+
+const PEERS: [&str; 3] = ["ipc-channel", "iceoryx2", "serde-pickle"];
+const LEFT: f64 = 190.0;
+const WIDTH: f64 = 360.0;
+
+pub fn draw(rows: &[Row]) -> String {
+    let has_peer = |row: &&Row| row.cases.get(1).is_some_and(|peer| PEERS.contains(&peer.name));
+    let rows: Vec<&Row> = rows.iter().filter(has_peer).collect();
+    let scale = WIDTH / rows.iter().map(|row| row.ratios()[1]).fold(1.0, f64::max);
+    let height = 50 + 40 * rows.len();
+
+    let mut svg = format!(
+        "<svg xmlns='http://www.w3.org/2000/svg' width='760' height='{height}' \
+         font-family='sans-serif' font-size='13'>\n\
+         <rect width='100%' height='100%' fill='white'/>\n\
+         <text x='12' y='24' font-size='15' font-weight='bold'>\
+         Speed as a multiple of the peer's (longer is faster)</text>\n"
+    );
+    for (index, row) in rows.iter().enumerate() {
+        let top = 42 + 40 * index;
+        writeln!(
+            svg,
+            "<text x='{}' y='{}' text-anchor='end'>{}</text>",
+            LEFT - 10.0,
+            top + 20,
+            row.work
+        )
+        .unwrap();
+        let bars = [
+            (row.ratios()[1], "#1f6feb", format!("{}x:", figure(row.ratios()[1]))),
+            (1.0, "#adb5bd", format!("{}:", row.cases[1].name)),
+        ];
+        for (line, ((ratio, colour, label), case)) in bars.into_iter().zip(&row.cases).enumerate() {
+            let (y, width) = (top + 16 * line, ratio * scale);
+            writeln!(
+                svg,
+                "<rect x='{LEFT}' y='{y}' width='{width:.1}' height='14' fill='{colour}'/>\
+                 <text x='{:.1}' y='{}' font-size='12'>{label} {} {}</text>",
+                LEFT + width + 6.0,
+                y + 11,
+                figure(case.median()),
+                row.unit,
+            )
+            .unwrap();
+        }
+    }
+    svg + "</svg>\n"
+}

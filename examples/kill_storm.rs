@@ -1,0 +1,236 @@
+//! Kills producers and consumers at random, and accounts for every message.
+//!
+//! `cargo run --release --example kill_storm [KILLS] [SEED]`
+//!
+//! Each producer numbers its messages, and records a number once `put` has returned. Each consumer
+//! checks a message and records that it has it. The records lie in shared tensors, so they outlive
+//! their writers. What a kill may lose is known exactly: the one message that a producer had not
+//! finished putting, or that a consumer had taken and not yet recorded.
+
+use std::error::Error;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU8, AtomicU64};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use pickling_queue::{
+    JoinError, JoinHandle, PicklingQueue, Receiver, SharedTensor, Tensor, Transport, spawn,
+};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use serde::{Deserialize, Serialize};
+
+type Outcome<T> = Result<T, Box<dyn Error>>;
+
+const PRODUCERS: usize = 3;
+const CONSUMERS: usize = 3;
+/// The most messages from one producer. One that gets this far waits to be killed.
+const RUN: usize = 1 << 13;
+/// A queue that takes longer than this to move is stuck.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+#[derive(Serialize, Deserialize)]
+struct Message {
+    producer: usize,
+    number: usize,
+    checksum: u64,
+    body: Body,
+}
+
+/// One of each way that a message can travel.
+#[derive(Serialize, Deserialize)]
+enum Body {
+    Inline(String),
+    Spilled(String),
+    Tensors(Vec<Tensor>),
+    Attached(String, Receiver<()>),
+}
+
+impl Body {
+    fn random(random: &mut StdRng, queue: &Receiver<()>) -> Self {
+        let letter = random.random_range('a'..='z').to_string();
+        let tensor = |random: &mut StdRng| {
+            let len = random.random_range(1..200_000);
+            Tensor::from_slice(&vec![random.random::<u8>(); len], &[len]).unwrap()
+        };
+        match random.random_range(0..100) {
+            0..60 => Self::Inline(letter.repeat(random.random_range(0..150))),
+            60..80 => Self::Inline(letter.repeat(random.random_range(150..16_000))),
+            80..85 => Self::Spilled(letter.repeat(random.random_range(17_000..200_000))),
+            85..97 => {
+                Self::Tensors((0..random.random_range(1..4)).map(|_| tensor(random)).collect())
+            }
+            _ => Self::Attached(letter, queue.clone()),
+        }
+    }
+
+    fn checksum(&self) -> u64 {
+        let add = |sum: u64, bytes: &[u8]| {
+            let total: u64 = bytes.iter().map(|&byte| u64::from(byte)).sum();
+            sum.wrapping_mul(31).wrapping_add(total << 20 | bytes.len() as u64)
+        };
+        match self {
+            Self::Inline(text) | Self::Spilled(text) => add(0, text.as_bytes()),
+            Self::Attached(text, queue) => add(queue.len() as u64, text.as_bytes()),
+            Self::Tensors(tensors) => tensors.iter().map(|t| t.as_bytes().unwrap()).fold(0, add),
+        }
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Records {
+    /// For each producer, how many of its puts have returned.
+    put: SharedTensor,
+    /// For each producer's each message, how often it was received.
+    got: SharedTensor,
+    /// For each consumer's place, how many messages were received there.
+    progress: SharedTensor,
+}
+
+#[allow(unsafe_code)]
+fn atomics<A>(tensor: &SharedTensor, first: *mut A) -> &[A] {
+    // SAFETY: these tensors are only ever accessed as atomics of their elements' size.
+    unsafe { std::slice::from_raw_parts(first, tensor.len()) }
+}
+
+impl Records {
+    fn put(&self) -> &[AtomicU64] {
+        atomics(&self.put, self.put.as_ptr::<u64>().unwrap().cast())
+    }
+
+    fn got(&self, producer: usize) -> &[AtomicU8] {
+        &atomics(&self.got, self.got.as_ptr::<u8>().unwrap().cast())[producer * RUN..][..RUN]
+    }
+
+    fn progress(&self) -> &[AtomicU64] {
+        atomics(&self.progress, self.progress.as_ptr::<u64>().unwrap().cast())
+    }
+
+    fn received(&self) -> u64 {
+        self.progress().iter().map(|count| count.load(SeqCst)).sum()
+    }
+}
+
+fn produce((queue, records, producer, seed): (PicklingQueue<Message>, Records, usize, u64)) {
+    let (mut random, (_, passenger)) =
+        (StdRng::seed_from_u64(seed), PicklingQueue::new().unwrap().split());
+    for number in 0..RUN {
+        let body = Body::random(&mut random, &passenger);
+        queue.put(Message { producer, number, checksum: body.checksum(), body }).unwrap();
+        records.put()[producer].store(number as u64 + 1, SeqCst);
+    }
+    sleep(Duration::MAX);
+}
+
+fn consume((queue, records, place): (PicklingQueue<Message>, Records, usize)) {
+    let mut last = std::collections::HashMap::new();
+    loop {
+        let Message { producer, number, checksum, body } = match queue.get() {
+            Err(pickling_queue::GetError::Shutdown) => return,
+            message => message.unwrap(),
+        };
+        records.got(producer)[number].fetch_add(1, SeqCst);
+        assert_eq!(body.checksum(), checksum, "a message was torn");
+        assert!(last.insert(producer, number) < Some(number), "a message came out of order");
+        records.progress()[place].fetch_add(1, SeqCst);
+    }
+}
+
+/// Any other end than our kill is a failed check in the worker.
+fn kill(worker: JoinHandle<()>) -> Outcome<()> {
+    worker.kill()?;
+    match worker.join() {
+        Err(JoinError::Killed { signal: 9 }) => Ok(()),
+        other => Err(format!("a worker ended by itself: {other:?}").into()),
+    }
+}
+
+fn storm(transport: Transport, kills: usize, random: &mut StdRng) -> Outcome<()> {
+    let queue = PicklingQueue::<Message>::builder().transport(transport).capacity(24).build()?;
+    let records = Records {
+        put: SharedTensor::zeros::<u64>(&[kills + PRODUCERS])?,
+        got: SharedTensor::zeros::<u8>(&[kills + PRODUCERS, RUN])?,
+        progress: SharedTensor::zeros::<u64>(&[CONSUMERS])?,
+    };
+    // A queue keeps the largest ring that it has needed, so it is grown to that first.
+    let filler =
+        || Message { producer: 0, number: 0, checksum: 0, body: Body::Inline("x".repeat(16_000)) };
+    for _ in 0..8 {
+        queue.put_many((0..24).map(|_| filler()))?;
+        queue.get_many(&mut Vec::new(), 24)?;
+    }
+    let at_start = queue.stats().bytes_in_use;
+
+    let (mut started, mut consumers_killed) = (0, 0);
+    let mut start = |place: usize, seed: u64| match place.checked_sub(PRODUCERS) {
+        Some(place) => spawn((queue.clone(), records.clone(), place), consume),
+        None => {
+            started += 1;
+            spawn((queue.clone(), records.clone(), started - 1, seed), produce)
+        }
+    };
+    let places = 0..PRODUCERS + CONSUMERS;
+    let mut workers =
+        places.clone().map(|place| start(place, random.random())).collect::<Result<Vec<_>, _>>()?;
+    let mut slowest = Duration::ZERO;
+    for _ in 0..kills {
+        sleep(Duration::from_micros(random.random_range(0..4000)));
+        let place = random.random_range(places.clone());
+        consumers_killed += usize::from(place >= PRODUCERS);
+        kill(workers.remove(place))?;
+        let (killed, before) = (Instant::now(), records.received());
+        workers.insert(place, start(place, random.random())?);
+        // More than can have been waiting, so both sides have moved since the kill.
+        while records.received() < before + 24 + CONSUMERS as u64 + 1 {
+            if killed.elapsed() > PATIENCE {
+                return Err(format!("the queue is stuck: {:?}", queue.stats()).into());
+            }
+            sleep(Duration::from_micros(100));
+        }
+        slowest = slowest.max(killed.elapsed());
+    }
+
+    let consumers = workers.split_off(PRODUCERS);
+    workers.into_iter().try_for_each(kill)?;
+    queue.shutdown();
+    consumers.into_iter().try_for_each(|mut consumer| consumer.join_timeout(PATIENCE))?;
+
+    let (mut put, mut lost) = (0, 0);
+    for producer in 0..started {
+        let returned = records.put()[producer].load(SeqCst) as usize;
+        put += returned;
+        for (number, count) in records.got(producer).iter().enumerate() {
+            match count.load(SeqCst) {
+                0 => lost += usize::from(number < returned),
+                1 if number <= returned => {}
+                count => {
+                    return Err(format!("message {number} of {producer} came {count} times").into());
+                }
+            }
+        }
+    }
+    let stats = queue.stats();
+    println!(
+        "{transport:?}: {kills} kills, {put} messages, {} locks recovered, {lost} lost in the hands \
+         of {consumers_killed} killed consumers, slowest restart {slowest:.0?}, {at_start} bytes in \
+         use before and {} after",
+        stats.recoveries, stats.bytes_in_use,
+    );
+    if lost > consumers_killed || stats.bytes_in_use != at_start || stats.processes != 1 {
+        return Err(format!("a promise was broken: {stats:?}").into());
+    }
+    Ok(())
+}
+
+fn main() -> Outcome<()> {
+    pickling_queue::init();
+    let argument = |index| std::env::args().nth(index).map(|text| text.parse::<u64>()).transpose();
+    let (kills, seed) = (argument(1)?.unwrap_or(10_000), argument(2)?.unwrap_or_else(rand::random));
+    println!("seed {seed}");
+    let mut random = StdRng::seed_from_u64(seed);
+    for transport in [Transport::Pipe, Transport::Ring] {
+        storm(transport, kills as usize, &mut random)?;
+    }
+    println!("none stuck, torn, repeated or lost beyond the promise");
+    Ok(())
+}

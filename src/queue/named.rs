@@ -1,0 +1,173 @@
+//! Queues that unrelated programs find by name.
+//!
+//! The name is an abstract Unix socket, so the kernel frees it when its creator dies, and no file
+//! is left. A thread of the creator hands the queue's descriptors to each caller, after both have
+//! checked the other's user and layout version.
+
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixListener;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use interprocess::local_socket::traits::{Stream as _, StreamCommon};
+use interprocess::local_socket::{GenericNamespaced, ListenerOptions, Name, ToNsName};
+use interprocess::os::unix::uds_local_socket::{Listener, Stream};
+
+use super::raw::RawQueue;
+use crate::shm::{LAYOUT_VERSION, MemoryError};
+use crate::sys::fork::{self, Uninherited};
+use crate::sys::time::Deadline;
+use crate::sys::{poll, process, socket};
+
+/// What is left of a socket's 108 bytes.
+const MAX_NAME: usize = 80;
+
+const MAGIC: u64 = u64::from_le_bytes(*b"pq-named");
+
+/// A caller that stalls holds up the others, so it gets less time than a creator does.
+const CALLER_TIME: Duration = Duration::from_secs(1);
+const CREATOR_TIME: Duration = Duration::from_secs(10);
+
+/// A named queue could not be created or opened.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum NameError {
+    /// The name is empty, too long, or holds a NUL.
+    #[error("{0:?} cannot name a queue; use 1 to {MAX_NAME} bytes, none of them NUL")]
+    Invalid(String),
+    /// A live process has a queue of this name.
+    #[error("a queue named {0:?} exists already; open it, or choose another name")]
+    Taken(String),
+    /// No live process of this user has a queue of this name.
+    #[error("no queue is named {0:?}; its creator must be running, as the same user")]
+    NotFound(String),
+    /// The other process is not one to share memory with.
+    #[error("the other end is refused: {0}")]
+    Refused(String),
+    /// Shared memory could not be had.
+    #[error(transparent)]
+    Memory(#[from] MemoryError),
+    /// Talking to the other process failed.
+    #[error("cannot reach the queue's creator: {0}")]
+    Io(#[from] io::Error),
+}
+
+/// A name, for as long as it is served.
+pub(super) struct Published {
+    generation: u32,
+    server: Mutex<Option<Server>>,
+}
+
+struct Server {
+    listener: Arc<Uninherited<UnixListener>>,
+    thread: JoinHandle<()>,
+}
+
+impl Published {
+    /// Frees the name. A forked child has neither the name nor the thread.
+    pub(super) fn withdraw(&self) {
+        if self.generation == fork::generation() {
+            let server = self.server.lock().unwrap_or_else(PoisonError::into_inner).take();
+            if let Some(Server { listener, thread }) = server {
+                socket::stop_listening(&**listener);
+                let _ = thread.join();
+            }
+        }
+    }
+}
+
+impl Drop for Published {
+    fn drop(&mut self) {
+        self.withdraw();
+        if let Ok(inherited) = self.server.get_mut() {
+            // The thread's handle means nothing here.
+            std::mem::forget(inherited.take());
+        }
+    }
+}
+
+fn address(name: &str) -> Result<Name<'static>, NameError> {
+    if !(1..=MAX_NAME).contains(&name.len()) || name.contains('\0') {
+        return Err(NameError::Invalid(name.into()));
+    }
+    Ok(format!("pickling-queue/{}/{name}", process::user()).to_ns_name::<GenericNamespaced>()?)
+}
+
+impl RawQueue {
+    pub(super) fn publish(self, name: &str) -> Result<Self, NameError> {
+        let listener = Arc::new(listen(name)?);
+        let (theirs, queue) = (listener.clone(), self.clone());
+        let thread = process::spawn_deaf_thread("queue name", move || serve(&theirs, &queue))?;
+        let server = Mutex::new(Some(Server { listener, thread }));
+        Ok(Self {
+            name: Some(Arc::new(Published { generation: fork::generation(), server })),
+            ..self
+        })
+    }
+
+    pub(super) fn open(name: &str) -> Result<Self, NameError> {
+        let stream = Stream::connect(address(name)?).map_err(|error| match error.kind() {
+            io::ErrorKind::ConnectionRefused => NameError::NotFound(name.into()),
+            _ => error.into(),
+        })?;
+        greet(&stream, CREATOR_TIME)?;
+        poll::is_ready_by(stream.inner().as_fd(), Deadline::after(CREATOR_TIME));
+        Ok(Self::import(socket::peek_descriptors(stream.inner(), &mut [0])?)?)
+    }
+}
+
+fn listen(name: &str) -> Result<Uninherited<UnixListener>, NameError> {
+    let (address, deadline) = (address(name)?, Deadline::after(CALLER_TIME));
+    loop {
+        let bind = || ListenerOptions::new().name(address.clone()).create_sync_as::<Listener>();
+        match Uninherited::open(|| bind().map(UnixListener::from)) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+            outcome => return Ok(outcome?),
+        }
+        // A name that was just withdrawn stays bound while a child that is being started has it.
+        if Stream::connect(address.clone()).is_ok() || deadline.has_passed() {
+            return Err(NameError::Taken(name.into()));
+        }
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
+fn serve(listener: &UnixListener, queue: &RawQueue) {
+    loop {
+        match listener.accept() {
+            // The caller sees a failure for itself, and the name goes on.
+            Ok((caller, _)) => drop(admit(&caller.into(), queue)),
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
+            // Out of descriptors, most likely, which may pass.
+            Err(_) => thread::sleep(Duration::from_millis(10)),
+        }
+    }
+}
+
+fn admit(caller: &Stream, queue: &RawQueue) -> Result<(), NameError> {
+    greet(caller, CALLER_TIME)?;
+    let descriptors: Vec<OwnedFd> = queue.export()?;
+    Ok(socket::send(caller.inner(), &[0], &descriptors)?)
+}
+
+/// Both ends do this, and neither trusts the other to.
+fn greet(peer: &Stream, time: Duration) -> Result<(), NameError> {
+    let (user, ours) = (peer.peer_creds()?.euid(), process::user());
+    if user != Some(ours) {
+        let user = user.map_or("an unknown user".into(), |user| format!("user {user}"));
+        return Err(NameError::Refused(format!("it runs as {user}, and this process as {ours}")));
+    }
+    let (mut stream, mut greeting) = (peer.inner(), [0u64; 2]);
+    stream.set_read_timeout(Some(time))?;
+    stream.write_all(bytemuck::bytes_of(&[MAGIC, LAYOUT_VERSION]))?;
+    stream.read_exact(bytemuck::bytes_of_mut(&mut greeting))?;
+    match greeting {
+        [MAGIC, LAYOUT_VERSION] => Ok(()),
+        [MAGIC, theirs] => Err(NameError::Refused(format!(
+            "it has layout {theirs}, and this build has {LAYOUT_VERSION}; use one release for both"
+        ))),
+        _ => Err(NameError::Refused("it is not a pickling-queue".into())),
+    }
+}

@@ -1,0 +1,189 @@
+//! What the test programs share: real Python, real forks, and waiting with a deadline.
+
+#![allow(dead_code, reason = "each test program uses a part")]
+#![allow(unsafe_code)]
+
+use std::io::Write;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::{ForkResult, Pid};
+use pickling_queue::{PicklingQueue, QueueBuilder, Tensor, Transport};
+use proptest::test_runner::{Config, RngSeed};
+
+/// Reaching this means that something is stuck. No test measures speed.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+pub const MIB: usize = 1 << 20;
+
+/// Runs `test` with a builder for each transport.
+pub fn on_both<T>(test: impl Fn(QueueBuilder<T>)) {
+    for transport in [Transport::Pipe, Transport::Ring] {
+        eprintln!("on {transport:?}");
+        test(PicklingQueue::builder().transport(transport));
+    }
+}
+
+pub fn seeded(cases: u32) -> Config {
+    Config {
+        cases,
+        rng_seed: RngSeed::Fixed(0x5eed),
+        failure_persistence: None,
+        ..Config::default()
+    }
+}
+
+pub fn filled(byte: u8, len: usize) -> Tensor {
+    Tensor::from_slice(&vec![byte; len], &[len]).unwrap()
+}
+
+pub fn is_filled(tensor: &Tensor, byte: u8) -> bool {
+    tensor.as_bytes().unwrap() == vec![byte; tensor.len()]
+}
+
+#[track_caller]
+pub fn assert_mentions(error: impl ToString, words: &[&str]) {
+    let text = error.to_string();
+    assert!(words.iter().all(|word| text.contains(word)), "{text:?} lacks one of {words:?}");
+}
+
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < PATIENCE, "never came true: {what}");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// The interpreter that `scripts/test` sets up, which has NumPy, or else the system's.
+pub fn python_command(script: &str) -> Command {
+    let own = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/venv/bin/python");
+    let mut command = Command::new(if own.exists() { own } else { "python3".into() });
+    let prelude = "import pickle, sys\nout = sys.stdout.buffer.write\n";
+    command
+        .args(["-c", &format!("{prelude}{script}")])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped());
+    command
+}
+
+/// Runs `script` with `input` in the variable `data`, and returns what it passed to `out`.
+#[track_caller]
+pub fn python(script: &str, input: &[u8]) -> Vec<u8> {
+    let mut command = python_command(&format!("data = sys.stdin.buffer.read()\n{script}"));
+    let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(input).unwrap();
+    let output = child.wait_with_output().unwrap();
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        output.status.success(),
+        "Python failed (scripts/test installs what it needs):\n{errors}"
+    );
+    output.stdout
+}
+
+/// A folder of public test files beside the checkout. They are not part of the project.
+pub fn public_files(folder: &str) -> Option<PathBuf> {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared").join(folder);
+    if !path.exists() {
+        // Straight to the stream, since the harness would swallow `eprintln!`.
+        writeln!(std::io::stderr(), "skipped: there is no ../shared/{folder}").unwrap();
+    }
+    path.exists().then_some(path)
+}
+
+/// Runs the calling test again in a new program, with its own arena, limits and no other threads.
+#[track_caller]
+pub fn alone<F: FnOnce()>(test: F) {
+    alone_with(&[], test);
+}
+
+#[track_caller]
+pub fn alone_with<F: FnOnce()>(variables: &[(&str, &str)], test: F) {
+    if std::env::var_os("TEST_IS_ALONE").is_some() {
+        return test();
+    }
+    let path = std::any::type_name::<F>().split("::{{closure}}").next().unwrap();
+    let output = Command::new("/proc/self/exe")
+        .args([path.split_once("::").unwrap().1, "--exact", "--nocapture", "--test-threads=1"])
+        .env("TEST_IS_ALONE", "1")
+        .envs(variables.iter().copied())
+        .output()
+        .unwrap();
+    let [out, errors] =
+        [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    assert!(
+        output.status.success() && out.contains("1 passed"),
+        "{}\n{out}{errors}",
+        output.status
+    );
+    errors.lines().filter(|line| line.starts_with("skipped")).for_each(|line| {
+        writeln!(std::io::stderr(), "{line}").unwrap();
+    });
+}
+
+/// A forked child, which is killed if the test ends first.
+pub struct Forked(Option<Pid>);
+
+pub fn fork(work: impl FnOnce()) -> Forked {
+    // SAFETY: the tests that fork run alone, and glibc's allocator survives a fork.
+    match unsafe { nix::unistd::fork() }.unwrap() {
+        ForkResult::Parent { child } => Forked(Some(child)),
+        ForkResult::Child => {
+            let failed = catch_unwind(AssertUnwindSafe(work)).is_err();
+            // SAFETY: it ends the process.
+            unsafe { libc::_exit(failed.into()) }
+        }
+    }
+}
+
+impl Forked {
+    pub fn pid(&self) -> u32 {
+        self.0.unwrap().as_raw() as u32
+    }
+
+    #[track_caller]
+    pub fn join(mut self) {
+        let mut status = WaitStatus::StillAlive;
+        eventually("the child ends", || {
+            status = waitpid(self.0, Some(WaitPidFlag::WNOHANG)).unwrap();
+            status != WaitStatus::StillAlive
+        });
+        assert_eq!(status, WaitStatus::Exited(self.0.take().unwrap(), 0));
+    }
+}
+
+impl Drop for Forked {
+    fn drop(&mut self) {
+        if let Some(pid) = self.0 {
+            kill(pid, Signal::SIGKILL).and_then(|()| waitpid(pid, None)).unwrap();
+        }
+    }
+}
+
+/// Waits until the main thread of the process, or the thread, `id` sleeps in `ppoll`.
+#[track_caller]
+pub fn wait_until_asleep(id: u32) {
+    eventually("it sleeps", || {
+        let call = std::fs::read_to_string(format!("/proc/{id}/syscall")).unwrap();
+        call.split(' ').next() == Some(&libc::SYS_ppoll.to_string())
+    });
+}
+
+pub fn has_ended(pid: u32) -> bool {
+    std::fs::read_to_string(format!("/proc/{pid}/stat")).map_or(true, |stat| stat.contains(") Z "))
+}
+
+pub fn open_descriptors() -> usize {
+    std::fs::read_dir("/proc/self/fd").unwrap().count()
+}
+
+/// Whether this process may do what only root may. If not, says that the test is skipped.
+pub fn is_privileged(attempt: nix::Result<()>) -> bool {
+    attempt.inspect_err(|error| eprintln!("skipped: this test needs root ({error})")).is_ok()
+}

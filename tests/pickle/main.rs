@@ -1,0 +1,13 @@
+//! The codec, checked against CPython and serde-pickle.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod bad_input;
+mod corpus;
+mod cpython;
+mod golden;
+mod properties;
+mod reducers;
+mod streams;
+mod value;
