@@ -140,7 +140,7 @@ fn consume((queue, records, place): (PicklingQueue<Message>, Records, usize)) {
 fn kill(worker: JoinHandle<()>) -> Outcome<()> {
     worker.kill()?;
     match worker.join() {
-        Err(JoinError::Killed { signal: 9 }) => Ok(()),
+        Err(JoinError::Killed { signal: 9, .. }) => Ok(()),
         other => Err(format!("a worker ended by itself: {other:?}").into()),
     }
 }

@@ -33,7 +33,7 @@ impl Context {
         self.check()?;
         let duplicate = descriptor.as_fd().try_clone_to_owned()?;
         Ok(scope::with_extras(|extras| {
-            extras.descriptors.push(duplicate);
+            extras.descriptors.push(Some(duplicate));
             Attachment(extras.descriptors.len() - 1)
         }))
     }
@@ -41,12 +41,14 @@ impl Context {
     /// A descriptor that was attached to the message being read.
     pub fn descriptor(&mut self, attachment: Attachment) -> Result<OwnedFd, Error> {
         self.check()?;
-        // A duplicate, since `untagged` may read a value more than once.
-        scope::with_extras(|extras| match extras.descriptors.get(attachment.0) {
-            Some(descriptor) => Ok(descriptor.try_clone()?),
-            None => {
-                Err(Error::data(format_args!("the message has no descriptor {}", attachment.0)))
-            }
+        // A duplicate, since `untagged` may read a value more than once. A process with no
+        // descriptor to spare gets the original rather than lose the message.
+        let found = scope::with_extras(|extras| {
+            let slot = extras.descriptors.get_mut(attachment.0)?;
+            slot.as_ref()?.try_clone().ok().or_else(|| slot.take())
+        });
+        found.ok_or_else(|| {
+            Error::data(format_args!("the message has no descriptor {}", attachment.0))
         })
     }
 

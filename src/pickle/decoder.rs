@@ -122,6 +122,7 @@ impl<'b> Decoder<'b> {
             return None;
         }
         let buffers = self.buffers.iter().map(|b| (scope::key(b), b.clone())).collect();
+        let descriptors = descriptors.into_iter().map(Some).collect();
         Some(Box::new(Extras { descriptors, buffers, ..Extras::default() }))
     }
 }

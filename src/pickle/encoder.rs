@@ -105,7 +105,7 @@ impl Encoder {
         let Some(extras) = scope.take_extras() else { return Ok(()) };
         drop(scope);
         if let Some(descriptors) = descriptors {
-            *descriptors = extras.descriptors;
+            *descriptors = extras.descriptors.into_iter().flatten().collect();
         }
         context::run_steps(extras.steps)
     }

@@ -17,7 +17,7 @@ pub(super) type Step = Box<dyn FnOnce() -> Result<(), ReducerError>>;
 /// The part of a scope that most pickles never need.
 #[derive(Default)]
 pub(super) struct Extras {
-    pub descriptors: Vec<OwnedFd>,
+    pub descriptors: Vec<Option<OwnedFd>>,
     pub steps: Vec<Step>,
     /// The buffers made or given so far, by the address and length of the bytes they stand for.
     pub buffers: HashMap<(usize, usize), Buffer>,

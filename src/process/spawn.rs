@@ -19,7 +19,7 @@ use crate::queue::PicklingQueue;
 ///
 /// The arguments and the result are pickled, and may hold queues, tensors and files. The function
 /// cannot capture anything. The worker ends when its function returns, or when this process ends.
-/// [`init`](crate::init) must have been called.
+/// [`init`](crate::init) must have been called. Give a closure that never returns the type `-> ()`.
 ///
 /// ```
 /// pickling_queue::init();

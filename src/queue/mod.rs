@@ -19,6 +19,8 @@ mod raw;
 mod select;
 mod spin;
 mod stats;
+#[cfg(test)]
+mod tests;
 #[cfg(feature = "tokio")]
 mod tokio;
 mod transfer;

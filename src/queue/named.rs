@@ -154,7 +154,14 @@ fn admit(caller: &Stream, queue: &RawQueue) -> Result<(), NameError> {
 
 /// Both ends do this, and neither trusts the other to.
 fn greet(peer: &Stream, time: Duration) -> Result<(), NameError> {
-    let (user, ours) = (peer.peer_creds()?.euid(), process::user());
+    let credentials = peer.peer_creds().map_err(|error| match error.kind() {
+        // How interprocess reports a process that has no id here.
+        io::ErrorKind::ConnectionReset => {
+            NameError::Refused("it is in another PID namespace".into())
+        }
+        _ => error.into(),
+    })?;
+    let (user, ours) = (credentials.euid(), process::user());
     if user != Some(ours) {
         let user = user.map_or("an unknown user".into(), |user| format!("user {user}"));
         return Err(NameError::Refused(format!("it runs as {user}, and this process as {ours}")));

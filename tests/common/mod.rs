@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid};
-use pickling_queue::{PicklingQueue, QueueBuilder, Tensor, Transport};
+use pickling_queue::{JoinError, JoinHandle, PicklingQueue, QueueBuilder, Tensor, Transport};
 use proptest::test_runner::{Config, RngSeed};
 
 /// Reaching this means that something is stuck. No test measures speed.
@@ -87,12 +87,16 @@ pub fn python(script: &str, input: &[u8]) -> Vec<u8> {
     output.stdout
 }
 
+/// Writes straight to the stream, since the harness would swallow `eprintln!`.
+fn announce(line: &str) {
+    std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
+}
+
 /// A folder of public test files beside the checkout. They are not part of the project.
 pub fn public_files(folder: &str) -> Option<PathBuf> {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared").join(folder);
     if !path.exists() {
-        // Straight to the stream, since the harness would swallow `eprintln!`.
-        writeln!(std::io::stderr(), "skipped: there is no ../shared/{folder}").unwrap();
+        announce(&format!("skipped: there is no ../shared/{folder}"));
     }
     path.exists().then_some(path)
 }
@@ -122,9 +126,7 @@ pub fn alone_with<F: FnOnce()>(variables: &[(&str, &str)], test: F) {
         "{}\n{out}{errors}",
         output.status
     );
-    errors.lines().filter(|line| line.starts_with("skipped")).for_each(|line| {
-        writeln!(std::io::stderr(), "{line}").unwrap();
-    });
+    errors.lines().filter(|line| line.starts_with("skipped")).for_each(announce);
 }
 
 /// A forked child, which is killed if the test ends first.
@@ -173,6 +175,12 @@ pub fn wait_until_asleep(id: u32) {
         let call = std::fs::read_to_string(format!("/proc/{id}/syscall")).unwrap();
         call.split(' ').next() == Some(&libc::SYS_ppoll.to_string())
     });
+}
+
+#[track_caller]
+pub fn kill_and_join<O: serde::de::DeserializeOwned>(worker: JoinHandle<O>) {
+    worker.kill().unwrap();
+    assert!(matches!(worker.join(), Err(JoinError::Killed { signal: 9, .. })));
 }
 
 pub fn has_ended(pid: u32) -> bool {

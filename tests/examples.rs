@@ -1,0 +1,101 @@
+//! The examples, run as a user runs them.
+
+mod common;
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::process::Command;
+
+use image::{GrayImage, ImageBuffer, ImageFormat, Luma, Rgb, RgbImage, Rgba, RgbaImage};
+
+use common::{assert_mentions, public_files};
+
+/// Whether it succeeded, and what it wrote to each stream. `cargo test` builds the examples.
+fn run(example: &str, args: &[&OsStr]) -> (bool, String, String) {
+    let program =
+        std::env::current_exe().unwrap().parent().unwrap().with_file_name("examples").join(example);
+    let output =
+        Command::new(program).args(args).output().expect("run `cargo build --examples` first");
+    let [out, errors] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into());
+    (output.status.success(), out, errors)
+}
+
+#[track_caller]
+fn assert_figures(output: &str, expected: [[f64; 3]; 2], tolerance: f64) {
+    let lines: Vec<&str> = output.lines().collect();
+    for ((line, label), expected) in
+        lines[lines.len() - 2..].iter().zip(["mean: ", "std: "]).zip(expected)
+    {
+        let figures: Vec<f64> =
+            line.strip_prefix(label).unwrap().split(' ').map(|n| n.parse().unwrap()).collect();
+        assert!(
+            figures.len() == 3
+                && figures.iter().zip(expected).all(|(a, b)| (a - b).abs() <= tolerance),
+            "{output}"
+        );
+    }
+}
+
+#[test]
+fn image_stats_matches_pillow_on_real_photos() {
+    let Some(photos) = public_files("photos") else { return };
+    let (succeeded, output, _) = run("image_stats", &[photos.as_ref()]);
+    assert!(succeeded && output.contains("6 images") && output.contains("0 skipped"));
+    assert_figures(&output, [[0.2759, 0.2370, 0.2237], [0.2842, 0.2372, 0.2329]], 0.002);
+}
+
+#[test]
+fn image_stats_draws_its_own_set() {
+    // Even steps: 256 of 1/255, 128 of 1/255 and 12 of 10/255.
+    let spread = |steps: f64, size: f64| ((steps * steps - 1.0) / 12.0).sqrt() * size / 255.0;
+    let expected = [
+        [0.5, 63.5 / 255.0, 55.0 / 255.0],
+        [spread(256.0, 1.0), spread(128.0, 1.0), spread(12.0, 10.0)],
+    ];
+    assert_figures(&run("image_stats", &[]).1, expected, 0.0001);
+}
+
+#[test]
+fn image_stats_walks_an_untidy_folder_and_names_what_it_cannot_read() {
+    let folder = tempfile::tempdir().unwrap();
+    let at = |name: &[u8]| folder.path().join(OsStr::from_bytes(name));
+    std::fs::create_dir_all(at(b"a/b"))
+        .and_then(|()| std::fs::create_dir(at(b".thumbnails")))
+        .unwrap();
+    RgbImage::from_pixel(100, 200, Rgb([255, 0, 0]))
+        .save_with_format(at(b"a/really a png.JPG"), ImageFormat::Png)
+        .unwrap();
+    RgbaImage::from_pixel(100, 100, Rgba([0, 255, 0, 9]))
+        .save_with_format(at(b"a/b/caf\xe9"), ImageFormat::Png)
+        .unwrap();
+    ImageBuffer::from_pixel(100, 100, Luma([0u16])).save(at(b"deep.png")).unwrap();
+    GrayImage::from_pixel(50, 50, Luma([255])).save(at(b".thumbnails/t.png")).unwrap();
+    std::fs::write(at(b"a/broken.png"), b"\x89PNG\r\n")
+        .and_then(|()| std::fs::write(at(b"notes.txt"), "hello"))
+        .unwrap();
+
+    let (succeeded, output, errors) = run("image_stats", &[folder.path().as_ref()]);
+    assert!(succeeded && !errors.contains("notes.txt"));
+    assert_mentions(errors, &["skipping", "a/broken.png", "4/4 images"]);
+    assert_mentions(&output, &["3 images, 40000 pixels, 1 skipped"]);
+    assert_figures(&output, [[0.5, 0.25, 0.0], [0.5, 0.1875f64.sqrt(), 0.0]], 0.0001);
+
+    for (path, words) in [
+        (at(b"a/b/nowhere"), "No such file"),
+        (Path::new("/dev/null").into(), "no readable images"),
+    ] {
+        let (succeeded, _, errors) = run("image_stats", &[path.as_ref()]);
+        assert!(!succeeded && errors.contains(words), "{errors}");
+    }
+}
+
+#[test]
+fn a_short_kill_storm_breaks_no_promise() {
+    let (succeeded, output, errors) = run("kill_storm", &["150".as_ref(), "1".as_ref()]);
+    assert!(
+        succeeded && output.contains("Pipe: 150 kills") && output.contains("Ring: 150 kills"),
+        "{output}{errors}"
+    );
+}

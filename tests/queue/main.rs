@@ -1,0 +1,18 @@
+//! The queue and its workers. Each behaviour is checked on both transports, with real processes.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod attachments;
+mod connection;
+mod failures;
+mod halves;
+mod memory;
+mod messages;
+mod named;
+#[cfg(feature = "tokio")]
+mod tasks;
+mod waiting;
+mod workers;
+
+pickling_queue::init_tests!();

@@ -1,0 +1,198 @@
+//! Queues that unrelated programs join by name.
+
+use std::io::{Read, Write};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+
+use nix::sched::{CloneFlags, unshare};
+use nix::unistd::{Uid, geteuid, seteuid};
+use pickling_queue::{
+    GetError, NameError, PicklingQueue, Reduced, ReducerSet, Reducers, SharedTensor, Tensor,
+};
+use regex::Regex;
+
+use crate::common::*;
+
+fn unique(word: &str) -> String {
+    format!("{word}-{}", std::process::id())
+}
+
+fn address(name: &str) -> SocketAddr {
+    SocketAddr::from_abstract_name(format!("pickling-queue/{}/{name}", geteuid())).unwrap()
+}
+
+fn open_when_there<T, R>(name: &str) -> PicklingQueue<T, R> {
+    let mut queue = None;
+    eventually("the name exists", || {
+        PicklingQueue::open(name).map(|opened| queue = Some(opened)).is_ok()
+    });
+    queue.unwrap()
+}
+
+/// The children here are forked before anything is made, so they share nothing but the name.
+#[test]
+fn unrelated_programs_share_tensors_and_a_reducer_table() {
+    struct Table;
+    impl ReducerSet for Table {
+        fn register(table: &mut Reducers) {
+            table.register(
+                "re.compile",
+                |r: &Regex| Ok((r.to_string(),)),
+                |(p,)| Ok(Regex::new(&p)?),
+            );
+        }
+    }
+    type Message = (Reduced<Regex>, Tensor);
+    alone(|| {
+        let name = unique("unrelated");
+        let children = [false, true].map(|has_own_arena| {
+            fork(|| {
+                let _own = has_own_arena.then(|| filled(0, MIB));
+                let queue = open_when_there::<Message, Table>(&name);
+                let (tensor, before) = (filled(7, 8 * MIB), queue.stats().bytes_in_use);
+                queue.put((Reduced(Regex::new("c.t").unwrap()), tensor.clone())).unwrap();
+                assert!(has_own_arena || before > 8 << 20);
+            })
+        });
+        let queue = PicklingQueue::<Message>::builder().reducers::<Table>().create(&name).unwrap();
+        children.into_iter().for_each(Forked::join);
+        for _ in 0..2 {
+            let (pattern, tensor) = queue.try_get().unwrap();
+            assert!(pattern.is_match("cat") && is_filled(&tensor, 7));
+        }
+    });
+}
+
+#[test]
+fn a_shared_tensor_of_another_arena_is_refused_rather_than_copied() {
+    alone(|| {
+        let name = unique("foreign");
+        let _creator = fork(|| drop(PicklingQueue::<SharedTensor>::create(&name).unwrap().get()));
+        let weights = SharedTensor::zeros::<u8>(&[1]).unwrap();
+        let queue: PicklingQueue<SharedTensor> = open_when_there(&name);
+        assert_mentions(queue.put(weights).unwrap_err(), &["SharedTensor", "arena"]);
+    });
+}
+
+#[test]
+fn a_killed_creators_name_can_be_taken_again_though_its_child_lives() {
+    alone(|| {
+        let name = unique("killed");
+        let creator = fork(|| {
+            let queue = PicklingQueue::<u8>::create(&name).unwrap();
+            let _child = fork(|| {
+                queue.put(1).unwrap();
+                eventually("it is told to go", || queue.len() == 2);
+            });
+            std::thread::sleep(PATIENCE);
+        });
+        let old: PicklingQueue<u8> = open_when_there(&name);
+        assert_eq!(old.get().unwrap(), 1);
+        assert!(matches!(PicklingQueue::<u8>::create(&name), Err(NameError::Taken(_))));
+        drop(creator);
+        assert!(matches!(PicklingQueue::<u8>::open(&name), Err(NameError::NotFound(_))));
+        let new = PicklingQueue::<u8>::create(&name).unwrap();
+        old.put_many([2, 3]).unwrap();
+        assert!(new.is_empty());
+    });
+}
+
+#[test]
+fn a_name_counts_as_both_sides_until_it_is_given_up() {
+    alone(|| {
+        let name = unique("unlink");
+        let (_, receiver) = PicklingQueue::<u8>::create(&name).unwrap().split();
+        assert!(matches!(receiver.try_recv(), Err(GetError::Empty)));
+        PicklingQueue::<u8>::open(&name).unwrap().put(1).unwrap();
+        receiver.unlink();
+        assert!(matches!(PicklingQueue::<u8>::open(&name), Err(NameError::NotFound(_))));
+        assert_eq!(Vec::from_iter(receiver), [1]);
+        for bad in ["", "a\0b", &"x".repeat(81)] {
+            assert!(matches!(PicklingQueue::<u8>::create(bad), Err(NameError::Invalid(_))));
+        }
+        PicklingQueue::<u8>::create(&"é/".repeat(26)).unwrap();
+    });
+}
+
+fn greeting(version: u64) -> Vec<u8> {
+    [*b"pq-named", version.to_le_bytes()].concat()
+}
+
+/// All that the creator sends to a caller who says `greeting`. Descriptors would add one byte.
+fn answer(address: &SocketAddr, greeting: &[u8]) -> Vec<u8> {
+    let (mut stream, mut answer) = (UnixStream::connect_addr(address).unwrap(), Vec::new());
+    // A refusal may close the socket before either is done.
+    drop((stream.write_all(greeting), stream.read_to_end(&mut answer)));
+    answer
+}
+
+#[test]
+fn both_ends_refuse_another_layout() {
+    let name = unique("layout");
+    let queue = PicklingQueue::<u8>::create(&name).unwrap();
+    assert_eq!(answer(&address(&name), &greeting(999)), greeting(1));
+    assert_eq!(answer(&address(&name), &greeting(1)).len(), 17);
+    drop(queue);
+
+    let name = unique("mock-layout");
+    let listener = UnixListener::bind_addr(&address(&name)).unwrap();
+    std::thread::scope(|scope| {
+        let mock = scope.spawn(|| {
+            listener.accept().map(|(mut stream, _)| (stream.write_all(&greeting(999)), stream))
+        });
+        assert_mentions(
+            PicklingQueue::<u8>::open(&name).unwrap_err(),
+            &["layout 999", "this build has 1"],
+        );
+        mock.join().unwrap().unwrap().0.unwrap();
+    });
+}
+
+#[test]
+fn both_ends_refuse_another_user() {
+    alone(|| {
+        let (real, mock) = (unique("user"), unique("mock-user"));
+        let (_queue, addresses) =
+            (PicklingQueue::<u8>::create(&real).unwrap(), [address(&real), address(&mock)]);
+        if !geteuid().is_root() {
+            return eprintln!("skipped: this test needs root");
+        }
+        let become_nobody = || seteuid(Uid::from_raw(65_534)).unwrap();
+        fork(|| {
+            become_nobody();
+            assert_eq!(answer(&addresses[0], &greeting(1)), []);
+        })
+        .join();
+        let _squatter = fork(|| {
+            become_nobody();
+            let _listener = UnixListener::bind_addr(&addresses[1]).unwrap();
+            std::thread::sleep(PATIENCE);
+        });
+        eventually("it listens", || UnixStream::connect_addr(&addresses[1]).is_ok());
+        assert_mentions(PicklingQueue::<u8>::open(&mock).unwrap_err(), &["user 65534"]);
+    });
+}
+
+#[test]
+fn another_pid_namespace_is_refused() {
+    alone(|| {
+        let name = unique("namespace");
+        let outsider = fork(|| {
+            if is_privileged(unshare(CloneFlags::CLONE_NEWPID)) {
+                fork(|| {
+                    let mut error = None;
+                    eventually("the name exists", || {
+                        !matches!(
+                            error.insert(PicklingQueue::<u8>::open(&name).unwrap_err()),
+                            NameError::NotFound(_)
+                        )
+                    });
+                    assert_mentions(error.unwrap(), &["PID namespace"]);
+                })
+                .join();
+            }
+        });
+        let _queue = PicklingQueue::<u8>::create(&name).unwrap();
+        outsider.join();
+    });
+}
