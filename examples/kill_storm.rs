@@ -145,7 +145,8 @@ fn kill(worker: JoinHandle<()>) -> Outcome<()> {
     }
 }
 
-fn storm(transport: Transport, kills: usize, random: &mut StdRng) -> Outcome<()> {
+/// Kills those in the first `targets` places, which are the producers' and then the consumers'.
+fn storm(transport: Transport, kills: usize, targets: usize, random: &mut StdRng) -> Outcome<()> {
     let queue = PicklingQueue::<Message>::builder().transport(transport).capacity(24).build()?;
     let records = Records {
         put: SharedTensor::zeros::<u64>(&[kills + PRODUCERS])?,
@@ -171,11 +172,11 @@ fn storm(transport: Transport, kills: usize, random: &mut StdRng) -> Outcome<()>
     };
     let places = 0..PRODUCERS + CONSUMERS;
     let mut workers =
-        places.clone().map(|place| start(place, random.random())).collect::<Result<Vec<_>, _>>()?;
+        places.map(|place| start(place, random.random())).collect::<Result<Vec<_>, _>>()?;
     let mut slowest = Duration::ZERO;
     for _ in 0..kills {
         sleep(Duration::from_micros(random.random_range(0..4000)));
-        let place = random.random_range(places.clone());
+        let place = random.random_range(0..targets);
         consumers_killed += usize::from(place >= PRODUCERS);
         kill(workers.remove(place))?;
         let (killed, before) = (Instant::now(), records.received());
@@ -229,7 +230,9 @@ fn main() -> Outcome<()> {
     println!("seed {seed}");
     let mut random = StdRng::seed_from_u64(seed);
     for transport in [Transport::Pipe, Transport::Ring] {
-        storm(transport, kills as usize, &mut random)?;
+        storm(transport, kills as usize, PRODUCERS + CONSUMERS, &mut random)?;
+        // With no consumer killed, there is no excuse for the loss of a single message.
+        storm(transport, kills as usize / 4, PRODUCERS, &mut random)?;
     }
     println!("none stuck, torn, repeated or lost beyond the promise");
     Ok(())

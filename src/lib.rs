@@ -79,3 +79,8 @@ pub use queue::{
 };
 pub use shm::{MemoryError, set_memory_limit};
 pub use tensor::{DType, Element, SharedTensor, Tensor, TensorError, TensorMut, buffer};
+
+/// Runs the examples in the manual as doctests.
+#[cfg(doctest)]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/guide.md"))]
+struct Manual;

@@ -37,6 +37,8 @@ pub(super) struct Options {
 
 impl RawQueue {
     pub(super) fn new(options: Options) -> Result<Self, MemoryError> {
+        // Read first. A fork that it counts already holds up `home` until that fork is over.
+        let origin = Origin::Made { forks: fork::count() };
         let arena = shm::home()?;
         let (_segment, start) = log::first_segment(&arena)?;
         let anchor = Anchor::<State>::new(&arena, |new| {
@@ -51,7 +53,6 @@ impl RawQueue {
             new.ledger.head.set(start);
         })?;
 
-        let origin = Origin::Made { forks: fork::count() };
         let ((pipe, pipe_in), (send, receive)) = (pipe::open()?, socket::pair()?);
         socket::widen(&send);
         Ok(Self::assemble(Common { anchor, pipe }, Some((pipe_in, send)), Some(receive), origin))

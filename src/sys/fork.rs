@@ -30,9 +30,9 @@ pub(crate) trait Hooks {
 pub(crate) fn watch<H: Hooks>() {
     extern "C" fn prepare<H: Hooks>() {
         if !EXEC_FOLLOWS.get() {
-            FORKS.fetch_add(1, SeqCst);
             HELD.set(Some(uninherited()));
             H::prepare();
+            FORKS.fetch_add(1, SeqCst);
         }
     }
     extern "C" fn parent<H: Hooks>() {
@@ -65,7 +65,7 @@ pub(crate) fn watch<H: Hooks>() {
     unsafe { libc::pthread_once(ONCE.as_ptr(), install::<H>) };
 }
 
-/// Changes in parent and child whenever this process forks.
+/// Changes in parent and child whenever this process forks, once the hooks have prepared.
 pub(crate) fn count() -> u32 {
     FORKS.load(SeqCst)
 }

@@ -9,11 +9,16 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid};
-use pickling_queue::{JoinError, JoinHandle, PicklingQueue, QueueBuilder, Tensor, Transport};
+use pickling_queue::{
+    JoinError, JoinHandle, PicklingQueue, QueueBuilder, ReducerSet, Reducers, Tensor, Transport,
+};
 use proptest::test_runner::{Config, RngSeed};
+use regex::Regex;
 
 /// Reaching this means that something is stuck. No test measures speed.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -187,8 +192,37 @@ pub fn has_ended(pid: u32) -> bool {
     std::fs::read_to_string(format!("/proc/{pid}/stat")).map_or(true, |stat| stat.contains(") Z "))
 }
 
+/// Linux limits the descriptors that one user has in flight, so the tests that send very many, or
+/// that lower the limit, take turns.
+pub fn turn_with_descriptors() -> impl Drop {
+    let file = std::fs::File::open(env!("CARGO_MANIFEST_PATH")).unwrap();
+    nix::fcntl::Flock::lock(file, nix::fcntl::FlockArg::LockExclusive).unwrap()
+}
+
 pub fn open_descriptors() -> usize {
     std::fs::read_dir("/proc/self/fd").unwrap().count()
+}
+
+/// Gives this process a small `/dev/shm` of its own, if it may.
+pub fn shrink_dev_shm(size: &str) -> bool {
+    let privileged = is_privileged(unshare(CloneFlags::CLONE_NEWNS));
+    if privileged {
+        let (none, private) = (None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE);
+        mount(none, "/", none, private, none).unwrap();
+        let options = format!("size={size}");
+        mount(Some("tmpfs"), "/dev/shm", Some("tmpfs"), MsFlags::empty(), Some(&*options)).unwrap();
+    }
+    privileged
+}
+
+/// A table that sends a `Regex` as `re.compile`.
+pub struct Patterns;
+
+impl ReducerSet for Patterns {
+    fn register(table: &mut Reducers) {
+        table.register("re.compile", |r: &Regex| Ok((r.to_string(),)), |(p,)| Ok(Regex::new(&p)?));
+        table.accept("re._compile", |(pattern, _flags): (String, u32)| Ok(Regex::new(&pattern)?));
+    }
 }
 
 /// Whether this process may do what only root may. If not, says that the test is skipped.

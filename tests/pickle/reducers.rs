@@ -7,16 +7,7 @@ use pickling_queue::{PicklingQueue, Reduced, ReducerSet, Reducers};
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 
-use crate::common::{assert_mentions, python};
-
-struct Patterns;
-
-impl ReducerSet for Patterns {
-    fn register(table: &mut Reducers) {
-        table.register("re.compile", |r: &Regex| Ok((r.to_string(),)), |(p,)| Ok(Regex::new(&p)?));
-        table.accept("re._compile", |(pattern, _flags): (String, u32)| Ok(Regex::new(&pattern)?));
-    }
-}
+use crate::common::{Patterns, assert_mentions, python};
 
 struct Anchored;
 

@@ -87,6 +87,7 @@ fn a_half_in_a_queue_that_is_dropped_unread_is_dropped_too() {
 #[test]
 fn a_message_carries_253_descriptors_and_no_more() {
     alone(|| {
+        let _turn = turn_with_descriptors();
         on_both::<Vec<Reduced<File>>>(|builder| {
             let (queue, before) = (builder.build().unwrap(), open_descriptors());
             let files = |count| Vec::from_iter((0..count).map(|_| null()));
@@ -100,19 +101,24 @@ fn a_message_carries_253_descriptors_and_no_more() {
 
 #[test]
 fn too_many_unread_attachments_are_an_error_and_none_is_lost() {
-    on_both::<Reduced<File>>(|builder| {
-        let (queue, file) = (builder.build().unwrap(), null());
-        let error = std::iter::repeat_with(|| queue.put(&file)).find_map(Result::err).unwrap();
-        assert!(matches!(error, PutError::Io(_)) && queue.len() >= 200);
-        assert_mentions(error, &["too many wait unread"]);
-        (0..queue.len()).for_each(|_| drop(queue.try_get().unwrap()));
-        queue.put(&file).unwrap();
+    alone(|| {
+        let _turn = turn_with_descriptors();
+        setrlimit(Resource::RLIMIT_NOFILE, 512, 512).unwrap();
+        on_both::<Reduced<File>>(|builder| {
+            let (queue, file) = (builder.build().unwrap(), null());
+            let error = std::iter::repeat_with(|| queue.put(&file)).find_map(Result::err).unwrap();
+            assert!(matches!(error, PutError::Io(_)) && queue.len() >= 200);
+            assert_mentions(error, &["too many wait unread"]);
+            (0..queue.len()).for_each(|_| drop(queue.try_get().unwrap()));
+            queue.put(&file).unwrap();
+        });
     });
 }
 
 #[test]
 fn a_receiver_that_is_out_of_descriptors_leaves_the_message_in_the_queue() {
     alone(|| {
+        let _turn = turn_with_descriptors();
         on_both::<(Tensor, Vec<Reduced<File>>)>(|builder| {
             let queue = builder.build().unwrap();
             queue.put((filled(1, MIB), Vec::from_iter((0..100).map(|_| null())))).unwrap();

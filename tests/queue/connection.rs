@@ -5,18 +5,10 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use pickling_queue::{Connection, ConnectionError, Reduced, ReducerSet, Reducers};
+use pickling_queue::{Connection, ConnectionError, Reduced};
 use regex::Regex;
 
-use crate::common::{MIB, PATIENCE, assert_mentions, python_command};
-
-struct Patterns;
-
-impl ReducerSet for Patterns {
-    fn register(table: &mut Reducers) {
-        table.register("re.compile", |r: &Regex| Ok((r.to_string(),)), |(p,)| Ok(Regex::new(&p)?));
-    }
-}
+use crate::common::{MIB, PATIENCE, Patterns, assert_mentions, python_command};
 
 #[test]
 fn rust_talks_to_the_standard_library_on_a_socket() {

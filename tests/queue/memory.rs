@@ -4,8 +4,6 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::time::Duration;
 
-use nix::mount::{MsFlags, mount};
-use nix::sched::{CloneFlags, unshare};
 use nix::sys::resource::{Resource, setrlimit};
 use pickling_queue::{
     MemoryError, PicklingQueue, PutError, Tensor, TensorError, TensorMut, set_memory_limit, spawn,
@@ -99,6 +97,40 @@ fn nothing_is_left_once_every_process_is_killed() {
 }
 
 #[test]
+fn a_tensor_that_changes_hands_during_a_collection_is_not_freed() {
+    alone(|| {
+        // These lie between the two processes' leases, so that a scan takes a while to get across.
+        let (there, back) =
+            (PicklingQueue::<Tensor>::new().unwrap(), PicklingQueue::<Tensor>::new().unwrap());
+        let (ballast, parked) = (filled(0, 10_000), PicklingQueue::<Vec<Tensor>>::new().unwrap());
+        let parker = spawn((parked.clone(), ballast), |(parked, ballast)| {
+            parked.put(vec![ballast; 20_000]).unwrap()
+        });
+        parker.unwrap().join().unwrap();
+        let echo = spawn((there.clone(), back.clone()), |(there, back)| {
+            while there.get().is_ok_and(|t| back.put(t).is_ok()) {}
+        });
+
+        let mut tensor = filled(7, 10_000);
+        std::thread::scope(|scope| {
+            let collector = scope.spawn(|| {
+                for _ in 0..60 {
+                    parked.stats();
+                    drop([0; 200].map(|_| filled(0xff, 10_000)));
+                }
+            });
+            while !collector.is_finished() {
+                there.put(std::mem::replace(&mut tensor, filled(0, 0))).unwrap();
+                tensor = back.get_timeout(PATIENCE).unwrap();
+                assert!(is_filled(&tensor, 7));
+            }
+        });
+        there.shutdown();
+        echo.unwrap().join().unwrap();
+    });
+}
+
+#[test]
 fn dropping_the_last_handle_frees_unread_tensors() {
     alone(|| {
         let observer = PicklingQueue::<()>::new().unwrap();
@@ -173,17 +205,7 @@ fn a_grandchilds_view_outlives_both_its_ancestors() {
 #[test]
 fn the_size_of_dev_shm_does_not_matter() {
     alone(|| {
-        if is_privileged(unshare(CloneFlags::CLONE_NEWNS)) {
-            mount(
-                None::<&str>,
-                "/",
-                None::<&str>,
-                MsFlags::MS_REC | MsFlags::MS_PRIVATE,
-                None::<&str>,
-            )
-            .unwrap();
-            mount(Some("tmpfs"), "/dev/shm", Some("tmpfs"), MsFlags::empty(), Some("size=64m"))
-                .unwrap();
+        if shrink_dev_shm("64m") {
             on_both::<Tensor>(|builder| {
                 let queue = builder.build().unwrap();
                 spawn(queue.clone(), |queue| {
@@ -283,6 +305,7 @@ fn limits_on_file_size_and_address_space_are_errors_and_not_signals() {
 #[test]
 fn descriptors_and_mappings_do_not_grow_with_the_tensors_held() {
     alone(|| {
+        let _turn = turn_with_descriptors();
         setrlimit(Resource::RLIMIT_NOFILE, 256, 256).unwrap();
         let mappings = || {
             fs::read_to_string("/proc/self/maps")

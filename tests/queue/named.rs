@@ -6,9 +6,7 @@ use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{Uid, geteuid, seteuid};
-use pickling_queue::{
-    GetError, NameError, PicklingQueue, Reduced, ReducerSet, Reducers, SharedTensor, Tensor,
-};
+use pickling_queue::{GetError, NameError, PicklingQueue, Reduced, SharedTensor, Tensor};
 use regex::Regex;
 
 use crate::common::*;
@@ -32,29 +30,20 @@ fn open_when_there<T, R>(name: &str) -> PicklingQueue<T, R> {
 /// The children here are forked before anything is made, so they share nothing but the name.
 #[test]
 fn unrelated_programs_share_tensors_and_a_reducer_table() {
-    struct Table;
-    impl ReducerSet for Table {
-        fn register(table: &mut Reducers) {
-            table.register(
-                "re.compile",
-                |r: &Regex| Ok((r.to_string(),)),
-                |(p,)| Ok(Regex::new(&p)?),
-            );
-        }
-    }
     type Message = (Reduced<Regex>, Tensor);
     alone(|| {
         let name = unique("unrelated");
         let children = [false, true].map(|has_own_arena| {
             fork(|| {
                 let _own = has_own_arena.then(|| filled(0, MIB));
-                let queue = open_when_there::<Message, Table>(&name);
+                let queue = open_when_there::<Message, Patterns>(&name);
                 let (tensor, before) = (filled(7, 8 * MIB), queue.stats().bytes_in_use);
                 queue.put((Reduced(Regex::new("c.t").unwrap()), tensor.clone())).unwrap();
                 assert!(has_own_arena || before > 8 << 20);
             })
         });
-        let queue = PicklingQueue::<Message>::builder().reducers::<Table>().create(&name).unwrap();
+        let queue =
+            PicklingQueue::<Message>::builder().reducers::<Patterns>().create(&name).unwrap();
         children.into_iter().for_each(Forked::join);
         for _ in 0..2 {
             let (pattern, tensor) = queue.try_get().unwrap();

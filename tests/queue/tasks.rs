@@ -45,7 +45,8 @@ fn cancelling_loses_and_repeats_nothing() {
         let producer = spawn(queue.clone(), |queue| {
             (0..COUNT)
                 .inspect(|&n| dawdle(n))
-                .for_each(|n| queue.put((n, filled(n as u8, 10_000))).unwrap())
+                .try_for_each(|n| queue.put((n, filled(n as u8, 10_000))))
+                .unwrap()
         });
         block_on(async {
             let mut next = 0;

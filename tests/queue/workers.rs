@@ -5,8 +5,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use pickling_queue::{
-    GetError, JoinError, PicklingQueue, Reduced, ReducerSet, Reducers, SpawnBuilder, SpawnError,
-    spawn,
+    GetError, JoinError, PicklingQueue, Reduced, SpawnBuilder, SpawnError, spawn,
 };
 use regex::Regex;
 use serde::{Deserialize, Serialize};
@@ -95,16 +94,6 @@ fn arguments_and_results_that_cannot_travel_are_errors() {
 
 #[test]
 fn the_builder_sets_the_environment_the_streams_and_the_reducers() {
-    struct Table;
-    impl ReducerSet for Table {
-        fn register(table: &mut Reducers) {
-            table.register(
-                "re.compile",
-                |r: &Regex| Ok((r.to_string(),)),
-                |(p,)| Ok(Regex::new(&p)?),
-            );
-        }
-    }
     let builder = SpawnBuilder::new()
         .env_clear()
         .env("WORD", "cat")
@@ -112,7 +101,7 @@ fn the_builder_sets_the_environment_the_streams_and_the_reducers() {
         .stdin(Stdio::piped())
         .stdout(Stdio::piped());
     let worker =
-        builder.reducers::<Table>().spawn(Reduced(Regex::new("c.t").unwrap()), |pattern| {
+        builder.reducers::<Patterns>().spawn(Reduced(Regex::new("c.t").unwrap()), |pattern| {
             let line = std::io::read_to_string(std::io::stdin()).unwrap();
             print!(
                 "{line} {} {:?}",

@@ -4,11 +4,9 @@
 
 use std::path::Path;
 
-use nix::mount::{MsFlags, mount};
-use nix::sched::{CloneFlags, unshare};
 use pickling_queue::{Connection, PicklingQueue, SharedTensor};
 
-use crate::common::{MIB, alone, assert_mentions, fork, is_privileged, python, python_command};
+use crate::common::{MIB, alone, assert_mentions, fork, python, python_command, shrink_dev_shm};
 
 #[test]
 fn python_writes_to_a_segment_that_rust_made() {
@@ -74,17 +72,7 @@ assert seen == 6";
 #[test]
 fn a_full_dev_shm_is_an_error_and_not_a_signal() {
     alone(|| {
-        if is_privileged(unshare(CloneFlags::CLONE_NEWNS)) {
-            mount(
-                None::<&str>,
-                "/",
-                None::<&str>,
-                MsFlags::MS_REC | MsFlags::MS_PRIVATE,
-                None::<&str>,
-            )
-            .unwrap();
-            mount(Some("tmpfs"), "/dev/shm", Some("tmpfs"), MsFlags::empty(), Some("size=1m"))
-                .unwrap();
+        if shrink_dev_shm("1m") {
             assert_mentions(
                 SharedTensor::create_named::<u8>("big", &[2 * MIB]).unwrap_err(),
                 &["No space"],

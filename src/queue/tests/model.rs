@@ -193,6 +193,16 @@ fn shutdown_wakes_everyone_and_hides_no_message() {
         assert_eq!(reader.join().unwrap(), writer.join().unwrap().map(|()| 1));
     });
     check(1, 3, |queue| {
+        let reader = queue.spawn(Model::get);
+        queue.put(1).unwrap();
+        queue.shut_down();
+        // Held, so that the reader cannot learn of the message by passing through the lock.
+        let held = queue.control.read.lock.lock();
+        thread::yield_now();
+        drop(held);
+        assert_eq!(reader.join().unwrap(), Ok(1));
+    });
+    check(1, 3, |queue| {
         let writer = queue.spawn(|queue| queue.put(1).and_then(|()| queue.put(2)));
         queue.shut_down();
         assert_eq!(writer.join().unwrap(), Err(Stop::Shutdown));
@@ -226,11 +236,12 @@ fn a_watched_descriptor_is_readable_exactly_when_a_message_is_left() {
 #[test]
 fn a_snapshot_of_a_moving_cursor_is_never_torn() {
     check(1, 4, |queue| {
-        let mover = queue.spawn(|queue| {
-            (0..3).for_each(|_| queue.ledger.tail.set(next(queue.ledger.tail.get())))
-        });
-        let mark = queue.ledger.tail.snapshot();
-        assert_eq!(mark, (0..mark.number).fold(Mark::default(), |mark, _| next(mark)));
-        mover.join().unwrap();
+        let watcher = queue.spawn(|queue| queue.ledger.tail.snapshot());
+        let mut marks = vec![Mark::default()];
+        for number in 0..3 {
+            marks.push(next(marks[number]));
+            queue.ledger.tail.set(marks[number + 1]);
+        }
+        assert!(marks.contains(&watcher.join().unwrap()));
     });
 }
