@@ -2,10 +2,11 @@
 
 use std::fs::File;
 use std::io::{Read, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::time::{ClockId, clock_getcpuclockid, clock_gettime};
@@ -41,11 +42,19 @@ pub fn trickle() -> f64 {
     worker.unwrap().join().unwrap()
 }
 
-pub fn bare_trickle() -> f64 {
+/// A reader that must also notice a timeout or a hang-up has to `poll` before it reads.
+pub fn bare_trickle(polling: bool) -> f64 {
     let (reader, mut writer) = std::io::pipe().unwrap();
-    let worker = spawn(Reduced(OwnedFd::from(reader)), |fd| {
+    let worker = spawn((Reduced(OwnedFd::from(reader)), polling), |(fd, polling)| {
         let (mut pipe, mut bytes) = (File::from(fd.0), [0; 8]);
-        cpu_for_each(|| pipe.read_exact(&mut bytes).map(|()| u64::from_le_bytes(bytes)).unwrap())
+        cpu_for_each(|| {
+            if polling {
+                poll(&mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE)
+                    .unwrap();
+            }
+            pipe.read_exact(&mut bytes).unwrap();
+            u64::from_le_bytes(bytes)
+        })
     });
     every_five_milliseconds(|number| writer.write_all(&number.to_le_bytes()).unwrap());
     worker.unwrap().join().unwrap()

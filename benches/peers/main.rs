@@ -69,7 +69,10 @@ fn rows() -> Vec<Row> {
             .case("two cores", || messages::jobs(Ring)),
         Row::new("Reader's CPU for a message every 5 ms", "µs", AtMost(1.5))
             .case("ring", conduct::trickle)
-            .case("bare pipe", conduct::bare_trickle),
+            .case("bare pipe", || conduct::bare_trickle(false)),
+        Row::new("Reader's CPU, against the floor", "µs", Goal::None)
+            .case("ring", conduct::trickle)
+            .case("bare pipe with poll", || conduct::bare_trickle(true)),
         Row::new("Reader's CPU in an idle second", "µs", AtMost(0.0)).case("ring", conduct::idle),
         Row::new("Moving again after a lock's holder is killed", "ms", AtMost(10.0))
             .case("worst of 10", conduct::recovery),

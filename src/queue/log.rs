@@ -291,10 +291,13 @@ fn send_descriptors(
     Ok(())
 }
 
-/// Where the next ticket is likely to appear. It is only good as a hint to the processor.
-pub(super) fn next_ticket(common: &Common) -> Option<*const u8> {
+/// Asks the processor for the place where the next ticket is likely to appear.
+#[inline]
+pub(super) fn prefetch_next(common: &Common) {
     let offset = common.anchor.state.log.next_ticket.0.load(Relaxed);
-    common.anchor.arena().address(offset).ok().map(|address| address.as_ptr().cast_const())
+    if let Ok(address) = common.anchor.arena().address(offset) {
+        mmap::prefetch(address.as_ptr());
+    }
 }
 
 /// Moves the first message into `batch`. After an error it is still in the queue.

@@ -107,9 +107,6 @@ const RUNG: u64 = 2;
 /// How long a reader that has its message may wait to silence a watched bell.
 const COURTESY: Duration = Duration::from_millis(10);
 
-/// How long a stopped lock holder can hide that the other side is gone.
-const STALL: Duration = Duration::from_millis(100);
-
 type Guard<'a, H> = <<H as Host>::Lock as Lock>::Guard<'a>;
 
 /// The write lock, held.
@@ -282,7 +279,8 @@ pub(super) trait Protocol: Host + Sized {
             if ready() {
                 return Ok(());
             }
-            if silence(Deadline::after(deadline.slice(STALL))) {
+            // In turns, so that a stopped lock holder cannot hide that the other side is gone.
+            if silence(deadline.one_turn()) {
                 crash::point("wait: about to sleep");
                 hung_up = self.sleep(bell, deadline) == Woken::HungUp;
                 crash::point("wait: woken");

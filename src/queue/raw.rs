@@ -15,7 +15,7 @@ use crate::shm::{self, Anchor, Arena, Ledger, MemoryError};
 use crate::sys::mutex::{Guard, RobustMutex};
 use crate::sys::poll::{self, Woken};
 use crate::sys::time::Deadline;
-use crate::sys::{fork, mmap, pipe, socket};
+use crate::sys::{fork, pipe, socket};
 
 /// A handle with one end of a queue, or both. The typed handles see to it that each end is used
 /// only where it is held.
@@ -219,7 +219,6 @@ impl Host for RawQueue {
     }
 
     fn sleep(&self, bell: Bell, deadline: Deadline) -> Woken {
-        self.arena().tidy_if_due();
         let spinner = match bell {
             Bell::Message => &self.receive_end().spinner,
             Bell::Room => &self.send_end().spinner,
@@ -238,10 +237,9 @@ impl Host for RawQueue {
     fn spin(&self, bell: Bell, deadline: Deadline, ready: impl Fn() -> bool) -> bool {
         match bell {
             Bell::Message => {
-                let next = log::next_ticket(&self.common);
                 let ready = || {
                     // Both cache lines are then on their way at once.
-                    next.inspect(|&ticket| mmap::prefetch(ticket));
+                    log::prefetch_next(&self.common);
                     ready()
                 };
                 self.receive_end().spinner.spin_reading(deadline, ready, || self.len())

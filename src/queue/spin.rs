@@ -21,15 +21,15 @@ const GATHERED: u64 = 5;
 const TRY_STANDING_BACK: u32 = 512;
 /// How many spins in a row may fail before spinning stops.
 const CREDIT: u32 = 3;
-/// After this many short sleeps, one spin is tried again.
-const RETRY_AFTER: u32 = 8;
+/// Only one sleep in this many is timed. After a long one, even the clock's code has gone cold.
+const TIME_EVERY: u32 = 8;
 const SHORT_SLEEP: Duration = Duration::from_micros(250);
 
 /// What one handle has learnt about its peers. Races between threads only blur the lesson.
 #[derive(Debug)]
 pub(super) struct Spinner {
     credit: AtomicU32,
-    short_sleeps: AtomicU32,
+    sleeps: AtomicU32,
     /// Whether others want this core, so that spinning on it would only hold them up.
     crowded: AtomicBool,
     /// The waits to go before a reader stands back.
@@ -38,8 +38,8 @@ pub(super) struct Spinner {
 
 impl Spinner {
     pub(super) fn new() -> Self {
-        let [credit, short_sleeps, eager] = [1, 0, TRY_STANDING_BACK].map(AtomicU32::new);
-        Self { credit, short_sleeps, crowded: AtomicBool::new(false), eager }
+        let [credit, sleeps, eager] = [1, 0, TRY_STANDING_BACK].map(AtomicU32::new);
+        Self { credit, sleeps, crowded: AtomicBool::new(false), eager }
     }
 
     /// Spins as a reader, who can count the messages that wait.
@@ -97,14 +97,13 @@ impl Spinner {
         }
     }
 
-    /// Runs `sleep`, and learns from how long it took.
+    /// Runs `sleep`. If spinning has stopped, a short sleep is the sign to try it again.
     pub(super) fn sleep<T>(&self, sleep: impl FnOnce() -> T) -> T {
-        let start = Instant::now();
+        let timed = self.credit.load(Relaxed) == 0
+            && self.sleeps.fetch_add(1, Relaxed).is_multiple_of(TIME_EVERY);
+        let start = timed.then(Instant::now);
         let woken = sleep();
-        if start.elapsed() < SHORT_SLEEP
-            && self.credit.load(Relaxed) == 0
-            && self.short_sleeps.fetch_add(1, Relaxed).is_multiple_of(RETRY_AFTER)
-        {
+        if start.is_some_and(|start| start.elapsed() < SHORT_SLEEP) {
             self.credit.store(1, Relaxed);
         }
         woken

@@ -27,8 +27,8 @@ fn chunk_time() -> u32 {
 }
 
 impl Arena {
-    /// Does the housekeeping if nobody has lately. There is no thread for it, so queues call this
-    /// as they work.
+    /// Does the housekeeping if nobody has lately. There is no thread for it, so each put and
+    /// allocation calls this.
     #[inline]
     pub(crate) fn tidy_if_due(&self) {
         if time::coarse_millis().abs_diff(self.header().tidied_at.load(Relaxed)) >= TIDY_MILLIS {
@@ -38,7 +38,7 @@ impl Arena {
 
     /// Frees what the dead held and gives idle pages back, unless the lock is taken.
     #[cold]
-    pub(crate) fn tidy(&self) {
+    fn tidy(&self) {
         if let Some(heap) = self.try_lock() {
             self.header().tidied_at.store(time::coarse_millis(), Relaxed);
             // A failure leaves the work for next time.

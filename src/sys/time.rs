@@ -43,6 +43,11 @@ impl Deadline {
         self.remaining().map_or(slice, |left| left.min(slice))
     }
 
+    /// A deadline for a lock that is no later than this one, and at most a second off.
+    pub(crate) fn one_turn(self) -> Self {
+        if self == Self::Never { Self::Now } else { Self::after(self.slice(LOCK_GRACE)) }
+    }
+
     /// This deadline as it applies to a lock.
     pub(crate) fn for_lock(self) -> Self {
         if self == Self::Now { Self::after(LOCK_GRACE) } else { self }
