@@ -16,7 +16,6 @@
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::time::Duration;
 
 use bytemuck::Zeroable;
 
@@ -104,9 +103,6 @@ const SILENT: u64 = 0;
 const CHANGING: u64 = 1;
 const RUNG: u64 = 2;
 
-/// How long a reader that has its message may wait to silence a watched bell.
-const COURTESY: Duration = Duration::from_millis(10);
-
 type Guard<'a, H> = <<H as Host>::Lock as Lock>::Guard<'a>;
 
 /// The write lock, held.
@@ -187,9 +183,9 @@ impl<H: Host> Reading<'_, H> {
 
     /// Releases the lock. A watched descriptor stops being readable with the last message.
     #[inline]
-    pub(super) fn finish(self) {
+    pub(super) fn finish(self, deadline: Deadline) {
         if self.host.control().watched.load(Relaxed) != 0 && !self.has_message() {
-            self.silence(Deadline::after(COURTESY));
+            self.silence(deadline.one_turn());
         }
     }
 

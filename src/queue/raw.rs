@@ -156,7 +156,7 @@ impl RawQueue {
             && reading.has_message()
             && log::take(&mut reading, ends, batch).is_ok()
         {}
-        reading.finish();
+        reading.finish(deadline);
         Ok(())
     }
 

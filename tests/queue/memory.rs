@@ -1,6 +1,5 @@
 //! The arena: nothing is reused too soon, and nothing is kept too long.
 
-use std::collections::BTreeSet;
 use std::fs;
 use std::time::Duration;
 
@@ -69,11 +68,8 @@ fn nothing_is_left_once_every_process_is_killed() {
         };
         fs::read_dir("/proc").unwrap().flatten().filter(holds).count()
     }
-    let named = || {
-        BTreeSet::from_iter(fs::read_dir("/dev/shm").unwrap().map(|entry| entry.unwrap().path()))
-    };
     alone(|| {
-        let (before, (mut reader, mut writer)) = (named(), std::io::pipe().unwrap());
+        let (mut reader, mut writer) = std::io::pipe().unwrap();
         let family = fork(|| {
             let queue = PicklingQueue::<Tensor>::builder().capacity(4).build().unwrap();
             let workers = [0, 1].map(|_| {
@@ -89,10 +85,9 @@ fn nothing_is_left_once_every_process_is_killed() {
         let arena = maps.lines().find(|line| line.contains("/memfd:pickling-queue")).unwrap();
         let inode = arena.split_whitespace().nth(4).unwrap();
         // An anonymous file has no name to keep it, so it goes with its last holder.
-        assert!(arena.ends_with("(deleted)") && holders(inode) == 3);
+        assert!(arena.ends_with("(deleted)") && !maps.contains("/dev/shm") && holders(inode) == 3);
         drop(family);
         eventually("no process has the arena", || holders(inode) == 0);
-        assert_eq!(named().difference(&before).count(), 0);
     });
 }
 

@@ -122,7 +122,7 @@ impl Model {
         let (guard, slot) = self.slot(reading.head);
         let value = guard.with(|_| slot.load(Relaxed));
         reading.commit(next(reading.head));
-        reading.finish();
+        reading.finish(Deadline::Never);
         Ok(value)
     }
 
