@@ -3,23 +3,13 @@
 //! ```text
 //! ticket:   | length, leases, flags | weight | serial? | pickle ... | leased blocks ... |
 //! jump:     | JUMP | the next segment |
-//! segment:  | first position | size | padding | ring of `size` words ...
 //! ```
 //!
 //! A writer that finds its ring full makes a larger segment and leaves a jump to it. The ticket
 //! after the jump holds a lease on the old segment, so that goes once a reader has passed.
 //!
-//! Two things travel outside the log, and are sent before their ticket is published: a short
-//! pickle on the pipe transport, and descriptors. Both carry the ticket's *serial*, which is never
-//! reused. So whatever a killed writer left has a lower serial than any later ticket, and is skipped.
-//!
-//! The pipe holds one byte for the bell, and then records of 256 bytes, which the kernel writes
-//! whole or not at all. A reader takes the bell's byte with each record, and leaves the record's
-//! last byte as the bell. It reads straight into shared slots, where the next reader finds the
-//! records that this one did not consume, by choice or by being killed.
+//! What travels outside the log is in [`outside`].
 
-use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -28,13 +18,13 @@ use bytemuck::Zeroable;
 
 use super::batch::{Batch, Envelope};
 use super::ends::{Common, ReceiveEnd, SendEnd};
+use super::outside::{self, MAX_PIPED, SLOTS, Slots};
 use super::protocol::{Host, Reading, Writing};
+use super::segment::{Ring, WORD, new_segment};
 use super::{GetError, PutError};
-use crate::shm::{Arena, Block, Lease, Mark, MemoryError, Patience};
+use crate::shm::{Arena, Block, Lease, Mark, MemoryError};
 use crate::sys::time::Deadline;
-use crate::sys::{crash, mmap, pipe, socket};
-
-const WORD: usize = size_of::<u64>();
+use crate::sys::{crash, mmap, socket};
 
 const JUMP: u64 = 1 << 63;
 const PIPED: u64 = 1 << 62;
@@ -42,19 +32,8 @@ const ATTACHED: u64 = 1 << 61;
 const SPILLED: u64 = 1 << 60;
 const JUMP_WORDS: u64 = 2;
 
-/// The sizes of rings, in words. They double from the first up to the second.
-const FIRST_RING: u64 = 4 << 10;
-const LARGEST_RING: u64 = 128 << 10;
-const SEGMENT_HEADER: usize = 8;
-
 /// How many words ahead of a cursor the processor is told to fetch.
 const LOOK_AHEAD: u64 = 48;
-
-const RECORD: usize = 256;
-/// A slot holds the bell's byte with padding, the serial, and then this much pickle.
-const MAX_PIPED: usize = RECORD - 2 * WORD;
-/// The most records that one read takes.
-const SLOTS: usize = 16;
 
 #[repr(C)]
 #[derive(Zeroable)]
@@ -66,91 +45,12 @@ pub(super) struct LogState {
     last_serial: Padded<AtomicU64>,
     /// Where in the arena the ticket after the last one read would start.
     next_ticket: Padded<AtomicU64>,
-    slots: Padded<[[AtomicU64; RECORD / WORD]; SLOTS]>,
+    pub slots: Padded<Slots>,
 }
 
 #[repr(C, align(64))]
 #[derive(Zeroable)]
-struct Padded<T>(T);
-
-/// A ring of words, addressed by position in the log.
-#[derive(Clone, Copy)]
-struct Ring<'a> {
-    first: u64,
-    words: &'a [AtomicU64],
-}
-
-impl<'a> Ring<'a> {
-    /// # Safety
-    ///
-    /// `segment` must be a segment of `arena` that stays allocated for as long as the ring is used.
-    #[inline]
-    unsafe fn at(arena: &'a Arena, segment: Block) -> Result<Self, MemoryError> {
-        let start = arena.address(segment)?.cast::<AtomicU64>().as_ptr();
-        // SAFETY: a segment starts with these two words, and is only ever accessed atomically.
-        let [first, size] = unsafe { &*start.cast::<[AtomicU64; 2]>() };
-        let (ring, size) = (start.wrapping_add(SEGMENT_HEADER), size.load(Relaxed) as usize);
-        // SAFETY: `new_segment` made the block with room for a ring of this size.
-        let words = unsafe { std::slice::from_raw_parts(ring, size) };
-        Ok(Self { first: first.load(Relaxed), words })
-    }
-
-    #[inline]
-    fn word(self, position: u64) -> &'a AtomicU64 {
-        &self.words[position as usize & (self.words.len() - 1)]
-    }
-
-    /// The `count` words from `position`, in two parts if they wrap around.
-    #[inline]
-    fn span(self, position: u64, count: usize) -> (&'a [AtomicU64], &'a [AtomicU64]) {
-        let rest = &self.words[position as usize & (self.words.len() - 1)..];
-        let before_end = count.min(rest.len());
-        (&rest[..before_end], &self.words[..count - before_end])
-    }
-
-    #[inline]
-    fn has_room(self, tail: u64, read_up_to: u64, words: u64) -> bool {
-        tail - read_up_to.max(self.first) + words + JUMP_WORDS <= self.words.len() as u64
-    }
-}
-
-/// Copies `bytes` to the start of `words`, which only this thread may be using.
-#[inline]
-fn store(words: &[AtomicU64], bytes: &[u8]) {
-    assert!(bytes.len() <= size_of_val(words));
-    // SAFETY: it fits, atomics may be written through a shared reference, and the protocol keeps
-    // readers away until the ticket is published.
-    unsafe {
-        words.as_ptr().cast::<u8>().cast_mut().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
-    };
-}
-
-/// The bytes of `words`, which nobody may write meanwhile.
-#[inline]
-fn bytes_of(words: &[AtomicU64]) -> &[u8] {
-    // SAFETY: the protocol keeps writers away until the ticket is consumed.
-    unsafe { std::slice::from_raw_parts(words.as_ptr().cast(), size_of_val(words)) }
-}
-
-/// A segment whose ring has `size` words, and takes over at `position`.
-fn new_segment(
-    arena: &Arc<Arena>,
-    position: u64,
-    size: u64,
-    deadline: Deadline,
-) -> Result<Lease, MemoryError> {
-    let mut block =
-        arena.allocate((SEGMENT_HEADER + size as usize) * WORD, Patience::Lock(deadline))?;
-    block.bytes_mut()[..2 * WORD].copy_from_slice(bytemuck::bytes_of(&[position, size]));
-    Ok(block.freeze())
-}
-
-/// The segment that a log starts in, and the mark of that start.
-pub(super) fn first_segment(arena: &Arc<Arena>) -> Result<(Lease, Mark), MemoryError> {
-    let segment = new_segment(arena, 0, FIRST_RING, Deadline::Never)?;
-    let mark = Mark { segment: segment.block(), ..Mark::default() };
-    Ok((segment, mark))
-}
+pub(super) struct Padded<T>(pub T);
 
 /// Publishes the first message of `batch`. After an error it is still there.
 #[inline]
@@ -167,9 +67,9 @@ pub(super) fn append<H: Host>(
     // SAFETY: the ledger keeps the tail's segment alive, and we hold the lock that moves the tail.
     let mut ring = unsafe { Ring::at(arena, tail.segment) }?;
     let mut segments = None;
-    if !ring.has_room(tail.position, writing.read_up_to(), words) {
+    if !ring.has_room(tail.position, writing.read_up_to(), words + JUMP_WORDS) {
         writing.look_at_head();
-        if !ring.has_room(tail.position, writing.read_up_to(), words) {
+        if !ring.has_room(tail.position, writing.read_up_to(), words + JUMP_WORDS) {
             segments = Some(jump(arena, &mut ring, &mut tail, words, deadline)?);
         }
     }
@@ -182,14 +82,14 @@ pub(super) fn append<H: Host>(
         state.last_serial.0.store(serial, Relaxed);
     }
     if envelope.descriptors > 0 {
-        send_descriptors(state, end, serial, batch, envelope.descriptors)?;
+        outside::send_descriptors(state, end, serial, batch, envelope.descriptors)?;
         flags |= ATTACHED;
     }
 
     // Nothing can fail from here on.
     batch.envelopes.pop_front();
     let pickle = batch.take_bytes(envelope.len);
-    if for_pipe && send_record(&end.pipe, serial, pickle) {
+    if for_pipe && outside::send_record(&end.pipe, serial, pickle) {
         flags |= PIPED;
     }
     let mut position = tail.position;
@@ -203,14 +103,9 @@ pub(super) fn append<H: Host>(
         push(serial);
     }
     if flags & PIPED == 0 {
-        let count = pickle.len().div_ceil(WORD);
-        let (front, back) = ring.span(position, count);
-        let (first, second) = pickle.split_at(pickle.len().min(size_of_val(front)));
-        store(front, first);
-        if !back.is_empty() {
-            store(back, second);
-        }
-        position += count as u64;
+        // SAFETY: we hold the write lock, there is room, and the ticket is not yet published.
+        unsafe { ring.write(position, pickle) };
+        position += pickle.len().div_ceil(WORD) as u64;
     }
     for _ in 0..envelope.leases {
         let Some(lease) = batch.leases.pop_front() else { break };
@@ -242,8 +137,7 @@ fn jump<'a>(
     words: u64,
     deadline: Deadline,
 ) -> Result<(Lease, Lease), MemoryError> {
-    let size = (2 * ring.words.len() as u64).min(LARGEST_RING).max((2 * words).next_power_of_two());
-    let new = new_segment(arena, tail.position + JUMP_WORDS, size, deadline)?;
+    let new = new_segment(arena, tail.position + JUMP_WORDS, ring.next_size(words), deadline)?;
     // SAFETY: it is the tail's segment, and the caller holds the lock that moves the tail.
     let old = unsafe { Lease::take(arena, tail.segment) }?;
     ring.word(tail.position).store(JUMP, Relaxed);
@@ -253,42 +147,6 @@ fn jump<'a>(
     // SAFETY: the caller keeps `new` until the ledger takes over.
     *ring = unsafe { Ring::at(arena, new.block()) }?;
     Ok((old, new))
-}
-
-/// Returns false if the pipe is full, and the pickle must stay with its ticket.
-#[inline]
-fn send_record(pipe: &OwnedFd, serial: u64, pickle: &[u8]) -> bool {
-    let mut record = [0; RECORD];
-    record[WORD - 1..][..WORD].copy_from_slice(&serial.to_le_bytes());
-    record[2 * WORD - 1..][..pickle.len()].copy_from_slice(pickle);
-    let sent = pipe::write(pipe, &record);
-    crash::point("put: record in pipe");
-    sent
-}
-
-#[cold]
-fn send_descriptors(
-    state: &LogState,
-    end: &SendEnd,
-    serial: u64,
-    batch: &mut Batch,
-    count: usize,
-) -> Result<(), PutError> {
-    state.attachments.store(1, Relaxed);
-    let descriptors = &batch.descriptors.make_contiguous()[..count];
-    socket::send(&end.socket, &serial.to_le_bytes(), descriptors).map_err(|error| {
-        match error.raw_os_error() {
-            Some(libc::EPIPE | libc::ECONNRESET) => PutError::Disconnected,
-            Some(libc::EAGAIN | libc::ETOOMANYREFS) => PutError::Io(io::Error::new(
-                io::ErrorKind::QuotaExceeded,
-                "too many wait unread; receive some, or give the queue a capacity",
-            )),
-            _ => PutError::Io(error),
-        }
-    })?;
-    crash::point("put: descriptors sent");
-    batch.descriptors.drain(..count);
-    Ok(())
 }
 
 /// Asks the processor for the place where the next ticket is likely to appear.
@@ -329,19 +187,19 @@ pub(super) fn take<H: Host>(
 
     let (start, count) = (batch.bytes.len(), len.div_ceil(WORD));
     if flags & PIPED == 0 {
-        let (front, back) = ring.span(position, count);
-        batch.bytes.extend_from_slice(bytes_of(front));
-        if !back.is_empty() {
-            batch.bytes.extend_from_slice(bytes_of(back));
-        }
+        // SAFETY: no writer touches a ticket until it is consumed.
+        unsafe { ring.read(position, count, &mut batch.bytes) };
         position += count as u64;
-    } else if let Some(record) = receive_record(common, serial, || {
-        // Tickets that are nothing but a record in the pipe have three words each.
-        let is_record =
-            |index: &u64| ring.word(head.position + 3 * index).load(Relaxed) >> 32 == PIPED >> 32;
-        (0..reading.known_messages()).take(SLOTS).take_while(is_record).count()
-    }) {
-        batch.bytes.extend_from_slice(bytes_of(&record[..count]));
+    } else {
+        // A ticket that is nothing but a record in the pipe has three words.
+        let flags_at = |index: u64| ring.word(head.position + 3 * index).load(Relaxed) >> 32;
+        let ahead = (0..reading.known_messages()).take(SLOTS);
+        let waiting = || ahead.clone().take_while(|&index| flags_at(index) == PIPED >> 32).count();
+        for word in
+            outside::receive_record(common, serial, waiting).unwrap_or_default().iter().take(count)
+        {
+            batch.bytes.extend_from_slice(&word.load(Relaxed).to_le_bytes());
+        }
     }
     // If someone else has read the pipe, the message is empty and fails to decode.
     batch.bytes.truncate(start + len);
@@ -360,13 +218,12 @@ pub(super) fn take<H: Host>(
     if reading.known_messages() > 8 {
         mmap::prefetch(ring.word(position + LOOK_AHEAD).as_ptr().cast());
     }
-    let next = SEGMENT_HEADER + (position as usize & (ring.words.len() - 1));
-    common.anchor.state.log.next_ticket.0.store(head.segment + (next * WORD) as u64, Relaxed);
+    common.anchor.state.log.next_ticket.0.store(head.segment + ring.offset(position), Relaxed);
     crash::point("get: message copied");
     let weight = head.weight.wrapping_add(weight);
     reading.commit(Mark { number: head.number + 1, position, weight, ..head });
     if flags & ATTACHED != 0 {
-        discard_packets(&end.socket, serial + 1);
+        outside::discard_packets(&end.socket, serial + 1);
     }
     Ok(())
 }
@@ -385,7 +242,7 @@ unsafe fn take_parts(
 ) -> Result<usize, GetError> {
     let mut descriptors = Vec::new();
     if let Some((end, serial)) = attached {
-        discard_packets(&end.socket, serial);
+        outside::discard_packets(&end.socket, serial);
         descriptors =
             socket::peek_descriptors(&end.socket, &mut [0; WORD]).map_err(GetError::Io)?;
         crash::point("get: descriptors peeked");
@@ -400,37 +257,4 @@ unsafe fn take_parts(
     let count = descriptors.len();
     batch.descriptors.extend(descriptors);
     Ok(count)
-}
-
-/// The pickle's words in the record with this serial, read now unless an earlier reader did so.
-/// `waiting` gives a number of records that the pipe is sure to hold, counting from this one.
-#[inline]
-fn receive_record(
-    common: &Common,
-    serial: u64,
-    waiting: impl Fn() -> usize,
-) -> Option<&[AtomicU64]> {
-    let slots = &common.anchor.state.log.slots.0;
-    loop {
-        if let Some(slot) = slots.iter().find(|slot| slot[1].load(Relaxed) == serial) {
-            return Some(&slot[2..]);
-        }
-        // Records come in order, so the slots hold none that is still wanted.
-        let words = slots[..waiting().max(1)].as_flattened();
-        // A kill can cut a read short only at a page fault, so both ends are touched first.
-        std::hint::black_box((words[0].load(Relaxed), words[words.len() - 1].load(Relaxed)));
-        if !pipe::read_into(&common.pipe, words) {
-            return None;
-        }
-        crash::point("get: records in slots");
-    }
-}
-
-/// Closes the descriptors of all tickets with a serial below `serial`. Needs the read lock.
-pub(super) fn discard_packets(socket: &OwnedFd, serial: u64) {
-    let mut tag = [0; WORD];
-    while socket::peek(socket, &mut tag)
-        && u64::from_le_bytes(tag) < serial
-        && socket::discard(socket)
-    {}
 }

@@ -1,7 +1,8 @@
 //! The queue, from the bottom up.
 //!
 //! - [`protocol`] decides who may write or read, and who sleeps and is woken.
-//! - [`log`] stores the messages' tickets, and [`ends`] holds the descriptors.
+//! - [`log`] stores the messages' tickets in each [`segment`], and sends some parts [`outside`].
+//! - [`ends`] holds the descriptors.
 //! - [`raw`] joins those into a queue of bytes, which moves a [`batch`] at a time.
 //! - [`typed`] and [`halves`] pickle values into it.
 
@@ -14,8 +15,11 @@ mod halves;
 #[allow(unsafe_code)]
 mod log;
 mod named;
+mod outside;
 mod protocol;
 mod raw;
+#[allow(unsafe_code)]
+mod segment;
 mod select;
 mod spin;
 mod stats;

@@ -10,7 +10,7 @@ use super::batch::Batch;
 use super::ends::{Common, Origin, ReceiveEnd, SendEnd, State};
 use super::named::Published;
 use super::protocol::{Bell, Control, Host, Lock, Protocol};
-use super::{GetError, PutError, Transport, log};
+use super::{GetError, PutError, Transport, log, outside, segment};
 use crate::shm::{self, Anchor, Arena, Ledger, MemoryError};
 use crate::sys::mutex::{Guard, RobustMutex};
 use crate::sys::poll::{self, Woken};
@@ -40,7 +40,7 @@ impl RawQueue {
         // Read first. A fork that it counts already holds up `home` until that fork is over.
         let origin = Origin::Made { forks: fork::count() };
         let arena = shm::home()?;
-        let (_segment, start) = log::first_segment(&arena)?;
+        let (_segment, start) = segment::first_segment(&arena)?;
         let anchor = Anchor::<State>::new(&arena, |new| {
             let limit = |limit: Option<usize>| limit.map_or(u64::MAX, |limit| limit as u64).into();
             let control = &mut new.state.control;
@@ -213,7 +213,7 @@ impl Host for RawQueue {
         pipe::drain(&self.common.pipe);
         // A dead ticket's packet may hold a sender, and so hide that all the others are gone.
         if self.has_litter() {
-            log::discard_packets(&self.receive_end().socket, u64::MAX);
+            outside::discard_packets(&self.receive_end().socket, u64::MAX);
             self.common.anchor.state.log.attachments.store(0, Relaxed);
         }
     }
