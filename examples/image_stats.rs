@@ -107,13 +107,27 @@ fn decode_all((jobs, images): (Receiver<(usize, OsString)>, Sender<Decoded>)) {
 /// Height x width x RGB, in 8 bits unless the file has more. Transparency is ignored.
 fn decode(path: &Path) -> Outcome<Tensor> {
     // The contents say what a file is. Downloaded images often have the wrong extension.
-    let image: DynamicImage = ImageReader::open(path)?.with_guessed_format()?.decode()?;
+    let reader = ImageReader::open(path)?.with_guessed_format()?;
+    if reader.format() == Some(ImageFormat::Jpeg) && is_cut_short(&std::fs::read(path)?) {
+        return Err("the JPEG is cut short".into());
+    }
+    let image: DynamicImage = reader.decode()?;
     let (color, shape) = (image.color(), [image.height() as usize, image.width() as usize, 3]);
     if color.bytes_per_pixel() == color.channel_count() {
         Ok(Tensor::from_slice(&image.into_rgb8(), &shape)?)
     } else {
         Ok(Tensor::from_slice(&image.into_rgb16(), &shape)?)
     }
+}
+
+/// Whether a JPEG lacks its end marker. The decoder would fill in the rest with grey, unasked.
+fn is_cut_short(jpeg: &[u8]) -> bool {
+    // Skips the segments before the first scan, since one may hold a whole thumbnail.
+    let mut rest = jpeg.get(2..).unwrap_or_default();
+    while let &[0xff, 0xc0..=0xcf | 0xdb..=0xfe, high, low, ..] = rest {
+        rest = rest.get(2 + usize::from(u16::from_be_bytes([high, low]))..).unwrap_or_default();
+    }
+    !rest.windows(2).any(|marker| marker == [0xff, 0xd9])
 }
 
 /// Every file below `folder` that is an image by its extension or its first bytes, but not hidden.

@@ -99,3 +99,19 @@ fn a_short_kill_storm_breaks_no_promise() {
         "{output}{errors}"
     );
 }
+
+#[test]
+fn image_stats_skips_a_jpeg_that_is_cut_short_but_not_one_with_a_trailer() {
+    let folder = tempfile::tempdir().unwrap();
+    let at = |name: &str| folder.path().join(name);
+    RgbImage::from_fn(256, 256, |x, y| Rgb([x as u8, y as u8, 0])).save(at("a.jpg")).unwrap();
+    let plain = std::fs::read(at("a.jpg")).unwrap();
+    // A comment that holds an end marker, as a thumbnail does.
+    let whole = [&plain[..2], b"\xff\xfe\x00\x04\xff\xd9", &plain[2..]].concat();
+    std::fs::write(at("a.jpg"), [&whole[..], b"trailer \xff\xda"].concat()).unwrap();
+    std::fs::write(at("cut.jpg"), &whole[..whole.len() / 2]).unwrap();
+
+    let (_, output, errors) = run("image_stats", &[folder.path().as_ref()]);
+    assert_mentions(errors, &["cut.jpg: the JPEG is cut short"]);
+    assert_mentions(output, &["1 images, 65536 pixels, 1 skipped"]);
+}
