@@ -43,9 +43,12 @@ impl Deadline {
         self.remaining().map_or(slice, |left| left.min(slice))
     }
 
-    /// A deadline for a lock that is no later than this one, and at most a second off.
+    /// A deadline for a lock that gives it what this one would, up to a second.
     pub(crate) fn one_turn(self) -> Self {
-        if self == Self::Never { Self::Now } else { Self::after(self.slice(LOCK_GRACE)) }
+        match self {
+            Self::Now | Self::Never => Self::Now,
+            Self::At(_) => Self::after(self.slice(LOCK_GRACE)),
+        }
     }
 
     /// This deadline as it applies to a lock.
@@ -69,4 +72,16 @@ pub(crate) fn coarse_millis() -> u64 {
 #[inline]
 fn read(clock: ClockId) -> Duration {
     clock_gettime(clock).expect("Linux has a monotonic clock").into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_call_that_does_not_wait_still_gives_a_lock_its_turn() {
+        assert_eq!([Deadline::Now, Deadline::Never].map(Deadline::one_turn), [Deadline::Now; 2]);
+        assert!(Deadline::At(Instant::now()).one_turn().has_passed());
+        assert!(Deadline::after(60 * LOCK_GRACE).one_turn().remaining().unwrap() <= LOCK_GRACE);
+    }
 }
