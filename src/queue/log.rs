@@ -22,7 +22,7 @@ use super::outside::{self, MAX_PIPED, SLOTS, Slots};
 use super::protocol::{Host, Reading, Writing};
 use super::segment::{Ring, WORD, new_segment};
 use super::{GetError, PutError};
-use crate::shm::{Arena, Block, Lease, Mark, MemoryError};
+use crate::shm::{Arena, Block, Lease, Line, Mark, MemoryError};
 use crate::sys::time::Deadline;
 use crate::sys::{crash, mmap, socket};
 
@@ -42,15 +42,11 @@ pub(super) struct LogState {
     pub piped: AtomicU64,
     /// Set from the sending of descriptors until the socket is next known to be empty.
     pub attachments: AtomicU64,
-    last_serial: Padded<AtomicU64>,
+    last_serial: Line<AtomicU64>,
     /// Where in the arena the ticket after the last one read would start.
-    next_ticket: Padded<AtomicU64>,
-    pub slots: Padded<Slots>,
+    next_ticket: Line<AtomicU64>,
+    pub slots: Line<Slots>,
 }
-
-#[repr(C, align(64))]
-#[derive(Zeroable)]
-pub(super) struct Padded<T>(pub T);
 
 /// Publishes the first message of `batch`. After an error it is still there.
 #[inline]

@@ -62,9 +62,10 @@ pub(crate) struct Cursor<W> {
     rest: Line<[[W; 3]; 2]>,
 }
 
+/// A value that shares no cache line with its neighbours.
 #[repr(C, align(64))]
 #[derive(Default, Zeroable)]
-struct Line<T>(T);
+pub(crate) struct Line<T>(pub T);
 
 impl<W: Word> Cursor<W> {
     #[inline]

@@ -33,6 +33,6 @@ pub use error::MemoryError;
 pub(crate) use heap::Patience;
 pub(crate) use layout::{Block, LAYOUT_VERSION};
 pub(crate) use lease::{Exclusive, Lease};
-pub(crate) use ledger::{Anchor, Ledger, Mark, Word};
+pub(crate) use ledger::{Anchor, Ledger, Line, Mark, Word};
 pub use limit::set_memory_limit;
 pub(crate) use registry::{home, watch_forks};
