@@ -73,6 +73,8 @@ pub use pickle::{Context, Reduced, ReducerError, ReducerSet, Reducers, Standard,
 #[doc(hidden)]
 pub use process::init_before_main as __init_before_main;
 pub use process::{JoinError, JoinHandle, SpawnBuilder, SpawnError, init, spawn};
+#[doc(hidden)]
+pub use queue::binding as __binding;
 pub use queue::{
     Connection, ConnectionError, GetError, IntoIter, Iter, NameError, PicklingQueue, PutError,
     QueueBuilder, Receiver, Select, Sender, Stats, Transport, TryIter,

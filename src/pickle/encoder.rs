@@ -87,7 +87,8 @@ impl Encoder {
             buffers.push(frozen.cloned().unwrap_or_else(|| bytes.to_vec().into()));
             Ok(())
         };
-        self.encode(value, &mut pickle, Some(OutOfBand { threshold, place: &mut place }), None)?;
+        let out_of_band = OutOfBand { threshold, keeps_type: false, place: &mut place };
+        self.encode(value, &mut pickle, Some(out_of_band), None)?;
         Ok((pickle, buffers))
     }
 

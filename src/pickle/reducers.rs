@@ -47,7 +47,7 @@ impl ReducerSet for Standard {
     fn register(table: &mut Reducers) {
         fn descriptor<T: AsFd + From<OwnedFd> + 'static>(table: &mut Reducers) {
             table.register_with_context(
-                "pickling_queue.descriptor",
+                "pickling_queue._attached.descriptor",
                 |value: &T, message| Ok((message.attach(value)?,)),
                 |(attachment,), message| Ok(message.descriptor(attachment)?.into()),
             );

@@ -17,7 +17,7 @@ use crate::sys::time::Deadline;
 use crate::tensor::{SHARED_FROM, Storage};
 
 /// A longer pickle gets a block of its own, so that it is copied outside the locks.
-const MAX_INLINE: usize = 16 << 10;
+pub const MAX_INLINE: usize = 16 << 10;
 
 /// A ticket has 24 bits for its number of leases.
 const MAX_LEASES: usize = (1 << 24) - 1;
@@ -41,8 +41,21 @@ pub(super) struct Envelope {
     pub descriptors: usize,
     /// Whether the pickle is in the last of the leased blocks.
     pub spilled: bool,
-    /// What it counts for against a capacity in bytes.
+    /// Whether the sender gave up its frozen blocks, so that Python may write them.
+    pub given: bool,
+    /// What it counts for against a capacity in bytes. A message of no weight always has room.
     pub weight: u64,
+}
+
+impl Envelope {
+    /// Fails if a ticket cannot hold this much.
+    #[inline]
+    pub(super) fn checked(self) -> Result<Self, PutError> {
+        if self.descriptors > MAX_DESCRIPTORS || self.leases > MAX_LEASES {
+            return Err(too_many(self.descriptors));
+        }
+        Ok(self)
+    }
 }
 
 impl Batch {
@@ -65,7 +78,7 @@ impl Batch {
         let mut placer = Placer::new(arena, deadline, &mut self.leases);
         let mut descriptors = Vec::new();
         let place = &mut |bytes: &[u8], owner: Option<&Buffer>| placer.place(bytes, owner);
-        let out_of_band = Some(OutOfBand { threshold: SHARED_FROM, place });
+        let out_of_band = Some(OutOfBand { threshold: SHARED_FROM, keeps_type: true, place });
         if let Err(error) =
             encoder.encode(value, &mut self.bytes, out_of_band, Some(&mut descriptors))
         {
@@ -78,16 +91,9 @@ impl Batch {
         }
         let (len, leases) = (self.bytes.len() - start, placer.leases.len() - placer.first);
         let weight = placer.weight + len as u64;
-        if descriptors.len() > MAX_DESCRIPTORS || leases > MAX_LEASES {
-            return Err(too_many(descriptors.len()));
-        }
-        self.envelopes.push_back(Envelope {
-            len,
-            leases,
-            descriptors: descriptors.len(),
-            spilled,
-            weight,
-        });
+        let envelope =
+            Envelope { len, leases, descriptors: descriptors.len(), spilled, given: false, weight };
+        self.envelopes.push_back(envelope.checked()?);
         if !descriptors.is_empty() {
             self.descriptors.extend(descriptors);
         }

@@ -12,7 +12,7 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use bytemuck::Zeroable;
 
@@ -30,6 +30,8 @@ pub(super) struct State {
     pub control: Control<AtomicU64, RobustMutex>,
     /// How many senders' and receivers' ends were dropped, with [`ALL_GONE`] if none is left.
     departures: [AtomicU64; 2],
+    /// The tasks that a Python `JoinableQueue` has been told are done.
+    pub tally: AtomicU32,
     pub log: LogState,
 }
 

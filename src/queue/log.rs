@@ -30,6 +30,7 @@ const JUMP: u64 = 1 << 63;
 const PIPED: u64 = 1 << 62;
 const ATTACHED: u64 = 1 << 61;
 const SPILLED: u64 = 1 << 60;
+const GIVEN: u64 = 1 << 59;
 const JUMP_WORDS: u64 = 2;
 
 /// How many words ahead of a cursor the processor is told to fetch.
@@ -70,7 +71,7 @@ pub(super) fn append<H: Host>(
         }
     }
 
-    let mut flags = if envelope.spilled { SPILLED } else { 0 };
+    let mut flags = SPILLED * u64::from(envelope.spilled) + GIVEN * u64::from(envelope.given);
     let for_pipe = state.piped.load(Relaxed) != 0 && (1..=MAX_PIPED).contains(&envelope.len);
     let mut serial = 0;
     if for_pipe || envelope.descriptors > 0 {
@@ -201,8 +202,8 @@ pub(super) fn take<H: Host>(
     batch.bytes.truncate(start + len);
     let len = batch.bytes.len() - start;
 
-    let mut envelope =
-        Envelope { len, leases, descriptors: 0, spilled: flags & SPILLED != 0, weight };
+    let (spilled, given) = (flags & SPILLED != 0, flags & GIVEN != 0);
+    let mut envelope = Envelope { len, leases, descriptors: 0, spilled, given, weight };
     if leases > 0 || flags & ATTACHED != 0 {
         let blocks = (position..position + leases as u64).map(|at| ring.word(at).load(Relaxed));
         let attached = (flags & ATTACHED != 0).then_some((end, serial));

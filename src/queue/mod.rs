@@ -4,9 +4,10 @@
 //! - [`log`] stores the messages' tickets in each [`segment`], and sends some parts [`outside`].
 //! - [`ends`] holds the descriptors.
 //! - [`raw`] joins those into a queue of bytes, which moves a [`batch`] at a time.
-//! - [`typed`] and [`halves`] pickle values into it.
+//! - [`typed`] and [`halves`] pickle values into it, and [`binding`] lets Python do so.
 
 mod batch;
+pub mod binding;
 mod builder;
 mod connection;
 mod ends;

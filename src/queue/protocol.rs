@@ -184,7 +184,7 @@ impl<H: Host> Reading<'_, H> {
     /// Releases the lock. A watched descriptor stops being readable with the last message.
     #[inline]
     pub(super) fn finish(self, deadline: Deadline) {
-        if self.host.control().watched.load(Relaxed) != 0 && !self.has_message() {
+        if self.host.is_watched() && !self.has_message() {
             self.silence(deadline.one_turn());
         }
     }
@@ -248,9 +248,15 @@ pub(super) trait Protocol: Host + Sized {
             if shut {
                 return Err(Stop::Shutdown);
             }
-            let ready = || self.is_shut() || self.has_message();
-            self.wait(Bell::Message, deadline, ready, |until| self.silence_messages(until))?;
+            self.wait_for_message(deadline)?;
         }
+    }
+
+    /// Returns once a message may be pending, or the queue is shut.
+    #[inline]
+    fn wait_for_message(&self, deadline: Deadline) -> Result<(), Stop> {
+        let ready = || self.is_shut() || self.has_message();
+        self.wait(Bell::Message, deadline, ready, |until| self.silence_messages(until))
     }
 
     /// Returns once `ready` may hold. `silence` drains the bell if there is nothing to do.
@@ -263,8 +269,7 @@ pub(super) trait Protocol: Host + Sized {
         silence: impl Fn(Deadline) -> bool,
     ) -> Result<(), Stop> {
         if deadline == Deadline::Now {
-            let watched = self.control().watched.load(Relaxed) != 0;
-            if bell == Bell::Message && (watched || self.has_litter()) {
+            if bell == Bell::Message && (self.is_watched() || self.has_litter()) {
                 silence(deadline);
             }
         } else if self.spin(bell, deadline, &ready) {
@@ -323,7 +328,7 @@ pub(super) trait Protocol: Host + Sized {
 
     /// From now on, the message bell is rung only while a message is pending.
     fn watch(&self) {
-        if self.control().watched.load(Relaxed) == 0 {
+        if !self.is_watched() {
             self.control().watched.store(1, Relaxed);
             self.silence_messages(Deadline::Now);
         }
@@ -367,6 +372,11 @@ pub(super) trait Protocol: Host + Sized {
     }
 
     #[inline]
+    fn is_watched(&self) -> bool {
+        self.control().watched.load(Relaxed) != 0
+    }
+
+    #[inline]
     fn is_bounded(&self) -> bool {
         let control = self.control();
         control.capacity.load(Relaxed).min(control.capacity_bytes.load(Relaxed)) != u64::MAX
@@ -403,6 +413,7 @@ pub(super) trait Protocol: Host + Sized {
         let (control, waiting) = (self.control(), tail.number.saturating_sub(head.number));
         let bytes = tail.weight.wrapping_sub(head.weight).saturating_add(weight);
         waiting == 0
+            || weight == 0
             || (waiting < control.capacity.load(Relaxed)
                 && bytes <= control.capacity_bytes.load(Relaxed))
     }

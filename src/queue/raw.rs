@@ -76,16 +76,22 @@ impl RawQueue {
     /// Descriptors from which another process can make this handle: 3 for a receiver, 4 for a
     /// sender and 5 for both. The first keeps the queue alive on the way.
     pub(super) fn export(&self) -> Result<Vec<OwnedFd>, MemoryError> {
-        let mut descriptors = vec![self.common.anchor.export()?, self.common.pipe.try_clone()?];
+        let copies = self.lend_descriptors().into_iter().map(|one| Ok(one.try_clone_to_owned()?));
+        std::iter::once(self.common.anchor.export()).chain(copies).collect()
+    }
+
+    /// All of those but the first, which the handle has anyway.
+    pub(super) fn lend_descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        let mut descriptors = vec![self.common.pipe.as_fd()];
         if let Some(end) = &self.send {
             end.departure.note_copy();
-            descriptors.extend([end.pipe.try_clone()?, end.socket.try_clone()?]);
+            descriptors.extend([end.pipe.as_fd(), end.socket.as_fd()]);
         }
         if let Some(end) = &self.receive {
             end.departure.note_copy();
-            descriptors.push(end.socket.try_clone()?);
+            descriptors.push(end.socket.as_fd());
         }
-        Ok(descriptors)
+        descriptors
     }
 
     pub(super) fn import(descriptors: Vec<OwnedFd>) -> Result<Self, MemoryError> {

@@ -11,6 +11,9 @@ use crate::pickle::object::Call;
 use crate::pickle::{Attachment, Context, ReducerError};
 use crate::shm::MemoryError;
 
+/// Where Python finds the functions that rebuild handles.
+const MODULE: &str = "pickling_queue._attached.";
+
 #[derive(Deserialize)]
 #[serde(rename = "$pickle::Object", expecting = "a queue or one of its halves")]
 struct Sent {
@@ -27,7 +30,8 @@ fn attach(raw: &RawQueue) -> Result<Vec<Attachment>, ReducerError> {
 }
 
 fn detach(sent: Sent, class: &str, ends: (bool, bool)) -> Result<RawQueue, ReducerError> {
-    let mismatch = || format!("expected a {class}, found a {}", sent.class).into();
+    let (wanted, found) = (class.trim_start_matches(MODULE), sent.class.trim_start_matches(MODULE));
+    let mismatch = || format!("expected a {wanted}, found a {found}").into();
     if sent.class != class {
         return Err(mismatch());
     }
@@ -56,9 +60,9 @@ macro_rules! through_serde {
 }
 
 through_serde! {
-    PicklingQueue: "pickling_queue.Queue", (true, true);
-    Sender: "pickling_queue.Sender", (true, false);
-    Receiver: "pickling_queue.Receiver", (false, true);
+    PicklingQueue: "pickling_queue._attached.Queue", (true, true);
+    Sender: "pickling_queue._attached.Sender", (true, false);
+    Receiver: "pickling_queue._attached.Receiver", (false, true);
 }
 
 /// A receiver as bare descriptors, for a process that has no queue yet to be sent one on.

@@ -13,6 +13,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use super::layout::{ALIGN, BlockHeader, Kind};
 use super::{Arena, Block, MemoryError};
 use crate::sys::crash;
+use crate::sys::mmap::CopyOnWrite;
 
 /// This process's claim on a block. The block stays as it is while any claim on it stands.
 pub(crate) struct Lease {
@@ -113,11 +114,17 @@ impl Lease {
 
     /// Regains the right to write, if this is the only lease on a frozen block.
     pub(crate) fn into_exclusive(self) -> Result<Exclusive, Self> {
-        if self.is(Kind::Data) && self.arena.is_sole(&self) {
-            Ok(Exclusive(self))
-        } else {
-            Err(self)
-        }
+        if self.is_sole() { Ok(Exclusive(self)) } else { Err(self) }
+    }
+
+    /// Whether this is the only lease on a frozen block. Says no if copying is quicker than asking.
+    pub(crate) fn is_sole(&self) -> bool {
+        self.is(Kind::Data) && self.arena.is_sole(self)
+    }
+
+    /// Maps the block again, so that what is written there stays in this process.
+    pub(crate) fn copy_on_write(&self) -> Result<CopyOnWrite, MemoryError> {
+        Ok(CopyOnWrite::new(&self.arena.file, self.arena.layout.heap_at() + self.block, self.len)?)
     }
 }
 

@@ -35,4 +35,4 @@ pub(crate) use layout::{Block, LAYOUT_VERSION};
 pub(crate) use lease::{Exclusive, Lease};
 pub(crate) use ledger::{Anchor, Ledger, Line, Mark, Word};
 pub use limit::set_memory_limit;
-pub(crate) use registry::{home, watch_forks};
+pub(crate) use registry::{home, move_home, watch_forks};

@@ -46,6 +46,11 @@ pub(crate) fn home() -> Result<Arc<Arena>, MemoryError> {
     }
 }
 
+/// Makes `arena` the one in which this process allocates from now on.
+pub(crate) fn move_home(arena: &Arc<Arena>) {
+    lock().home = Some(arena.clone());
+}
+
 /// The arena in `file`, mapped now if it was not yet.
 pub(super) fn attach(file: &Memfd) -> Result<Arc<Arena>, MemoryError> {
     watch_forks();

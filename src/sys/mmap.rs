@@ -1,4 +1,4 @@
-//! Shared mappings of a file.
+//! Mappings of a file.
 
 use std::io;
 use std::num::NonZeroUsize;
@@ -13,6 +13,8 @@ use super::fork;
 
 /// A multiple of the page size on every architecture.
 pub(crate) const PAGE: u64 = 64 << 10;
+
+const WRITABLE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
 
 /// A range of a file that is mapped, for reading and writing, on first use.
 ///
@@ -36,7 +38,7 @@ impl Mapping {
 
     #[cold]
     fn establish(&self, file: &impl AsFd) -> io::Result<NonNull<u8>> {
-        let start = map(file, self.offset, self.len, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE)?;
+        let start = map(file, self.offset, self.len, WRITABLE, MapFlags::MAP_SHARED)?;
         // A core dump would fill in every hole. This is only advice, so its failure is no error.
         // SAFETY: the range was just mapped, and this advice does not change its contents.
         let _ = unsafe { madvise(start.cast(), self.len, MmapAdvise::MADV_DONTDUMP) };
@@ -55,6 +57,33 @@ impl Drop for Mapping {
             // until now.
             let _ = unsafe { munmap(start.cast(), self.len) };
         }
+    }
+}
+
+/// A range of a file, mapped so that the kernel copies each page that is written.
+pub(crate) struct CopyOnWrite {
+    start: AtomicPtr<u8>,
+    /// The bytes between the mapping's start and the range's.
+    lead: usize,
+    len: usize,
+}
+
+impl CopyOnWrite {
+    pub(crate) fn new(file: &impl AsFd, offset: u64, len: usize) -> io::Result<Self> {
+        let (lead, kind) = (offset % PAGE, MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE);
+        let start = map(file, offset - lead, lead as usize + len, WRITABLE, kind)?;
+        Ok(Self { start: AtomicPtr::new(start.as_ptr()), lead: lead as usize, len })
+    }
+
+    pub(crate) fn memory(&self) -> *mut [u8] {
+        ptr::slice_from_raw_parts_mut(self.start.load(Acquire).wrapping_add(self.lead), self.len)
+    }
+}
+
+impl Drop for CopyOnWrite {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `new` mapped, and its address was good only until now.
+        unsafe { libc::munmap(self.start.get_mut().cast(), self.lead + self.len) };
     }
 }
 
@@ -99,7 +128,7 @@ pub(crate) struct Pin {
 
 impl Pin {
     pub(crate) fn new(file: &impl AsFd) -> io::Result<Self> {
-        let start = map(file, 0, 1, ProtFlags::PROT_NONE)?;
+        let start = map(file, 0, 1, ProtFlags::PROT_NONE, MapFlags::MAP_SHARED)?;
         let pin = Self { start: AtomicPtr::new(start.as_ptr()), generation: fork::generation() };
         // SAFETY: the page was just mapped, and is never accessed.
         unsafe { madvise(start.cast(), 1, MmapAdvise::MADV_DONTFORK) }?;
@@ -116,8 +145,14 @@ impl Drop for Pin {
     }
 }
 
-fn map(file: &impl AsFd, offset: u64, len: usize, access: ProtFlags) -> io::Result<NonNull<u8>> {
+fn map(
+    file: &impl AsFd,
+    offset: u64,
+    len: usize,
+    access: ProtFlags,
+    kind: MapFlags,
+) -> io::Result<NonNull<u8>> {
     let len = NonZeroUsize::new(len).ok_or(io::ErrorKind::InvalidInput)?;
     // SAFETY: the kernel picks an address that is not in use.
-    Ok(unsafe { mmap(None, len, access, MapFlags::MAP_SHARED, file, offset as i64) }?.cast())
+    Ok(unsafe { mmap(None, len, access, kind, file, offset as i64) }?.cast())
 }

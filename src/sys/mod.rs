@@ -4,7 +4,7 @@ pub(crate) mod crash;
 #[allow(unsafe_code)]
 pub(crate) mod fork;
 #[allow(unsafe_code)]
-pub(crate) mod futex;
+pub mod futex;
 pub(crate) mod limits;
 pub(crate) mod memfd;
 #[allow(unsafe_code)]

@@ -12,7 +12,7 @@ use nix::sys::socket::{
 use super::uninterrupted;
 
 /// The most descriptors that Linux passes in one packet.
-pub(crate) const MAX_DESCRIPTORS: usize = 253;
+pub const MAX_DESCRIPTORS: usize = 253;
 
 /// Two connected `SOCK_SEQPACKET` sockets.
 pub(crate) fn pair() -> io::Result<(OwnedFd, OwnedFd)> {

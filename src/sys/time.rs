@@ -39,7 +39,7 @@ impl Deadline {
     }
 
     /// The time left, but at most `slice`.
-    pub(crate) fn slice(self, slice: Duration) -> Duration {
+    pub fn slice(self, slice: Duration) -> Duration {
         self.remaining().map_or(slice, |left| left.min(slice))
     }
 
@@ -59,7 +59,7 @@ impl Deadline {
 
 /// Monotonic time, which all the processes of a machine share.
 #[inline]
-pub(crate) fn now() -> Duration {
+pub fn now() -> Duration {
     read(ClockId::CLOCK_MONOTONIC)
 }
 

@@ -271,3 +271,19 @@ impl Layout {
         }
     }
 }
+
+/// Fills `out` with a view's elements in row-major order. The view starts where `storage` does, its
+/// elements have `size` bytes, and its strides count elements.
+pub fn gather(
+    size: usize,
+    (shape, strides): (&[usize], &[isize]),
+    storage: &[u8],
+    out: &mut [u8],
+) -> Result<(), TensorError> {
+    let like = DType::ALL.iter().find(|dtype| dtype.size() == size);
+    let dtype = *like.ok_or_else(|| bad_shape!("no element has {size} bytes"))?;
+    Layout::strided(dtype, shape, strides, 0, storage.len())?
+        .filling(out.len())?
+        .gather(storage, out);
+    Ok(())
+}

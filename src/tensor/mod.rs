@@ -25,5 +25,7 @@ pub use element::Element;
 pub use error::TensorError;
 pub use exclusive::TensorMut;
 pub use frozen::Tensor;
+pub use layout::gather;
 pub use shared::SharedTensor;
-pub(crate) use storage::{SHARED_FROM, Storage};
+pub use storage::SHARED_FROM;
+pub(crate) use storage::Storage;

@@ -52,6 +52,12 @@ where
                 object::part(&mut map, ARGS, PhantomData)?;
             strided(dtype, &shape, &strides, offset, data)
         }
+        None if class == FROM_TORCH => {
+            let FromTorch::<D>(shape, dtype, data, offset, strides, _) =
+                object::part(&mut map, ARGS, PhantomData)?;
+            let layout = Layout::strided(dtype, &shape, &strides, offset, data.as_ref().len());
+            layout.map(|layout| Incoming { layout, data, big_endian: false })
+        }
         Some("multiarray._reconstruct" | "_internal._reconstruct") => {
             object::part::<_, PhantomData<IgnoredAny>>(&mut map, ARGS, PhantomData)?;
             let (_version, shape, dtype, Flag(fortran), data): (u8, _, _, _, _) =
@@ -79,6 +85,12 @@ where
     };
     incoming.map_err(de::Error::custom)
 }
+
+/// How the Python package sends a torch tensor: as a view in elements, and `requires_grad`.
+const FROM_TORCH: &str = "pickling_queue._torch.rebuild";
+
+#[derive(Deserialize)]
+struct FromTorch<D>(Shape, DType, D, usize, Strides, IgnoredAny);
 
 #[derive(Deserialize)]
 struct FromBuffer<D>(D, NumpyType, Shape, char, #[serde(default)] Option<Shape>);

@@ -11,7 +11,7 @@ use crate::shm::{self, Exclusive, Lease, MemoryError, Patience};
 use crate::sys::time::Deadline;
 
 /// From this many bytes, passing a handle is quicker than passing a copy.
-pub(crate) const SHARED_FROM: usize = 8 << 10;
+pub const SHARED_FROM: usize = 8 << 10;
 
 pub(super) const UNHURRIED: Patience = Patience::Lock(Deadline::Never);
 

@@ -144,10 +144,7 @@ fn descriptors_outside_a_message_and_the_wrong_half_are_errors() {
         .map(|sending: PicklingQueue<pickling_queue::Receiver<u8>>| {
             sending.put(receiver).unwrap();
             let error = PicklingQueue::<Sender<u8>>::open(&name).unwrap().get().unwrap_err();
-            assert_mentions(
-                error,
-                &["expected a pickling_queue.Sender, found a pickling_queue.Receiver"],
-            );
+            assert_mentions(error, &["expected a Sender, found a Receiver"]);
         })
         .unwrap();
 }

@@ -115,7 +115,11 @@ impl Pickler<'_> {
 
     #[inline]
     pub(in crate::pickle) fn bytes(&mut self, bytes: &[u8]) -> Result<(), Error> {
+        let in_array = std::mem::take(&mut self.in_array);
         if self.leaves_out(bytes) {
+            if in_array {
+                return self.next_buffer(bytes, None);
+            }
             // Python would otherwise get a buffer for long bytes, and `bytes` for short ones.
             return self.call("builtins", "bytes", |this| this.next_buffer(bytes, None));
         }
@@ -153,6 +157,12 @@ impl Pickler<'_> {
 
     /// Writes a buffer out of band, or else as bytes that later mentions refer to.
     pub(in crate::pickle) fn buffer(&mut self, buffer: &Buffer) -> Result<(), Error> {
+        let in_array = std::mem::take(&mut self.in_array);
+        let keeps_type =
+            self.out_of_band.as_ref().is_some_and(|out_of_band| out_of_band.keeps_type);
+        if keeps_type && !in_array && self.leaves_out(buffer) && buffer.is_frozen() {
+            return self.call("builtins", "bytes", |this| this.next_buffer(buffer, Some(buffer)));
+        }
         if self.leaves_out(buffer) || (self.out_of_band.is_some() && !buffer.is_frozen()) {
             return self.next_buffer(buffer, Some(buffer));
         }
@@ -182,6 +192,7 @@ impl Pickler<'_> {
     }
 
     pub(in crate::pickle) fn global(&mut self, module: &str, name: &str) -> Result<(), Error> {
+        self.in_array |= (module, name) == ("numpy", "ndarray");
         if self.protocol >= 4 {
             self.text(module.as_bytes())?;
             self.text(name.as_bytes())?;

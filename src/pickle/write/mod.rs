@@ -19,6 +19,8 @@ type Place<'a> = dyn FnMut(&[u8], Option<&Buffer>) -> Result<(), Error> + 'a;
 /// Where large runs of bytes go instead of into the pickle.
 pub(crate) struct OutOfBand<'a> {
     pub threshold: usize,
+    /// Whether Python must get `bytes` for a [`Buffer`] on both sides of the threshold.
+    pub keeps_type: bool,
     pub place: &'a mut Place<'a>,
 }
 
@@ -28,7 +30,7 @@ impl<'a> OutOfBand<'a> {
     where
         'a: 'b,
     {
-        OutOfBand { threshold: self.threshold, place: self.place }
+        OutOfBand { threshold: self.threshold, keeps_type: self.keeps_type, place: self.place }
     }
 }
 
@@ -42,6 +44,8 @@ pub(super) struct Pickler<'a> {
     in_key: bool,
     /// The next string is the name of a global.
     naming: bool,
+    /// The next bytes are an array's storage, for which any buffer will do.
+    in_array: bool,
     /// Where the tuple that was closed last lies in `out`.
     last_tuple: Range<usize>,
     memo: Option<Box<Memo>>,
@@ -71,6 +75,7 @@ impl<'a> Pickler<'a> {
             depth: 0,
             in_key: false,
             naming: false,
+            in_array: false,
             last_tuple: 0..0,
             memo: None,
         }

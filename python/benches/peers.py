@@ -1,0 +1,122 @@
+"""The Python package against its peers, in one run. docs/benchmarks.md has the method.
+
+    python python/benches/peers.py [--photos FOLDER] [WORD ...]
+
+Words pick the rows whose titles contain them all.
+"""
+
+import argparse
+import multiprocessing
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import faster_fifo
+import loaders
+import queues
+import torch
+
+import pickling_queue as pq
+
+#: A figure, and the CPU seconds for each unit of work if those were measured.
+Case = Callable[[], float | tuple[float, float]]
+
+
+@dataclass
+class Row:
+    title: str
+    unit: str
+    ours: Case
+    peer: str
+    theirs: Case
+    at_least: float | None = None
+    at_most: float | None = None
+    rounds: int = 9
+
+    def measure(self) -> str:
+        pairs = [(self.ours(), self.theirs()) for _ in range(self.rounds)]
+        ratios = sorted(figure(ours) / figure(theirs) for ours, theirs in pairs)
+        ratio, target, is_met = statistics.median(ratios), "", None
+        if self.at_least is not None:
+            target, is_met = f"at least {self.at_least}x", ratio >= self.at_least
+        if self.at_most is not None:
+            target, is_met = f"under {self.at_most}x", ratio < self.at_most
+        ours, theirs = (self.summary(results) for results in zip(*pairs, strict=True))
+        spread = f"{ratio:.3g}x ({ratios[0]:.3g} to {ratios[-1]:.3g})"
+        met = {None: "", True: "yes", False: "**no**"}[is_met]
+        return f"| {self.title} | {ours} | {self.peer}: {theirs} | {spread} | {target} | {met} |"
+
+    def summary(self, results: tuple[float | tuple[float, float], ...]) -> str:
+        middle = statistics.median(map(figure, results))
+        text = f"{middle:,.0f} {self.unit}" if middle >= 100 else f"{middle:.3g} {self.unit}"
+        cpu = [result[1] for result in results if isinstance(result, tuple)]
+        return f"{text}, {1000 * statistics.median(cpu):.3g} ms of CPU each" if cpu else text
+
+
+def figure(result: float | tuple[float, float]) -> float:
+    return result[0] if isinstance(result, tuple) else result
+
+
+def rows(photos: Path) -> list[Row]:
+    ours, stock = pq.get_context("fork"), multiprocessing.get_context("fork")
+
+    def loader(title: str, dataset: Callable[[], loaders.Samples], target: float) -> Row:
+        rate = partial(loaders.batches_a_second, dataset)
+        cases = partial(rate, ours), "stock", partial(rate, stock)
+        return Row(f"DataLoader, {title}", "batches/s", *cases, target)
+
+    def jobs(
+        title: str, peer: str, make: Callable[[], object], many: bool, target: int | None
+    ) -> Row:
+        rate = partial(queues.jobs_a_second, many=many)
+        cases = partial(rate, partial(pq.Queue, 1024)), peer, partial(rate, make)
+        return Row(title, "k/s", *cases, target)
+
+    def buffers(title: str, kind: str, size: int, waiting: int, peer: str, target: int) -> Row:
+        rate = partial(queues.buffers_a_second, kind, size)
+        # torch's queue is the standard one, with the reducers that importing torch registers.
+        make = torch.multiprocessing.Queue if kind == "torch" else stock.Queue
+        cases = (
+            partial(rate, partial(pq.Queue, waiting)),
+            peer,
+            partial(rate, partial(make, waiting)),
+        )
+        return Row(title, "a second", *cases, target)
+
+    standard, by_torch = "multiprocessing.Queue", "torch.multiprocessing.Queue"
+    fifo, batch = partial(faster_fifo.Queue, max_size_bytes=1 << 20), 32 * 3 * 224 * 224 * 4
+    memory = loaders.memory_of_four_readers
+    return [
+        loader("32x3x224x224 floats", partial(loaders.Ready, (3, 224, 224)), 5),
+        loader("32x512 floats", partial(loaders.Ready, (512,)), 8),
+        loader("decoding JPEGs", partial(loaders.Photos, photos), 1),
+        jobs("Small jobs", standard, partial(stock.Queue, 1024), False, 4),
+        jobs("Small jobs", "faster-fifo", fifo, False, 4),
+        jobs("Small jobs, 100 at a time", "faster-fifo", fifo, True, None),
+        buffers("19 MB NumPy arrays", "numpy", batch, 2, standard, 15),
+        buffers("19 MB torch tensors", "torch", batch, 2, by_torch, 5),
+        buffers("1 KiB torch tensors", "torch", 1024, 64, by_torch, 30),
+        Row("Memory of 4 workers reading a SharedList", "MB", partial(memory, pq.SharedList),
+            "one copy", loaders.size_of_one_copy, at_most=1.2, rounds=3),
+        Row("Memory of 4 workers, against a list", "MB", partial(memory, pq.SharedList),
+            "list", partial(memory, list), rounds=3),
+    ]  # fmt: skip
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--photos", type=Path, help="a folder of JPEGs; by default, scikit-learn's")
+    options = parser.parse_args()
+    torch.set_num_threads(1)  # The other core is for the other processes.
+    print("| Work | Ours | Compared with | Ratio (range) | Target | Met |")
+    print("| --- | --- | --- | --- | --- | --- |")
+    for row in rows(options.photos or loaders.sample_photos()):
+        if all(word.lower() in row.title.lower() for word in options.words):
+            print(row.measure(), flush=True)
+
+
+if __name__ == "__main__":
+    main()

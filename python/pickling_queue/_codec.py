@@ -1,0 +1,198 @@
+"""Objects to messages, and back.
+
+CPython's own pickler does the work. For each object that is not built in, it asks in turn:
+
+1. the queue's reducers, and then the context's;
+2. those that users gave `ForkingPickler` or `copyreg`, as they stand at that moment;
+3. ours, for arrays, tensors, handles, and code that the receiver could not import;
+4. the object itself.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+import io
+import pickle
+import socket
+import sys
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler
+from types import FunctionType, SimpleNamespace
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from . import _descriptors
+from ._native import SHARED_FROM, Block, Channel, Descriptor
+from ._reducers import Reducer, Reducers
+
+if TYPE_CHECKING:
+    from ._native import _Incoming, _Outgoing
+
+Tensors: TypeAlias = Literal["numpy", "torch"]
+Memory: TypeAlias = Block | bytearray
+Adapter: TypeAlias = "Callable[[Any, Encoder], Any]"
+
+FORKING_TABLE: dict[type, Reducer] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+
+# Clearing a memo takes as long as the largest that it has been, so a large one is dropped instead.
+_LONG_PICKLE = 4096
+
+
+class Encoder(pickle.Pickler):
+    """Makes messages for `channel`, one at a time. With no channel, all is in the pickle."""
+
+    def __init__(self, channel: Channel | None, reducers: Reducers) -> None:
+        self.channel, self.reducers = channel, reducers
+        #: Whether a block that was allocated as a loan is handed on, rather than copied.
+        self.lends = False
+        #: Whether descriptors travel with the message.
+        self.attaches = True
+        self._deadline: float | None = None
+        self._parts: list[Any] = []
+        self._handles: dict[int, tuple[pickle.PickleBuffer, Block]] = {}
+        self._blocks: list[Block] = []
+        self._descriptors: list[Descriptor] = []
+        self._cloud: Any = None
+        set_aside = functools.partial(_set_aside, self._handles, self._blocks)
+        super().__init__(SimpleNamespace(write=self._parts.append), 5, buffer_callback=set_aside)
+
+    def encode(self, obj: object, deadline: float | None) -> _Outgoing:
+        self._deadline, parts = deadline, self._parts
+        try:
+            self.dump(obj)
+        except BaseException:
+            self._reset()
+            raise
+        if len(parts) == 1 and not (self._handles or self._descriptors or self._cloud):
+            data: bytes = parts.pop()
+            if len(data) < _LONG_PICKLE:
+                self.clear_memo()
+            else:
+                self.memo = {}
+            return data
+        message = parts.copy(), self._blocks.copy(), self._descriptors.copy()
+        self._reset()
+        return message
+
+    def dumps(self, obj: object) -> bytes:
+        """A pickle that refers to nothing, from an encoder with no channel."""
+        message = self.encode(obj, None)
+        return message if isinstance(message, bytes) else b"".join(message[0])
+
+    def _reset(self) -> None:
+        self.memo, self._cloud = {}, None
+        for held in self._parts, self._handles, self._blocks, self._descriptors:
+            held.clear()
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind: type = type(obj)
+        reducer = self.reducers.find(kind)
+        if reducer is not None:
+            return reducer(obj)
+        adapter, reducer = _adapter_for(kind), FORKING_TABLE.get(kind)
+        if reducer is not None and not (adapter and _is_stock(reducer)):
+            return reducer(obj)
+        if kind in copyreg.dispatch_table:
+            return NotImplemented
+        if adapter is not None:
+            return adapter(obj, self)
+        # Code that travels by value is made of code objects, cells, modules and more. cloudpickle
+        # would also replace an open file with its contents.
+        if self._cloud and kind in self._cloud.dispatch_table and kind is not io.TextIOWrapper:
+            return self._cloud.dispatch_table[kind](obj)
+        return NotImplemented
+
+    def handle(self, block: Block) -> pickle.PickleBuffer:
+        """Stands in the pickle for `block` itself."""
+        buffer = pickle.PickleBuffer(block)
+        self._handles[id(buffer)] = buffer, block
+        return buffer
+
+    def snapshot(self, source: object, size: int, fill: Callable[[Memory], None]) -> object:
+        """Stands in the pickle for `size` writable bytes, into which `fill` copies `source`."""
+        if size < SHARED_FROM or self.channel is None:
+            fill(data := bytearray(size))
+            return data
+        fill(block := self.channel.allocate(size, self._deadline))
+        return self.handle(block)
+
+    def attaching(self, reduce: Callable[[], Any]) -> Any:
+        """Calls `reduce`, and sends the descriptors that it gives to `DupFd` with the message."""
+        if self.channel is None:
+            raise pickle.PicklingError("a socket, a connection or a queue cannot be stored")
+        return _descriptors.attaching(reduce, self._descriptors, self.attaches)
+
+    def by_value(self, code: object) -> Any:
+        if self._cloud is None:
+            import cloudpickle
+
+            self._cloud = cloudpickle.Pickler(io.BytesIO())
+        return self._cloud.reducer_override(code)
+
+
+def _set_aside(
+    handles: dict[int, tuple[pickle.PickleBuffer, Block]],
+    blocks: list[Block],
+    buffer: pickle.PickleBuffer,
+) -> bool:
+    """Anyone else's buffer stays in the pickle, so that its type does not depend on its size."""
+    if id(buffer) not in handles:
+        return True
+    blocks.append(handles[id(buffer)][1])
+    return False
+
+
+def _is_stock(reducer: Reducer) -> bool:
+    module = getattr(reducer, "__module__", None) or ""
+    return module.startswith(("multiprocessing.", "torch.multiprocessing."))
+
+
+def derives_from(kind: type, module: str, name: str) -> bool:
+    """Like `issubclass`, for a class whose library may not be loaded."""
+    return any(base.__name__ == name and base.__module__ == module for base in kind.__mro__)
+
+
+@functools.lru_cache(maxsize=1024)
+def _adapter_for(kind: type) -> Adapter | None:
+    if kind is FunctionType or issubclass(kind, type):
+        return _reduce_code
+    if kind in (socket.socket, Connection):
+        return lambda obj, encoder: encoder.attaching(lambda: FORKING_TABLE[kind](obj))
+    if derives_from(kind, "numpy", "ndarray"):
+        from . import _numpy
+
+        return _numpy.reduce_array
+    if derives_from(kind, "torch", "Tensor"):
+        from . import _torch
+
+        return _torch.reduce_tensor
+    if derives_from(kind, "torch.storage", "UntypedStorage"):
+        from . import _torch
+
+        return _torch.reduce_storage
+    # Our own handles.
+    return getattr(kind, "_reduce_in_message", None)
+
+
+def _reduce_code(code: Any, encoder: Encoder) -> Any:
+    """By name wherever that works, even in `__main__`: a copy would get copies of its globals."""
+    found: object = sys.modules.get(code.__module__)
+    for part in code.__qualname__.split("."):
+        found = getattr(found, part, None)
+    return NotImplemented if found is code else encoder.by_value(code)
+
+
+def decode(message: _Incoming, tensors: Tensors = "numpy") -> Any:
+    if isinstance(message, bytes):
+        return pickle.loads(message)
+    data, blocks, attached, from_python = message
+    loads: Callable[..., Any] = pickle.loads
+    if tensors == "torch" and not from_python:
+        from . import _torch_from_rust
+
+        loads = _torch_from_rust.loads
+    if not attached:
+        return loads(data, buffers=blocks)
+    with _descriptors.reading(attached):
+        return loads(data, buffers=blocks)

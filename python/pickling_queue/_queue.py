@@ -1,0 +1,382 @@
+"""The three queues."""
+
+from __future__ import annotations
+
+import multiprocessing
+import operator
+import weakref
+from collections.abc import Iterable
+from multiprocessing import context, reduction
+from pickle import loads
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
+
+from . import _descriptors
+from ._codec import Encoder, Tensors, decode
+from ._deadline import deadline_of
+from ._ends import Reader, ReadLock, Writer
+from ._errors import DecodeError, ShutDown, TooManyDescriptors
+from ._native import Channel
+from ._reducers import Reducer, Reducers, Table
+
+if TYPE_CHECKING:
+    from ._native import _Incoming
+
+T = TypeVar("T")
+
+# The standard SimpleQueue is a pipe of 64 KiB, and its shortest message takes 8 bytes.
+_SIMPLE_MESSAGES = 8192
+SIMPLE_BYTES = 16 << 20
+
+
+class Stats(NamedTuple):
+    """A queue and its arena at about one moment."""
+
+    #: The messages that wait in this queue.
+    messages: int
+    #: The arena's bytes that some process or unread message holds.
+    bytes_in_use: int
+    #: The arena's other bytes: its own tables, and free pages that are kept for reuse.
+    bytes_cached: int
+    #: The most bytes that may be in use.
+    bytes_limit: int
+    #: The live processes that are attached to the arena.
+    processes: int
+    #: How often a lock was taken over from a dead holder.
+    recoveries: int
+
+
+class BaseQueue(Generic[T]):
+    """What the three have in common."""
+
+    def _open(self, channel: Channel, reducers: Reducers, tensors: Tensors = "numpy") -> None:
+        self._channel, self._reducers, self._tensors = channel, reducers, tensors
+        self._closed = False
+        self._lends = False
+        # One encoder for each put that is under way, on other threads or further up this one.
+        self._spare: list[Encoder] = []
+        self._ends: weakref.WeakValueDictionary[type, Any] | None = None
+        self._is_read_locked = False
+        self._reserved: list[_Incoming] = []
+
+    def register(self, kind: type | str, reducer: Reducer) -> None:
+        """Pickles objects of exactly this type with `reducer`, which works as `__reduce__` does.
+
+        A name such as `"pandas.DataFrame"` imports nothing. This affects the puts of this process,
+        and of those that it passes the queue to afterwards.
+        """
+        self._reducers.register(kind, reducer)
+
+    def put_many(self, objs: Iterable[T], block: bool = True, timeout: float | None = None) -> None:
+        """Puts each of `objs` in order, taking the lock once if there is room for all.
+
+        If one cannot be pickled, none is put. After any other error, such as `Full`, the
+        exception's `sent` says how many are in the queue.
+        """
+        self._check_open()
+        objs, deadline, encoder = list(objs), deadline_of(block, timeout), self._new_encoder()
+        unsent = [encoder.encode(obj, deadline) for obj in objs]
+        try:
+            try:
+                self._channel.put_many(unsent, deadline)
+            except TooManyDescriptors:
+                encoder.attaches = False
+                rest = objs[len(objs) - len(unsent) :]
+                unsent = [encoder.encode(obj, deadline) for obj in rest]
+                self._channel.put_many(unsent, deadline)
+        except Exception as error:
+            vars(error)["sent"] = len(objs) - len(unsent)
+            raise
+
+    def get_many(
+        self, limit: int = 1024, block: bool = True, timeout: float | None = None
+    ) -> list[T]:
+        """Waits for a message as `get` does, and then takes up to `limit` under one lock.
+
+        If some do not decode, the others are in the `items` of a `DecodeError`.
+        """
+        self._check_open()
+        if operator.index(limit) < 1:
+            raise ValueError(f"limit must be at least 1, not {limit}")
+        items, errors = [], []
+        for message in self._channel.get_many(limit, deadline_of(block, timeout)):
+            try:
+                items.append(decode(message, self._tensors))
+            except Exception as error:
+                errors.append(error)
+        if errors:
+            count = f"{len(errors)} of {len(errors) + len(items)}"
+            raise DecodeError(f"{count} messages do not decode: {errors[0]!r}", items) from errors[
+                0
+            ]
+        return items
+
+    def shutdown(self, immediate: bool = False) -> None:
+        """Makes `put` raise `ShutDown` in every process, and `get` too once the queue is empty.
+
+        If `immediate`, the messages that wait are thrown away.
+        """
+        self._check_open()
+        self._channel.shutdown()
+        while immediate:
+            try:
+                self._discarded(len(self._channel.get_many(1024, None)))
+            except ShutDown:
+                return
+
+    def stats(self) -> Stats:
+        """Figures about the queue and its arena. Getting them frees what dead processes held."""
+        self._check_open()
+        return Stats(*self._channel.stats())
+
+    def _discarded(self, count: int) -> None:
+        pass
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ValueError(f"Queue {self!r} is closed")
+
+    def _new_encoder(self) -> Encoder:
+        encoder = Encoder(self._channel, self._reducers)
+        encoder.lends = self._lends
+        return encoder
+
+    def _put(self, obj: T, deadline: float | None, urgent: bool) -> None:
+        try:
+            encoder = self._spare.pop()
+        except IndexError:
+            encoder = self._new_encoder()
+        try:
+            self._channel.put(encoder.encode(obj, deadline), deadline, urgent)
+        except TooManyDescriptors:
+            fetched = self._new_encoder()
+            fetched.attaches = False
+            self._channel.put(fetched.encode(obj, deadline), deadline)
+        finally:
+            self._spare.append(encoder)
+
+    def _end(self, kind: type[Any]) -> Any:
+        """The same object for as long as anyone has it, without a cycle that would outlast us."""
+        if self._ends is None:
+            self._ends = weakref.WeakValueDictionary()
+        return self._ends.setdefault(kind, kind(self))
+
+    @property
+    def _reader(self) -> Reader:
+        reader: Reader = self._end(Reader)
+        return reader
+
+    @property
+    def _writer(self) -> Writer:
+        writer: Writer = self._end(Writer)
+        return writer
+
+    @property
+    def _rlock(self) -> ReadLock:
+        return ReadLock(self)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        context.assert_spawning(self)
+        self._check_open()
+        handles = [reduction.DupFd(fd) for fd in self._channel.lend()]
+        # The pickler at work may be the standard one, which takes no lambda.
+        reducers = Encoder(None, Reducers()).dumps(self._reducers) if self._reducers else None
+        return handles, reducers, self._tensors
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        handles, reducers, tensors = state
+        channel = Channel.attach(_descriptors.claim(handles))
+        if getattr(multiprocessing.current_process(), "_inheriting", False):
+            channel.adopt_arena()
+        self._open(channel, loads(reducers) if reducers else Reducers(), tensors)
+
+    def _reduce_in_message(self, encoder: Encoder) -> Any:
+        return encoder.attaching(lambda: self.__reduce_ex__(5))
+
+
+def _reducers_of(ctx: object, table: Table | None) -> Reducers:
+    return Reducers(table, getattr(ctx, "_reducers", None))
+
+
+def _channel_of(maxsize: int, capacity_bytes: int | None, name: str | None = None) -> Channel:
+    if capacity_bytes is not None and operator.index(capacity_bytes) < 1:
+        raise ValueError(f"capacity_bytes must be at least 1 or None, not {capacity_bytes}")
+    return Channel(maxsize if maxsize > 0 else None, capacity_bytes, name)
+
+
+class Queue(BaseQueue[T]):
+    """A `multiprocessing.Queue` that no kill can wedge, and that is quick with arrays and tensors.
+
+    `put` pickles its object before it returns, so the message outlives its sender, and a pickling
+    error is raised where it is made. It waits only while `maxsize` messages, or `capacity_bytes`
+    of them, are unread. An empty queue takes a message of any size.
+    """
+
+    __module__ = "pickling_queue"
+
+    def __init__(
+        self,
+        maxsize: int = 0,
+        *,
+        ctx: context.BaseContext | None = None,
+        capacity_bytes: int | None = None,
+        reducers: Table | None = None,
+    ) -> None:
+        self._open(_channel_of(maxsize, capacity_bytes), _reducers_of(ctx, reducers))
+
+    @classmethod
+    def create(
+        cls,
+        name: str,
+        maxsize: int = 0,
+        *,
+        capacity_bytes: int | None = None,
+        reducers: Table | None = None,
+        tensors: Tensors = "numpy",
+    ) -> Self:
+        """Makes a queue that any Python or Rust program of the same user can open by `name`.
+
+        The name lasts until this process unlinks, closes or drops the queue, or ends in any way.
+        `tensors` is as for `open`.
+        """
+        table, tensors = Reducers(reducers), _checked(tensors)
+        return cls._of(_channel_of(maxsize, capacity_bytes, name), table, tensors)
+
+    @classmethod
+    def open(cls, name: str, *, reducers: Table | None = None, tensors: Tensors = "numpy") -> Self:
+        """Joins the queue that a running program of the same user created as `name`.
+
+        A tensor from Rust arrives as a read-only NumPy array. With `tensors="torch"` it is a
+        writable torch tensor, which is copied only if Rust still holds it.
+        """
+        table, tensors = Reducers(reducers), _checked(tensors)
+        return cls._of(Channel.open(name), table, tensors)
+
+    @classmethod
+    def _of(cls, channel: Channel, reducers: Reducers, tensors: Tensors) -> Self:
+        queue = cls.__new__(cls)
+        queue._open(channel, reducers, tensors)
+        return queue
+
+    def unlink(self) -> None:
+        """Gives up the queue's name, if this process created it with one."""
+        self._channel.unlink()
+
+    def put(self, obj: T, block: bool = True, timeout: float | None = None) -> None:
+        """Adds a snapshot of `obj`. Raises `Full` if there is no room in time."""
+        if self._closed:
+            self._check_open()
+        self._put(obj, None if block and timeout is None else deadline_of(block, timeout), False)
+
+    def get(self, block: bool = True, timeout: float | None = None) -> T:
+        """Takes the oldest message. Raises `Empty` if none comes in time."""
+        if self._closed:
+            self._check_open()
+        deadline = None if block and timeout is None else deadline_of(block, timeout)
+        message = self._channel.get(deadline)
+        obj: T = loads(message) if type(message) is bytes else decode(message, self._tensors)
+        return obj
+
+    def put_nowait(self, obj: T) -> None:
+        self.put(obj, False)
+
+    def get_nowait(self) -> T:
+        return self.get(False)
+
+    def qsize(self) -> int:
+        """How many messages are unread. A peer may change that at any moment."""
+        return self._at_close[0] if self._closed else self._channel.waiting()
+
+    def empty(self) -> bool:
+        # The standard queue gives up its pipe on closing only if it has been used for a put.
+        if self._closed and self._spare:
+            raise OSError("handle is closed")
+        return self.qsize() == 0
+
+    def full(self) -> bool:
+        return self._at_close[1] if self._closed else self._channel.is_full()
+
+    def close(self) -> None:
+        """Gives up the queue in this process. What it has put stays there for the others."""
+        if not self._closed:
+            try:
+                self._at_close = self._channel.waiting(), self._channel.is_full()
+            except OSError:
+                self._at_close = 0, False
+            self._closed = True
+            self._channel.close(send=True, receive=True)
+
+    def join_thread(self) -> None:
+        """Does nothing, since no thread feeds this queue."""
+        if not self._closed:
+            raise AssertionError(f"Queue {self!r} not closed")
+
+    def cancel_join_thread(self) -> None:
+        """Does nothing, since no thread feeds this queue."""
+
+    @property
+    def _maxsize(self) -> int:
+        return self._channel.capacity() or 2**31 - 1
+
+
+def _checked(tensors: Tensors) -> Tensors:
+    if tensors not in ("numpy", "torch"):
+        raise ValueError(f'tensors must be "numpy" or "torch", not {tensors!r}')
+    return tensors
+
+
+class JoinableQueue(Queue[T]):
+    """A `Queue` with `task_done` and `join`."""
+
+    __module__ = "pickling_queue"
+
+    def _open(self, channel: Channel, reducers: Reducers, tensors: Tensors = "numpy") -> None:
+        super()._open(channel, reducers, tensors)
+        self._tasks = channel.tasks()
+
+    def task_done(self) -> None:
+        """Says that the work on one message is done."""
+        if not self._tasks.finish_one():
+            raise ValueError("task_done() called too many times")
+
+    def join(self) -> None:
+        """Waits until `task_done` has been called for every message that was put."""
+        self._tasks.wait()
+
+    def _discarded(self, count: int) -> None:
+        for _ in range(count):
+            self._tasks.finish_one()
+
+
+class SimpleQueue(BaseQueue[T]):
+    """A `multiprocessing.SimpleQueue`, with the strengths of `Queue`.
+
+    `put` waits while 8,192 messages, or `capacity_bytes` of them, are unread.
+    """
+
+    __module__ = "pickling_queue"
+
+    def __init__(
+        self,
+        *,
+        ctx: context.BaseContext | None = None,
+        capacity_bytes: int | None = SIMPLE_BYTES,
+        reducers: Table | None = None,
+    ) -> None:
+        self._open(_channel_of(_SIMPLE_MESSAGES, capacity_bytes), _reducers_of(ctx, reducers))
+
+    def put(self, obj: T) -> None:
+        """Adds a snapshot of `obj`. `None`, the usual signal to stop, never waits for room."""
+        # A pool that is terminating puts it when nobody may be left to read.
+        self._put(obj, None, obj is None)
+
+    def get(self) -> T:
+        """Takes the oldest message, waiting for one if need be."""
+        obj: T = decode(self._channel.get(None))
+        return obj
+
+    def empty(self) -> bool:
+        return self._channel.waiting() == 0
+
+    def close(self) -> None:
+        """Gives up the queue in this process. What it has put stays there for the others."""
+        self._channel.close(send=True, receive=True)

@@ -1,0 +1,230 @@
+//! Blocks of the arena, as Python buffers.
+//!
+//! A block is held until its object is deallocated, and not just while a buffer is exported: torch
+//! releases the export at once, and keeps only a reference to the object.
+
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, Mutex, Weak};
+
+use pickling_queue::__binding::{self as core, Deadline};
+use pickling_queue::MemoryError;
+use pyo3::exceptions::PyValueError;
+use pyo3::ffi;
+use pyo3::prelude::*;
+
+use crate::error::Failure;
+use crate::{lock, wait};
+
+/// From this size, mapping a block's pages takes long enough to let other threads run.
+const SLOW_FROM: usize = 256 << 10;
+
+enum Memory {
+    /// Rust may be reading it.
+    ReadOnly(core::Block),
+    /// Nobody else uses it.
+    Own(core::Block),
+    /// Like that, until it is handed on without a copy.
+    Loan(core::Block),
+    /// All its holders may write it.
+    Shared(core::Block),
+    Private(core::PrivateView),
+}
+
+/// Blocks by address. An array may have been through any library, and show nothing else of them.
+type Index = Mutex<BTreeMap<usize, Weak<Memory>>>;
+
+static SHARED: Index = Mutex::new(BTreeMap::new());
+static LOANS: Index = Mutex::new(BTreeMap::new());
+
+impl Memory {
+    fn bytes(&self) -> *mut [u8] {
+        match self {
+            Self::ReadOnly(block) | Self::Own(block) | Self::Loan(block) | Self::Shared(block) => {
+                block.memory()
+            }
+            Self::Private(view) => view.memory(),
+        }
+    }
+
+    fn index(&self) -> Option<&'static Index> {
+        match self {
+            Self::Shared(_) => Some(&SHARED),
+            Self::Loan(_) => Some(&LOANS),
+            _ => None,
+        }
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        let Some(index) = self.index() else { return };
+        // Only Python objects hold it, so the GIL is held.
+        let mut index = index.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        let address = self.bytes().addr();
+        // A second lease on a known block is dropped in favour of the first.
+        if index.get(&address).is_some_and(|entry| entry.strong_count() == 0) {
+            index.remove(&address);
+        }
+    }
+}
+
+#[pyclass(frozen, module = "pickling_queue._native")]
+pub(crate) struct Block(Arc<Memory>);
+
+impl Block {
+    fn new(py: Python<'_>, memory: Memory) -> Self {
+        let Some(index) = memory.index() else { return Self(Arc::new(memory)) };
+        let address = memory.bytes().addr();
+        let known = lock(py, index).get(&address).and_then(Weak::upgrade);
+        Self(known.unwrap_or_else(|| {
+            let memory = Arc::new(memory);
+            lock(py, index).insert(address, Arc::downgrade(&memory));
+            memory
+        }))
+    }
+
+    pub(crate) fn own(block: core::Block) -> Self {
+        Self(Arc::new(Memory::Own(block)))
+    }
+
+    pub(crate) fn received(py: Python<'_>, block: core::Block, given: bool) -> Self {
+        let kind = match (block.is_shared(), given) {
+            (true, _) => Memory::Shared,
+            (false, true) => Memory::Own,
+            (false, false) => Memory::ReadOnly,
+        };
+        Self::new(py, kind(block))
+    }
+
+    fn inner(&self) -> PyResult<&core::Block> {
+        match &*self.0 {
+            Memory::Own(block) | Memory::Loan(block) | Memory::Shared(block) => Ok(block),
+            _ => Err(PyValueError::new_err("the block is not this process's to hand on")),
+        }
+    }
+
+    /// A hold on it for a message.
+    pub(crate) fn duplicate(&self) -> PyResult<core::Block> {
+        self.inner()?.duplicate().map_err(Failure::raise)
+    }
+
+    /// Its first four bytes, if it is shared.
+    pub(crate) fn word(&self) -> Option<&AtomicU32> {
+        let bytes = self.0.bytes();
+        let fits = matches!(*self.0, Memory::Shared(_)) && bytes.len() >= size_of::<AtomicU32>();
+        // SAFETY: a block is aligned and lasts as long as `self`, and anyone may write this one.
+        fits.then(|| unsafe { AtomicU32::from_ptr(bytes.cast()) })
+    }
+}
+
+/// Allocates through `attempt`, keeping the GIL if that is quick.
+pub(crate) fn allocate(
+    py: Python<'_>,
+    len: usize,
+    deadline: Deadline,
+    attempt: impl Fn(Deadline) -> Result<core::Block, MemoryError> + Send + Sync,
+) -> PyResult<core::Block> {
+    let quick = (len < SLOW_FROM).then(|| attempt(wait::at_once(py)).ok()).flatten();
+    quick.map_or_else(|| wait::patiently(py, deadline, &attempt, |_| ()), Ok)
+}
+
+fn allocate_at_home(py: Python<'_>, len: usize, shared: bool) -> PyResult<core::Block> {
+    allocate(py, len, Deadline::Never, |turn| core::Block::new(len, shared, turn))
+}
+
+#[pymethods]
+impl Block {
+    /// Memory that every process which gets it may write.
+    #[staticmethod]
+    fn shared(py: Python<'_>, len: usize) -> PyResult<Self> {
+        Ok(Self::new(py, Memory::Shared(allocate_at_home(py, len, true)?)))
+    }
+
+    /// Memory that `take_loan` finds, once.
+    #[staticmethod]
+    fn loan(py: Python<'_>, len: usize) -> PyResult<Self> {
+        Ok(Self::new(py, Memory::Loan(allocate_at_home(py, len, false)?)))
+    }
+
+    /// The same bytes, copied page by page as this process writes them.
+    fn private_view(&self) -> PyResult<Self> {
+        let view = self.inner()?.private_view().map_err(Failure::raise)?;
+        Ok(Self(Arc::new(Memory::Private(view))))
+    }
+
+    /// The same bytes, writable. A block that someone else may be reading is copied.
+    fn writable(&self, py: Python<'_>) -> PyResult<Self> {
+        let Memory::ReadOnly(block) = &*self.0 else { return Ok(Self(self.0.clone())) };
+        if py.detach(|| block.is_sole()) {
+            return block.duplicate().map(Self::own).map_err(Failure::raise);
+        }
+        let copy = allocate_at_home(py, block.memory().len(), false)?;
+        py.detach(|| {
+            let (from, to) = (block.memory(), copy.memory());
+            // SAFETY: both have this length, nobody writes the first, and the second is new.
+            unsafe { to.cast::<u8>().copy_from_nonoverlapping(from.cast(), from.len()) }
+        });
+        Ok(Self::own(copy))
+    }
+
+    #[getter]
+    fn address(&self) -> usize {
+        self.0.bytes().expose_provenance()
+    }
+
+    #[getter]
+    fn is_shared(&self) -> bool {
+        matches!(*self.0, Memory::Shared(_))
+    }
+
+    fn __len__(&self) -> usize {
+        self.0.bytes().len()
+    }
+
+    /// # Safety
+    ///
+    /// Only Python calls this, with a view to fill.
+    unsafe fn __getbuffer__(
+        this: Bound<'_, Self>,
+        view: *mut ffi::Py_buffer,
+        flags: c_int,
+    ) -> PyResult<()> {
+        let memory = &*this.get().0;
+        let (bytes, read_only) = (memory.bytes(), matches!(memory, Memory::ReadOnly(_)).into());
+        let len = bytes.len() as ffi::Py_ssize_t;
+        // SAFETY: the view takes a reference to `this`, which keeps the bytes valid.
+        match unsafe {
+            ffi::PyBuffer_FillInfo(view, this.as_ptr(), bytes.cast(), len, read_only, flags)
+        } {
+            0 => Ok(()),
+            _ => Err(PyErr::fetch(this.py())),
+        }
+    }
+}
+
+fn find(py: Python<'_>, index: &Index, address: usize) -> Option<Block> {
+    let memory = lock(py, index).range(..=address).next_back()?.1.upgrade()?;
+    (address - memory.bytes().addr() < memory.bytes().len()).then(|| Block(memory))
+}
+
+/// Whether this process holds any memory that is shared on purpose.
+#[pyfunction]
+pub(crate) fn has_shared(py: Python<'_>) -> bool {
+    !lock(py, &SHARED).is_empty()
+}
+
+/// The shared block in which `address` lies.
+#[pyfunction]
+pub(crate) fn find_shared(py: Python<'_>, address: usize) -> Option<Block> {
+    find(py, &SHARED, address)
+}
+
+/// The loan in which `address` lies, if it has at most `limit` bytes and has not been taken.
+#[pyfunction]
+pub(crate) fn take_loan(py: Python<'_>, address: usize, limit: usize) -> Option<Block> {
+    let block = find(py, &LOANS, address).filter(|block| block.__len__() <= limit)?;
+    lock(py, &LOANS).remove(&block.address());
+    Some(block)
+}

@@ -1,0 +1,57 @@
+//! Copying out of Python's objects, without the GIL if there is much to copy.
+//!
+//! Another Python thread may write to the source meanwhile. That makes the copy as meaningless as
+//! NumPy's own would be, but its bytes steer nothing here.
+
+use pickling_queue::__binding as core;
+use pyo3::buffer::PyUntypedBuffer;
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+
+const SLOW_FROM: usize = 256 << 10;
+
+/// The bytes of a buffer, in the order in which they lie.
+pub(crate) fn bytes_of(buffer: &PyUntypedBuffer) -> PyResult<&[u8]> {
+    if !buffer.is_c_contiguous() && !buffer.is_fortran_contiguous() {
+        return Err(PyValueError::new_err("the buffer has gaps"));
+    }
+    if buffer.len_bytes() == 0 {
+        return Ok(&[]);
+    }
+    // SAFETY: the export keeps this many bytes valid.
+    Ok(unsafe { std::slice::from_raw_parts(buffer.buf_ptr().cast(), buffer.len_bytes()) })
+}
+
+/// Fills `out` with `span` bytes from `address`, or else with the elements of a view within them:
+/// `(element size, shape, strides)`. The caller keeps the source alive, and `out` to itself.
+///
+/// torch's own `copy_` would do, except that its thread pool hangs in a forked child.
+#[pyfunction]
+#[pyo3(signature = (out, address, span, view=None))]
+pub(crate) fn gather(
+    py: Python<'_>,
+    out: &Bound<'_, PyAny>,
+    address: usize,
+    span: usize,
+    view: Option<(usize, Vec<usize>, Vec<isize>)>,
+) -> PyResult<()> {
+    let export = PyUntypedBuffer::get(out)?;
+    let len = bytes_of(&export)?.len();
+    if export.readonly() || address == 0 || len == 0 || (view.is_none() && len != span) {
+        return Err(PyValueError::new_err(format!("cannot copy {span} bytes into that buffer")));
+    }
+    // SAFETY: the export is writable and has this length, and nobody else uses it yet.
+    let out = unsafe { std::slice::from_raw_parts_mut(export.buf_ptr().cast::<u8>(), len) };
+    // SAFETY: the caller vouches for the source, as it would to `ctypes`.
+    let source =
+        unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(address), span) };
+    let mut copy = || match &view {
+        Some((size, shape, strides)) => core::gather(*size, (shape, strides), source, out),
+        None => {
+            out.copy_from_slice(source);
+            Ok(())
+        }
+    };
+    let copied = if len < SLOW_FROM { copy() } else { py.detach(copy) };
+    copied.map_err(|error| PyValueError::new_err(error.to_string()))
+}

@@ -1,0 +1,117 @@
+//! The crate's errors, as Python's exceptions.
+
+use std::io;
+
+use pickling_queue::{GetError, MemoryError, NameError, PutError};
+use pyo3::exceptions::{
+    PyBrokenPipeError, PyEOFError, PyFileExistsError, PyFileNotFoundError, PyOSError,
+    PyPermissionError, PyValueError,
+};
+use pyo3::{PyErr, import_exception};
+
+import_exception!(queue, Empty);
+import_exception!(queue, Full);
+import_exception!(pickling_queue._errors, Busy);
+import_exception!(pickling_queue._errors, SharedMemoryError);
+import_exception!(pickling_queue._errors, ShutDown);
+import_exception!(pickling_queue._errors, TooManyDescriptors);
+
+/// What a call was waiting for when its time ran out.
+#[derive(PartialEq, Eq)]
+pub(crate) enum Awaited {
+    Lock,
+    /// A message, or room for one.
+    Peer,
+}
+
+pub(crate) trait Failure: Send {
+    /// `None` if more time would not help.
+    fn awaited(&self) -> Option<Awaited> {
+        None
+    }
+
+    fn raise(self) -> PyErr;
+}
+
+impl Failure for PutError {
+    fn awaited(&self) -> Option<Awaited> {
+        match self {
+            Self::Busy => Some(Awaited::Lock),
+            Self::Timeout => Some(Awaited::Peer),
+            _ => None,
+        }
+    }
+
+    fn raise(self) -> PyErr {
+        match self {
+            Self::Full | Self::Timeout => Full::new_err(()),
+            Self::Busy => Busy::new_err(self.to_string()),
+            Self::Disconnected => PyBrokenPipeError::new_err(self.to_string()),
+            Self::Shutdown => ShutDown::new_err(self.to_string()),
+            Self::Memory(error) => error.raise(),
+            Self::Io(ref cause) if cause.kind() == io::ErrorKind::QuotaExceeded => {
+                TooManyDescriptors::new_err(self.to_string())
+            }
+            _ => PyOSError::new_err(self.to_string()),
+        }
+    }
+}
+
+impl Failure for GetError {
+    fn awaited(&self) -> Option<Awaited> {
+        match self {
+            Self::Busy => Some(Awaited::Lock),
+            Self::Timeout => Some(Awaited::Peer),
+            _ => None,
+        }
+    }
+
+    fn raise(self) -> PyErr {
+        match self {
+            Self::Empty | Self::Timeout => Empty::new_err(()),
+            Self::Busy => Busy::new_err(self.to_string()),
+            Self::Disconnected => PyEOFError::new_err(self.to_string()),
+            Self::Shutdown => ShutDown::new_err(self.to_string()),
+            Self::Memory(error) => error.raise(),
+            Self::Io(ref cause) => os_error(cause, self.to_string()),
+            _ => PyOSError::new_err(self.to_string()),
+        }
+    }
+}
+
+impl Failure for MemoryError {
+    fn awaited(&self) -> Option<Awaited> {
+        matches!(self, Self::Busy).then_some(Awaited::Lock)
+    }
+
+    fn raise(self) -> PyErr {
+        match self {
+            Self::Busy => Busy::new_err(self.to_string()),
+            Self::BadLimit(_) | Self::Incompatible(_) => PyValueError::new_err(self.to_string()),
+            Self::Os(ref cause) => os_error(cause, self.to_string()),
+            _ => SharedMemoryError::new_err(self.to_string()),
+        }
+    }
+}
+
+impl Failure for NameError {
+    fn raise(self) -> PyErr {
+        match self {
+            Self::Invalid(_) => PyValueError::new_err(self.to_string()),
+            Self::Taken(_) => PyFileExistsError::new_err(self.to_string()),
+            Self::NotFound(_) => PyFileNotFoundError::new_err(self.to_string()),
+            Self::Refused(_) => PyPermissionError::new_err(self.to_string()),
+            Self::Memory(error) => error.raise(),
+            Self::Io(ref cause) => os_error(cause, self.to_string()),
+            _ => PyOSError::new_err(self.to_string()),
+        }
+    }
+}
+
+/// Keeps the `errno`, from which Python picks a subclass.
+fn os_error(cause: &io::Error, message: String) -> PyErr {
+    match cause.raw_os_error() {
+        Some(errno) => PyOSError::new_err((errno, message)),
+        None => PyOSError::new_err(message),
+    }
+}

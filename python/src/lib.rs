@@ -1,0 +1,55 @@
+//! The native part of the `pickling_queue` package: a queue of finished pickles, and blocks of
+//! shared memory. Pickling is left to the package, so no Python code runs below a Rust frame but
+//! for signal handlers.
+//!
+//! The locks here are taken only under the GIL, and nothing is called while one is held. So a fork,
+//! which holds the GIL too, never finds one taken.
+
+#[allow(unsafe_code)]
+mod block;
+mod channel;
+#[allow(unsafe_code)]
+mod copy;
+#[allow(unsafe_code)]
+mod descriptor;
+mod error;
+mod message;
+mod signals;
+mod wait;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use pyo3::prelude::*;
+
+#[pymodule(gil_used = true)]
+mod _native {
+    use pickling_queue::__binding as core;
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::block::{Block, find_shared, has_shared, take_loan};
+    #[pymodule_export]
+    use crate::channel::Channel;
+    #[pymodule_export]
+    use crate::copy::gather;
+    #[pymodule_export]
+    use crate::descriptor::Descriptor;
+    #[pymodule_export]
+    use crate::signals::{Flag, Tasks};
+
+    #[pymodule_export]
+    const MAX_DESCRIPTORS: usize = core::MAX_DESCRIPTORS;
+    #[pymodule_export]
+    const SHARED_FROM: usize = core::SHARED_FROM;
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pyfunction]
+    fn set_memory_limit(bytes: u64) -> PyResult<()> {
+        pickling_queue::set_memory_limit(bytes).map_err(crate::error::Failure::raise)
+    }
+}
+
+fn lock<'a, T>(_gil: Python<'_>, mutex: &'a Mutex<T>) -> MutexGuard<'a, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,100 @@
+//! Waiting for a word of shared memory to change. There is no lock, so a kill leaves none held.
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use pickling_queue::__binding::{self as core, Deadline, futex};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+
+use crate::block::Block;
+use crate::wait;
+
+/// Waits until `is_over` holds for the word, and says whether it did by the deadline.
+fn wait_until(
+    py: Python<'_>,
+    word: &AtomicU32,
+    deadline: Deadline,
+    is_over: impl Fn(u32) -> bool,
+) -> PyResult<bool> {
+    const LONGEST: Duration = Duration::from_secs(3600);
+    loop {
+        let value = word.load(SeqCst);
+        if is_over(value) {
+            return Ok(true);
+        }
+        if deadline.has_passed() {
+            return Ok(false);
+        }
+        py.check_signals()?;
+        py.detach(|| futex::wait(word, value, deadline.slice(LONGEST)));
+    }
+}
+
+/// An event. The word counts sets and clears, so it is odd while the event is set.
+#[pyclass(frozen, module = "pickling_queue._native")]
+pub(crate) struct Flag(Py<Block>);
+
+impl Flag {
+    fn word(&self) -> &AtomicU32 {
+        self.0.get().word().expect("checked by the constructor")
+    }
+}
+
+#[pymethods]
+impl Flag {
+    #[new]
+    fn new(block: Py<Block>) -> PyResult<Self> {
+        block.get().word().ok_or_else(|| PyValueError::new_err("a flag needs a shared block"))?;
+        Ok(Self(block))
+    }
+
+    fn is_set(&self) -> bool {
+        self.word().load(SeqCst) % 2 == 1
+    }
+
+    fn set(&self) {
+        // Even if it was set: whoever did that may have been killed before waking anyone.
+        self.word().fetch_or(1, SeqCst);
+        futex::wake_all(self.word());
+    }
+
+    fn clear(&self) {
+        let _ = self.word().fetch_update(SeqCst, SeqCst, |word| Some(word.wrapping_add(word % 2)));
+    }
+
+    /// Whether it was set at any moment before the deadline.
+    fn wait(&self, py: Python<'_>, deadline: Option<f64>) -> PyResult<bool> {
+        let first = self.word().load(SeqCst);
+        wait_until(py, self.word(), wait::deadline(deadline), |word| word % 2 == 1 || word != first)
+    }
+}
+
+/// A queue's unfinished tasks: the messages ever put, less a tally of those that are done. So a
+/// task is counted by the very store that publishes it.
+#[pyclass(frozen, module = "pickling_queue._native")]
+pub(crate) struct Tasks(pub core::Channel);
+
+impl Tasks {
+    fn are_all(&self, done: u32) -> bool {
+        done == self.0.sent() as u32
+    }
+}
+
+#[pymethods]
+impl Tasks {
+    /// Counts one as done, unless all are.
+    fn finish_one(&self) -> bool {
+        let next = |done: u32| (!self.are_all(done)).then_some(done.wrapping_add(1));
+        let Ok(before) = self.0.tally().fetch_update(SeqCst, SeqCst, next) else { return false };
+        if self.are_all(before.wrapping_add(1)) {
+            futex::wake_all(self.0.tally());
+        }
+        true
+    }
+
+    fn wait(&self, py: Python<'_>) -> PyResult<()> {
+        wait_until(py, self.0.tally(), Deadline::Never, |done| self.are_all(done)).map(drop)
+    }
+}

@@ -1,0 +1,111 @@
+"""What the tests share. It imports neither NumPy nor torch, so that children start quickly."""
+
+import gc
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+import pickling_queue as pq
+
+ROOT = Path(__file__).parents[2]
+#: Far longer than anything takes, so that reaching it means a hang.
+PATIENCE = 60
+MB = 1 << 20
+
+fork = pq.get_context("fork")
+
+
+def start(target, *args, ctx=fork):
+    process = ctx.Process(target=target, args=args, daemon=True)
+    process.start()
+    return process
+
+
+def finish(*processes):
+    for process in processes:
+        process.join(PATIENCE)
+        assert process.exitcode == 0
+
+
+def kill(*processes):
+    for process in processes:
+        process.kill()
+        process.join()
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.001)
+
+
+def stop(process):
+    os.kill(process.pid, signal.SIGSTOP)
+    eventually(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+
+
+def wait_until_asleep(process):
+    """Returns once `process` has slept without a break for longer than any one turn of a wait."""
+    watched = psutil.Process(process.pid)
+
+    def is_still():
+        before = watched.num_ctx_switches()
+        time.sleep(0.05)
+        return watched.status() == psutil.STATUS_SLEEPING and watched.num_ctx_switches() == before
+
+    eventually(is_still)
+
+
+def in_use():
+    """The arena's bytes, with one new queue among them."""
+    gc.collect()
+    return pq.Queue().stats().bytes_in_use
+
+
+def descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+def script(directory, code):
+    path = Path(directory) / "script.py"
+    path.write_text("import pickling_queue as pq\n" + textwrap.dedent(code))
+    return path
+
+
+def run(*command, **options):
+    """Runs a program that must succeed, and returns what it printed."""
+    done = subprocess.run(command, capture_output=True, text=True, timeout=280, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def run_script(directory, code, *args, **env):
+    return run(sys.executable, script(directory, code), *args, env=os.environ | env)
+
+
+def rust_example(name, package):
+    run("cargo", "build", "--quiet", "--locked", "-p", package, "--example", name, cwd=ROOT)
+    return Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug" / "examples" / name
+
+
+def put_all(queue, items):
+    for item in items:
+        queue.put(item)
+
+
+def relay(source, sink):
+    while True:
+        sink.put(source.get())
+
+
+def through(obj, queue=None):
+    queue = queue or pq.Queue()
+    queue.put(obj)
+    return queue.get_nowait()

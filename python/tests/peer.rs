@@ -1,0 +1,107 @@
+//! `peer NAME` answers the requests on the queue `NAME-requests`, which Python has created, on the
+//! queue `NAME-replies`, which it creates itself.
+
+use std::error::Error;
+use std::fs::File;
+use std::os::unix::net::UnixStream;
+
+use pickling_queue::pickle::Buffer;
+use pickling_queue::{PicklingQueue, Reduced, Sender, SharedTensor, Tensor, TensorMut};
+use serde::{Deserialize, Serialize};
+
+#[derive(Deserialize)]
+enum Request {
+    Echo(Job),
+    /// Doubles the floats in place, and says whether that took a copy.
+    Double(Tensor),
+    /// Sends `0..len` and two views of it, and keeps it if told to.
+    Count {
+        len: usize,
+        keep: bool,
+    },
+    /// Sends the sum of the tensor that was kept.
+    SumKept,
+    Bounce(SharedTensor),
+    Others(usize),
+    Handles(String),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Job {
+    id: u64,
+    path: String,
+    indices: Vec<i32>,
+    scale: Option<f64>,
+    tensor: Tensor,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Reply {
+    Job(Job),
+    Doubled(Tensor, bool),
+    Views([Tensor; 3]),
+    Sum(f64),
+    Shared(SharedTensor),
+    Others {
+        buffer: Buffer,
+        #[serde(with = "pickling_queue::buffer")]
+        bytes: Vec<u8>,
+        #[serde(with = "pickling_queue::buffer")]
+        floats: Vec<f32>,
+        brain: Tensor,
+    },
+    Handles(Reduced<File>, Reduced<UnixStream>, Sender<u32>),
+    Error(String),
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let name = std::env::args().nth(1).ok_or("usage: peer NAME")?;
+    let (_, requests) = PicklingQueue::<Request>::open(&format!("{name}-requests"))?.split();
+    let replies = PicklingQueue::<Reply>::create(&format!("{name}-replies"))?;
+    println!("ready");
+    let mut kept = Tensor::from_slice::<f32>(&[], &[0])?;
+    loop {
+        let reply = match requests.recv() {
+            Ok(Request::Echo(job)) => Reply::Job(job),
+            Ok(Request::Double(tensor)) => {
+                let before = tensor.as_slice::<f32>()?.as_ptr();
+                let mut tensor = tensor.into_mut()?;
+                let values = tensor.as_mut_slice::<f32>()?;
+                values.iter_mut().for_each(|value| *value *= 2.0);
+                let copied = values.as_ptr() != before;
+                Reply::Doubled(tensor.freeze(), copied)
+            }
+            Ok(Request::Count { len, keep }) => {
+                let mut tensor = TensorMut::empty::<f32>(&[len])?;
+                tensor.as_mut_slice::<f32>()?.iter_mut().zip(0..).for_each(|(x, n)| *x = n as f32);
+                let tensor = tensor.freeze();
+                if keep {
+                    kept = tensor.clone();
+                }
+                Reply::Views([tensor.slice_by(0, 1.., 2)?, tensor.slice_by(0, .., -1)?, tensor])
+            }
+            Ok(Request::SumKept) => {
+                Reply::Sum(kept.as_slice::<f32>()?.iter().copied().map(f64::from).sum())
+            }
+            Ok(Request::Bounce(tensor)) => Reply::Shared(tensor),
+            Ok(Request::Others(len)) => Reply::Others {
+                buffer: vec![1; len].into(),
+                bytes: vec![2; len],
+                floats: vec![3.0; len],
+                brain: Tensor::from_slice(&vec![half::bf16::ONE; len], &[len])?,
+            },
+            Ok(Request::Handles(path)) => {
+                let (ours, theirs) = UnixStream::pair()?;
+                let (sender, numbers) = PicklingQueue::new()?.split();
+                replies.put(Reply::Handles(Reduced(File::open(path)?), Reduced(theirs), sender))?;
+                let total: u32 = numbers.iter().sum();
+                std::io::Write::write_all(&mut &ours, total.to_string().as_bytes())?;
+                continue;
+            }
+            Err(pickling_queue::GetError::Decode(error)) => Reply::Error(error.to_string()),
+            Err(_) => return Ok(()),
+        };
+        replies.put(reply)?;
+    }
+}

@@ -1,0 +1,295 @@
+"""torch's DataLoader, with our context as the only change."""
+
+import collections
+import multiprocessing
+import os
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch
+from common import MB, descriptors, fork, in_use, run, run_script, script, through
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
+
+import pickling_queue as pq
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+class Image(torch.Tensor):
+    pass
+
+
+def sample(index):
+    image = torch.full((3, 20, 20), float(index))
+    return {
+        "image": image.permute(1, 2, 0) + torch.rand(()),
+        "array": np.full(3000, index, "i2"),
+        "nested": [Pair(index, torch.tensor(index % 2 == 0)), (0.5 * index, f"name {index}")],
+        "subclass": image.as_subclass(Image),
+        "mixed": image.double() if index % 2 else image.bfloat16(),
+        "empty": torch.empty(0, 3),
+    }
+
+
+class Indexed(Dataset):
+    def __init__(self, make=sample, length=22):
+        self.make, self.length = make, length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.make(index)
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        # The workers run out at different times.
+        return map(sample, range(5 + 6 * get_worker_info().id))
+
+
+def with_views(samples):
+    images = default_collate([one["image"] for one in samples])
+    extra = torch.stack([one["subclass"] for one in samples])
+    return images.permute(0, 3, 1, 2), images[:, 1:], images[0, 0], images.numpy(), extra
+
+
+def plain(data):
+    if isinstance(data, torch.Tensor | np.ndarray):
+        return type(data), data.dtype, tuple(data.shape), data.tolist()
+    if isinstance(data, dict):
+        return {key: plain(value) for key, value in data.items()}
+    return (type(data), [*map(plain, data)]) if isinstance(data, list | tuple) else data
+
+
+def loader(dataset, ctx=fork, batch_size=4, **options):
+    return DataLoader(dataset, batch_size, num_workers=2, multiprocessing_context=ctx, **options)
+
+
+def two_epochs(ctx, dataset, **options):
+    torch.manual_seed(0)
+    batches = loader(dataset, ctx, **options)
+    return [[plain(batch) for batch in batches] for _ in range(2)]
+
+
+CASES = {
+    "shuffled": (Indexed(), {"shuffle": True}),
+    "iterable": (Stream(), {}),
+    "own collate_fn": (Indexed(), {"collate_fn": with_views}),
+    "unbatched": (Indexed(), {"batch_size": None}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_batches_equal_the_stock_loaders(case):
+    dataset, options = CASES[case]
+    assert two_epochs(fork, dataset, **options) == two_epochs("fork", dataset, **options)
+
+
+@pytest.mark.parametrize("case", ["shuffled", "iterable"])
+def test_persistent_workers_give_the_same_under_every_start_method(ctx, case):
+    dataset, options = CASES[case]
+    ours = two_epochs(ctx, dataset, persistent_workers=True, **options)
+    assert ours == two_epochs("fork", dataset, persistent_workers=True, **options)
+
+
+def big(index):
+    return torch.full((MB // 4,), float(index))
+
+
+def test_a_batch_is_stacked_in_the_arena_and_not_copied_again():
+    def collate(samples):
+        batch = default_collate(samples)
+        return batch, batch.data_ptr()
+
+    # A forked worker has what this process had mapped at the same addresses.
+    through(torch.empty(64 * MB, dtype=torch.uint8))
+    in_use()
+    batch, address = next(iter(loader(Indexed(big, 2), collate_fn=collate)))
+    assert batch.data_ptr() == address and not batch.is_shared()
+
+
+def test_batches_are_the_loops_own_and_outlive_their_workers():
+    before, kept = in_use(), []
+    for _ in range(2):
+        kept += [batch.mul_(2) for batch in loader(Indexed(big, 40))]
+    through(kept[0]).zero_()
+    assert torch.cat(kept)[:, -1].tolist() == [*range(0, 80, 2)] * 2
+    kept.clear()
+    assert in_use() == before
+
+
+def test_epochs_leak_neither_descriptors_nor_memory():
+    batches = loader(Indexed(big, 16))
+    list(batches)
+    before = in_use(), descriptors()
+    for _ in range(10):
+        assert len(list(batches)) == 4
+    assert (in_use(), descriptors()) == before
+
+
+def test_an_early_break_lets_the_workers_end_by_themselves(monkeypatch):
+    # torch gives each five seconds, and then terminates it.
+    before, terminated = in_use(), []
+    monkeypatch.setattr(multiprocessing.process.BaseProcess, "terminate", terminated.append)
+    for _ in loader(Indexed(big, 1000), prefetch_factor=8):
+        _ = None
+        break
+    assert not terminated and not multiprocessing.active_children() and in_use() == before
+
+
+@pytest.mark.parametrize(
+    ("fifth", "error", "words"),
+    [
+        (lambda: 1 / 0, ZeroDivisionError, "division by zero"),
+        (threading.Lock, TypeError, r"as it sent a batch(.|\n)*_thread\.lock"),
+    ],
+)
+def test_a_bad_fifth_sample_raises_in_the_loop_which_may_go_on(fifth, error, words):
+    batches = iter(loader(Indexed(lambda n: fifth() if n == 4 else n, 7), batch_size=None))
+    assert [next(batches) for _ in range(4)] == [0, 1, 2, 3]
+    with pytest.raises(error, match=words):
+        next(batches)
+    assert list(batches) == [5, 6]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: torch.zeros(3000 + n),
+        lambda n: torch.zeros(3000, requires_grad=True),
+        lambda n: torch.eye(3).to_sparse(),
+    ],
+)
+def test_what_cannot_be_collated_gets_torchs_own_error(make):
+    def last_line(ctx):
+        with pytest.raises(RuntimeError) as error:
+            list(loader(Indexed(make, 4), ctx))
+        return str(error.value).splitlines()[-1]
+
+    assert last_line(fork) == last_line("fork")
+
+
+def test_a_workers_death_reaches_the_loop(tmp_path):
+    code = """
+        import os, signal, torch
+        class Fatal(torch.utils.data.Dataset):
+            def __getitem__(self, index):
+                if index == 50:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                return torch.zeros(1 << 16)
+        options = dict(num_workers=2, multiprocessing_context=pq.get_context("fork"))
+        try:
+            for _ in torch.utils.data.DataLoader(Fatal(), sampler=range(99), **options):
+                pass
+        except RuntimeError as error:
+            print(error)
+    """
+    assert "DataLoader worker (pid" in run_script(tmp_path, code)
+
+
+def test_another_thread_may_read_and_free_the_batches(monkeypatch):
+    # torch's real pin-memory thread, with a plain copy in place of a pinned one if need be.
+    if not torch.accelerator.is_available():
+        monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+        monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+        monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
+        monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *device: tensor.clone())
+    before, batches = in_use(), iter(loader(Indexed(big, 1000), pin_memory=True))
+    thread = batches._pin_memory_thread
+    assert [next(batches)[0, 0].item() for _ in range(10)] == [*range(0, 40, 4)]
+    del batches
+    assert not thread.is_alive() and in_use() == before
+
+
+class Holds(Dataset):
+    def __init__(self):
+        self.table, self.epoch = torch.zeros(8 * MB), pq.share(torch.zeros(()))
+        self.paths, self.transform = pq.SharedList("ab"), lambda text: text.upper()
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        self.table[0] += 1
+        seen = self.table.sum().item(), self.epoch.item()
+        return self.transform(self.paths[index]), *seen
+
+
+def test_a_dataset_keeps_its_sharing_and_its_isolation_at_the_cost_of_one_copy(ctx):
+    dataset = Holds()
+    before, batches = in_use(), loader(dataset, ctx, None, persistent_workers=True)
+    assert list(batches) == [["A", 1, 0], ["B", 1, 0]]
+    dataset.epoch += 1
+    assert list(batches) == [["A", 2, 1], ["B", 2, 1]] and not dataset.table.any()
+    assert in_use() < before + 1.1 * dataset.table.nbytes
+
+
+INSTALLED = """
+    import multiprocessing, torch
+    from torch.utils.data import DataLoader
+
+    class Own(multiprocessing.context.ForkContext):
+        pass
+
+    def describe(loader):
+        batches = iter(loader)
+        queue = getattr(batches, "_worker_result_queue", None)
+        method = batches._workers[0]._start_method if queue else None
+        print(isinstance(queue, pq.Queue), method, [int(batch) for batch in batches])
+
+    if __name__ == "__main__":
+        multiprocessing.set_start_method("fork")
+        early = DataLoader(range(2), num_workers=1)
+        describe(early)
+        pq.install()
+        pq.install()
+        describe(early)
+        assert early.multiprocessing_context is None
+        for ctx in "spawn", torch.multiprocessing.get_context(), Own():
+            describe(DataLoader(range(2), num_workers=1, multiprocessing_context=ctx))
+        describe(DataLoader(range(2)))
+"""
+
+
+def test_install_takes_over_default_and_named_start_methods_only(tmp_path):
+    expected = ["False None", "True fork", "True spawn", "True fork", "False fork", "False None"]
+    assert run_script(tmp_path, INSTALLED).splitlines() == [f"{line} [0, 1]" for line in expected]
+
+
+RANKS = """
+    import torch, torch.distributed as dist
+    from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+    def train(is_ours):
+        torch.manual_seed(0)
+        data = TensorDataset(torch.randn(64, 1000), torch.randn(64, 1))
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1000, 1))
+        optimiser, sampler = torch.optim.SGD(model.parameters(), 0.001), DistributedSampler(data)
+        for epoch in range(2):
+            sampler.set_epoch(epoch)
+            batches = iter(DataLoader(data, 8, sampler=sampler, num_workers=2))
+            assert isinstance(batches._worker_result_queue, pq.Queue) == is_ours
+            for x, y in batches:
+                optimiser.zero_grad()
+                (model(x) - y).square().mean().backward()
+                optimiser.step()
+        return model.module.weight
+
+    if __name__ == "__main__":
+        dist.init_process_group("gloo")
+        stock = train(False)
+        pq.install()
+        assert train(True).equal(stock)
+        print(f"[rank {dist.get_rank()} agrees]")
+        dist.destroy_process_group()
+"""
+
+
+def test_two_ranks_under_torchrun_train_as_with_the_stock_loader(tmp_path):
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    output = run(sys.executable, *torchrun, "--nproc-per-node=2", script(tmp_path, RANKS), env=env)
+    assert "[rank 0 agrees]" in output and "[rank 1 agrees]" in output

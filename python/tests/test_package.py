@@ -1,0 +1,45 @@
+"""The package as a whole."""
+
+import re
+
+import pytest
+from common import ROOT, run_script
+
+
+def test_numpy_and_torch_are_not_imported_unless_used(tmp_path):
+    code = """
+        import sys
+
+        def loaded():
+            return sorted({"numpy", "torch", "cloudpickle"} & sys.modules.keys())
+
+        if __name__ == "__main__":
+            with pq.get_context("spawn", reducers={"torch.Tensor": print}).Pool(1) as pool:
+                print(pool.map(abs, pq.SharedList([-1])), pool.apply(loaded), loaded())
+                print(pool.apply(len, [pq.empty(3)]), pool.apply(loaded), loaded())
+    """
+    assert run_script(tmp_path, code).splitlines() == ["[1] [] []", "3 ['numpy'] ['numpy']"]
+
+
+def test_daemon_threads_inside_a_queue_do_not_spoil_the_exit(tmp_path):
+    code = """
+        import threading, torch
+        busy, idle, tensor = pq.Queue(4), pq.Queue(), torch.zeros(1 << 18)
+        put = lambda: [busy.put(tensor) for _ in iter(int, 1)]
+        for work in put, idle.get:
+            threading.Thread(target=work, daemon=True).start()
+        print(len(busy.get()))
+    """
+    assert run_script(tmp_path, code) == f"{1 << 18}\n"
+
+
+def manual():
+    for page in "README.md", "docs/python.md":
+        blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+        for number, code in enumerate(blocks):
+            yield pytest.param(code, id=f"{page}-{number}")
+
+
+@pytest.mark.parametrize("code", list(manual()))
+def test_the_manuals_examples_run(tmp_path, code):
+    assert run_script(tmp_path, code) == ""

@@ -1,0 +1,139 @@
+"""Rust and Python on one named queue."""
+
+import os
+import subprocess
+import uuid
+
+import numpy as np
+import pytest
+import torch
+from common import MB, PATIENCE, finish, in_use, rust_example, start, through
+
+import pickling_queue as pq
+
+SIZES = pytest.mark.parametrize("size", [6, MB])
+
+
+@pytest.fixture(scope="module")
+def name():
+    program, name = rust_example("peer", "pickling-queue-python"), uuid.uuid4().hex
+    requests = pq.Queue.create(f"{name}-requests")
+    with subprocess.Popen([program, name], stdout=subprocess.PIPE) as peer:
+        assert peer.stdout.readline() == b"ready\n"
+        yield name
+        requests.shutdown()
+    assert peer.returncode == 0
+
+
+@pytest.fixture
+def ask(name):
+    def ask(request, **options):
+        pq.Queue.open(f"{name}-requests").put(request)
+        return pq.Queue.open(f"{name}-replies", **options).get(timeout=PATIENCE)
+
+    return ask
+
+
+@SIZES
+@pytest.mark.parametrize("kind", [np.asarray, torch.as_tensor])
+def test_a_dict_is_a_struct_and_comes_back_as_a_dict(ask, kind, size):
+    array = np.arange(size * 2, dtype="i2").reshape(2, size).T
+    job = {"id": 2**63, "path": "é.png", "indices": [1, -2], "scale": None}
+    got = ask({"Echo": job | {"tensor": kind(array)}})
+    tensor = got.pop("tensor")
+    assert got == job and type(tensor) is np.ndarray and tensor.dtype == array.dtype
+    assert (tensor == array).all()
+
+
+def test_a_message_of_the_wrong_shape_is_an_error_there_and_the_queue_goes_on(ask):
+    assert "missing field `path`" in ask({"Echo": {"id": 1}})
+    assert ask({"Double": np.ones(1, "f4")})[0] == [2]
+
+
+def test_rust_writes_what_python_sent_without_copying_it(ask):
+    sent = torch.ones(4 * MB, requires_grad=True)
+    doubled, copied = ask({"Double": sent})
+    assert not copied and (doubled == 2).all() and (sent == 1).all()
+
+
+@SIZES
+def test_a_rust_tensor_is_a_read_only_array_that_nothing_can_unlock(ask, size):
+    odd, backwards, whole = ask({"Count": {"len": size, "keep": True}})
+    assert (odd == whole[1::2]).all() and (backwards == np.arange(size)[::-1]).all()
+    assert np.shares_memory(odd, whole)
+    with pytest.raises(ValueError, match="WRITEABLE"):
+        whole.flags.writeable = True
+    assert through(whole).flags.writeable
+
+
+@SIZES
+def test_a_torch_tensor_is_writable_and_leaves_rusts_own_alone(ask, size):
+    odd, backwards, whole = ask({"Count": {"len": size, "keep": True}}, tensors="torch")
+    assert whole.equal(torch.arange(size).float()) and backwards.equal(whole.flip(0))
+    whole.zero_()
+    assert not odd.any() and ask("SumKept") == size * (size - 1) / 2
+
+
+@pytest.mark.parametrize(("keep", "copies"), [(False, 1), (True, 2)])
+def test_a_torch_tensor_is_copied_only_if_rust_still_holds_it(ask, keep, copies):
+    ask({"Count": {"len": 1, "keep": True}})
+    before, limit = in_use(), pq.Queue().stats().bytes_limit
+    # With no room for a copy, one that was made and dropped again would show too.
+    pq.set_memory_limit(before + copies * 16 * MB + MB)
+    try:
+        held = ask({"Count": {"len": 4 * MB, "keep": keep}}, tensors="torch")
+    finally:
+        pq.set_memory_limit(limit)
+    assert (in_use() - before) // MB == copies * held[2].nbytes // MB
+
+
+@SIZES
+@pytest.mark.parametrize("tensors", ["numpy", "torch"])
+def test_shared_memory_stays_shared_through_rust(ask, tensors, size):
+    array = pq.share(np.zeros(size, "i8"))
+    ask({"Bounce": array[1:]}, tensors=tensors)[:] = 5
+    assert array[0] == 0 and (array[1:] == 5).all()
+
+
+@SIZES
+def test_the_threshold_changes_no_type(ask, size):
+    got = ask({"Others": size})
+    assert [(type(got[key]), got[key]) for key in ("buffer", "bytes")] == [
+        (bytes, bytes([value]) * size) for value in (1, 2)
+    ]
+    assert got["floats"].tolist() == [3] * size and not got["floats"].flags.writeable
+    assert ask({"Others": size}, tensors="torch")["brain"].equal(torch.ones(size).bfloat16())
+
+
+def test_bfloat16_goes_to_rust(ask):
+    job = {"id": 0, "path": "", "indices": [], "tensor": torch.arange(5).bfloat16()}
+    got = ask({"Echo": job}, tensors="torch")["tensor"]
+    assert got.dtype == torch.bfloat16 and got.tolist() == [0, 1, 2, 3, 4]
+
+
+def test_files_sockets_and_queues_come_from_rust(ask, tmp_path):
+    (tmp_path / "note").write_text("hello")
+    file, sock, numbers = ask({"Handles": str(tmp_path / "note")})
+    with file, sock:
+        numbers.put_many([1, 2, 3])
+        numbers.close()
+        assert (file.read(), sock.recv(9)) == (b"hello", b"6")
+
+
+def test_a_name_is_taken_until_it_is_given_up():
+    name = f"jobs-{os.getpid()}"
+    with pytest.raises(FileNotFoundError, match=name):
+        pq.Queue.open(name)
+    queue = pq.JoinableQueue.create(name, 1)
+    with pytest.raises(FileExistsError, match=name):
+        pq.Queue.create(name)
+    finish(start(lambda: pq.Queue.open(name).put(7)))
+    assert queue.full() and queue.get() == 7
+    pq.JoinableQueue.open(name).task_done()
+    queue.join()
+    queue.unlink()
+    pq.Queue.create(name).close()
+    with pytest.raises(ValueError, match="cannot name a queue"):
+        pq.Queue.create("")
+    with pytest.raises(ValueError, match='"numpy" or "torch"'):
+        pq.Queue.open(name, tensors="jax")

@@ -1,0 +1,168 @@
+"""torch tensors arrive as a plain pickle would give them, on both sides of the size threshold."""
+
+import pickle
+
+import pytest
+import torch
+from common import MB, PATIENCE, finish, in_use, start, through
+
+import pickling_queue as pq
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+
+
+class Image(torch.Tensor):
+    pass
+
+
+def labelled(tensor):
+    tensor.label = "cat"
+    return tensor
+
+
+FORMS = {
+    "plain": lambda t: t,
+    "transposed": lambda t: t.permute(2, 0, 1),
+    "channels last": lambda t: t[None].contiguous(memory_format=torch.channels_last),
+    "offset": lambda t: t[1:],
+    "expanded": lambda t: t[0].expand(5, -1, -1),
+    "overlapping": lambda t: t.flatten().unfold(0, 4, 2),
+    "0-d": lambda t: t[1, 1, 1],
+    "empty": lambda t: t[:, :0],
+    "conjugated": lambda t: torch.complex(t, t + 1).conj(),
+    "needs gradients": lambda t: t.requires_grad_(),
+    "not a leaf": lambda t: t.requires_grad_() * 2,
+    "parameter": torch.nn.Parameter,
+    "frozen parameter": lambda t: labelled(torch.nn.Parameter(t, requires_grad=False)),
+    "attribute": labelled,
+    "subclass": lambda t: labelled(t[1:].as_subclass(Image)),
+    "quantized": lambda t: torch.quantize_per_tensor(t, 0.5, 3, torch.qint8),
+    "quantized by channel": lambda t: torch.quantize_per_channel(
+        t, torch.ones(len(t)), torch.zeros(len(t)).long(), 0, torch.quint8
+    ),
+    "sparse": lambda t: t.to_sparse(),
+    "compressed": lambda t: t[1].to_sparse_csr(),
+    "nested": lambda t: torch.nested.nested_tensor([t[0], t[1, :1]]),
+    "meta": lambda t: t.to("meta"),
+}
+# A plain pickle sends the gaps as well, so these keep their values and not their strides.
+WITH_GAPS = {
+    "stepped": lambda t: t[::2, :, ::3],
+    "stepped and transposed": lambda t: t.double()[:, 1:].permute(2, 1, 0),
+    "negated": lambda t: torch.complex(t, t + 1).conj().imag,
+    "stepped complex": lambda t: t.to(torch.complex128)[:, ::2].conj(),
+}
+DTYPES = ["bool", "uint8", "uint16", "int64", "float16", "bfloat16", "float8_e4m3fn", "complex64"]
+
+
+def values(tensor):
+    if tensor.is_meta:
+        return tensor.shape
+    if tensor.is_nested:
+        return [part.tolist() for part in tensor.unbind()]
+    if tensor.is_quantized:
+        return tensor.int_repr().tolist(), tensor.dequantize().tolist()
+    return tensor.shape, tensor.detach().to_dense().resolve_conj().resolve_neg().tolist()
+
+
+def describe(tensor):
+    kind = type(tensor), tensor.dtype, tensor.layout, tensor.device, vars(tensor)
+    bits = tensor.requires_grad, tensor.is_leaf, tensor.is_conj(), tensor.is_neg()
+    return kind, bits, tensor._is_view(), values(tensor)
+
+
+def cube(side):
+    return (torch.arange(side**3) % 50).float().reshape(side, side, side).clone()
+
+
+@pytest.mark.parametrize("side", [3, 40])
+@pytest.mark.parametrize("form", FORMS | WITH_GAPS)
+def test_a_tensor_equals_its_plain_pickle(form, side):
+    tensor = (FORMS | WITH_GAPS)[form](cube(side))
+    got, expected = through({"deep": [tensor]})["deep"][0], pickle.loads(pickle.dumps(tensor))
+    assert describe(got) == describe(expected)
+    if form in FORMS and got.layout is torch.strided and not got.is_nested:
+        assert got.stride() == expected.stride()
+
+
+@pytest.mark.parametrize("side", [3, 40])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_kind_of_element_arrives(dtype, side):
+    tensor = cube(side).to(getattr(torch, dtype))
+    for sent in tensor, tensor[:, ::2]:
+        got = through(sent)
+        assert got.dtype == sent.dtype and got.tolist() == sent.tolist()
+
+
+@pytest.mark.parametrize("size", [0, 10, MB])
+def test_a_bare_storage_arrives_as_a_copy(size):
+    storage = torch.ones(size, dtype=torch.uint8).untyped_storage()
+    got = through(storage)
+    assert torch.tensor([], dtype=torch.uint8).set_(got).sum() == size == len(got)
+    assert not storage.is_shared()
+
+
+@pytest.mark.parametrize("size", [8191, 8192])
+def test_the_threshold_changes_neither_writability_nor_isolation(size):
+    sent = torch.ones(size, dtype=torch.uint8)
+    got = through(sent).add_(1)
+    forwarded = through(got).add_(1)
+    assert [t.unique().tolist() for t in (sent, got, forwarded)] == [[1], [2], [3]]
+    assert not sent.is_shared()
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, Image])
+def test_only_the_view_is_copied_and_it_lies_in_the_arena(kind):
+    before = in_use()
+    got = through(torch.zeros(1000, 10_000).as_subclass(kind)[:, ::100])
+    assert got.nbytes <= in_use() - before < got.nbytes + 1000
+
+
+def test_a_forked_child_sends_without_torchs_thread_pool():
+    queue, big = pq.Queue(), torch.rand(2000, 2000)
+    big.exp().sum()  # The pool now has threads, which a forked child waits for in vain.
+    finish(start(queue.put, [big, big[:, ::2]]))
+    assert queue.get()[1].equal(big[:, ::2])
+
+
+@pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
+def test_torchs_own_sharing_is_kept(strategy):
+    there, back = pq.Queue(), pq.Queue()
+
+    def share_and_check():
+        torch.multiprocessing.set_sharing_strategy(strategy)
+        tensor = torch.zeros(4, dtype=torch.complex64).share_memory_()
+        there.put(tensor[1:].conj())
+        back.get()
+        assert tensor.tolist() == [0, -1j, -1j, -1j]
+
+    child = start(share_and_check)
+    there.get(timeout=PATIENCE).fill_(1j)
+    back.put(None)
+    finish(child)
+
+
+def test_a_tensor_that_torch_shares_outlives_its_sender():
+    queue = pq.Queue()
+    finish(start(lambda: queue.put(torch.arange(3).share_memory_())))
+    got = queue.get()
+    assert got.is_shared() and got.tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_tensor_on_a_mapped_file_is_copied(tmp_path, shared):
+    (tmp_path / "data").write_bytes(bytes(range(9)))
+    tensor = torch.from_file(str(tmp_path / "data"), shared, 9, dtype=torch.uint8)
+    assert through(tensor).add_(1).tolist() == list(range(1, 10)) and tensor[0] == 0
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_a_cuda_tensor_is_left_to_torchs_reducer():
+    tensor, ctx = torch.zeros(3, device="cuda"), pq.get_context("spawn")
+    finish(start(fill_on_gpu, tensor, ctx=ctx))
+    assert tensor.tolist() == [1, 1, 1]
+
+
+def fill_on_gpu(tensor):
+    tensor.fill_(1)
+    torch.cuda.synchronize()

@@ -1,0 +1,190 @@
+//! A handle on a queue, with either end, both or none.
+
+use std::fmt;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Block, Messages};
+use crate::queue::protocol::{Bell, Host, Protocol};
+use crate::queue::raw::{Options, RawQueue};
+use crate::queue::{GetError, NameError, PutError, Stats, Transport};
+use crate::shm::{self, MemoryError};
+use crate::sys::poll;
+use crate::sys::time::Deadline;
+
+/// A handle on a queue. Putting without the sending end panics, and so does getting without the
+/// receiving end.
+pub struct Channel {
+    pub(super) raw: RawQueue,
+}
+
+impl Channel {
+    /// A new queue on the ring transport, which others can open if it has a `name`.
+    pub fn new(
+        capacity: Option<usize>,
+        capacity_bytes: Option<usize>,
+        name: Option<&str>,
+    ) -> Result<Self, NameError> {
+        let raw = RawQueue::new(Options { capacity, capacity_bytes, transport: Transport::Ring })?;
+        Ok(Self { raw: if let Some(name) = name { raw.publish(name)? } else { raw } })
+    }
+
+    /// The queue of this name.
+    pub fn open(name: &str) -> Result<Self, NameError> {
+        RawQueue::open(name).map(|raw| Self { raw })
+    }
+
+    /// Gives up the queue's name, if this process created it with one.
+    pub fn unlink(&self) {
+        self.raw.name.iter().for_each(|name| name.withdraw());
+    }
+
+    /// A descriptor that keeps the queue alive on its way to another process.
+    pub fn voucher(&self) -> Result<OwnedFd, MemoryError> {
+        self.raw.common.anchor.export()
+    }
+
+    /// The descriptors that must follow a voucher there.
+    pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.raw.lend_descriptors()
+    }
+
+    /// The handle that a voucher and its descriptors stand for.
+    pub fn import(descriptors: Vec<OwnedFd>) -> Result<Self, MemoryError> {
+        RawQueue::import(descriptors).map(|raw| Self { raw })
+    }
+
+    /// Makes the queue's arena the one in which this process allocates.
+    pub fn adopt_arena(&self) {
+        shm::move_home(self.raw.arena());
+    }
+
+    /// A handle with only these of the ends that this one has. With neither, it holds no name.
+    pub fn with_ends(&self, send: bool, receive: bool) -> Self {
+        let RawQueue { common, send: sender, receive: receiver, name } = self.raw.clone();
+        let (send, receive) = (sender.filter(|_| send), receiver.filter(|_| receive));
+        let name = name.filter(|_| send.is_some() || receive.is_some());
+        Self { raw: RawQueue { common, send, receive, name } }
+    }
+
+    /// Whether it has the sending end.
+    #[inline]
+    pub fn can_send(&self) -> bool {
+        self.raw.send.is_some()
+    }
+
+    /// Whether it has the receiving end.
+    #[inline]
+    pub fn can_receive(&self) -> bool {
+        self.raw.receive.is_some()
+    }
+
+    /// A block that can be sent on this queue, as `fill` leaves it.
+    pub fn allocate(
+        &self,
+        len: usize,
+        deadline: Deadline,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<Block, MemoryError> {
+        Block::filled(self.raw.arena(), len, deadline, fill)
+    }
+
+    /// Publishes `messages` in order. After an error, the rest are still in it.
+    #[inline]
+    pub fn put(&self, messages: &mut Messages, deadline: Deadline) -> Result<(), PutError> {
+        self.raw.put(messages.0.get(), deadline)
+    }
+
+    /// Waits for a message, and moves up to `limit` into `messages`.
+    #[inline]
+    pub fn get(
+        &self,
+        messages: &mut Messages,
+        limit: usize,
+        deadline: Deadline,
+    ) -> Result<(), GetError> {
+        self.raw.get(messages.0.get(), limit, deadline)
+    }
+
+    /// Whether the first of `messages` would fit. A peer may change that at any moment.
+    #[inline]
+    pub fn has_room_for(&self, messages: &mut Messages) -> bool {
+        let first = messages.0.get().envelopes.front();
+        !self.raw.is_bounded() || first.is_none_or(|first| self.raw.has_room(first.weight))
+    }
+
+    /// Waits as a get does, but takes nothing.
+    pub fn peek(&self, deadline: Deadline) -> Result<(), GetError> {
+        self.raw.wait_for_message(deadline).map_err(Into::into)
+    }
+
+    /// After a get that timed out, sleeps until another is worth trying or a signal arrives.
+    pub fn sleep_for_message(&self, deadline: Deadline) {
+        poll::wait([self.raw.bell(Bell::Message)], deadline);
+    }
+
+    /// After a put that timed out, sleeps until another is worth trying or a signal arrives.
+    pub fn sleep_for_room(&self, deadline: Deadline) {
+        poll::wait([self.raw.bell(Bell::Room)], deadline);
+    }
+
+    /// A descriptor that is readable while a message is pending.
+    pub fn watch(&self) -> BorrowedFd<'_> {
+        self.raw.watch();
+        self.raw.bell(Bell::Message)
+    }
+
+    /// Whether any process has asked for that descriptor.
+    #[inline]
+    pub fn is_watched(&self) -> bool {
+        self.raw.is_watched()
+    }
+
+    /// Makes sure that it is not readable for nothing, which a get in a hurry can leave it.
+    pub fn settle(&self, deadline: Deadline) {
+        self.raw.silence_messages(deadline.one_turn());
+    }
+
+    /// How many messages wait. A peer may change that at any moment.
+    #[inline]
+    pub fn waiting(&self) -> u64 {
+        self.raw.len()
+    }
+
+    /// How many messages have ever been put.
+    pub fn sent(&self) -> u64 {
+        self.raw.ledger().tail.number()
+    }
+
+    /// The most messages that may wait.
+    pub fn capacity(&self) -> Option<u64> {
+        Some(self.raw.control().capacity.load(Relaxed)).filter(|&limit| limit != u64::MAX)
+    }
+
+    /// Whether even the shortest message would have to wait.
+    pub fn is_full(&self) -> bool {
+        !self.raw.has_room(1)
+    }
+
+    /// A word that all handles share, and that the queue itself never touches.
+    pub fn tally(&self) -> &AtomicU32 {
+        &self.raw.common.anchor.state.tally
+    }
+
+    /// Refuses further puts, and wakes everyone. It takes both ends.
+    pub fn shut_down(&self) {
+        self.raw.shut_down();
+    }
+
+    /// Figures about the queue and its arena.
+    pub fn stats(&self) -> Stats {
+        self.raw.stats()
+    }
+}
+
+impl fmt::Debug for Channel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Channel").field("waiting", &self.waiting()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,112 @@
+//! Finished pickles, on their way into a channel or out of one.
+
+use std::fmt;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use super::{Block, Channel};
+use crate::queue::PutError;
+use crate::queue::batch::{self, Batch, Borrowed, Envelope};
+use crate::shm::MemoryError;
+
+/// Where a message's pickle lies.
+#[derive(Debug)]
+pub enum Pickle<'a> {
+    /// In its ticket, which takes up to [`MAX_INLINE`](super::MAX_INLINE) bytes.
+    Inline(&'a [u8]),
+    /// In a block of its own.
+    Spilled(Block),
+}
+
+/// A pickle, and what it refers to.
+#[derive(Debug)]
+pub struct Message<'a> {
+    /// The pickle.
+    pub pickle: Pickle<'a>,
+    /// Its out-of-band buffers, in order.
+    pub blocks: Vec<Block>,
+    /// The descriptors that travel with it.
+    pub descriptors: Vec<OwnedFd>,
+    /// Whether the sender gives up those blocks that are not shared, so that the receiver may write
+    /// them. Python does. Rust may still be reading its own.
+    pub given: bool,
+}
+
+/// Messages in order.
+pub struct Messages(pub(super) Borrowed);
+
+impl Default for Messages {
+    #[inline]
+    fn default() -> Self {
+        Self(Batch::borrow())
+    }
+}
+
+impl Messages {
+    /// Adds a message for `channel`. An `urgent` one will not wait for room.
+    #[inline]
+    pub fn push(
+        &mut self,
+        channel: &Channel,
+        Message { pickle, mut blocks, descriptors, given }: Message<'_>,
+        urgent: bool,
+    ) -> Result<(), PutError> {
+        let (inline, spilled) = match pickle {
+            Pickle::Inline(bytes) => (bytes, false),
+            Pickle::Spilled(block) => {
+                blocks.push(block);
+                (&[][..], true)
+            }
+        };
+        assert!(inline.len() <= batch::MAX_INLINE, "a long pickle is spilled");
+        if !blocks.iter().all(|block| Arc::ptr_eq(block.0.arena(), channel.raw.arena())) {
+            let cause = "memory that is shared on purpose travels only on queues of its own \
+                         arena; open a named queue before sharing anything, or send a copy";
+            return Err(MemoryError::Incompatible(cause.into()).into());
+        }
+        let size = inline.len() + blocks.iter().map(|block| block.0.len()).sum::<usize>();
+        let envelope = Envelope {
+            len: inline.len(),
+            leases: blocks.len(),
+            descriptors: descriptors.len(),
+            spilled,
+            given,
+            weight: if urgent { 0 } else { size as u64 },
+        };
+        let batch = self.0.get();
+        batch.envelopes.push_back(envelope.checked()?);
+        batch.bytes.extend_from_slice(inline);
+        if envelope.leases + envelope.descriptors > 0 {
+            batch.leases.extend(blocks.into_iter().map(|block| block.0));
+            batch.descriptors.extend(descriptors);
+        }
+        Ok(())
+    }
+
+    /// Takes the first message.
+    #[inline]
+    pub fn pop(&mut self) -> Option<Message<'_>> {
+        let batch = self.0.get();
+        let envelope = batch.envelopes.pop_front()?;
+        let (mut blocks, mut descriptors) = (Vec::new(), Vec::new());
+        if envelope.leases + envelope.descriptors > 0 {
+            blocks.extend(batch.leases.drain(..envelope.leases).map(Block));
+            descriptors.extend(batch.descriptors.drain(..envelope.descriptors));
+        }
+        let spill = envelope.spilled.then(|| blocks.pop()).flatten();
+        let pickle = spill.map_or(Pickle::Inline(batch.take_bytes(envelope.len)), Pickle::Spilled);
+        Some(Message { pickle, blocks, descriptors, given: envelope.given })
+    }
+
+    /// How many there are.
+    #[inline]
+    pub fn count(&mut self) -> usize {
+        self.0.get().envelopes.len()
+    }
+}
+
+impl fmt::Debug for Messages {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Messages").finish_non_exhaustive()
+    }
+}
