@@ -42,6 +42,9 @@ _LONG_PICKLE = 4096
 class Encoder(pickle.Pickler):
     """Makes messages for `channel`, one at a time. With no channel, all is in the pickle."""
 
+    # Each message reads these, and slots are quicker than the dict of a C class's subclass.
+    __slots__ = "__dict__", "_deadline", "_is_plain", "_parts"
+
     def __init__(self, channel: Channel | None, reducers: Reducers) -> None:
         self.channel, self.reducers = channel, reducers
         #: Whether a block that was allocated as a loan is handed on, rather than copied.
@@ -54,6 +57,8 @@ class Encoder(pickle.Pickler):
         self._blocks: list[Block] = []
         self._descriptors: list[Descriptor] = []
         self._cloud: Any = None
+        # Whether the message needs none of the four above.
+        self._is_plain = True
         set_aside = functools.partial(_set_aside, self._handles, self._blocks)
         super().__init__(SimpleNamespace(write=self._parts.append), 5, buffer_callback=set_aside)
 
@@ -64,7 +69,7 @@ class Encoder(pickle.Pickler):
         except BaseException:
             self._reset()
             raise
-        if len(parts) == 1 and not (self._handles or self._descriptors or self._cloud):
+        if self._is_plain and len(parts) == 1:
             data: bytes = parts.pop()
             if len(data) < _LONG_PICKLE:
                 self.clear_memo()
@@ -81,7 +86,7 @@ class Encoder(pickle.Pickler):
         return message if isinstance(message, bytes) else b"".join(message[0])
 
     def _reset(self) -> None:
-        self.memo, self._cloud = {}, None
+        self.memo, self._cloud, self._is_plain = {}, None, True
         for held in self._parts, self._handles, self._blocks, self._descriptors:
             held.clear()
 
@@ -106,7 +111,7 @@ class Encoder(pickle.Pickler):
     def handle(self, block: Block) -> pickle.PickleBuffer:
         """Stands in the pickle for `block` itself."""
         buffer = pickle.PickleBuffer(block)
-        self._handles[id(buffer)] = buffer, block
+        self._handles[id(buffer)], self._is_plain = (buffer, block), False
         return buffer
 
     def snapshot(self, source: object, size: int, fill: Callable[[Memory], None]) -> object:
@@ -121,13 +126,14 @@ class Encoder(pickle.Pickler):
         """Calls `reduce`, and sends the descriptors that it gives to `DupFd` with the message."""
         if self.channel is None:
             raise pickle.PicklingError("a socket, a connection or a queue cannot be stored")
+        self._is_plain = False
         return _descriptors.attaching(reduce, self._descriptors, self.attaches)
 
     def by_value(self, code: object) -> Any:
         if self._cloud is None:
             import cloudpickle
 
-            self._cloud = cloudpickle.Pickler(io.BytesIO())
+            self._cloud, self._is_plain = cloudpickle.Pickler(io.BytesIO()), False
         return self._cloud.reducer_override(code)
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import threading
 from queue import Empty
 from typing import TYPE_CHECKING, Any
 
 from ._codec import decode
-from ._deadline import deadline_of
+from ._deadline import NOW, deadline_of
 from ._errors import ShutDown
 
 if TYPE_CHECKING:
+    from ._native import _Incoming
     from ._queue import BaseQueue
 
 
@@ -20,7 +22,9 @@ class Reader:
         self._queue = queue
 
     def fileno(self) -> int:
-        return self._queue._channel.fileno()
+        queue = self._queue
+        queue._watchers[threading.get_ident()] = queue._channel.dead_writers()
+        return queue._channel.fileno()
 
     def poll(self, timeout: float | None = 0.0) -> bool:
         queue, deadline = self._queue, deadline_of(True, timeout)
@@ -39,8 +43,20 @@ class Reader:
 
     def recv(self) -> Any:
         queue = self._queue
-        message = queue._reserved.pop() if queue._reserved else queue._channel.get(None)
-        return decode(message, queue._tensors)
+        return decode(queue._reserved.pop() if queue._reserved else self._take(), queue._tensors)
+
+    def _take(self) -> _Incoming:
+        channel = self._queue._channel
+        dead_writers = self._queue._watchers.pop(threading.get_ident(), None)
+        if dead_writers is not None:
+            # The descriptor turns readable just before a message is published. An executor that
+            # waited here for a dead worker's message would never learn of that death.
+            try:
+                return channel.get(NOW)
+            except Empty:
+                if channel.dead_writers() > dead_writers:
+                    raise OSError("the sender was killed before its message was sent") from None
+        return channel.get(None)
 
     def close(self) -> None:
         self._queue._channel.close(send=False, receive=True)

@@ -55,6 +55,8 @@ class BaseQueue(Generic[T]):
         # One encoder for each put that is under way, on other threads or further up this one.
         self._spare: list[Encoder] = []
         self._ends: weakref.WeakValueDictionary[type, Any] | None = None
+        # The threads that have asked for the descriptor, with the writers that had died by then.
+        self._watchers: dict[int, int] = {}
         self._is_read_locked = False
         self._reserved: list[_Incoming] = []
 

@@ -50,7 +50,7 @@ impl Channel {
     fn take(&self, py: Python<'_>, limit: usize, deadline: Option<f64>) -> PyResult<Messages> {
         let handle = self.handle_if(py, core::Channel::can_receive)?;
         let mut messages = Messages::default();
-        let is_quick = handle.waiting() > 0 && !handle.is_watched();
+        let is_quick = handle.has_message() && !handle.is_watched();
         if !is_quick || handle.get(&mut messages, limit, at_once(py)).is_err() {
             let deadline = wait::deadline(deadline);
             let attempt = |turn| {
@@ -213,6 +213,10 @@ impl Channel {
 
     fn waiting(&self, py: Python<'_>) -> PyResult<u64> {
         self.handle(py).map(|handle| handle.waiting())
+    }
+
+    fn dead_writers(&self, py: Python<'_>) -> PyResult<u64> {
+        self.handle(py).map(|handle| handle.dead_writers())
     }
 
     fn is_full(&self, py: Python<'_>) -> PyResult<bool> {

@@ -7,6 +7,7 @@ import random
 import signal
 import threading
 import time
+from multiprocessing import connection
 from queue import Empty, Full
 
 import pytest
@@ -105,6 +106,26 @@ def test_timeouts_hold_while_a_peer_is_stopped_with_a_lock():
 
     eventually(has_met_both_locks)
     kill(peer)
+
+
+def test_a_reader_woken_by_a_writer_that_then_dies_does_not_hang():
+    queue = pq.Queue(1)
+    writer = start(put_all, queue, itertools.repeat(0))
+
+    def is_woken_for_nothing():
+        os.kill(writer.pid, signal.SIGCONT)
+        for _ in range(random.randrange(1, 50)):
+            queue.get(timeout=PATIENCE)
+        stop(writer)
+        with contextlib.suppress(Empty):
+            queue.get(timeout=0.001)
+        return queue.empty() and connection.wait([queue._reader], 0)
+
+    eventually(is_woken_for_nothing)
+    kill(writer)
+    with pytest.raises(OSError, match="the sender was killed"):
+        queue._reader.recv()
+    assert connection.wait([queue._reader], 0) == []
 
 
 def put_and_get(queue):

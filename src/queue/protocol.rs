@@ -99,6 +99,15 @@ pub(super) struct Side<W, L> {
     seen_position: W,
 }
 
+impl<W: Word, L> Side<W, L> {
+    /// As much of the other side's cursor as decides whether a message fits.
+    #[inline]
+    fn seen(&self) -> Mark {
+        let (number, weight) = (self.seen_number.load(Relaxed), self.seen_weight.load(Relaxed));
+        Mark { number, weight, ..Mark::default() }
+    }
+}
+
 const SILENT: u64 = 0;
 const CHANGING: u64 = 1;
 const RUNG: u64 = 2;
@@ -124,10 +133,7 @@ impl<H: Host> Writing<'_, H> {
     #[inline]
     pub(super) fn has_room(&self, weight: u64) -> bool {
         let side = &self.host.control().write;
-        let fits = || {
-            let (number, seen) = (side.seen_number.load(Relaxed), side.seen_weight.load(Relaxed));
-            self.host.fits(self.tail, Mark { number, weight: seen, ..self.tail }, weight)
-        };
+        let fits = || self.host.fits(self.tail, side.seen(), weight);
         fits() || {
             self.look_at_head();
             fits()
@@ -399,6 +405,20 @@ pub(super) trait Protocol: Host + Sized {
     #[inline]
     fn has_message(&self) -> bool {
         self.ledger().head.number() < self.ledger().tail.number()
+    }
+
+    /// Like `has_message`, but it leaves the writers' cache line alone if it can.
+    #[inline]
+    fn likely_has_message(&self) -> bool {
+        self.ledger().head.number() < self.control().read.seen_number.load(Relaxed)
+            || self.has_message()
+    }
+
+    /// Like `has_room`, but it leaves the readers' cache lines alone if it can.
+    #[inline]
+    fn likely_has_room(&self, weight: u64) -> bool {
+        let tail = self.ledger().tail.snapshot();
+        self.fits(tail, self.control().write.seen(), weight) || self.has_room(weight)
     }
 
     /// False only if there was no room at some moment during the call.

@@ -111,7 +111,13 @@ impl Channel {
     #[inline]
     pub fn has_room_for(&self, messages: &mut Messages) -> bool {
         let first = messages.0.get().envelopes.front();
-        !self.raw.is_bounded() || first.is_none_or(|first| self.raw.has_room(first.weight))
+        !self.raw.is_bounded() || first.is_none_or(|first| self.raw.likely_has_room(first.weight))
+    }
+
+    /// Whether a message waits. A peer may change that at any moment.
+    #[inline]
+    pub fn has_message(&self) -> bool {
+        self.raw.likely_has_message()
     }
 
     /// Waits as a get does, but takes nothing.
@@ -165,6 +171,11 @@ impl Channel {
     /// Whether even the shortest message would have to wait.
     pub fn is_full(&self) -> bool {
         !self.raw.has_room(1)
+    }
+
+    /// How many writers have been found dead with the lock.
+    pub fn dead_writers(&self) -> u64 {
+        self.raw.control().write.lock.recoveries()
     }
 
     /// A word that all handles share, and that the queue itself never touches.
