@@ -2,10 +2,9 @@
 //!
 //! `cargo run --release --example image_stats [FOLDER]`
 //!
-//! The parent sends paths, workers decode the images into shared tensors, and the parent reads
+//! The parent sends paths, a pool's workers decode the images into shared tensors, and the parent reads
 //! those where they lie. Without a folder it draws a few images of its own.
 
-use std::collections::BTreeSet;
 use std::error::Error;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -13,13 +12,10 @@ use std::process::ExitCode;
 
 use image::{DynamicImage, ImageFormat, ImageReader, Rgb, RgbImage};
 use indicatif::{ProgressBar, ProgressStyle};
-use pickling_queue::{DType, PicklingQueue, Receiver, Sender, Tensor, spawn};
+use pickling_queue::{DType, Pool, Tensor};
 use walkdir::WalkDir;
 
 type Outcome<T> = Result<T, Box<dyn Error>>;
-
-/// An image's number, and its pixels or why there are none.
-type Decoded = (usize, Result<Tensor, String>);
 
 fn main() -> ExitCode {
     pickling_queue::init();
@@ -57,26 +53,23 @@ fn run() -> Outcome<()> {
 }
 
 fn measure(paths: &[PathBuf]) -> Outcome<Moments> {
-    let workers = std::thread::available_parallelism()?.get().min(paths.len());
-    let (job_tx, job_rx) = PicklingQueue::<(usize, OsString)>::new()?.split();
-    let (image_tx, image_rx) =
-        PicklingQueue::<Decoded>::builder().capacity(2 * workers).build()?.split();
-
-    job_tx.send_many(paths.iter().map(OsString::from).enumerate())?;
-    let start = || spawn((job_rx.clone(), image_tx.clone()), decode_all);
-    let workers = (0..workers).map(|_| start()).collect::<Result<Vec<_>, _>>()?;
-    drop((job_tx, image_tx));
+    let pool = Pool::builder().build(|path: OsString| {
+        let image = decode(path.as_ref()).map_err(|error| error.to_string());
+        (path, image)
+    })?;
 
     let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} images, {eta} left")?;
     let progress = ProgressBar::new(paths.len() as u64).with_style(style);
-    let skip = |number: usize, why: &str| eprintln!("skipping {}: {why}", paths[number].display());
-    let (mut moments, mut missing) = (Moments::default(), BTreeSet::from_iter(0..paths.len()));
-    for (number, image) in image_rx {
-        match image {
-            Ok(image) => moments.add(&image)?,
-            Err(why) => progress.suspend(|| skip(number, &why)),
+    let mut moments = Moments::default();
+    for outcome in pool.map_unordered(paths.iter().map(OsString::from)) {
+        // An image that kills its workers is skipped like any other that cannot be read.
+        match outcome.unwrap_or_else(|error| (error.job().clone(), Err(error.cause().to_string())))
+        {
+            (_, Ok(image)) => moments.add(&image)?,
+            (path, Err(why)) => {
+                progress.suspend(|| eprintln!("skipping {}: {why}", path.display()))
+            }
         }
-        missing.remove(&number);
         progress.inc(1);
         // A bar is drawn only on a terminal, so a log gets a line for each tenth.
         let done = progress.position() as usize;
@@ -85,23 +78,7 @@ fn measure(paths: &[PathBuf]) -> Outcome<Moments> {
         }
     }
     progress.finish_and_clear();
-
-    // A worker that dies takes one image with it, and the others do the rest.
-    for error in workers.into_iter().filter_map(|worker| worker.join().err()) {
-        eprintln!("{error}");
-    }
-    missing.into_iter().for_each(|number| skip(number, "its worker died"));
     Ok(moments)
-}
-
-/// What each worker runs.
-fn decode_all((jobs, images): (Receiver<(usize, OsString)>, Sender<Decoded>)) {
-    for (number, path) in jobs {
-        let image = decode(path.as_ref()).map_err(|error| error.to_string());
-        if images.send((number, image)).is_err() {
-            return;
-        }
-    }
 }
 
 /// Height x width x RGB, in 8 bits unless the file has more. Transparency is ignored.

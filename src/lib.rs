@@ -58,10 +58,13 @@
 //! # Workers
 //!
 //! [`spawn`] runs a function in a new process of the same program, once [`init`] has been called.
-//! A panic, a kill or an early exit comes back from [`JoinHandle::join`] as an error.
+//! A panic, a kill or an early exit comes back from [`JoinHandle::join`] as an error. A [`Pool`]
+//! runs many jobs, and finishes them even when its workers are killed. The [`data`] module builds a
+//! data loader on it.
 
 #![warn(missing_docs)]
 
+pub mod data;
 pub mod pickle;
 mod process;
 mod queue;
@@ -69,10 +72,14 @@ mod shm;
 mod sys;
 mod tensor;
 
+pub use data::DataLoader;
 pub use pickle::{Context, Reduced, ReducerError, ReducerSet, Reducers, Standard, reduce};
 #[doc(hidden)]
 pub use process::init_before_main as __init_before_main;
-pub use process::{JoinError, JoinHandle, SpawnBuilder, SpawnError, init, spawn};
+pub use process::{
+    Cause, JobError, JobHandle, JoinError, JoinHandle, Map, Pool, PoolBuilder, SpawnBuilder,
+    SpawnError, init, spawn,
+};
 #[doc(hidden)]
 pub use queue::binding as __binding;
 pub use queue::{

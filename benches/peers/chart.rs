@@ -4,8 +4,9 @@ use std::fmt::Write;
 
 use crate::table::{Row, figure};
 
-const PEERS: [&str; 3] = ["ipc-channel", "iceoryx2", "serde-pickle"];
-const LEFT: f64 = 190.0;
+const PEERS: [&str; 6] =
+    ["ipc-channel", "iceoryx2", "serde-pickle", "procspawn", "multiprocessing.Pool", "torch"];
+const LEFT: f64 = 200.0;
 const WIDTH: f64 = 360.0;
 
 pub fn draw(rows: &[Row]) -> String {

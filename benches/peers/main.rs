@@ -6,7 +6,10 @@
 mod chart;
 mod codec;
 mod conduct;
+mod loader;
 mod messages;
+mod pool;
+mod python;
 mod table;
 mod tensors;
 
@@ -32,8 +35,8 @@ fn rows() -> Vec<Row> {
             .case("1 GiB", || tensors::shared(1 << 30))
             .case("1 MiB", || tensors::shared(MIB)),
         Row::new("Memory over 100,000 tensors", "MiB", AtMost(1.1))
-            .case("after 100,000", || tensors::memory_after(100_000))
-            .case("after 10,000", || tensors::memory_after(10_000)),
+            .case("after 100,000", || in_a_new_program("--memory", 100_000))
+            .case("after 10,000", || in_a_new_program("--memory", 10_000)),
         Row::new("Small jobs, pipe", "M/s", AtLeast(2.0))
             .case("pipe", || messages::jobs(Pipe))
             .case("ipc-channel", messages::ipc_jobs),
@@ -76,15 +79,41 @@ fn rows() -> Vec<Row> {
         Row::new("Reader's CPU in an idle second", "µs", AtMost(0.0)).case("ring", conduct::idle),
         Row::new("Moving again after a lock's holder is killed", "ms", AtMost(10.0))
             .case("worst of 10", conduct::recovery),
+        Row::new("Tiny jobs through a pool", "k/s", AtLeast(20.0))
+            .case("Pool", pool::tiny_jobs)
+            .case("procspawn", pool::procspawn_jobs),
+        Row::new("Tiny jobs through a pool", "k/s", AtLeast(20.0))
+            .case("Pool", pool::tiny_jobs)
+            .case("multiprocessing.Pool", || python::figure("pool")),
+        Row::new("Loader, 32x3x224x224 floats", "batches/s", AtLeast(6.0))
+            .case("DataLoader", loader::floats)
+            .case("torch", || python::figure("loader")),
+        Row::new("Loader, decoding JPEGs", "batches/s", AtLeast(0.9))
+            .case("2 workers", loader::photos)
+            .case("2 threads", loader::photos_on_threads),
+        Row::new("Loader's memory", "MiB", AtMost(1.1))
+            .case("400,000 samples", || in_a_new_program("--loader-memory", 400_000))
+            .case("40,000 samples", || in_a_new_program("--loader-memory", 40_000)),
     ]
+}
+
+/// Runs a measurement of memory. A worker would share our arena, and all that is cached.
+fn in_a_new_program(flag: &str, count: u64) -> f64 {
+    let mut fresh = std::process::Command::new(std::env::current_exe().unwrap());
+    let output = fresh.args([flag, &count.to_string()]).output().unwrap();
+    String::from_utf8(output.stdout).unwrap().trim().parse().unwrap()
 }
 
 fn main() {
     pickling_queue::init();
+    procspawn::init();
     let (flags, words): (Vec<String>, Vec<String>) =
         std::env::args().skip(1).partition(|arg| arg.starts_with('-'));
     if flags == ["--memory"] {
         return println!("{}", tensors::memory_here(words[0].parse().unwrap()));
+    }
+    if flags == ["--loader-memory"] {
+        return println!("{}", loader::memory_here(words[0].parse().unwrap()));
     }
     if !flags.iter().any(|flag| flag == "--bench") {
         return; // `cargo test --all-targets` runs this too, unoptimised.

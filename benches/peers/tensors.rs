@@ -104,15 +104,12 @@ pub fn shared(bytes: usize) -> f64 {
 /// The receiver's private memory plus the whole arena, after `count` tensors of 64 KiB.
 pub fn memory_here(count: u64) -> f64 {
     let stats = stream(64 << 10, count).1.stats();
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let private = status.split_whitespace().skip_while(|&word| word != "RssAnon:").nth(1);
-    let private = private.unwrap().parse::<u64>().unwrap() << 10;
-    (private + stats.bytes_in_use + stats.bytes_cached) as f64 / f64::from(1 << 20)
+    (private_bytes(std::process::id()) + stats.bytes_in_use + stats.bytes_cached) as f64
+        / f64::from(1 << 20)
 }
 
-/// Runs [`memory_here`] in a new program. A worker would share our arena, and all that is cached.
-pub fn memory_after(count: u64) -> f64 {
-    let mut fresh = std::process::Command::new(std::env::current_exe().unwrap());
-    let output = fresh.args(["--memory", &count.to_string()]).output().unwrap();
-    String::from_utf8(output.stdout).unwrap().trim().parse().unwrap()
+pub fn private_bytes(pid: u32) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let private = status.split_whitespace().skip_while(|&word| word != "RssAnon:").nth(1);
+    private.unwrap().parse::<u64>().unwrap() << 10
 }

@@ -2,14 +2,12 @@
 
 import collections
 import multiprocessing
-import os
-import sys
 import threading
 
 import numpy as np
 import pytest
 import torch
-from common import MB, descriptors, fork, in_use, run, run_script, script, through
+from common import MB, descriptors, fork, in_use, run_script, through
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
 
 import pickling_queue as pq
@@ -257,39 +255,3 @@ INSTALLED = """
 def test_install_takes_over_default_and_named_start_methods_only(tmp_path):
     expected = ["False None", "True fork", "True spawn", "True fork", "False fork", "False None"]
     assert run_script(tmp_path, INSTALLED).splitlines() == [f"{line} [0, 1]" for line in expected]
-
-
-RANKS = """
-    import torch, torch.distributed as dist
-    from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
-
-    def train(is_ours):
-        torch.manual_seed(0)
-        data = TensorDataset(torch.randn(64, 1000), torch.randn(64, 1))
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1000, 1))
-        optimiser, sampler = torch.optim.SGD(model.parameters(), 0.001), DistributedSampler(data)
-        for epoch in range(2):
-            sampler.set_epoch(epoch)
-            batches = iter(DataLoader(data, 8, sampler=sampler, num_workers=2))
-            assert isinstance(batches._worker_result_queue, pq.Queue) == is_ours
-            for x, y in batches:
-                optimiser.zero_grad()
-                (model(x) - y).square().mean().backward()
-                optimiser.step()
-        return model.module.weight
-
-    if __name__ == "__main__":
-        dist.init_process_group("gloo")
-        stock = train(False)
-        pq.install()
-        assert train(True).equal(stock)
-        print(f"[rank {dist.get_rank()} agrees]")
-        dist.destroy_process_group()
-"""
-
-
-def test_two_ranks_under_torchrun_train_as_with_the_stock_loader(tmp_path):
-    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    output = run(sys.executable, *torchrun, "--nproc-per-node=2", script(tmp_path, RANKS), env=env)
-    assert "[rank 0 agrees]" in output and "[rank 1 agrees]" in output

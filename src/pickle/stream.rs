@@ -39,6 +39,11 @@ impl<'b, R: Read, T: DeserializeOwned> Stream<'b, R, T> {
         Ok(value)
     }
 
+    /// Reads the last pickle once more, as another type.
+    pub(crate) fn again<U: DeserializeOwned>(&self) -> Result<U, Error> {
+        self.decoder.from_slice(&self.pickle)
+    }
+
     fn peek(&mut self) -> Result<Option<u8>, Error> {
         loop {
             match self.reader.fill_buf() {

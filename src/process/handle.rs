@@ -1,6 +1,6 @@
 //! A parent's hold on its worker.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, ChildStderr, ChildStdin, ChildStdout};
 use std::time::Duration;
@@ -9,6 +9,7 @@ use std::{fmt, io};
 use serde::de::DeserializeOwned;
 
 use super::JoinError;
+use super::panics::Panic;
 use super::worker::Outcome;
 use crate::pickle::{ReducerSet, Standard};
 use crate::queue::{GetError, Receiver};
@@ -57,6 +58,16 @@ impl<O, R> JoinHandle<O, R> {
         self.ends_by(Deadline::Now)
     }
 
+    /// A descriptor that becomes readable when the worker ends.
+    pub(super) fn pidfd(&self) -> BorrowedFd<'_> {
+        self.pidfd.as_fd()
+    }
+
+    /// Waits for the worker to end, whatever it returns.
+    pub(super) fn reap(mut self) {
+        let _ = self.running.take().map(|(mut child, _)| child.wait());
+    }
+
     fn ends_by(&self, deadline: Deadline) -> bool {
         poll::is_ready_by(self.pidfd.as_fd(), deadline)
     }
@@ -82,7 +93,7 @@ impl<O: DeserializeOwned, R: ReducerSet> JoinHandle<O, R> {
         let status = child.wait();
         match outcomes.try_recv() {
             Ok(Outcome::Returned(value)) => Ok(value),
-            Ok(Outcome::Panicked { message, location }) => {
+            Ok(Outcome::Panicked(Panic { message, location })) => {
                 Err(JoinError::Panicked { message, location })
             }
             Ok(Outcome::BadArguments(cause)) => Err(JoinError::Arguments(cause)),

@@ -4,6 +4,7 @@
 //! the same file in both processes but is loaded at another address.
 
 use std::io;
+use std::mem::transmute;
 use std::os::fd::OwnedFd;
 use std::process::{Child, Command};
 
@@ -13,40 +14,73 @@ use crate::sys::{process, socket};
 /// Names the socket that holds the packet.
 const VARIABLE: &str = "PICKLING_QUEUE_WORKER";
 
-/// A worker's function, and the code that feeds it, with their types forgotten.
+/// A worker's functions, and the code that feeds them, with their types forgotten.
 pub(super) struct Task {
     run: fn(),
-    function: fn(),
+    functions: Erased,
 }
 
-/// Reads the arguments of a function from the queue with these descriptors, and calls it.
+type Erased = [fn(); 2];
+
+pub(super) type Setup<A, S, E> = fn(A) -> Result<S, E>;
+pub(super) type Step<S, J, O> = fn(&mut S, J) -> O;
+
+/// One function pointer, or two.
+pub(super) trait Code: Copy {
+    fn erase(self) -> Erased;
+
+    /// # Safety
+    ///
+    /// `erased` must have been erased from this very type.
+    unsafe fn restore(erased: Erased) -> Self;
+}
+
+impl<A, O> Code for fn(A) -> O {
+    fn erase(self) -> Erased {
+        // SAFETY: one function pointer is as valid as another until it is called.
+        [unsafe { transmute::<Self, fn()>(self) }; 2]
+    }
+
+    unsafe fn restore([function, _]: Erased) -> Self {
+        // SAFETY: the caller vouches for the type.
+        unsafe { transmute::<fn(), Self>(function) }
+    }
+}
+
+impl<A, S, E, J, O> Code for (Setup<A, S, E>, Step<S, J, O>) {
+    fn erase(self) -> Erased {
+        // SAFETY: one function pointer is as valid as another until it is called.
+        [self.0.erase()[0], unsafe { transmute::<Step<S, J, O>, fn()>(self.1) }]
+    }
+
+    unsafe fn restore(erased: Erased) -> Self {
+        // SAFETY: the caller vouches for the types.
+        let setup = unsafe { Code::restore(erased) };
+        // SAFETY: as above.
+        (setup, unsafe { transmute::<fn(), Step<S, J, O>>(erased[1]) })
+    }
+}
+
+/// Reads arguments from the queue with these descriptors, and runs the code on them.
 pub(super) trait Runner {
-    type Args;
-    type Output;
+    type Code: Code;
 
-    fn run(function: fn(Self::Args) -> Self::Output, queue: Vec<OwnedFd>) -> i32;
+    fn run(code: Self::Code, queue: Vec<OwnedFd>) -> i32;
 }
 
-type Run = unsafe fn(fn(), Vec<OwnedFd>) -> i32;
+type Run = unsafe fn(Erased, Vec<OwnedFd>) -> i32;
 
 impl Task {
-    pub(super) fn new<R: Runner>(function: fn(R::Args) -> R::Output) -> Self {
+    pub(super) fn new<R: Runner>(code: R::Code) -> Self {
         /// # Safety
         ///
-        /// `function` must have been erased from `R`'s function type.
-        unsafe fn run<R: Runner>(function: fn(), queue: Vec<OwnedFd>) -> i32 {
+        /// `functions` must have been erased from `R`'s code.
+        unsafe fn run<R: Runner>(functions: Erased, queue: Vec<OwnedFd>) -> i32 {
             // SAFETY: the caller vouches for the type.
-            R::run(
-                unsafe { std::mem::transmute::<fn(), fn(R::Args) -> R::Output>(function) },
-                queue,
-            )
+            R::run(unsafe { Code::restore(functions) }, queue)
         }
-        Self {
-            // SAFETY: one function pointer is as valid as another until it is called.
-            run: unsafe { std::mem::transmute::<Run, fn()>(run::<R>) },
-            // SAFETY: as above.
-            function: unsafe { std::mem::transmute::<fn(R::Args) -> R::Output, fn()>(function) },
-        }
+        // SAFETY: one function pointer is as valid as another until it is called.
+        Self { run: unsafe { transmute::<Run, fn()>(run::<R>) }, functions: code.erase() }
     }
 
     /// Starts `command`, which must be this program, on the task.
@@ -55,7 +89,7 @@ impl Task {
         command: &mut Command,
         queue: Vec<OwnedFd>,
     ) -> Result<Child, SpawnError> {
-        let code = [self.run, self.function].map(|code| code as *const ());
+        let code = [self.run, self.functions[0], self.functions[1]].map(|code| code as *const ());
         if !code.into_iter().chain([anchor()]).all(process::is_in_program) {
             return Err(SpawnError::NotInProgram);
         }
@@ -71,27 +105,27 @@ impl Task {
     /// descriptor that becomes readable when its parent ends.
     pub(super) fn inherited() -> Option<io::Result<(Self, Vec<OwnedFd>, OwnedFd)>> {
         let socket = process::inherited_socket(VARIABLE)?;
-        let mut offsets = [0usize; 2];
+        let mut offsets = [0usize; 3];
         let packet = socket::peek_descriptors(&socket, bytemuck::bytes_of_mut(&mut offsets));
         // Copies of the queue's descriptors must not outlive this process's own.
         socket::discard(&socket);
         Some(packet.and_then(|mut queue| {
             let parent = queue.pop().ok_or(io::ErrorKind::InvalidData)?;
-            let [run, function] = offsets.map(|offset| {
+            let [run, functions @ ..] = offsets.map(|offset| {
                 let code = anchor().wrapping_byte_add(offset);
                 // SAFETY: the parent, which runs this same program, took the offset from a function.
-                unsafe { std::mem::transmute::<*const (), fn()>(code) }
+                unsafe { transmute::<*const (), fn()>(code) }
             });
-            Ok((Self { run, function }, queue, parent))
+            Ok((Self { run, functions }, queue, parent))
         }))
     }
 
     /// Runs the task, and returns the status to exit with.
     pub(super) fn run(self, queue: Vec<OwnedFd>) -> i32 {
         // SAFETY: `new` erased it from this type.
-        let run = unsafe { std::mem::transmute::<fn(), Run>(self.run) };
+        let run = unsafe { transmute::<fn(), Run>(self.run) };
         // SAFETY: `new` made both halves for the same runner.
-        unsafe { run(self.function, queue) }
+        unsafe { run(self.functions, queue) }
     }
 }
 

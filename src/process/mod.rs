@@ -8,10 +8,15 @@ mod error;
 mod handle;
 #[allow(unsafe_code)]
 mod launch;
+mod panics;
+mod pool;
 mod spawn;
 mod worker;
 
 pub use error::{JoinError, SpawnError};
 pub use handle::JoinHandle;
+pub(crate) use panics::catch;
+pub use pool::{Cause, JobError, JobHandle, Map, Pool, PoolBuilder};
+pub(crate) use pool::{Finished, Reply};
 pub use spawn::{SpawnBuilder, spawn};
 pub use worker::{init, init_before_main};

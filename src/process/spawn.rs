@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::launch::Task;
-use super::worker::{self, Order, Outcome, Typed};
+use super::worker::{self, Call, Entry, Order, Outcome, Typed};
 use super::{JoinHandle, SpawnError};
 use crate::pickle::{ReducerSet, Standard};
 use crate::queue::PicklingQueue;
@@ -108,26 +108,33 @@ impl<R: ReducerSet> SpawnBuilder<R> {
     }
 
     /// Like [`spawn`], with these options.
-    pub fn spawn<A, O>(
-        mut self,
-        args: A,
-        function: fn(A) -> O,
-    ) -> Result<JoinHandle<O, R>, SpawnError>
+    pub fn spawn<A, O>(self, args: A, function: fn(A) -> O) -> Result<JoinHandle<O, R>, SpawnError>
     where
         A: Serialize + DeserializeOwned,
         O: Serialize + DeserializeOwned,
     {
+        self.enter::<Call<A, O>>(function, args)
+    }
+
+    pub(super) fn enter<E: Entry>(
+        mut self,
+        code: E::Code,
+        args: E::Args,
+    ) -> Result<JoinHandle<E::Output, R>, SpawnError> {
         if !worker::is_initialized() {
             return Err(SpawnError::NotInitialized);
         }
         let (report, outcomes) =
-            PicklingQueue::<Outcome<O>>::builder().reducers::<R>().build()?.split();
-        let (order, orders) = PicklingQueue::builder().reducers::<R>().build()?.split();
-        let sent = order.send_many([Order::<A, O, R>::ReportTo(report), Order::Arguments(args)]);
+            PicklingQueue::<Outcome<E::Output>>::builder().reducers::<R>().build()?.split();
+        let (order, orders) = PicklingQueue::<Order<E::Args, E::Output, R>>::builder()
+            .reducers::<R>()
+            .build()?
+            .split();
+        let sent = order.send_many([Order::<_, _, R>::ReportTo(report), Order::Arguments(args)]);
         sent.map_err(SpawnError::Arguments)?;
 
         // Only the worker will hold the orders, so if it dies they go, and any halves in them.
-        let task = Task::new::<Typed<A, O, R>>(function);
+        let task = Task::new::<Typed<E, R>>(code);
         let child = task.start(&mut self.command, orders.export()?)?;
         Ok(JoinHandle::new(child, outcomes)?)
     }

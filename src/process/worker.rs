@@ -1,16 +1,14 @@
 //! A worker's life, from `init` to its exit.
 
-use std::any::Any;
-use std::cell::Cell;
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, OwnedFd};
-use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::launch::{Runner, Task};
+use super::launch::{Code, Runner, Task};
+use super::panics::{self, Panic, catch};
 use crate::pickle::ReducerSet;
 use crate::queue::{Receiver, Sender};
 use crate::sys::time::Deadline;
@@ -96,7 +94,7 @@ fn cannot_start(error: impl std::fmt::Display) -> i32 {
 #[derive(Serialize, Deserialize)]
 pub(super) enum Outcome<O> {
     Returned(O),
-    Panicked { message: String, location: String },
+    Panicked(Panic),
     BadArguments(String),
     BadResult(String),
 }
@@ -110,14 +108,35 @@ pub(super) enum Order<A, O, R> {
     Arguments(A),
 }
 
-pub(super) struct Typed<A, O, R>(PhantomData<(A, O, R)>);
+/// What a worker does with its code and its arguments.
+pub(super) trait Entry {
+    type Code: Code;
+    type Args: Serialize + DeserializeOwned;
+    type Output: Serialize + DeserializeOwned;
 
-impl<A: DeserializeOwned, O: Serialize, R: ReducerSet> Runner for Typed<A, O, R> {
+    fn call(code: Self::Code, args: Self::Args) -> Self::Output;
+}
+
+/// Calls one function once.
+pub(super) struct Call<A, O>(PhantomData<(A, O)>);
+
+impl<A: Serialize + DeserializeOwned, O: Serialize + DeserializeOwned> Entry for Call<A, O> {
+    type Code = fn(A) -> O;
     type Args = A;
     type Output = O;
 
-    fn run(function: fn(A) -> O, queue: Vec<OwnedFd>) -> i32 {
-        let orders = match Receiver::<Order<A, O, R>, R>::import(queue) {
+    fn call(function: fn(A) -> O, args: A) -> O {
+        function(args)
+    }
+}
+
+pub(super) struct Typed<E, R>(PhantomData<(E, R)>);
+
+impl<E: Entry, R: ReducerSet> Runner for Typed<E, R> {
+    type Code = E::Code;
+
+    fn run(code: E::Code, queue: Vec<OwnedFd>) -> i32 {
+        let orders = match Receiver::<Order<E::Args, E::Output, R>, R>::import(queue) {
             Ok(orders) => orders,
             Err(error) => return cannot_start(error),
         };
@@ -126,56 +145,22 @@ impl<A: DeserializeOwned, O: Serialize, R: ReducerSet> Runner for Typed<A, O, R>
             Ok(Order::Arguments(_)) => return cannot_start("its orders are out of order"),
             Err(error) => return cannot_start(error),
         };
-        let failure = catch_panic(
-            || {
-                let args = match orders.recv() {
-                    Ok(Order::Arguments(args)) => args,
-                    Ok(Order::ReportTo(_)) => {
-                        return Some(Outcome::BadArguments("none came".into()));
-                    }
-                    Err(error) => return Some(Outcome::BadArguments(error.to_string())),
-                };
-                drop(orders);
-                let sent = report.send(Outcome::Returned(function(args)));
-                sent.err().map(|error| Outcome::BadResult(error.to_string()))
-            },
-            report.retyped(),
-        );
+        let last_words = report.retyped::<Outcome<()>>();
+        panics::watch(move |panic| drop(last_words.send(Outcome::Panicked(panic))));
+        let failure = catch(|| {
+            let args = match orders.recv() {
+                Ok(Order::Arguments(args)) => args,
+                Ok(Order::ReportTo(_)) => return Some(Outcome::BadArguments("none came".into())),
+                Err(error) => return Some(Outcome::BadArguments(error.to_string())),
+            };
+            drop(orders);
+            let sent = report.send(Outcome::Returned(E::call(code, args)));
+            sent.err().map(|error| Outcome::BadResult(error.to_string()))
+        });
+        let failure = failure.unwrap_or_else(|panic| Some(Outcome::Panicked(panic)));
         let Some(failure) = failure else { return 0 };
         // If this fails too, the parent has dropped the handle and wants no answer.
         let _ = report.send(failure);
         FAILED
-    }
-}
-
-/// Runs `work`, and turns a panic in it into an outcome. Where panics abort and cannot be caught,
-/// the outcome goes straight to `last_words`.
-fn catch_panic<O>(
-    work: impl FnOnce() -> Option<Outcome<O>>,
-    last_words: Sender<Outcome<()>>,
-) -> Option<Outcome<O>> {
-    thread_local! {
-        static LOCATION: Cell<Option<String>> = const { Cell::new(None) };
-    }
-    let print = panic::take_hook();
-    panic::set_hook(Box::new(move |panic| {
-        print(panic);
-        let location = panic.location().map(ToString::to_string);
-        if cfg!(panic = "abort") {
-            let _ = last_words.send(panicked(panic.payload(), location));
-        } else {
-            let _ = LOCATION.try_with(|cell| cell.set(location));
-        }
-    }));
-    panic::catch_unwind(AssertUnwindSafe(work))
-        .unwrap_or_else(|payload| Some(panicked(&*payload, LOCATION.take())))
-}
-
-fn panicked<O>(payload: &(dyn Any + Send), location: Option<String>) -> Outcome<O> {
-    let text = payload.downcast_ref::<String>().map(String::as_str);
-    let message = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("(not a string)");
-    Outcome::Panicked {
-        message: message.into(),
-        location: location.unwrap_or("an unknown place".into()),
     }
 }

@@ -24,6 +24,7 @@ mod segment;
 mod select;
 mod spin;
 mod stats;
+mod tagged;
 #[cfg(test)]
 mod tests;
 #[cfg(feature = "tokio")]
@@ -38,4 +39,5 @@ pub use halves::{IntoIter, Iter, Receiver, Sender, TryIter};
 pub use named::NameError;
 pub use select::Select;
 pub use stats::Stats;
+pub(crate) use tagged::{Sealed, Tagged};
 pub use typed::PicklingQueue;

@@ -119,7 +119,7 @@ impl RawQueue {
     }
 
     #[inline]
-    fn receive_end(&self) -> &ReceiveEnd {
+    pub(super) fn receive_end(&self) -> &ReceiveEnd {
         self.receive.as_ref().expect("only a receiver reads")
     }
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::error::bad_shape;
 use super::layout::Layout;
 use super::view::{debug_as_shape, shape_methods, view_methods};
 use super::{DType, Element, Storage, TensorError, TensorMut, element};
@@ -99,6 +100,25 @@ impl Tensor {
             Ok(storage) => Ok(TensorMut::new(self.layout, storage)),
             Err(storage) => Self { storage, ..self }.copy(),
         }
+    }
+
+    /// Joins tensors of one type and shape along a new first axis, with one copy of each.
+    pub(crate) fn stack(parts: &[Self]) -> Result<Self, TensorError> {
+        let Some(first) = parts.first() else { return Self::from_slice::<f32>(&[], &[0]) };
+        let is_like = |part: &Self| (part.dtype(), part.shape()) == (first.dtype(), first.shape());
+        if let Some(odd) = parts.iter().find(|part| !is_like(part)) {
+            return Err(bad_shape!("cannot stack {odd:?} on {first:?}"));
+        }
+        let storages = parts.iter().map(|part| part.storage.readable());
+        let storages = storages.collect::<Result<Vec<_>, _>>()?;
+        let fill = |out: &mut [u8]| {
+            let rows = out.chunks_exact_mut(first.layout.byte_len().max(1));
+            for ((row, part), storage) in rows.zip(parts).zip(storages) {
+                part.layout.gather(storage, row);
+            }
+        };
+        Ok(TensorMut::filled(first.dtype(), &[&[parts.len()], first.shape()].concat(), fill)?
+            .freeze())
     }
 
     fn copy(&self) -> Result<TensorMut, TensorError> {

@@ -1,6 +1,7 @@
 //! A tensor that every holder may write.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use super::layout::Layout;
 use super::view::{debug_as_shape, shape_methods, view_methods};
@@ -96,6 +97,14 @@ impl SharedTensor {
     /// No thread of any process may write these elements during the call.
     pub unsafe fn snapshot(&self) -> Result<Tensor, TensorError> {
         self.copy()
+    }
+
+    /// All of the storage, for a tensor that this crate made and reads in no other way.
+    #[inline]
+    pub(crate) fn atomics(&self) -> &[AtomicU64] {
+        let len = self.storage.len() / size_of::<u64>();
+        // SAFETY: storage is aligned and lasts as long as `self`, and any holder may write it.
+        unsafe { std::slice::from_raw_parts(self.storage.as_ptr().cast(), len) }
     }
 
     pub(super) fn copy(&self) -> Result<Tensor, TensorError> {

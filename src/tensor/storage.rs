@@ -144,6 +144,12 @@ impl Storage {
         if let Place::Arena(lease) = &self.place { Some(lease) } else { None }
     }
 
+    /// How many bytes there are, found without a look at them.
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.lease().map_or_else(|| self.bytes().len(), Lease::len)
+    }
+
     /// Where the bytes start. They may be written through it unless they are frozen.
     pub(super) fn as_ptr(&self) -> *mut u8 {
         match &self.place {

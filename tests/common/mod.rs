@@ -229,3 +229,24 @@ impl ReducerSet for Patterns {
 pub fn is_privileged(attempt: nix::Result<()>) -> bool {
     attempt.inspect_err(|error| eprintln!("skipped: this test needs root ({error})")).is_ok()
 }
+
+/// Sends `SIGKILL` to a worker, which may have ended already.
+pub fn kill_worker(pid: u32) {
+    let _ = kill(Pid::from_raw(pid as i32), Signal::SIGKILL);
+}
+
+pub fn kill_self() -> ! {
+    kill_worker(std::process::id());
+    unreachable!()
+}
+
+pub fn hang() -> ! {
+    loop {
+        std::thread::park();
+    }
+}
+
+/// Whether a child has ended and been reaped.
+pub fn is_gone(pid: u32) -> bool {
+    !Path::new(&format!("/proc/{pid}")).exists()
+}

@@ -1,0 +1,91 @@
+//! A loader's workers, and the jobs that one epoch has with them.
+
+use std::sync::Arc;
+
+use crossbeam_channel::Receiver;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::data::Result;
+use crate::pickle::ReducerSet;
+use crate::process::{Finished, Pool, PoolBuilder, Reply, SpawnError};
+use crate::queue::Sealed;
+
+/// Who makes the batches.
+pub(super) enum Maker<H, W> {
+    Here(H),
+    Workers(W),
+}
+
+type Start<J, O, R> = Box<dyn Fn() -> Result<Pool<J, O, R>, SpawnError> + Send>;
+
+/// Pools whose workers all have the same dataset, which was encoded once.
+pub(super) struct Crew<J, O, R> {
+    start: Start<J, O, R>,
+    count: usize,
+    is_kept: bool,
+    pools: Vec<Pool<J, O, R>>,
+}
+
+impl<J, O, R> Crew<J, O, R>
+where
+    J: Serialize + DeserializeOwned + Send + 'static,
+    O: Serialize + DeserializeOwned + Send + 'static,
+    R: ReducerSet,
+{
+    /// Workers that are kept start at once, and so set up while the program does.
+    pub(super) fn new<A: Serialize + DeserializeOwned + 'static, S: 'static>(
+        (builder, count, is_kept): (PoolBuilder<R>, usize, bool),
+        args: &A,
+        setup: fn(A) -> Result<S>,
+        work: fn(&mut S, J) -> O,
+    ) -> Result<Self, SpawnError> {
+        let args = Arc::new(Sealed::new::<A, R>(args).map_err(SpawnError::Arguments)?);
+        let start = Box::new(move || builder.clone().build_sealed(args.clone(), setup, work));
+        let mut crew = Self { start, count, is_kept, pools: Vec::new() };
+        if is_kept {
+            crew.shift()?;
+        }
+        Ok(crew)
+    }
+
+    pub(super) fn shift(&mut self) -> Result<Shift<'_, J, O, R>, SpawnError> {
+        while self.pools.len() < self.count {
+            self.pools.push((self.start)()?);
+        }
+        let (reply, finished) = crossbeam_channel::unbounded();
+        Ok(Shift { crew: self, reply, finished })
+    }
+}
+
+/// The crew, for one epoch.
+pub(super) struct Shift<'a, J, O, R> {
+    crew: &'a mut Crew<J, O, R>,
+    reply: Reply<J, O>,
+    finished: Receiver<Finished<J, O>>,
+}
+
+impl<J: Serialize, O, R: ReducerSet> Shift<'_, J, O, R> {
+    pub(super) fn pool(&self, pool: usize) -> &Pool<J, O, R> {
+        &self.crew.pools[pool]
+    }
+
+    pub(super) fn submit(&self, pool: usize, number: u64, job: J) {
+        self.pool(pool).submit_to(job, number, self.reply.clone());
+    }
+
+    /// Waits for one of the jobs that were submitted.
+    pub(super) fn wait(&self) -> Finished<J, O> {
+        self.finished.recv().expect("this end holds a sender too")
+    }
+}
+
+impl<J, O, R> Drop for Shift<'_, J, O, R> {
+    fn drop(&mut self) {
+        if self.crew.is_kept {
+            self.crew.pools.iter().for_each(|pool| pool.withdraw(&self.reply));
+        } else {
+            self.crew.pools.clear();
+        }
+    }
+}

@@ -1,0 +1,257 @@
+//! Loading a dataset by index.
+//!
+//! A job names places in the epoch's order, and nothing else decides its batch. So any worker can
+//! make it, as often as need be.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::batch::{Gathered, Made, attempt};
+use super::builder::Options;
+use super::crew::{Crew, Maker, Shift};
+use super::error::describe;
+use super::schedule::Schedule;
+use super::state::{Progress, Seat};
+use super::{BadSample, Engine, LoadError, Run, State};
+use crate::data::random::{Permutation, Purpose};
+use crate::data::{Collate, Dataset, Rng};
+use crate::pickle::ReducerSet;
+use crate::process::{Cause, JobError, PoolBuilder};
+
+/// How often a batch is tried afresh when its workers die and no sample is found to be the cause.
+const INQUIRIES: usize = 3;
+
+type Batch<D> = <<D as Dataset>::Sample as Collate>::Batch;
+type Outcome<D> = Result<Made<Batch<D>>, JobError<Job>>;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Job {
+    seed: u64,
+    epoch: u64,
+    skips: bool,
+    indices: Vec<u64>,
+}
+
+fn make<D: Dataset>(dataset: &mut D, job: Job) -> Made<Batch<D>> {
+    let mut samples = Gathered::new(None);
+    for index in job.indices {
+        let mut rng = Rng::of(job.seed, job.epoch, Purpose::Sample, [index, 0]);
+        samples.add(index as usize, attempt(|| dataset.get(index as usize, &mut rng)));
+        if samples.has_bad() && !job.skips {
+            samples.discard_good();
+            break;
+        }
+    }
+    samples.finish()
+}
+
+pub(super) struct Indexed<D: Dataset, R> {
+    maker: Maker<D, Crew<Job, Made<Batch<D>>, R>>,
+    len: u64,
+    options: Options,
+}
+
+impl<D: Dataset, R: ReducerSet> Indexed<D, R> {
+    pub(super) fn new(
+        dataset: D,
+        options: Options,
+        pool: PoolBuilder<R>,
+    ) -> Result<Self, LoadError> {
+        let len = dataset.len() as u64;
+        if options.workers == 0 {
+            return Ok(Self { maker: Maker::Here(dataset), len, options });
+        }
+        let pool = pool.workers(options.workers).backlog(options.in_flight().saturating_mul(2));
+        let crew = Crew::new((pool, 1, options.keeps_workers), &dataset, Ok, make::<D>)?;
+        Ok(Self { maker: Maker::Workers(crew), len, options })
+    }
+}
+
+impl<D: Dataset, R: ReducerSet> Engine<Batch<D>> for Indexed<D, R> {
+    fn fresh(&self) -> Progress {
+        let remaining = Vec::from_iter((self.len > 0).then_some((0, self.len)));
+        Progress::Indexed { len: self.len, remaining, only_for: None }
+    }
+
+    fn check(&self, progress: &Progress) -> Result<(), String> {
+        let Progress::Indexed { len, remaining, only_for } = progress else {
+            return Err("the state is of a stream, and this dataset is indexed".into());
+        };
+        if *len != self.len {
+            return Err(format!(
+                "the state is of {len} samples, and this dataset has {}",
+                self.len
+            ));
+        }
+        let edges = remaining.iter().flat_map(|&(start, end)| [start, end]);
+        if !edges.chain([self.len]).is_sorted() {
+            return Err("the state's ranges are out of order".into());
+        }
+        only_for.map_or(Ok(()), |seat| self.options.check(seat))
+    }
+
+    fn steps(&self) -> Option<usize> {
+        Some(Schedule::new(self.len, vec![(0, self.len)], self.options).steps() as usize)
+    }
+
+    fn begin(&mut self, state: &State) -> Result<Box<dyn Run<Batch<D>> + '_>, LoadError> {
+        let Progress::Indexed { remaining, only_for, .. } = &state.progress else {
+            unreachable!("it is fresh or checked")
+        };
+        let Self { len, options, .. } = *self;
+        let mut run = IndexedRun {
+            maker: match &mut self.maker {
+                Maker::Here(dataset) => Maker::Here(dataset),
+                Maker::Workers(crew) => Maker::Workers(crew.shift()?),
+            },
+            schedule: Schedule::new(len, remaining.clone(), options),
+            order: state.shuffle.then(|| Permutation::new(len as usize, state.seed, state.epoch)),
+            job: Job {
+                seed: state.seed,
+                epoch: state.epoch,
+                skips: options.skips,
+                indices: vec![],
+            },
+            len,
+            options,
+            is_own: only_for.is_some() || (options.ranks > 1 && !options.is_ordered),
+            submitted: 0,
+            ready: BTreeMap::new(),
+            done: 0,
+            ahead: BTreeSet::new(),
+        };
+        run.prefetch();
+        Ok(Box::new(run))
+    }
+}
+
+struct IndexedRun<'a, D: Dataset, R> {
+    maker: Maker<&'a mut D, Shift<'a, Job, Made<Batch<D>>, R>>,
+    schedule: Schedule,
+    order: Option<Permutation>,
+    /// With no indices.
+    job: Job,
+    len: u64,
+    options: Options,
+    /// Whether the ranks may have done different steps.
+    is_own: bool,
+    submitted: u64,
+    ready: BTreeMap<u64, Outcome<D>>,
+    /// The steps before this one have been yielded, and so have those in `ahead`.
+    done: u64,
+    ahead: BTreeSet<u64>,
+}
+
+impl<D: Dataset, R: ReducerSet> IndexedRun<'_, D, R> {
+    fn job(&self, mut places: Vec<u64>) -> Job {
+        self.order.iter().for_each(|order| order.apply(&mut places));
+        Job { indices: places, ..self.job }
+    }
+
+    fn prefetch(&mut self) {
+        let Maker::Workers(shift) = &self.maker else { return };
+        let yielded = self.done + self.ahead.len() as u64;
+        let end =
+            self.schedule.steps().min(yielded.saturating_add(self.options.in_flight() as u64));
+        while self.submitted < end {
+            shift.submit(0, self.submitted, self.job(self.schedule.places(self.submitted)));
+            self.submitted += 1;
+        }
+    }
+
+    fn run(&mut self, job: Job) -> Outcome<D> {
+        match &mut self.maker {
+            Maker::Here(dataset) => Ok(make(*dataset, job)),
+            Maker::Workers(shift) => shift.pool(0).submit(job).wait(),
+        }
+    }
+
+    fn next_outcome(&mut self) -> (u64, Outcome<D>) {
+        let Maker::Workers(shift) = &self.maker else {
+            return (self.done, self.run(self.job(self.schedule.places(self.done))));
+        };
+        loop {
+            if let Some(outcome) = self.ready.remove(&self.done) {
+                return (self.done, outcome);
+            }
+            let (step, outcome) = shift.wait();
+            if !self.options.is_ordered {
+                return (step, outcome);
+            }
+            self.ready.insert(step, outcome);
+        }
+    }
+
+    /// If a batch's workers died or hung, tries its samples one by one to find which is to blame.
+    fn inquire(&mut self, mut outcome: Outcome<D>) -> Result<Made<Batch<D>>, LoadError> {
+        let is_fatal = |cause: &Cause| {
+            matches!(cause, Cause::Died { .. } | Cause::TimedOut(_) | Cause::Panicked { .. })
+        };
+        let (mut culprits, mut inquiries) = (Vec::new(), 0);
+        loop {
+            let mut job = match outcome {
+                Ok(mut made) => {
+                    culprits.append(&mut made.bad);
+                    return Ok(Made { bad: culprits, ..made });
+                }
+                Err(error) if is_fatal(error.cause()) && inquiries < INQUIRIES => error.into_job(),
+                Err(error) => return Err(LoadError::Batch(describe(&error))),
+            };
+            for index in std::mem::take(&mut job.indices) {
+                match self.run(Job { indices: vec![index], ..job }) {
+                    Err(error) if is_fatal(error.cause()) => {
+                        let (index, cause) = (index as usize, describe(&error));
+                        culprits.push(BadSample { index, shard: None, cause });
+                        if !job.skips {
+                            return Ok(Made { batch: None, bad: culprits });
+                        }
+                    }
+                    _ => job.indices.push(index),
+                }
+            }
+            (outcome, inquiries) = (self.run(job), inquiries + 1);
+        }
+    }
+
+    /// One good sample to stand for a step that has none, which the other ranks will take.
+    fn substitute(&mut self, step: u64) -> Result<Option<Batch<D>>, LoadError> {
+        let first = self.schedule.places(step)[0];
+        for place in (first..self.len).chain(0..first) {
+            let outcome = self.run(self.job(vec![place]));
+            if let Some(batch) = self.inquire(outcome)?.open(true, &mut Vec::new())? {
+                return Ok(Some(batch));
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl<D: Dataset, R: ReducerSet> Run<Batch<D>> for IndexedRun<'_, D, R> {
+    fn next(&mut self, skipped: &mut Vec<BadSample>) -> Result<Option<Batch<D>>, LoadError> {
+        while self.done < self.schedule.steps() {
+            let (step, outcome) = self.next_outcome();
+            let mut batch = self.inquire(outcome)?.open(self.options.skips, skipped)?;
+            if batch.is_none() && self.options.has_equal_steps() {
+                let none = || LoadError::Batch("every sample of the dataset is bad".into());
+                batch = Some(self.substitute(step)?.ok_or_else(none)?);
+            }
+            self.ahead.insert(step);
+            while self.ahead.remove(&self.done) {
+                self.done += 1;
+            }
+            self.prefetch();
+            if batch.is_some() {
+                return Ok(batch);
+            }
+        }
+        Ok(None)
+    }
+
+    fn progress(&self) -> Progress {
+        let remaining = self.schedule.remaining_after(self.done, &self.ahead);
+        let only_for =
+            self.is_own.then(|| Seat { rank: Some(self.options.rank), ..self.options.seat() });
+        Progress::Indexed { len: self.len, remaining, only_for }
+    }
+}

@@ -1,0 +1,85 @@
+//! Where a loader is. This is a stored format: `tests/data/resume.rs` pins it.
+
+use serde::{Deserialize, Serialize};
+
+const VERSION: u32 = 1;
+
+/// Where a loader is in an epoch. It is a few numbers, in any serde format.
+///
+/// With an indexed dataset it suits a loader with any number of workers, ranks or samples in a
+/// batch, and is the same on all ranks after the same number of steps. A stream must go on with
+/// the same three numbers. Where ranks do not keep in step, each must go on from its own state:
+/// when batches come as completed, and when evaluating on a stream.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct State {
+    version: u32,
+    pub(super) seed: u64,
+    pub(super) shuffle: bool,
+    pub(super) epoch: u64,
+    pub(super) progress: Progress,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Progress {
+    Indexed {
+        len: u64,
+        /// The places in the epoch's order that are still to come, as sorted ranges.
+        remaining: Vec<(u64, u64)>,
+        only_for: Option<Seat>,
+    },
+    Stream {
+        /// For each worker, the batches that are behind it.
+        taken: Vec<u64>,
+        /// The worker whose turn is next.
+        turn: usize,
+        only_for: Option<Seat>,
+    },
+}
+
+/// What a state may be tied to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Seat {
+    /// Unless any will do.
+    pub rank: Option<usize>,
+    pub ranks: usize,
+    pub batch_size: usize,
+}
+
+impl Seat {
+    pub(super) fn check(self, rank: usize, ranks: usize, batch_size: usize) -> Result<(), String> {
+        if (self.ranks, self.batch_size) != (ranks, batch_size) {
+            let (theirs, size) = (self.ranks, self.batch_size);
+            return Err(format!(
+                "the state is for {theirs} ranks with batches of {size}, and this loader has \
+                 {ranks} with batches of {batch_size}"
+            ));
+        }
+        match self.rank {
+            Some(own) if own != rank => {
+                Err(format!("the state is rank {own}'s, and this is {rank}"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl State {
+    pub(super) fn new(seed: u64, shuffle: bool, progress: Progress) -> Self {
+        Self { version: VERSION, seed, shuffle, epoch: 0, progress }
+    }
+
+    /// The epoch. If it was at its very end, going on with it yields nothing.
+    pub fn epoch(&self) -> u64 {
+        self.epoch
+    }
+
+    pub(super) fn check(&self) -> Result<(), String> {
+        match self.version {
+            VERSION => Ok(()),
+            other => {
+                Err(format!("the state has version {other}, and this release reads {VERSION}"))
+            }
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! The pool, with real workers that really die.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod failures;
+mod jobs;
+mod workers;
+
+use std::process::Stdio;
+
+use pickling_queue::{Pool, PoolBuilder};
+
+pickling_queue::init_tests!();
+
+/// Two workers, whose panics are not printed.
+fn two() -> PoolBuilder {
+    Pool::builder().workers(2).spawn_with(|process| process.stderr(Stdio::null()))
+}
