@@ -1,10 +1,16 @@
-"""Writes a starting corpus for the `decode` target: target/venv/bin/python fuzz/seed.py"""
+"""Writes a starting corpus for each target: target/venv/bin/python fuzz/seed.py"""
 
 import collections
 import pathlib
 import pickle
 
+import joblib
 import numpy as np
+import scipy.io
+import scipy.sparse
+import torch
+
+import pickling_queue as pq
 
 cycle: list[object] = [{}]
 cycle.append((cycle, frozenset([1])))
@@ -28,3 +34,22 @@ for number, value in enumerate(values):
     (corpus / f"seed-{number}-unframed").write_bytes(data[11:])
 view = b"cnumpy\nndarray\n(K\x02\x85\x8c\x03<i2\x97K\x02J\xfe\xff\xff\xff\x85tR."
 (corpus / "seed-view").write_bytes(view)
+
+corpus = corpus.with_name("load")
+corpus.mkdir(exist_ok=True)
+base = torch.arange(6.0).reshape(2, 3)
+tensors = {"a": base, "b": [base.T, torch.nn.Parameter(base[1])], "c": base.to(torch.uint16)}
+torch.save(tensors, corpus / "seed-legacy", _use_new_zipfile_serialization=False)
+torch.serialization.set_crc32_options(False)  # Or nearly every change would stop at the sum.
+torch.save(tensors, corpus / "seed-zip")
+pq.save(tensors["b"], corpus / "seed-tar", format="torch-tar")
+(corpus / "seed-tensors").write_bytes(pickle.dumps(tensors))
+for compressor in 0, "zlib", "gzip", "bz2", "xz", "lzma", "lz4":
+    joblib.dump([cube.T, np.array([None])], corpus / f"seed-joblib-{compressor}", compressor)
+matrices = {"a": np.eye(2) * 1j, "b": "text", "c": scipy.sparse.eye(2, format="csc")}
+scipy.io.savemat(corpus / "seed-4.mat", matrices, format="4")
+matrices["d"] = {"cell": np.array([1, "x"], object), "mask": np.array([True])}
+for packs in False, True:
+    scipy.io.savemat(corpus / f"seed-5-{packs}.mat", matrices, do_compression=packs)
+(corpus / "seed-flo").write_bytes(b"PIEH\x02\0\0\0\x01\0\0\0" + bytes(16))
+(corpus / "seed-categories").write_text('cat\n"a, b",c\n')

@@ -61,10 +61,17 @@
 //! A panic, a kill or an early exit comes back from [`JoinHandle::join`] as an error. A [`Pool`]
 //! runs many jobs, and finishes them even when its workers are killed. The [`data`] module builds a
 //! data loader on it.
+//!
+//! # Files
+//!
+//! With the feature `files`, `load` and `save` handle torch's and joblib's files and a few more.
+//! With `fingerprint`, equal values give one digest in any process.
 
 #![warn(missing_docs)]
 
 pub mod data;
+#[cfg(feature = "files")]
+pub mod formats;
 pub mod pickle;
 mod process;
 mod queue;
@@ -73,6 +80,10 @@ mod sys;
 mod tensor;
 
 pub use data::DataLoader;
+#[cfg(feature = "fingerprint")]
+pub use formats::fingerprint;
+#[cfg(feature = "files")]
+pub use formats::{load, save};
 pub use pickle::{Context, Reduced, ReducerError, ReducerSet, Reducers, Standard, reduce};
 #[doc(hidden)]
 pub use process::init_before_main as __init_before_main;
@@ -91,5 +102,5 @@ pub use tensor::{DType, Element, SharedTensor, Tensor, TensorError, TensorMut, b
 
 /// Runs the examples in the manual as doctests.
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../README.md"), include_str!("../docs/guide.md"))]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/guide.md"), include_str!("../docs/data.md"))]
 struct Manual;

@@ -115,3 +115,17 @@ fn image_stats_skips_a_jpeg_that_is_cut_short_but_not_one_with_a_trailer() {
     assert_mentions(errors, &["cut.jpg: the JPEG is cut short"]);
     assert_mentions(output, &["1 images, 65536 pixels, 1 skipped"]);
 }
+
+#[cfg(feature = "files")]
+#[test]
+fn inspect_prints_a_tree_and_names_what_it_cannot_read() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, missing) = (folder.path().join("a.pt"), folder.path().join("missing.pt"));
+    let layer = std::collections::BTreeMap::from([("bias", common::filled(0, 3))]);
+    pickling_queue::save(&path, &(layer, 7)).unwrap();
+    let (succeeded, output, _) = run("inspect", &[path.as_ref()]);
+    assert!(succeeded);
+    assert_eq!(output, "tuple\n  0: dict\n    \"bias\": uint8 [3]\n  1: 7\n");
+    let (succeeded, _, errors) = run("inspect", &[missing.as_ref()]);
+    assert!(!succeeded && errors.contains("missing.pt"));
+}

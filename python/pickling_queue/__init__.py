@@ -12,24 +12,33 @@ import operator as _operator
 
 from . import _native
 from ._context import Context, get_context, install
-from ._errors import Busy, DecodeError, SharedMemoryError, ShutDown
+from ._errors import Busy, DecodeError, FileError, SharedMemoryError, ShutDown
+from ._files import load, save
+from ._fingerprint import dumps, fingerprint
 from ._list import SharedList
 from ._queue import JoinableQueue, Queue, SimpleQueue
 from ._sharing import empty, share
+from ._unknown import Unknown
 
 __all__ = [
     "Busy",
     "Context",
     "DecodeError",
+    "FileError",
     "JoinableQueue",
     "Queue",
     "SharedList",
     "SharedMemoryError",
     "ShutDown",
     "SimpleQueue",
+    "Unknown",
+    "dumps",
     "empty",
+    "fingerprint",
     "get_context",
     "install",
+    "load",
+    "save",
     "set_memory_limit",
     "share",
 ]

@@ -42,5 +42,11 @@ class DecodeError(pickle.UnpicklingError):
         self.items = list(items)
 
 
+class FileError(ValueError):
+    """A file is damaged, is of a kind that is not handled, or passes a limit."""
+
+    __module__ = "pickling_queue"
+
+
 class TooManyDescriptors(OSError):
     """The queue can hold no more descriptors, so these must be fetched from the sender."""

@@ -112,8 +112,32 @@ def rebuild(
     requires_grad: bool,
 ) -> Tensor:
     """Rust reads this call as a tensor, so its name and arguments are fixed."""
-    tensor = view(data, _DTYPES[dtype], shape, strides, offset)
+    tensor = view(
+        data if type(data) is bytearray else _own(data), _DTYPES[dtype], shape, strides, offset
+    )
     return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _own(data: Memory | bytes) -> Memory:
+    """Rust may send on what it has loaded from a file, and still hold it."""
+    return data.writable() if isinstance(data, Block) else bytearray(data)
+
+
+def storage(dtype: str, data: Memory | bytes) -> torch.TypedStorage:
+    """Rust reads and writes this call as a storage, so its name and arguments are fixed."""
+    return typed(untyped(_own(data)), dtype)
+
+
+def untyped(data: Memory) -> UntypedStorage:
+    return (
+        rebuild_storage(data, 0, len(data))
+        if len(data)
+        else torch.empty(0, device="cpu").untyped_storage()
+    )
+
+
+def typed(storage: UntypedStorage, dtype: str) -> torch.TypedStorage:
+    return torch.TypedStorage(wrap_storage=storage, dtype=_DTYPES[dtype], _internal=True)  # type: ignore[no-untyped-call]
 
 
 def rebuild_lazy(is_conj: bool, is_neg: bool, *arguments: Any) -> Tensor:

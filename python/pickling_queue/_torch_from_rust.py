@@ -40,12 +40,23 @@ def _tensor(
 ) -> torch.Tensor:
     if id(data) not in storages:
         storages[id(data)] = data, data.writable() if isinstance(data, Block) else bytearray(data)
+    return tensor_on(storages[id(data)][1], shape, code, offset, strides)
+
+
+def tensor_on(
+    memory: Block | bytearray,
+    shape: Sequence[int],
+    code: str | list[tuple[str, str]],
+    offset: int,
+    strides: Sequence[int],
+) -> torch.Tensor:
+    """The tensor for NumPy's arguments."""
     dtype = _dtype(code)
     # torch has no negative strides, so such an axis is read forwards and then flipped.
     backwards = [axis for axis, stride in enumerate(strides) if stride < 0]
     offset += sum((shape[axis] - 1) * strides[axis] for axis in backwards)
     steps = [abs(stride) // dtype.itemsize for stride in strides]
-    tensor = view(storages[id(data)][1], dtype, shape, steps, offset // dtype.itemsize)
+    tensor = view(memory, dtype, shape, steps, offset // dtype.itemsize)
     return tensor.flip(backwards) if backwards else tensor
 
 

@@ -22,6 +22,23 @@ pub(crate) fn bytes_of(buffer: &PyUntypedBuffer) -> PyResult<&[u8]> {
     Ok(unsafe { std::slice::from_raw_parts(buffer.buf_ptr().cast(), buffer.len_bytes()) })
 }
 
+/// A buffer with no gaps, for as long as this lasts.
+pub(crate) struct Exported(PyUntypedBuffer);
+
+impl Exported {
+    pub(crate) fn new(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let buffer = PyUntypedBuffer::get(object)?;
+        bytes_of(&buffer)?;
+        Ok(Self(buffer))
+    }
+}
+
+impl AsRef<[u8]> for Exported {
+    fn as_ref(&self) -> &[u8] {
+        bytes_of(&self.0).unwrap_or_default()
+    }
+}
+
 /// Fills `out` with `span` bytes from `address`, or else with the elements of a view within them:
 /// `(element size, shape, strides)`. The caller keeps the source alive, and `out` to itself.
 ///
@@ -46,7 +63,9 @@ pub(crate) fn gather(
     let source =
         unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(address), span) };
     let mut copy = || match &view {
-        Some((size, shape, strides)) => core::gather(*size, (shape, strides), source, out),
+        Some((size, shape, strides)) => {
+            core::RawView { size: *size, shape, strides, offset: 0 }.gather(source, out)
+        }
         None => {
             out.copy_from_slice(source);
             Ok(())

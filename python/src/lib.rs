@@ -1,6 +1,6 @@
 //! The native part of the `pickling_queue` package: a queue of finished pickles, and blocks of
 //! shared memory. Pickling is left to the package, so no Python code runs below a Rust frame but
-//! for signal handlers.
+//! for signal handlers, and a stream that is being saved to.
 //!
 //! The locks here are taken only under the GIL, and nothing is called while one is held. So a fork,
 //! which holds the GIL too, never finds one taken.
@@ -13,6 +13,7 @@ mod copy;
 #[allow(unsafe_code)]
 mod descriptor;
 mod error;
+mod files;
 mod message;
 mod signals;
 mod wait;
@@ -34,6 +35,8 @@ mod _native {
     use crate::copy::gather;
     #[pymodule_export]
     use crate::descriptor::Descriptor;
+    #[pymodule_export]
+    use crate::files::{Pickled, load};
     #[pymodule_export]
     use crate::signals::{Flag, Tasks};
 

@@ -7,6 +7,7 @@
 use std::collections::HashMap;
 
 use pickling_queue::__binding::{self as core, Deadline, MAX_INLINE, Message, Messages, Pickle};
+use pickling_queue::MemoryError;
 use pyo3::IntoPyObjectExt;
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::prelude::*;
@@ -86,11 +87,37 @@ pub(crate) fn pop<'py>(
     py: Python<'py>,
     messages: &mut Messages,
 ) -> Option<PyResult<Bound<'py, PyAny>>> {
-    messages.pop().map(|message| to_python(py, message))
+    messages.pop().map(|message| to_python(py, message, false))
+}
+
+/// Takes a message that Rust made for this process alone.
+pub(crate) fn pop_own<'py>(
+    py: Python<'py>,
+    messages: &mut Messages,
+    shares: bool,
+) -> PyResult<Bound<'py, PyAny>> {
+    let mut message = messages.pop().expect("loading makes one message");
+    if shares {
+        message.blocks = py.detach(|| share(message.blocks)).map_err(Failure::raise)?;
+    }
+    to_python(py, message, true)
+}
+
+/// A block may be named several times, and can be shared in place only through its last hold.
+fn share(blocks: Vec<core::Block>) -> Result<Vec<core::Block>, MemoryError> {
+    let addresses = Vec::from_iter(blocks.iter().map(|block| block.memory().addr()));
+    let distinct: HashMap<_, _> = addresses.iter().zip(blocks).collect();
+    let shared = distinct.into_iter().map(|(address, block)| Ok((address, block.into_shared()?)));
+    let shared = shared.collect::<Result<HashMap<_, _>, MemoryError>>()?;
+    addresses.iter().map(|address| shared[address].duplicate()).collect()
 }
 
 #[inline]
-fn to_python<'py>(py: Python<'py>, message: Message<'_>) -> PyResult<Bound<'py, PyAny>> {
+fn to_python<'py>(
+    py: Python<'py>,
+    message: Message<'_>,
+    is_own: bool,
+) -> PyResult<Bound<'py, PyAny>> {
     let Message { pickle, blocks, descriptors, given } = message;
     let pickle = match pickle {
         Pickle::Inline(bytes) if given && blocks.is_empty() && descriptors.is_empty() => {
@@ -106,7 +133,7 @@ fn to_python<'py>(py: Python<'py>, message: Message<'_>) -> PyResult<Bound<'py, 
         match seen.get(&address) {
             Some(known) => list.append(known)?,
             None => {
-                let block = Bound::new(py, Block::received(py, block, given))?;
+                let block = Bound::new(py, Block::received(py, block, given || is_own))?;
                 list.append(&block)?;
                 if !given {
                     seen.insert(address, block);

@@ -164,7 +164,13 @@ def test_a_message_that_does_not_decode_is_consumed_alone():
 
 @pytest.mark.parametrize(
     "error",
-    [pq.Busy("b"), pq.ShutDown("s"), pq.SharedMemoryError("m"), pq.DecodeError("d", [1, 2])],
+    [
+        pq.Busy("b"),
+        pq.ShutDown("s"),
+        pq.SharedMemoryError("m"),
+        pq.DecodeError("d", [1, 2]),
+        pq.FileError("f"),
+    ],
 )
 def test_our_exceptions_round_trip(error):
     for copy in pickle.loads(pickle.dumps(error)), through(error):
@@ -173,7 +179,7 @@ def test_our_exceptions_round_trip(error):
 
 def test_that_list_of_exceptions_is_complete():
     exported = [getattr(pq, name) for name in pq.__all__]
-    assert sum(isinstance(x, type) and issubclass(x, Exception) for x in exported) == 4
+    assert sum(isinstance(x, type) and issubclass(x, Exception) for x in exported) == 5
 
 
 def drain(queue, results):

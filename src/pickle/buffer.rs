@@ -40,6 +40,20 @@ impl Buffer {
         Self(memory)
     }
 
+    /// Bytes that some other language owns.
+    #[cfg(feature = "files")]
+    pub(crate) fn foreign(bytes: Box<dyn AsRef<[u8]> + Send + Sync>) -> Self {
+        struct Foreign(Box<dyn AsRef<[u8]> + Send + Sync>);
+
+        impl Memory for Foreign {
+            fn bytes(&self) -> &[u8] {
+                (*self.0).as_ref()
+            }
+        }
+
+        Self(Arc::new(Foreign(bytes)))
+    }
+
     pub(crate) fn downcast<T: Memory>(&self) -> Option<Arc<T>> {
         (self.0.clone() as Arc<dyn Any + Send + Sync>).downcast().ok()
     }

@@ -109,7 +109,7 @@ impl<'b> Decoder<'b> {
     }
 
     #[inline]
-    fn allowance(&self, input: &[u8]) -> u64 {
+    pub(super) fn allowance(&self, input: &[u8]) -> u64 {
         self.max_expansion.unwrap_or_else(|| {
             let size = self.buffers.iter().fold(input.len() as u64, |sum, b| sum + b.len() as u64);
             size.saturating_mul(EXPANSION_FACTOR).saturating_add(EXPANSION_FLOOR)

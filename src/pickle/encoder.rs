@@ -23,12 +23,13 @@ use super::{Buffer, Decoder, Error, ReducerSet, Standard, Value, context};
 pub struct Encoder {
     protocol: u8,
     table: &'static Table,
+    tells_sets: bool,
 }
 
 impl Default for Encoder {
     #[inline]
     fn default() -> Self {
-        Self { protocol: 5, table: Table::of::<Standard>() }
+        Self { protocol: 5, table: Table::of::<Standard>(), tells_sets: false }
     }
 }
 
@@ -92,6 +93,23 @@ impl Encoder {
         Ok((pickle, buffers))
     }
 
+    /// Writes a `HashSet` or a `BTreeSet` as a `set`, whose order then counts for nothing.
+    #[cfg(feature = "fingerprint")]
+    pub(crate) fn telling_sets(self) -> Self {
+        Self { tells_sets: true, ..self }
+    }
+
+    /// Pickles `value`, but for its large buffers, which the caller writes where they belong.
+    #[cfg(feature = "files")]
+    pub(crate) fn to_pieces(
+        self,
+        value: &Value,
+    ) -> Result<(Vec<u8>, Vec<super::write::Hole>), Error> {
+        let (_scope, mut pickle) = (Scope::enter(self.table, false, None), Vec::new());
+        let holes = Pickler::new(&mut pickle, self.protocol, None).dump_with_holes(value)?;
+        Ok((pickle, holes))
+    }
+
     /// Appends a pickle to `out`. Reducers may attach descriptors if there is a list for them.
     #[inline(always)]
     pub(crate) fn encode<T: Serialize + ?Sized>(
@@ -102,7 +120,10 @@ impl Encoder {
         descriptors: Option<&mut Vec<OwnedFd>>,
     ) -> Result<(), Error> {
         let scope = Scope::enter(self.table, descriptors.is_some(), None);
-        Pickler::new(out, self.protocol, out_of_band.map(OutOfBand::shorten)).dump(value)?;
+        let mut pickler = Pickler::new(out, self.protocol, out_of_band.map(OutOfBand::shorten));
+        pickler.tells_sets = self.tells_sets;
+        pickler.dump(value)?;
+        drop(pickler);
         let Some(extras) = scope.take_extras() else { return Ok(()) };
         drop(scope);
         if let Some(descriptors) = descriptors {

@@ -35,6 +35,8 @@ mod int;
 pub(crate) mod object;
 mod opcode;
 mod persistent;
+#[cfg(feature = "files")]
+mod piecewise;
 mod read;
 pub mod reduce;
 mod reduced;
@@ -56,11 +58,17 @@ pub use decoder::Decoder;
 pub use encoder::Encoder;
 pub use error::{Error, ErrorKind};
 pub use persistent::Persistent;
+#[cfg(feature = "files")]
+pub(crate) use piecewise::{Pause, Piecewise};
 pub(crate) use read::read_plain;
 pub use reduced::Reduced;
 pub use reducers::{ReducerError, ReducerSet, Reducers, Standard};
 pub use stream::Stream;
+#[cfg(feature = "fingerprint")]
+pub(crate) use value::canonical;
 pub use value::{Kind, Value};
+#[cfg(feature = "files")]
+pub(crate) use write::Hole;
 pub(crate) use write::OutOfBand;
 
 /// How deep containers may nest, in reading and in writing.

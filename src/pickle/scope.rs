@@ -146,6 +146,11 @@ pub(crate) fn spend(bytes: u64) -> Result<(), Error> {
     Ok(())
 }
 
+#[cfg(feature = "files")]
+pub(super) fn allowance_left() -> u64 {
+    READING.get().map_or(0, |reading| reading.allowance)
+}
+
 pub(super) fn key(bytes: &[u8]) -> (usize, usize) {
     (bytes.as_ptr().addr(), bytes.len())
 }

@@ -57,18 +57,25 @@ impl Arena {
         len: usize,
         patience: Patience,
     ) -> Result<Exclusive, MemoryError> {
+        self.reserve(len, patience).inspect(|block| self.populate(block.start(), len))
+    }
+
+    /// Like [`allocate`](Self::allocate), but its pages are not mapped until they are touched.
+    pub(crate) fn reserve(
+        self: &Arc<Self>,
+        len: usize,
+        patience: Patience,
+    ) -> Result<Exclusive, MemoryError> {
         let (Patience::Lock(deadline) | Patience::Room(deadline)) = patience;
         let wanted = &self.header().room_wanted;
         let mut announced = false;
         loop {
-            let attempt = self.lock(deadline).and_then(|heap| {
-                let block = heap.carve(len as u64)?;
-                Ok((block, Exclusive::of_new(self, block)?))
-            });
+            let attempt = self
+                .lock(deadline)
+                .and_then(|heap| Exclusive::of_new(self, heap.carve(len as u64)?));
             match attempt {
-                Ok((block, lease)) => {
+                Ok(lease) => {
                     self.tidy_if_due();
-                    self.populate(block, len);
                     return Ok(lease);
                 }
                 Err(MemoryError::Limit { requested, limit, .. })

@@ -162,6 +162,25 @@ impl Exclusive {
         unsafe { std::slice::from_raw_parts_mut(self.0.as_ptr(), self.0.len) }
     }
 
+    pub(super) fn start(&self) -> Block {
+        self.0.block
+    }
+
+    /// Has `fill` write the block in order, in parts whose lengths are multiples of 64 but for the last.
+    #[cfg(feature = "files")]
+    pub(crate) fn fill_in_parts<E: From<MemoryError>>(
+        &mut self,
+        fill: &mut dyn FnMut(&mut [u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        const PART: usize = 512 << 10;
+        let (arena, start) = (self.0.arena.clone(), self.start());
+        for (part, offset) in self.bytes_mut().chunks_mut(PART).zip((start..).step_by(PART)) {
+            arena.populate(offset, part.len());
+            fill(part)?;
+        }
+        Ok(())
+    }
+
     /// Gives up writing, so that the block can be shared.
     pub(crate) fn freeze(self) -> Lease {
         self.0

@@ -16,6 +16,8 @@ pub(crate) mod pipe;
 pub(crate) mod poll;
 #[allow(unsafe_code)]
 pub(crate) mod process;
+#[cfg(feature = "files")]
+pub(crate) mod replace;
 #[allow(unsafe_code)]
 pub(crate) mod socket;
 pub(crate) mod time;

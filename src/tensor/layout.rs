@@ -272,18 +272,34 @@ impl Layout {
     }
 }
 
-/// Fills `out` with a view's elements in row-major order. The view starts where `storage` does, its
-/// elements have `size` bytes, and its strides count elements.
-pub fn gather(
-    size: usize,
-    (shape, strides): (&[usize], &[isize]),
-    storage: &[u8],
-    out: &mut [u8],
-) -> Result<(), TensorError> {
-    let like = DType::ALL.iter().find(|dtype| dtype.size() == size);
-    let dtype = *like.ok_or_else(|| bad_shape!("no element has {size} bytes"))?;
-    Layout::strided(dtype, shape, strides, 0, storage.len())?
-        .filling(out.len())?
-        .gather(storage, out);
-    Ok(())
+/// A view of elements that are known only by their size. It counts in elements.
+#[derive(Clone, Copy, Debug)]
+pub struct RawView<'a> {
+    /// The bytes in an element.
+    pub size: usize,
+    /// The length of each axis.
+    pub shape: &'a [usize],
+    /// The step along each axis.
+    pub strides: &'a [isize],
+    /// Where the first element lies.
+    pub offset: usize,
+}
+
+impl RawView<'_> {
+    fn layout(self, storage: usize) -> Result<Layout, TensorError> {
+        let like = DType::ALL.iter().find(|dtype| dtype.size() == self.size);
+        let dtype = *like.ok_or_else(|| bad_shape!("no element has {} bytes", self.size))?;
+        Layout::strided(dtype, self.shape, self.strides, self.offset, storage)
+    }
+
+    /// How many bytes its elements have, if it fits a storage of this many.
+    pub fn check(self, storage: usize) -> Result<usize, TensorError> {
+        self.layout(storage).map(|layout| layout.byte_len())
+    }
+
+    /// Fills `out` with its elements in row-major order.
+    pub fn gather(self, storage: &[u8], out: &mut [u8]) -> Result<(), TensorError> {
+        self.layout(storage.len())?.filling(out.len())?.gather(storage, out);
+        Ok(())
+    }
 }

@@ -25,7 +25,9 @@ pub use element::Element;
 pub use error::TensorError;
 pub use exclusive::TensorMut;
 pub use frozen::Tensor;
-pub use layout::gather;
+pub use layout::RawView;
+#[cfg(feature = "files")]
+pub(crate) use numpy::{FROM_TORCH, TORCH_STORAGE};
 pub use shared::SharedTensor;
 pub use storage::SHARED_FROM;
 pub(crate) use storage::Storage;

@@ -53,10 +53,20 @@ where
             strided(dtype, &shape, &strides, offset, data)
         }
         None if class == FROM_TORCH => {
-            let FromTorch::<D>(shape, dtype, data, offset, strides, _) =
+            object::part::<_, PhantomData<FromTorch<D>>>(&mut map, ARGS, PhantomData)?.view()
+        }
+        None if class == TORCH_STORAGE => {
+            let (dtype, data): (DType, D) = object::part(&mut map, ARGS, PhantomData)?;
+            let shape = Shape::from_elem(data.as_ref().len() / dtype.size(), 1);
+            dense(NumpyType { dtype, big_endian: false }, shape, Order::C, data)
+        }
+        None if class.starts_with("torch._utils._rebuild_parameter") => {
+            Ok(object::part::<_, PhantomData<Parameter<D>>>(&mut map, ARGS, PhantomData)?.0)
+        }
+        None if class == "torch._tensor._rebuild_from_type_v2" => {
+            let (IgnoredAny, IgnoredAny, args, IgnoredAny) =
                 object::part(&mut map, ARGS, PhantomData)?;
-            let layout = Layout::strided(dtype, &shape, &strides, offset, data.as_ref().len());
-            layout.map(|layout| Incoming { layout, data, big_endian: false })
+            FromTorch::view(args)
         }
         Some("multiarray._reconstruct" | "_internal._reconstruct") => {
             object::part::<_, PhantomData<IgnoredAny>>(&mut map, ARGS, PhantomData)?;
@@ -86,11 +96,27 @@ where
     incoming.map_err(de::Error::custom)
 }
 
-/// How the Python package sends a torch tensor: as a view in elements, and `requires_grad`.
-const FROM_TORCH: &str = "pickling_queue._torch.rebuild";
+/// How the Python package sends a torch tensor, and how a loaded file holds one: as a view in
+/// elements, and `requires_grad`.
+pub(crate) const FROM_TORCH: &str = "pickling_queue._torch.rebuild";
+/// How a loaded file holds a bare storage: as its dtype and its bytes.
+pub(crate) const TORCH_STORAGE: &str = "pickling_queue._torch.storage";
+
+/// Its tensor, `requires_grad`, its hooks, and perhaps its attributes.
+#[derive(Deserialize)]
+#[serde(bound = "D: Deserialize<'de> + AsRef<[u8]>")]
+struct Parameter<D>(Incoming<D>, IgnoredAny, IgnoredAny, #[serde(default)] IgnoredAny);
 
 #[derive(Deserialize)]
 struct FromTorch<D>(Shape, DType, D, usize, Strides, IgnoredAny);
+
+impl<D: AsRef<[u8]>> FromTorch<D> {
+    fn view(self) -> Result<Incoming<D>, TensorError> {
+        let Self(shape, dtype, data, offset, strides, _) = self;
+        let layout = Layout::strided(dtype, &shape, &strides, offset, data.as_ref().len())?;
+        Ok(Incoming { layout, data, big_endian: false })
+    }
+}
 
 #[derive(Deserialize)]
 struct FromBuffer<D>(D, NumpyType, Shape, char, #[serde(default)] Option<Shape>);

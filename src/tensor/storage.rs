@@ -114,6 +114,32 @@ impl Storage {
         Self::new(Place::Arena(lease))
     }
 
+    /// `len` bytes, which `fill` writes.
+    #[cfg(feature = "files")]
+    pub(crate) fn filled<E: From<MemoryError>>(
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
+    ) -> Result<Buffer, E> {
+        let mut storage = StorageMut::new(len, UNHURRIED)?;
+        fill(storage.bytes_mut())?;
+        Ok(Buffer::new(storage.freeze()))
+    }
+
+    /// Like that, a part at a time. Memory is taken only as the parts come, so a `len` that a
+    /// damaged file has claimed costs nothing.
+    #[cfg(feature = "files")]
+    pub(crate) fn streamed<E: From<MemoryError>>(
+        len: usize,
+        mut fill: impl FnMut(&mut [u8]) -> Result<(), E>,
+    ) -> Result<Buffer, E> {
+        if len < SHARED_FROM {
+            return Self::filled(len, fill);
+        }
+        let mut block = shm::home()?.reserve(len, UNHURRIED)?;
+        block.fill_in_parts(&mut fill)?;
+        Ok(Buffer::new(Self::leased(block.freeze())))
+    }
+
     #[cfg(feature = "named-segments")]
     pub(super) fn named(segment: super::segment::Segment) -> Arc<Self> {
         Self::new(Place::Named(segment))

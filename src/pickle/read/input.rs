@@ -7,7 +7,7 @@ pub(super) struct Input<'a> {
     pub bytes: &'a [u8],
     pub position: usize,
     /// Whether lines end in CRLF, as in a protocol 0 file that was written or checked out as text.
-    crlf: bool,
+    pub crlf: bool,
 }
 
 impl<'a> Input<'a> {

@@ -14,6 +14,33 @@ pub(in crate::pickle) fn parse(tape: &mut Tape, input: &[u8], buffers: usize) ->
     machine.run().map_err(|error| error.at(machine.at))
 }
 
+/// Where a machine had got to when its input ran out.
+#[cfg(feature = "files")]
+#[derive(Default)]
+pub(in crate::pickle) struct Progress {
+    position: usize,
+    floor: usize,
+    crlf: bool,
+}
+
+/// Runs what has been added to `input`. Returns nothing if that ends between two opcodes.
+#[cfg(feature = "files")]
+pub(in crate::pickle) fn resume(
+    tape: &mut Tape,
+    input: &[u8],
+    progress: &mut Progress,
+) -> Result<Option<Id>, Error> {
+    let Progress { position, floor, crlf } = *progress;
+    let input = Input { bytes: input, position, crlf };
+    let mut machine = Machine { tape, input, at: position, floor, buffers: 0..0 };
+    let outcome = machine.run();
+    *progress = Progress { position: machine.at, floor: machine.floor, crlf: machine.input.crlf };
+    match outcome {
+        Err(_) if machine.at == machine.input.bytes.len() => Ok(None),
+        outcome => outcome.map(Some).map_err(|error| error.at(machine.at)),
+    }
+}
+
 pub(super) struct Machine<'a> {
     pub tape: &'a mut Tape,
     pub input: Input<'a>,

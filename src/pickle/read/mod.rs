@@ -19,6 +19,8 @@ mod text;
 pub(super) use cursor::{ITEM_COST, Source};
 pub(crate) use direct::read_plain;
 pub(super) use machine::parse;
+#[cfg(feature = "files")]
+pub(super) use machine::{Progress, resume};
 pub(super) use tape::Tape;
 
 use super::Error;

@@ -76,9 +76,10 @@ pub(in crate::pickle) struct Chain {
 }
 
 /// How an object is made from its class and arguments.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(in crate::pickle) enum Making {
     /// `class(*args)`
+    #[default]
     Call,
     /// `class.__new__(class, *args, **kwargs)`
     New,
@@ -123,6 +124,11 @@ impl Tape {
     #[inline]
     pub(in crate::pickle) fn scratch(&self) -> &[u8] {
         &self.scratch
+    }
+
+    #[cfg(feature = "files")]
+    pub(in crate::pickle) fn top(&self) -> Option<Id> {
+        self.stack.last().copied()
     }
 
     #[inline]

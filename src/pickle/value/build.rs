@@ -8,10 +8,10 @@ use crate::pickle::{Buffer, int, object};
 
 /// The nodes of a new graph, whose last is the value.
 #[derive(Default)]
-struct Builder(Vec<Node>);
+pub(super) struct Builder(Vec<Node>);
 
 impl Builder {
-    fn add(&mut self, value: impl Into<Value>) -> Index {
+    pub(super) fn add(&mut self, value: impl Into<Value>) -> Index {
         let value = value.into();
         self.0.push(match *value.node() {
             Node::None => Node::None,
@@ -23,7 +23,7 @@ impl Builder {
         self.0.len() as Index - 1
     }
 
-    fn finish(mut self, root: Node) -> Value {
+    pub(super) fn finish(mut self, root: Node) -> Value {
         self.0.push(root);
         Value { index: self.0.len() as Index - 1, graph: Arc::new(Graph(self.0)) }
     }
@@ -113,10 +113,8 @@ impl Value {
             making: Making::Call,
             class: builder.add(Self::global(name)),
             args: builder.add(Self::tuple(args)),
-            kwargs: None,
-            items: Box::default(),
-            entries: Box::default(),
             state: state.map(|state| builder.add(state)),
+            ..Object::default()
         };
         builder.finish(Node::Object(Box::new(object)))
     }

@@ -4,10 +4,14 @@
 //! cannot leak. A value that is built from others links to their graphs instead of copying them.
 
 mod build;
+#[cfg(feature = "fingerprint")]
+pub(crate) mod canonical;
 mod compare;
 mod debug;
 mod expansion;
 mod read;
+#[cfg(feature = "files")]
+mod rewrite;
 mod serde;
 #[cfg(feature = "serde-pickle-1")]
 mod serde_pickle;
@@ -87,6 +91,7 @@ type Index = u32;
 
 struct Graph(Vec<Node>);
 
+#[derive(Clone)]
 enum Node {
     None,
     Bool(bool),
@@ -112,6 +117,7 @@ enum Node {
     Link(Value),
 }
 
+#[derive(Clone, Default)]
 struct Object {
     making: Making,
     class: Index,
@@ -120,6 +126,8 @@ struct Object {
     items: Box<[Index]>,
     entries: Box<[Index]>,
     state: Option<Index>,
+    /// Bytes that follow its `BUILD`, outside the pickle, as an array's do in joblib's files.
+    trailer: Option<Buffer>,
 }
 
 impl Drop for Graph {

@@ -126,7 +126,13 @@ fn object(pickler: &mut Pickler<'_>, view: View<'_>, object: &Object) -> Result<
             pickler.op(REDUCE);
         }
     }
-    if settle(pickler, view) {
+    if let (Some(trailer), Some(state)) = (&object.trailer, object.state) {
+        any(pickler, view.child(state))?;
+        pickler.op(BUILD);
+        pickler.leave_hole(trailer, true);
+        // Only now, when joblib has put the array in the object's place.
+        pickler.memoize(view.identity());
+    } else if settle(pickler, view) {
         add(pickler, view, &object.items, APPENDS)?;
         add(pickler, view, &object.entries, SETITEMS)?;
         if let Some(state) = object.state {

@@ -168,7 +168,12 @@ impl Pickler<'_> {
         }
         let identity = scope::key(buffer);
         if !self.refer_to(identity) {
-            self.bytes_in_band(buffer)?;
+            if self.protocol >= 3 && buffer.len() >= 1 << 16 {
+                self.long_count(BINBYTES, self.since(4, BINBYTES8), buffer.len())?;
+                self.leave_hole(buffer, false);
+            } else {
+                self.bytes_in_band(buffer)?;
+            }
             self.memoize(identity);
             self.keep(Parcel::Buffer(buffer.clone()));
         }
@@ -192,7 +197,10 @@ impl Pickler<'_> {
     }
 
     pub(in crate::pickle) fn global(&mut self, module: &str, name: &str) -> Result<(), Error> {
-        self.in_array |= (module, name) == ("numpy", "ndarray");
+        self.in_array |= matches!(
+            (module, name),
+            ("numpy", "ndarray") | ("pickling_queue._numpy" | "pickling_queue._torch", _)
+        );
         if self.protocol >= 4 {
             self.text(module.as_bytes())?;
             self.text(name.as_bytes())?;

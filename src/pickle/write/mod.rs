@@ -42,6 +42,8 @@ pub(super) struct Pickler<'a> {
     depth: usize,
     /// Inside a dict's key, where Python needs everything to be hashable.
     in_key: bool,
+    /// Whether the standard library's sets are written as sets, and not as lists.
+    pub tells_sets: bool,
     /// The next string is the name of a global.
     naming: bool,
     /// The next bytes are an array's storage, for which any buffer will do.
@@ -57,6 +59,17 @@ struct Memo {
     indices: HashMap<Identity, u32>,
     /// An identity is an address, so its owner must outlive the pickler.
     owners: Vec<Parcel>,
+    /// If there is a list, large buffers go on it instead of being copied into the pickle.
+    holes: Option<Vec<Hole>>,
+}
+
+/// Bytes that belong at an offset of the pickle.
+#[cfg_attr(not(feature = "files"), allow(dead_code))]
+pub(crate) struct Hole {
+    pub at: usize,
+    pub bytes: Buffer,
+    /// Whether they lie between two opcodes, rather than being one's argument.
+    pub is_trailer: bool,
 }
 
 pub(super) type Identity = (usize, usize);
@@ -74,6 +87,7 @@ impl<'a> Pickler<'a> {
             out_of_band,
             depth: 0,
             in_key: false,
+            tells_sets: false,
             naming: false,
             in_array: false,
             last_tuple: 0..0,
@@ -108,6 +122,23 @@ impl<'a> Pickler<'a> {
     #[inline]
     pub(super) fn ascend(&mut self) {
         self.depth -= 1;
+    }
+
+    /// Like [`dump`](Self::dump), but returns the large buffers rather than copy them.
+    #[cfg(feature = "files")]
+    pub(super) fn dump_with_holes(&mut self, value: &super::Value) -> Result<Vec<Hole>, Error> {
+        self.memo.get_or_insert_default().holes = Some(Vec::new());
+        self.dump(value)?;
+        Ok(self.memo.take().and_then(|memo| memo.holes).unwrap_or_default())
+    }
+
+    pub(super) fn leave_hole(&mut self, bytes: &Buffer, is_trailer: bool) {
+        match self.memo.as_mut().and_then(|memo| memo.holes.as_mut()) {
+            Some(holes) => {
+                holes.push(Hole { at: self.out.len(), bytes: bytes.clone(), is_trailer })
+            }
+            None => self.out.extend_from_slice(bytes),
+        }
     }
 
     fn keep(&mut self, owner: Parcel) {

@@ -1,11 +1,12 @@
 //! serde's data model, as pickles. These forms are stored by users, so they never change.
 
+use serde::ser::SerializeSeq;
 use serde::{Serialize, Serializer};
 
 use super::Pickler;
 use super::compound::Compound;
 use crate::pickle::object::{self, NATIVE, OBJECT, PARCEL};
-use crate::pickle::opcode::{DUP, NONE, POP};
+use crate::pickle::opcode::{ADDITEMS, DUP, EMPTY_SET, FROZENSET, MARK, NONE, POP};
 use crate::pickle::scope::{self, Parcel};
 use crate::pickle::{Error, int, value};
 
@@ -16,6 +17,26 @@ macro_rules! small_integers {
             self.int(value.into())
         }
     )+};
+}
+
+fn is_set(type_name: &str) -> bool {
+    let outermost = type_name.split('<').next().unwrap_or_default();
+    outermost.ends_with("::HashSet") || outermost.ends_with("::BTreeSet")
+}
+
+impl Pickler<'_> {
+    /// Inside a key or another set, where it must be hashable, it is a `frozenset`.
+    #[cold]
+    fn set(&mut self, items: impl IntoIterator<Item: Serialize>) -> Result<(), Error> {
+        self.descend()?;
+        let is_frozen = std::mem::replace(&mut self.in_key, true);
+        self.out.extend_from_slice(if is_frozen { &[MARK] } else { &[EMPTY_SET, MARK] });
+        items.into_iter().try_for_each(|item| item.serialize(&mut *self))?;
+        self.op(if is_frozen { FROZENSET } else { ADDITEMS });
+        self.in_key = is_frozen;
+        self.ascend();
+        Ok(())
+    }
 }
 
 impl<'p, 'a> Serializer for &'p mut Pickler<'a> {
@@ -161,6 +182,19 @@ impl<'p, 'a> Serializer for &'p mut Pickler<'a> {
     #[inline(always)]
     fn serialize_seq(self, len: Option<usize>) -> Result<Compound<'p, 'a>, Error> {
         Compound::list(self, len)
+    }
+
+    #[inline(always)]
+    fn collect_seq<I: IntoIterator<Item: Serialize>>(self, items: I) -> Result<(), Error> {
+        // serde has no sets. The name of what it iterates over is all that tells one from a list.
+        if self.tells_sets && is_set(std::any::type_name::<I>()) {
+            return self.set(items);
+        }
+        let mut items = items.into_iter();
+        let (least, most) = items.size_hint();
+        let mut list = Compound::list(self, most.filter(|&most| most == least))?;
+        items.try_for_each(|item| list.serialize_element(&item))?;
+        SerializeSeq::end(list)
     }
 
     #[inline(always)]

@@ -46,6 +46,16 @@ impl Block {
         self.0.is_sole()
     }
 
+    /// Lets all who come to hold it write it. It is copied unless it [is sole](Self::is_sole).
+    pub fn into_shared(self) -> Result<Self, MemoryError> {
+        let block = self.0.into_exclusive().or_else(|held| {
+            let mut copy = held.arena().allocate(held.len(), Patience::Lock(Deadline::Never))?;
+            copy.bytes_mut().copy_from_slice(held.bytes());
+            Ok::<_, MemoryError>(copy)
+        })?;
+        Ok(Self(block.share()))
+    }
+
     /// Another hold on the same block.
     pub fn duplicate(&self) -> Result<Self, MemoryError> {
         self.0.duplicate().map(Self)

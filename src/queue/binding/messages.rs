@@ -43,6 +43,14 @@ impl Default for Messages {
 }
 
 impl Messages {
+    /// One message that is on no queue.
+    #[cfg(feature = "files")]
+    pub(crate) fn of(value: &crate::pickle::Value) -> Result<Self, PutError> {
+        let (mut messages, arena) = (Self::default(), crate::shm::home()?);
+        messages.0.get().encode(value, Default::default(), &arena, super::Deadline::Never)?;
+        Ok(messages)
+    }
+
     /// Adds a message for `channel`. An `urgent` one will not wait for room.
     #[inline]
     pub fn push(

@@ -16,6 +16,6 @@ pub use messages::{Message, Messages, Pickle};
 pub use crate::sys::futex;
 pub use crate::sys::socket::MAX_DESCRIPTORS;
 pub use crate::sys::time::{Deadline, now};
-pub use crate::tensor::{SHARED_FROM, gather};
+pub use crate::tensor::{RawView, SHARED_FROM};
 
 pub use super::batch::MAX_INLINE;

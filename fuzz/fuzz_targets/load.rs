@@ -1,0 +1,17 @@
+//! Any file gives a value or an error, as whichever format it is taken for.
+
+#![no_main]
+
+use pickling_queue::formats::{Format, Loader, Saver};
+use pickling_queue::pickle::Value;
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let loader = Loader::new().max_size(1 << 20);
+    let told = [Format::Flo, Format::Mat, Format::Categories].map(|format| loader.format(format));
+    for loader in told.into_iter().chain([loader]) {
+        let Ok(value) = loader.load_bytes::<Value>(input) else { continue };
+        for format in [Format::Pickle, Format::Torch, Format::TorchTar] {
+            let _ = Saver::new().format(format).save_to(std::io::sink(), &value);
+        }
+    }
+});

@@ -1,0 +1,158 @@
+//! Saving, loading and fingerprints.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use pickling_queue::formats::{
+    self, Canonical, Compression, ErrorKind, Format, Loader, Saver, binding,
+};
+use pyo3::exceptions::{PyOSError, PyValueError};
+use pyo3::import_exception;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use crate::copy::Exported;
+use crate::message;
+
+import_exception!(pickling_queue._errors, FileError);
+
+fn raise(error: formats::Error) -> PyErr {
+    match error.io_error().filter(|_| error.kind() == ErrorKind::Io) {
+        Some(cause) => match (cause.raw_os_error(), error.path()) {
+            (Some(errno), Some(path)) => {
+                let text = cause.to_string();
+                let text = text.split(" (os error").next().unwrap_or_default().to_owned();
+                PyOSError::new_err((errno, text, path.as_os_str().to_owned()))
+            }
+            _ => PyOSError::new_err(error.to_string()),
+        },
+        None => FileError::new_err(error.to_string()),
+    }
+}
+
+fn choose<T: Copy>(what: &str, name: &str, known: &[(&str, T)]) -> PyResult<T> {
+    known.iter().find(|(known, _)| *known == name).map(|&(_, value)| value).ok_or_else(|| {
+        let names: Vec<&str> = known.iter().map(|&(name, _)| name).collect();
+        PyValueError::new_err(format!("{what} must be one of {}, not {name:?}", names.join(", ")))
+    })
+}
+
+const FORMATS: [(&str, Format); 7] = [
+    ("pickle", Format::Pickle),
+    ("joblib", Format::Joblib),
+    ("torch", Format::Torch),
+    ("torch-tar", Format::TorchTar),
+    ("flo", Format::Flo),
+    ("mat", Format::Mat),
+    ("categories", Format::Categories),
+];
+
+const COMPRESSORS: [(&str, Compression); 7] = [
+    ("none", Compression::None),
+    ("zlib", Compression::Zlib),
+    ("gzip", Compression::Gzip),
+    ("bz2", Compression::Bz2),
+    ("xz", Compression::Xz),
+    ("lzma", Compression::Lzma),
+    ("lz4", Compression::Lz4),
+];
+
+/// Loads a path, or the bytes of a file, as a message.
+#[pyfunction]
+pub(crate) fn load<'py>(
+    source: &Bound<'py, PyAny>,
+    format: Option<&str>,
+    max_size: Option<u64>,
+    trusts: bool,
+    shares: bool,
+) -> PyResult<Bound<'py, PyAny>> {
+    let (py, mut loader) =
+        (source.py(), max_size.into_iter().fold(Loader::new(), Loader::max_size));
+    if let Some(format) = format {
+        loader = loader.format(choose("format", format, &FORMATS)?);
+    }
+    let loaded = if let Ok(bytes) = source.cast::<PyBytes>().map(|bytes| bytes.as_bytes()) {
+        py.detach(|| binding::load_bytes(loader, bytes, trusts))
+    } else {
+        let path: PathBuf = source.extract()?;
+        py.detach(|| binding::load(loader, &path, trusts))
+    };
+    message::pop_own(py, &mut loaded.map_err(raise)?, shares)
+}
+
+/// An object that has been pickled, with its arrays still where they lie.
+#[pyclass(frozen, module = "pickling_queue._native")]
+pub(crate) struct Pickled(binding::Pickled);
+
+#[pymethods]
+impl Pickled {
+    #[new]
+    fn new(py: Python<'_>, pickle: &[u8], buffers: Vec<Bound<'_, PyAny>>) -> PyResult<Self> {
+        let export = |buffer| Ok(Box::new(Exported::new(buffer)?) as _);
+        let buffers = buffers.iter().map(export).collect::<PyResult<_>>()?;
+        py.detach(|| binding::Pickled::new(pickle, buffers)).map(Self).map_err(raise)
+    }
+
+    /// `target` is a path, or a function that writes bytes.
+    fn save(
+        &self,
+        target: &Bound<'_, PyAny>,
+        names: (Option<String>, Option<String>),
+        level: Option<u32>,
+        protocol: Option<u8>,
+        syncs: bool,
+    ) -> PyResult<()> {
+        let mut saver = level.into_iter().fold(Saver::new().sync(syncs), Saver::level);
+        saver = protocol.into_iter().fold(saver, Saver::protocol);
+        if let Some(format) = &names.0 {
+            saver = saver.format(choose("format", format, &FORMATS)?);
+        }
+        if let Some(compression) = &names.1 {
+            saver = saver.compression(choose("compression", compression, &COMPRESSORS)?);
+        }
+        if !target.is_callable() {
+            let path: PathBuf = target.extract()?;
+            return target.py().detach(|| self.0.save(saver, &path)).map_err(raise);
+        }
+        let mut stream = Stream { write: target.as_unbound(), failure: None };
+        let saved = target.py().detach(|| self.0.save_to(saver, &mut stream));
+        stream.failure.map_or(saved.map_err(raise), Err)
+    }
+
+    fn fingerprint(&self, py: Python<'_>, keeps_order: bool) -> PyResult<String> {
+        let digest = py.detach(|| self.0.fingerprint(Canonical::new().keep_order(keeps_order)));
+        digest.map(|digest| digest.to_string()).map_err(raise)
+    }
+
+    fn canonical(&self, py: Python<'_>, keeps_order: bool) -> PyResult<Vec<u8>> {
+        py.detach(|| self.0.canonical(Canonical::new().keep_order(keeps_order))).map_err(raise)
+    }
+}
+
+struct Stream<'a> {
+    write: &'a Py<PyAny>,
+    /// What the function raised, after which it is not called again.
+    failure: Option<PyErr>,
+}
+
+impl Write for Stream<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let part = &bytes[..bytes.len().min(1 << 20)];
+        if self.failure.is_none() {
+            // An unbuffered stream may take less, and says so.
+            match Python::attach(|py| {
+                self.write.call1(py, (part,)).map(|n| n.extract::<usize>(py).ok())
+            }) {
+                Ok(written) => {
+                    return Ok(written.map_or(part.len(), |written| written.min(part.len())));
+                }
+                Err(failure) => self.failure = Some(failure),
+            }
+        }
+        Err(io::ErrorKind::Other.into())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,304 @@
+"""Saving and loading, against real torch, joblib and SciPy."""
+
+import collections
+import dataclasses
+import datetime
+import gzip
+import io
+import os
+import pickle
+import tarfile
+
+import joblib
+import numpy as np
+import pytest
+import scipy.io
+import scipy.sparse
+import torch
+from common import MB, in_use, kill, run_script, start, through
+
+import pickling_queue as pq
+
+COMPRESSORS = "zlib", "gzip", "bz2", "xz", "lzma", "lz4"
+
+
+@dataclasses.dataclass
+class Config:
+    rate: float
+
+
+class Command:
+    def __init__(self, line):
+        self.line = line
+
+    def __reduce__(self):
+        return os.system, (self.line,)
+
+
+def same(found, wanted):
+    assert type(found) is type(wanted)
+    if isinstance(wanted, dict):
+        same(list(found.items()), list(wanted.items()))
+    elif isinstance(wanted, list | tuple):
+        for pair in zip(found, wanted, strict=True):
+            same(*pair)
+    elif isinstance(wanted, torch.Tensor):
+        assert found.requires_grad == wanted.requires_grad
+        torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+    elif isinstance(wanted, np.ndarray):
+        assert found.dtype.newbyteorder("=") == wanted.dtype.newbyteorder("=")
+        assert found.shape == wanted.shape and found.tolist() == wanted.tolist()
+    else:
+        assert found == wanted
+
+
+def tensors():
+    base = torch.arange(120.0).reshape(2, 3, 4, 5)
+    return {
+        "base": base,
+        "channels last": base.contiguous(memory_format=torch.channels_last),
+        "transposed": base.transpose(1, 3),
+        "offset": base[1, 1:],
+        "expanded": torch.arange(3).expand(4, 3),
+        "parameter": torch.nn.Parameter(torch.rand(3)),
+        "empty": torch.empty(0, 3),
+        "scalar": torch.tensor(2.5),
+        "large": torch.rand(MB),
+        "dtypes": [base.to(t) for t in (torch.bool, torch.half, torch.bfloat16, torch.int8)],
+    }
+
+
+def arrays():
+    base = np.arange(24.0).reshape(2, 3, 4)
+    return {
+        "layouts": [base, base.T, base[:, ::-1, 1:], base.transpose(1, 0, 2), base[:0]],
+        "dtypes": [base.astype(code) for code in (">i4", "?", "f2", "c16", "U3", "M8[s]", "O")],
+        "records": np.array([(1, b"a")], [("x", ">f4"), ("y", "S2")]),
+        "matrix": np.eye(2).view(np.matrix),
+        "scalars": [np.float32(1.5), np.int64(7), np.bool_(True), np.array(3)],
+        "large": np.random.default_rng(0).random(MB),
+    }
+
+
+def is_tied(loaded):
+    loaded["base"][1, 1, 0, 0] = -1
+    return loaded["offset"][0, 0, 0] == loaded["transposed"][1, 0, 0, 1] == -1
+
+
+@pytest.mark.parametrize("protocol", range(6))
+def test_standard_types_keep_their_order_names_and_state(protocol):
+    config = Config(0.1)
+    plain = [
+        collections.OrderedDict(b=1, a=2),
+        collections.defaultdict(list, a=[1]),
+        datetime.datetime(2020, 1, 2, 3, tzinfo=datetime.UTC),
+        2**64 - 1,
+        {b"\xff", 1.5},
+    ]
+    data = pickle.dumps([plain, config, config], protocol)
+    loaded, first, second = pq.load(io.BytesIO(data))
+    same(loaded, plain)
+    assert first is second and isinstance(first, pq.Unknown)
+    assert (first.name, first.args, first.state) == ("test_files.Config", (), {"rate": 0.1})
+    for options in {"allow": [Config]}, {"allow": ["test_files.Config"]}, {"trusted": True}:
+        assert pq.load(io.BytesIO(data), **options)[1] == config
+
+
+@pytest.mark.parametrize("dump", [torch.save, joblib.dump, pq.save])
+def test_no_code_runs(tmp_path, dump):
+    dump(np.array([Command(f"touch {tmp_path}/ran")]), tmp_path / "file")
+    [command] = pq.load(tmp_path / "file")
+    assert command.name == "posix.system" and os.listdir(tmp_path) == ["file"]
+
+
+@pytest.mark.parametrize("name", ["a.pkl", "a.pt", "a.joblib", "a.tar"])
+def test_cycles_and_many_references_stay_shared(tmp_path, name):
+    value = [list(range(100_000))] * 10_000
+    value.append(value)
+    pq.save(value, tmp_path / name)
+    loaded = pq.load(tmp_path / name)
+    assert loaded[-1] is loaded and loaded[0] is loaded[-2] and loaded[0] == value[0]
+
+
+@pytest.mark.parametrize("how", ["zip", "legacy", "pickle"])
+def test_what_torch_saved_loads(tmp_path, how):
+    path, value = tmp_path / "weights", tensors()
+    if how == "pickle":
+        path.write_bytes(pickle.dumps(value))
+    else:
+        torch.save(value, path, _use_new_zipfile_serialization=how == "zip")
+    same(pq.load(path), value)
+    same(pq.load(io.BytesIO(gzip.compress(path.read_bytes(), 1))), value)
+    as_numpy = pq.load(path, tensors="numpy")
+    same(as_numpy["transposed"], value["transposed"].numpy())
+    assert how == "pickle" or (is_tied(pq.load(path)) and is_tied(as_numpy))
+
+
+def test_torch_loads_what_we_saved_with_each_storage_once(tmp_path):
+    value = tensors()
+    value["again"] = value["large"][1:]
+    pq.save(value, tmp_path / "a.pt")
+    for load in torch.load, pq.load, lambda path: torch.load(path, mmap=True):
+        same(load(tmp_path / "a.pt"), value)
+        assert is_tied(load(tmp_path / "a.pt"))
+    assert (tmp_path / "a.pt").stat().st_size < 5 * MB
+
+
+def test_torch_loads_our_tar(tmp_path):
+    value = tensors()
+    pq.save(value, tmp_path / "a.tar")
+    with tarfile.open(tmp_path / "a.tar") as archive:
+        assert sorted(archive.getnames()) == ["pickle", "storages", "sys_info", "tensors"]
+    for loaded in torch.load(tmp_path / "a.tar", weights_only=False), pq.load(tmp_path / "a.tar"):
+        same(loaded, value)
+        assert is_tied(loaded)
+
+
+def test_a_whole_checkpoint_under_an_odd_extension(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
+    optimiser = torch.optim.Adam(model.parameters())
+    model(torch.rand(4, 3)).sum().backward()
+    optimiser.step()
+    value = {
+        "model": model.state_dict(),
+        "optimiser": optimiser.state_dict(),
+        "more": [torch.tensor([True]), np.float64(0.5), torch.half, torch.Size([2]), np.arange(3)],
+    }
+    torch.save(value, tmp_path / "last.mat")
+    loaded = pq.load(tmp_path / "last.mat")
+    same(loaded, value)
+    assert loaded["model"]._metadata == value["model"]._metadata
+
+    pq.save(model, tmp_path / "whole.pt")
+    assert pq.load(tmp_path / "whole.pt").name == "torch.nn.modules.container.Sequential"
+    same(pq.load(tmp_path / "whole.pt", trusted=True).state_dict(), model.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dump", [torch.save, pq.save])
+def test_bare_storages_and_unusual_tensors(tmp_path, dump):
+    dense = torch.eye(3)
+    unusual = [dense.to_sparse(), dense.to(torch.uint16), dense.to(torch.complex64).conj()]
+    dump([torch.arange(3.0).storage(), unusual], tmp_path / "a.pt")
+    storage, loaded = pq.load(tmp_path / "a.pt")
+    assert storage.tolist() == [0, 1, 2]
+    same(loaded, unusual)
+
+
+@pytest.mark.parametrize("level", [1, 9])
+@pytest.mark.parametrize("compressor", ["none", *COMPRESSORS])
+def test_joblib_both_ways(tmp_path, compressor, level):
+    path, value = tmp_path / "a.joblib", arrays()
+    value["large"] = np.arange(MB) % 1000
+    joblib.dump(value, path, compress=0 if compressor == "none" else (compressor, level))
+    same(pq.load(path), value)
+    pq.save(value, path, compression=compressor, level=level)
+    same(joblib.load(path), value)
+    same(pq.load(path), value)
+
+
+def test_joblib_can_map_our_arrays(tmp_path):
+    pq.save(["odd", np.arange(9.0)], tmp_path / "a.joblib")
+    mapped = joblib.load(tmp_path / "a.joblib", mmap_mode="r")[1]
+    assert isinstance(mapped, np.memmap) and mapped.flags.aligned and mapped.sum() == 36
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_plain_pickles_both_ways(protocol):
+    value, stream = arrays(), io.BytesIO()
+    same(pq.load(io.BytesIO(pickle.dumps(value, protocol))), value)
+    pq.save([value, tensors()["offset"]], stream, protocol=protocol)
+    assert stream.getvalue()[1] == protocol
+    same(pickle.loads(stream.getvalue()), [value, tensors()["offset"]])
+
+
+def test_reducers_and_the_choice_of_tensors(tmp_path):
+    reducers = {Config: lambda config: (float, (config.rate,))}
+    pq.save([Config(0.5), np.arange(3)], tmp_path / "a.pkl", reducers=reducers)
+    same(pq.load(tmp_path / "a.pkl", tensors="torch"), [0.5, torch.arange(3)])
+
+
+@pytest.mark.parametrize("name", ["a.pkl", "a.pt", "a.joblib", "a.tar", "a.pt.gz"])
+def test_what_is_loaded_lies_in_the_arena_and_is_shared_on_request(tmp_path, name):
+    pq.save(np.ones(MB) if name == "a.joblib" else torch.ones(2 * MB), tmp_path / name)
+    queue, before = pq.Queue(), in_use()
+    loaded = pq.load(tmp_path / name)
+    assert 8 * MB <= in_use() - before < 12 * MB
+    received = through(loaded, queue)
+    received[0] = 5
+    assert loaded[0] == 1
+    del loaded, received
+
+    loaded = pq.load(tmp_path / name, share=True)
+    received = through(loaded, queue)
+    received[0] = 5
+    assert loaded[0] == 5 and in_use() - before < 12 * MB
+
+
+@pytest.mark.parametrize("share", [False, True])
+@pytest.mark.parametrize("name", ["a.pkl", "a.pt", "a.joblib", "a.tar"])
+def test_large_things_keep_their_types_and_ties(tmp_path, name, share):
+    base = torch.zeros(MB)
+    value = [base, base[5:], b"x" * MB, bytearray(MB), np.full(MB, "ab")]
+    pq.save(value, tmp_path / name)
+    loaded = pq.load(tmp_path / name, share=share)
+    same(loaded, value)
+    loaded[0][5] = 1
+    assert loaded[1][0] == 1 and loaded[4].flags.writeable
+
+
+@pytest.mark.parametrize("options", [{"format": "4"}, {}, {"do_compression": True}])
+def test_what_scipy_saved_for_matlab(tmp_path, options):
+    sparse = scipy.sparse.csc_matrix(np.triu(np.ones((3, 4))))
+    value = {"real": np.arange(6.0).reshape(2, 3), "complex": np.array([[1 + 2j]]), "text": "hello"}
+    if "format" not in options:
+        value |= {"mask": np.array([[True, False]]), "struct": {"a": np.ones((1, 2), "i2")}}
+    scipy.io.savemat(tmp_path / "a.mat", value | {"sparse": sparse}, **options)
+    loaded = pq.load(tmp_path / "a.mat")
+    same(loaded.pop("sparse").toarray(), sparse.toarray())
+    same(loaded, value)
+
+
+def save_forever(path, saved):
+    for number in range(1, 1 << 30):
+        pq.save(np.full(MB, number), path)
+        saved.put(number)
+
+
+@pytest.mark.parametrize("name", ["a.pt", "a.joblib"])
+def test_a_killed_save_leaves_a_whole_file(tmp_path, name):
+    for turn in range(20):
+        saved = pq.Queue()
+        saver = start(save_forever, tmp_path / name, saved)
+        saved.get()
+        np.ones(turn * 100_000).sum()
+        kill(saver)
+        loaded = pq.load(tmp_path / name)
+        assert loaded.shape == (MB,) and loaded.min() == loaded.max() > 0
+
+
+def test_failures_name_the_file_and_leave_the_old_one(tmp_path):
+    path = tmp_path / "a.pt"
+    with pytest.raises(FileNotFoundError, match=r"a\.pt"):
+        pq.load(path)
+    pq.save(torch.ones(1000), path)
+    with pytest.raises((pickle.PicklingError, AttributeError)):
+        pq.save(lambda: 0, path)
+    with pytest.raises(ValueError, match="level"):
+        pq.save(1, path, compression="gzip", level=99)
+    assert os.listdir(tmp_path) == ["a.pt"] and pq.load(path).sum() == 1000
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(pq.FileError, match=r"a\.pt: .*(cut short|damaged)"):
+        pq.load(path)
+    pq.save(np.zeros(MB), path := tmp_path / "a.gz")
+    with pytest.raises(pq.FileError, match=r"a\.gz: .*max_size"):
+        pq.load(path, max_size=MB)
+
+
+def test_tensors_load_as_arrays_without_importing_torch(tmp_path):
+    torch.save(torch.nn.Linear(2, 3).state_dict(), tmp_path / "a.pt")
+    code = """
+        import sys
+        print(pq.load(sys.argv[1], tensors="numpy")["weight"].shape, "torch" in sys.modules)
+    """
+    assert run_script(tmp_path, code, tmp_path / "a.pt") == "(3, 2) False\n"

@@ -1,0 +1,37 @@
+//! `.categories`: a CSV in which each row is one name or several.
+
+use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
+
+use super::error::{Result, error};
+use crate::pickle::Value;
+
+/// A list with a string for each row of one name, and a tuple for each row of several.
+pub(super) fn read(bytes: &[u8]) -> Result<Value> {
+    // With no mark, what is not UTF-8 is taken to be from Excel or Notepad on Windows.
+    let guess = || (if str::from_utf8(bytes).is_ok() { UTF_8 } else { WINDOWS_1252 }, 0);
+    let (encoding, mark) = Encoding::for_bom(bytes).unwrap_or_else(guess);
+    let text = encoding.decode_without_bom_handling_and_without_replacement(&bytes[mark..]);
+    let text = text.filter(|text| !text.contains('\0')).ok_or_else(|| {
+        error!(Damaged, "it is not text in {}; save it as UTF-8", encoding.name())
+    })?;
+
+    let (mut rows, text) = (Vec::new(), text.replace("\r\n", "\n").replace('\r', "\n") + "\n");
+    let mut reader = csv::ReaderBuilder::new();
+    for row in reader.has_headers(false).flexible(true).from_reader(text.as_bytes()).into_records()
+    {
+        let row = row.map_err(|cause| error!(Damaged, "{cause}"))?;
+        if let Some(open) = row.iter().find_map(|name| name.split_once('\n')) {
+            return Err(error!(Damaged, "the quote before {:?} is not closed on its line", open.0));
+        }
+        // Files that were joined end to end have a mark inside. A spreadsheet pads its short rows.
+        let mut names: Vec<&str> =
+            row.iter().map(|name| name.trim_start_matches('\u{feff}').trim()).collect();
+        names.truncate(names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1));
+        match names[..] {
+            [] => {}
+            [name] => rows.push(name.into()),
+            _ => rows.push(Value::tuple(names)),
+        }
+    }
+    Ok(Value::list(rows))
+}

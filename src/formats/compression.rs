@@ -1,0 +1,158 @@
+//! The compressors that may wrap a whole file.
+
+use std::io::{self, BufRead, Read, Write};
+use std::ops::RangeInclusive;
+
+use liblzma::stream::{LzmaOptions, Stream};
+use lz4_flex::frame::FrameDecoder;
+
+use super::deflate::{Deflater, Wrapper};
+use super::error::{Error, Result, error};
+
+/// A compressor around a whole file, as joblib has them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Compression {
+    /// None.
+    None,
+    /// `.z`
+    Zlib,
+    /// `.gz`
+    Gzip,
+    /// `.bz2`
+    Bz2,
+    /// `.xz`
+    Xz,
+    /// `.lzma`
+    Lzma,
+    /// `.lz4`. It has one speed, whatever the level.
+    Lz4,
+}
+
+/// The most that a file may ask xz to set aside. Its highest preset asks for 65 MiB.
+const XZ_MEMORY: u64 = 512 << 20;
+
+impl Compression {
+    pub(super) fn of_extension(extension: &str) -> Option<Self> {
+        Some(match extension {
+            "z" | "zlib" => Self::Zlib,
+            "gz" | "gzip" => Self::Gzip,
+            "bz2" => Self::Bz2,
+            "xz" => Self::Xz,
+            "lzma" => Self::Lzma,
+            "lz4" => Self::Lz4,
+            _ => return None,
+        })
+    }
+
+    pub(super) fn of_content(head: &[u8]) -> Self {
+        match *head {
+            [0x78, flags, ..] if u16::from_be_bytes([0x78, flags]).is_multiple_of(31) => Self::Zlib,
+            [0x1f, 0x8b, ..] => Self::Gzip,
+            [b'B', b'Z', b'h', b'1'..=b'9', 0x31 | 0x17, ..] => Self::Bz2,
+            [0xfd, b'7', b'z', b'X', b'Z', ..] => Self::Xz,
+            [0x5d, 0, ..] => Self::Lzma,
+            [0x04, 0x22, 0x4d, 0x18, ..] => Self::Lz4,
+            _ => Self::None,
+        }
+    }
+
+    pub(super) fn reader<'a>(self, inner: impl BufRead + 'a) -> io::Result<Box<dyn Read + 'a>> {
+        let lzma = |inner, stream| Box::new(liblzma::bufread::XzDecoder::new_stream(inner, stream));
+        Ok(match self {
+            Self::None => Box::new(inner),
+            Self::Zlib => Box::new(flate2::bufread::ZlibDecoder::new(inner)),
+            Self::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(inner)),
+            Self::Bz2 => Box::new(bzip2::bufread::MultiBzDecoder::new(inner)),
+            Self::Xz => {
+                lzma(inner, Stream::new_stream_decoder(XZ_MEMORY, liblzma::stream::CONCATENATED)?)
+            }
+            Self::Lzma => lzma(inner, Stream::new_lzma_decoder(XZ_MEMORY)?),
+            Self::Lz4 => {
+                Box::new(Lz4Frames { decoder: FrameDecoder::new(MoreDue(inner)), is_done: false })
+            }
+        })
+    }
+
+    fn levels(self) -> RangeInclusive<u32> {
+        u32::from(self == Self::Bz2)..=if self == Self::Lz4 { 16 } else { 9 }
+    }
+
+    pub(super) fn check(self, level: u32) -> Result<()> {
+        let (least, most) = self.levels().into_inner();
+        if self == Self::None || self.levels().contains(&level) {
+            return Ok(());
+        }
+        Err(error!(Unsupported, "{self:?} has no level {level}; use {least} to {most}"))
+    }
+
+    /// Has `write` write through the compressor, and finishes it.
+    pub(super) fn write(
+        self,
+        level: u32,
+        out: &mut dyn Write,
+        write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) -> Result<()> {
+        macro_rules! through {
+            ($encoder:expr) => {{
+                let mut encoder = $encoder;
+                write(&mut encoder)?;
+                encoder.finish()?;
+            }};
+        }
+        let run = || {
+            match self {
+                Self::None => write(out)?,
+                Self::Zlib => through!(Deflater::new(out, Wrapper::Zlib, level)?),
+                Self::Gzip => through!(Deflater::new(out, Wrapper::Gzip, level)?),
+                Self::Bz2 => {
+                    through!(bzip2::write::BzEncoder::new(out, bzip2::Compression::new(level)))
+                }
+                Self::Xz => through!(liblzma::write::XzEncoder::new(out, level)),
+                Self::Lzma => {
+                    let stream = Stream::new_lzma_encoder(&LzmaOptions::new_preset(level)?)?;
+                    through!(liblzma::write::XzEncoder::new_stream(out, stream));
+                }
+                Self::Lz4 => {
+                    let frame = lz4_flex::frame::FrameInfo::new().content_checksum(true);
+                    through!(lz4_flex::frame::FrameEncoder::with_frame_info(frame, out));
+                }
+            }
+            Ok(())
+        };
+        run().map_err(Error::of_stream)
+    }
+}
+
+/// Every frame, each to its end mark. The decoder alone stops after the first, and takes a cut
+/// between two blocks for the end.
+struct Lz4Frames<R: BufRead> {
+    decoder: FrameDecoder<MoreDue<R>>,
+    is_done: bool,
+}
+
+impl<R: BufRead> Read for Lz4Frames<R> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        loop {
+            if self.is_done || out.is_empty() {
+                return Ok(0);
+            }
+            match self.decoder.read(out)? {
+                0 => self.is_done = self.decoder.get_mut().0.fill_buf()?.is_empty(),
+                read => return Ok(read),
+            }
+        }
+    }
+}
+
+/// A reader whose end is an error.
+struct MoreDue<R>(R);
+
+impl<R: Read> Read for MoreDue<R> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        match self.0.read(out)? {
+            0 if !out.is_empty() => Err(io::Error::other("its lz4 frame is cut short")),
+            read => Ok(read),
+        }
+    }
+}

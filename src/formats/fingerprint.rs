@@ -1,0 +1,120 @@
+//! Canonical pickles, and their digests.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::error::{Error, Result};
+use super::input::Budget;
+use super::normal::{Form, Normaliser};
+use super::plain::{self, Pieces};
+use super::torch;
+use crate::pickle::{Encoder, ReducerSet, Value, canonical};
+
+/// A digest that equal values share, in any process and in every release.
+///
+/// It does not depend on the order of maps and sets, on what is shared, or on a tensor's layout. It
+/// does depend on types and dtypes. Plain data and arrays have the same one in Python. This needs
+/// the feature `fingerprint`.
+///
+/// ```
+/// use pickling_queue::fingerprint;
+/// use std::collections::{BTreeMap, HashMap};
+///
+/// let pairs = [("size", 224), ("seed", 7)];
+/// assert_eq!(fingerprint(&HashMap::from(pairs))?, fingerprint(&BTreeMap::from(pairs))?);
+/// assert_ne!(fingerprint(&1)?, fingerprint(&1.0)?);
+/// # Ok::<(), pickling_queue::formats::Error>(())
+/// ```
+pub fn fingerprint<T: Serialize + ?Sized>(value: &T) -> Result<Fingerprint, Error> {
+    Canonical::new().fingerprint(value)
+}
+
+/// See [`fingerprint`]. It prints as 64 hexadecimal digits.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Fingerprint([u8; 32]);
+
+impl Fingerprint {
+    /// Its bytes.
+    pub fn as_bytes(&self) -> &[u8; 32] {
+        &self.0
+    }
+}
+
+impl fmt::Display for Fingerprint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&blake3::Hash::from(self.0).to_hex())
+    }
+}
+
+impl fmt::Debug for Fingerprint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Fingerprint({self})")
+    }
+}
+
+/// Options for [`fingerprint`], and the pickle that equal values share.
+#[derive(Clone, Copy, Debug, Default)]
+#[must_use]
+pub struct Canonical {
+    encoder: Encoder,
+    keeps_order: bool,
+}
+
+impl Canonical {
+    /// The options that [`fingerprint`] uses.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the reducer table.
+    pub fn reducers<R: ReducerSet>(self) -> Self {
+        Self { encoder: self.encoder.reducers::<R>(), ..self }
+    }
+
+    /// Sets whether the order of every map counts. That of an `OrderedDict`, or of a torch module's
+    /// layers, always does, and that of a set never.
+    pub fn keep_order(self, keeps_order: bool) -> Self {
+        Self { keeps_order, ..self }
+    }
+
+    /// Like [`fingerprint`].
+    pub fn fingerprint<T: Serialize + ?Sized>(self, value: &T) -> Result<Fingerprint, Error> {
+        self.digest(&self.encoder.telling_sets().to_value(value)?)
+    }
+
+    /// A pickle that has the same bytes for equal values, and that `pickle.loads` reads. What is
+    /// shared is written in full each time, unless it closes a cycle.
+    pub fn to_vec<T: Serialize + ?Sized>(self, value: &T) -> Result<Vec<u8>, Error> {
+        self.pickle(&self.encoder.telling_sets().to_value(value)?)
+    }
+
+    pub(super) fn digest(self, value: &Value) -> Result<Fingerprint> {
+        Ok(Fingerprint(canonical::digest(&compact(value)?, self.keeps_order)?))
+    }
+
+    pub(super) fn pickle(self, value: &Value) -> Result<Vec<u8>> {
+        let sorted = canonical::canonical(&compact(value)?, self.keeps_order)?;
+        Ok(Pieces::new(&plain::lower(&sorted, false)?, 5)?.to_vec())
+    }
+}
+
+/// Gives each array and tensor one layout, and nothing but its own elements.
+fn compact(value: &Value) -> Result<Value> {
+    let budget = Budget::new(u64::MAX);
+    let (normal, mut forms) =
+        (Normaliser::saving(&budget).run(value)?, Normaliser::saving(&budget));
+    normal.rewrite(&mut |object| {
+        Ok(match forms.form(object)? {
+            Some(Form::Array(view)) => Some(view.compact()?.to_array()),
+            Some(Form::Tensor(view, requires_grad)) => {
+                Some(view.compact()?.to_tensor(requires_grad))
+            }
+            _ => match torch::Subclass::of(object, &mut forms)? {
+                Some(subclass) => Some(subclass.on(&subclass.view.compact()?)),
+                None => None,
+            },
+        })
+    })
+}

@@ -1,0 +1,210 @@
+//! A file's contents, and the limit on what they may expand to.
+
+use std::cell::Cell;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
+
+use super::error::{Result, error};
+use crate::pickle::Buffer;
+use crate::tensor::Storage;
+
+pub(super) const BUFFER: usize = 64 << 10;
+
+/// Bytes that can be read at any place, by any thread.
+#[derive(Clone, Copy)]
+pub(super) enum Whole<'a> {
+    File(&'a File, u64),
+    Bytes(&'a [u8]),
+}
+
+impl<'a> Whole<'a> {
+    pub(super) fn len(self) -> u64 {
+        match self {
+            Self::File(_, len) => len,
+            Self::Bytes(bytes) => bytes.len() as u64,
+        }
+    }
+
+    pub(super) fn cursor(self, position: u64) -> BufReader<Cursor<'a>> {
+        BufReader::with_capacity(
+            BUFFER.min(self.len() as usize + 1),
+            Cursor { whole: self, position },
+        )
+    }
+
+    /// The `len` bytes from `start`, or as many as there are.
+    pub(super) fn part(self, start: u64, len: u64) -> Input<'a> {
+        let left = len.min(self.len().saturating_sub(start));
+        Input { reader: Box::new(self.cursor(start).take(left)), left, limit: None }
+    }
+}
+
+pub(super) struct Cursor<'a> {
+    whole: Whole<'a>,
+    position: u64,
+}
+
+impl Read for Cursor<'_> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        let read = match self.whole {
+            Whole::File(file, _) => loop {
+                match file.read_at(out, self.position.min(i64::MAX as u64 / 2)) {
+                    Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                    read => break read?,
+                }
+            },
+            Whole::Bytes(bytes) => {
+                bytes.get(self.position as usize..).unwrap_or_default().read(out)?
+            }
+        };
+        self.position += read as u64;
+        Ok(read)
+    }
+}
+
+impl Seek for Cursor<'_> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        let position = match to {
+            SeekFrom::Start(position) => Some(position),
+            SeekFrom::End(by) => self.whole.len().checked_add_signed(by),
+            SeekFrom::Current(by) => self.position.checked_add_signed(by),
+        };
+        self.position = position.ok_or(io::ErrorKind::UnexpectedEof)?;
+        Ok(self.position)
+    }
+}
+
+/// How many more bytes a file may turn into.
+pub(super) struct Budget {
+    limit: u64,
+    left: Cell<u64>,
+}
+
+fn too_large(limit: u64) -> io::Error {
+    let message =
+        format!("it expands past the limit of {limit} bytes; raise max_size if that is right");
+    io::Error::new(io::ErrorKind::FileTooLarge, message)
+}
+
+impl Budget {
+    pub(super) fn new(limit: u64) -> Self {
+        Self { limit, left: limit.into() }
+    }
+
+    pub(super) fn spend(&self, bytes: u64) -> Result<()> {
+        self.left.set(self.left.get().checked_sub(bytes).ok_or_else(|| too_large(self.limit))?);
+        Ok(())
+    }
+
+    /// What `reader` gives, up to what is left.
+    pub(super) fn cap<'a>(&self, reader: impl Read + 'a) -> Input<'a> {
+        let reader = Box::new(BufReader::with_capacity(BUFFER, reader));
+        Input { reader, left: self.left.get(), limit: Some(self.limit) }
+    }
+}
+
+/// Contents that are read in order.
+pub(super) struct Input<'a> {
+    reader: Box<dyn BufRead + 'a>,
+    /// The most that can still come.
+    left: u64,
+    /// Nothing if `left` is simply what there is.
+    limit: Option<u64>,
+}
+
+impl Input<'_> {
+    /// The first bytes, without taking them.
+    pub(super) fn peek(&mut self, len: u64) -> Result<Vec<u8>> {
+        let mut head = Vec::new();
+        (&mut self.reader).take(len).read_to_end(&mut head)?;
+        let rest = std::mem::replace(&mut self.reader, Box::new(io::empty()));
+        self.reader = Box::new(io::Cursor::new(head.clone()).chain(rest));
+        Ok(head)
+    }
+
+    pub(super) fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
+        let mut bytes = [0; N];
+        self.read_exact(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// A little-endian `i64` that counts something.
+    pub(super) fn count(&mut self) -> Result<usize> {
+        let count = i64::from_le_bytes(self.array()?);
+        count.try_into().map_err(|_| error!(Damaged, "it has a count of {count}"))
+    }
+
+    /// Reads `count` elements of `size` bytes into shared memory. `fix` sees each part as it comes.
+    pub(super) fn storage(
+        &mut self,
+        (count, size): (usize, usize),
+        mut fix: impl FnMut(&mut [u8]),
+    ) -> Result<Buffer> {
+        let (len, left) = (count as u128 * size as u128, self.left);
+        match self.limit {
+            _ if len <= left.into() => {}
+            Some(limit) => return Err(too_large(limit).into()),
+            None => {
+                return Err(error!(
+                    Damaged,
+                    "it is cut short: {len} bytes are due, and {left} are left"
+                ));
+            }
+        }
+        Storage::streamed(len as usize, |part| {
+            self.read_exact(part)?;
+            fix(part);
+            Ok(())
+        })
+    }
+
+    pub(super) fn rest(&mut self) -> Result<Vec<u8>> {
+        let mut bytes =
+            Vec::with_capacity(if self.limit.is_none() { self.left as usize } else { 0 });
+        self.read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Fails unless only whitespace is left. A decompressor checks its sum as it reaches the end.
+    pub(super) fn end(&mut self) -> Result<()> {
+        loop {
+            match self.fill_buf()? {
+                [] => return Ok(()),
+                blank if blank.trim_ascii().is_empty() => {
+                    let len = blank.len();
+                    self.consume(len);
+                }
+                _ => {
+                    let advice = "if it holds several pickles in a row, read them as a stream";
+                    return Err(error!(Damaged, "more bytes follow its end; {advice}"));
+                }
+            }
+        }
+    }
+}
+
+impl Read for Input<'_> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        let read = self.reader.read(out)?;
+        self.left =
+            self.left.checked_sub(read as u64).ok_or_else(|| too_large(self.limit.unwrap_or(0)))?;
+        Ok(read)
+    }
+}
+
+impl BufRead for Input<'_> {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        let bytes = self.reader.fill_buf()?;
+        if bytes.len() as u64 > self.left {
+            Err(too_large(self.limit.unwrap_or(0)))
+        } else {
+            Ok(bytes)
+        }
+    }
+
+    fn consume(&mut self, len: usize) {
+        self.reader.consume(len);
+        self.left = self.left.saturating_sub(len as u64);
+    }
+}

@@ -1,0 +1,131 @@
+//! MATLAB's files, as a dict of their variables. [`v4`] is a row of matrices, and [`v5`] serves
+//! versions 5 to 7.
+
+mod numbers;
+mod v4;
+mod v5;
+
+use self::numbers::Numbers;
+use super::error::{Result, error};
+use super::input::Budget;
+use super::view::{Element, View};
+use crate::pickle::Value;
+
+/// What one list, string or dict counts for, against the limit.
+const ITEM_COST: u64 = 128;
+
+pub(super) fn is_mat(head: &[u8]) -> bool {
+    v5::order(head).is_some() || v4::Header::read(head).is_ok()
+}
+
+pub(super) fn read(bytes: &[u8], budget: &Budget) -> Result<Value> {
+    match v5::order(bytes) {
+        Some((_, 0x0200)) => {
+            let advice = "read it with an HDF5 library, or save it again with save(name, '-v7')";
+            Err(error!(Unsupported, "it is a MATLAB 7.3 file, which is HDF5; {advice}"))
+        }
+        Some((is_big, _)) => v5::read(&bytes[v5::HEADER..], is_big, budget),
+        None if bytes.starts_with(b"MATLAB") => {
+            Err(error!(Damaged, "it is cut short in its header"))
+        }
+        None => v4::read(bytes, budget),
+    }
+}
+
+fn take<'a>(bytes: &mut &'a [u8], len: usize) -> Result<&'a [u8]> {
+    let left = bytes.len();
+    bytes
+        .split_off(..len)
+        .ok_or_else(|| error!(Damaged, "it is cut short: {len} bytes are due, and {left} are left"))
+}
+
+fn count_of(shape: &[usize]) -> Result<usize> {
+    let count = shape.iter().try_fold(1usize, |count, &len| count.checked_mul(len));
+    count.ok_or_else(|| error!(Damaged, "the size of shape {shape:?} overflows"))
+}
+
+/// An array of `class`, or its complex twin. The numbers may be stored as any other type.
+fn array(
+    class: &str,
+    shape: Vec<usize>,
+    real: Numbers<'_>,
+    imaginary: Option<Numbers<'_>>,
+    budget: &Budget,
+) -> Result<View> {
+    let (class, part) = match (class, imaginary) {
+        (class, None) => (class, class),
+        ("float32", _) => ("complex64", class),
+        _ => ("complex128", "float64"),
+    };
+    let (element, count) = (Element::named(class)?, count_of(&shape)?);
+    if real.len() != count || imaginary.is_some_and(|imaginary| imaginary.len() != count) {
+        return Err(error!(Damaged, "a matrix of shape {shape:?} has {} numbers", real.len()));
+    }
+    budget.spend((count * element.size) as u64)?;
+    View::dense(element, shape, true, numbers::convert(Element::named(part)?, real, imaginary)?)
+}
+
+/// Nested lists of `item(place)`, where places count in MATLAB's column-major order.
+fn nest(shape: &[usize], item: &mut dyn FnMut(usize) -> Value, budget: &Budget) -> Result<Value> {
+    fn level(
+        shape: &[usize],
+        (first, stride): (usize, usize),
+        item: &mut dyn FnMut(usize) -> Value,
+    ) -> Value {
+        let Some((&len, inner)) = shape.split_first() else { return item(first) };
+        Value::list(
+            (0..len).map(|index| level(inner, (first + index * stride, stride * len), item)),
+        )
+    }
+    (1..=shape.len()).try_for_each(|axes| {
+        budget.spend((count_of(&shape[..axes])? as u64).saturating_mul(ITEM_COST))
+    })?;
+    Ok(level(shape, (0, 1), item))
+}
+
+/// A string if it is one row, and otherwise lists of them. `units` are UTF-16, or whole characters.
+fn text(shape: &[usize], units: &[u32], budget: &Budget) -> Result<Value> {
+    let (&width, outer) = shape.split_last().unwrap_or((&0, &[]));
+    let rows = count_of(outer)?;
+    // MATLAB writes some empty strings with a shape that says otherwise.
+    if units.is_empty() && rows <= 1 {
+        return Ok("".into());
+    }
+    if rows.checked_mul(width) != Some(units.len()) {
+        return Err(error!(Damaged, "text of shape {shape:?} has {} characters", units.len()));
+    }
+    let mut row = |first: usize| {
+        let mut wide = Vec::with_capacity(width);
+        for &unit in units.iter().skip(first).step_by(rows) {
+            match (u16::try_from(unit), char::from_u32(unit)) {
+                (Ok(unit), _) => wide.push(unit),
+                (_, letter) => {
+                    wide.extend_from_slice(letter.unwrap_or('\u{fffd}').encode_utf16(&mut [0; 2]))
+                }
+            }
+        }
+        String::from_utf16_lossy(&wide).into()
+    };
+    if rows == 1 { Ok(row(0)) } else { nest(outer, &mut row, budget) }
+}
+
+/// `scipy.sparse.csc_matrix((data, rows, starts), shape)`.
+fn sparse(shape: [usize; 2], data: &View, rows: &[i64], starts: &[i64]) -> Result<Value> {
+    let is_sound = starts.len() - 1 == shape[1]
+        && starts.is_sorted()
+        && (starts[0], starts[shape[1]]) == (0, rows.len() as i64)
+        && rows.iter().all(|&row| usize::try_from(row).is_ok_and(|row| row < shape[0]));
+    if !is_sound {
+        return Err(error!(Damaged, "a sparse matrix of shape {shape:?} has indices outside it"));
+    }
+    let indices = |indices: &[i64]| {
+        let long = Element::named("int64")?;
+        let stored = Numbers { element: long, bytes: bytemuck::cast_slice(indices), is_big: false };
+        Ok::<_, super::Error>(
+            View::dense(long, vec![indices.len()], false, numbers::convert(long, stored, None)?)?
+                .to_array(),
+        )
+    };
+    let parts = Value::tuple([data.to_array(), indices(rows)?, indices(starts)?]);
+    Ok(Value::object("scipy.sparse.csc_matrix", [parts, Value::tuple(shape)], None))
+}

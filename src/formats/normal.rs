@@ -1,0 +1,148 @@
+//! Giving every array and tensor in a value its [one form](super::view).
+
+use std::collections::HashMap;
+
+use super::error::{Result, error};
+use super::input::Budget;
+use super::view::{ARRAY, Element, View, number, numbers, parts};
+use super::{arrays, torch};
+use crate::pickle::{Buffer, Value};
+use crate::tensor::{FROM_TORCH, Storage, TORCH_STORAGE};
+
+/// What a persistent id stands for.
+#[derive(Clone)]
+pub(super) enum Stored {
+    /// A storage, or a window on one, as a view with one axis.
+    Storage(View),
+    Tensor(View),
+    Class(Value),
+}
+
+pub(super) type Resolve<'a> = &'a dyn Fn(&Value) -> Result<Stored>;
+
+pub(super) struct Normaliser<'a> {
+    pub budget: &'a Budget,
+    /// Nothing if persistent ids are to stay as they are.
+    pub resolve: Option<Resolve<'a>>,
+    /// Whether data goes to shared memory, rather than staying where it is.
+    is_loading: bool,
+    /// The buffer for each run of bytes, by its address, its length, and how it was swapped.
+    buffers: HashMap<(usize, usize, usize), (Value, Buffer)>,
+    /// The storage in each blob, by its address.
+    pub blobs: HashMap<usize, (Value, View)>,
+}
+
+/// A value in one of the three forms.
+pub(super) enum Form {
+    Array(View),
+    /// With `requires_grad`.
+    Tensor(View, bool),
+    Storage(View),
+}
+
+impl<'a> Normaliser<'a> {
+    pub(super) fn loading(budget: &'a Budget, resolve: Option<Resolve<'a>>) -> Self {
+        Self { budget, resolve, is_loading: true, buffers: HashMap::new(), blobs: HashMap::new() }
+    }
+
+    pub(super) fn saving(budget: &'a Budget) -> Self {
+        Self { is_loading: false, ..Self::loading(budget, None) }
+    }
+
+    pub(super) fn run(mut self, value: &Value) -> Result<Value> {
+        value.rewrite(&mut |object| self.replace(object))
+    }
+
+    pub(super) fn replace(&mut self, object: &Value) -> Result<Option<Value>> {
+        Ok(match self.form(object)? {
+            Some(Form::Array(view)) => Some(view.to_array()),
+            Some(Form::Tensor(view, requires_grad)) => Some(view.to_tensor(requires_grad)),
+            Some(Form::Storage(view)) => Some(view.to_storage()),
+            None if object.name().is_some_and(|name| name.starts_with("numpy")) => {
+                arrays::normalise(self, object)?
+            }
+            None => torch::normalise(self, object)?.or_else(|| object.as_modern_ordered_dict()),
+        })
+    }
+
+    /// What `object` is, if it has one of the forms already.
+    pub(super) fn form(&mut self, object: &Value) -> Result<Option<Form>> {
+        let (Some(name @ (ARRAY | FROM_TORCH | TORCH_STORAGE)), Some(args)) =
+            (object.name(), object.args())
+        else {
+            return Ok(None);
+        };
+        if name == FROM_TORCH {
+            return self
+                .tensor(&args)
+                .map(|(view, requires_grad)| Some(Form::Tensor(view, requires_grad)));
+        }
+        if name == TORCH_STORAGE {
+            let [dtype, data] = parts(&args).ok_or_else(|| malformed(name))?;
+            let (element, data) =
+                (Element::named(dtype.as_str().unwrap_or("?"))?, self.buffer(&data, None)?);
+            return View::dense(element, vec![data.len() / element.size], false, data)
+                .map(|all| Some(Form::Storage(all)));
+        }
+        let Some([shape, dtype, data, offset, strides]) =
+            parts(&args).filter(|_| object.state().is_none())
+        else {
+            return Ok(None);
+        };
+        let Some((element, false)) = arrays::element_of(&dtype) else { return Ok(None) };
+        let size = element.size as isize;
+        let whole = |bytes: isize| (bytes % size == 0).then_some(bytes / size);
+        let layout = || {
+            let strides = numbers(&strides)?.into_iter().map(whole).collect::<Option<_>>()?;
+            Some((numbers(&shape)?, strides, whole(number(&offset)?)?.try_into().ok()?))
+        };
+        let layout = layout().ok_or_else(|| malformed(name))?;
+        View::new(element, layout, self.buffer(&data, None)?).map(|view| Some(Form::Array(view)))
+    }
+
+    /// Reads the arguments of a tensor's form.
+    pub(super) fn tensor(&mut self, args: &Value) -> Result<(View, bool)> {
+        let read = || {
+            let [shape, dtype, data, offset, strides, requires_grad] = parts(args)?;
+            Some((
+                dtype,
+                (numbers(&shape)?, numbers(&strides)?, number(&offset)?),
+                data,
+                requires_grad.as_bool()?,
+            ))
+        };
+        let (dtype, layout, data, requires_grad) = read().ok_or_else(|| malformed(FROM_TORCH))?;
+        let element = Element::named(dtype.as_str().unwrap_or("?"))?;
+        Ok((View::new(element, layout, self.buffer(&data, None)?)?, requires_grad))
+    }
+
+    /// The buffer for `bytes`, with its elements `swapped` if there are any to swap.
+    pub(super) fn buffer(&mut self, bytes: &Value, swapped: Option<&Element>) -> Result<Buffer> {
+        if let Some(buffer) = bytes.as_buffer().filter(|_| swapped.is_none()) {
+            return Ok(buffer.clone());
+        }
+        let raw =
+            bytes.as_bytes().ok_or_else(|| error!(Damaged, "an array's data is not bytes"))?;
+        let key = (raw.as_ptr().addr(), raw.len(), swapped.map_or(0, Element::word));
+        if let Some((_, known)) = self.buffers.get(&key) {
+            return Ok(known.clone());
+        }
+        let fill = |out: &mut [u8]| {
+            out.copy_from_slice(raw);
+            swapped.into_iter().for_each(|element| element.swap(out));
+            Ok::<_, super::Error>(())
+        };
+        let buffer = if self.is_loading {
+            Storage::filled(raw.len(), fill)?
+        } else {
+            let mut copy = vec![0; raw.len()];
+            fill(&mut copy).map(|()| copy.into())?
+        };
+        self.buffers.insert(key, (bytes.clone(), buffer.clone()));
+        Ok(buffer)
+    }
+}
+
+pub(super) fn malformed(name: &str) -> super::Error {
+    error!(Damaged, "{name} has arguments of the wrong kind")
+}

@@ -1,0 +1,206 @@
+//! torch's tensors in a pickle, and its three kinds of file: [`zip`], [`legacy`] and [`tar`].
+
+pub(super) mod legacy;
+mod lower;
+pub(super) mod tar;
+pub(super) mod zip;
+
+pub(super) use lower::{Lowering, Storages};
+
+use std::collections::hash_map::Entry;
+
+use super::error::{Result, error};
+use super::input::Whole;
+use super::normal::{Form, Normaliser, Stored, malformed};
+use super::view::{Element, View, number, numbers, parts};
+use crate::pickle::Value;
+use crate::tensor::{FROM_TORCH, Storage};
+
+const FROM_TYPE: &str = "torch._tensor._rebuild_from_type_v2";
+const FROM_BYTES: &str = "torch.storage._load_from_bytes";
+
+/// The element of a class such as `torch.cuda.FloatStorage`, given its ending.
+fn element_of(class: &Value, ending: &str) -> Option<&'static Element> {
+    let name = class.name()?.strip_prefix("torch.")?.rsplit('.').next()?.strip_suffix(ending)?;
+    if name == "Untyped" { Some(Element::BYTE) } else { Element::of_class(name) }
+}
+
+fn storage_element(class: &Value) -> Result<&'static Element> {
+    let unknown =
+        || error!(Unsupported, "{} is no known storage", class.name().unwrap_or("a value"));
+    element_of(class, "Storage").ok_or_else(unknown)
+}
+
+/// `count` of a storage's elements, from `start`.
+fn window(storage: &View, start: usize, count: usize) -> Result<View> {
+    View::new(storage.element, (vec![count], vec![1], start), storage.data.clone())
+}
+
+/// A tensor of a subclass, or one with attributes, in its normal form.
+pub(super) struct Subclass {
+    pub view: View,
+    requires_grad: bool,
+    class: Value,
+    state: Value,
+}
+
+impl Subclass {
+    /// Nothing if `object` is something else, or wraps something other than a dense tensor.
+    pub(super) fn of(object: &Value, normaliser: &mut Normaliser<'_>) -> Result<Option<Self>> {
+        let args = object.args().filter(|_| object.name() == Some(FROM_TYPE));
+        let Some([function, class, args, state]) = args.as_ref().and_then(parts) else {
+            return Ok(None);
+        };
+        let tensor = rebuild(normaliser, function.name().unwrap_or_default(), &args)?;
+        Ok(tensor.map(|(view, requires_grad)| Self { view, requires_grad, class, state }))
+    }
+
+    /// The same, with `view` as its elements.
+    pub(super) fn on(&self, view: &View) -> Value {
+        self.made_by(FROM_TORCH, Value::tuple(view.to_arguments(self.requires_grad)))
+    }
+
+    fn made_by(&self, function: &str, args: Value) -> Value {
+        Value::object(
+            FROM_TYPE,
+            [Value::global(function), self.class.clone(), args, self.state.clone()],
+            None,
+        )
+    }
+}
+
+pub(super) fn normalise(normaliser: &mut Normaliser<'_>, object: &Value) -> Result<Option<Value>> {
+    if let Some((view, requires_grad)) = tensor(normaliser, object)? {
+        return Ok(Some(view.to_tensor(requires_grad)));
+    }
+    match stored(normaliser, object)? {
+        Some(Stored::Class(class)) => return Ok(Some(class)),
+        Some(Stored::Storage(view) | Stored::Tensor(view)) => {
+            normaliser.budget.spend(if view.is_dense(false) {
+                0
+            } else {
+                view.byte_len() as u64
+            })?;
+            return Ok(Some(view.compact()?.to_storage()));
+        }
+        None => {}
+    }
+    let name = object.name().unwrap_or_default();
+    let (Some(state), "torch.nn.parameter.Parameter" | "torch.autograd.variable.Variable") =
+        (object.state(), name)
+    else {
+        return Ok(Subclass::of(object, normaliser)?.map(|subclass| subclass.on(&subclass.view)));
+    };
+    // Until early 2017 the state had five items with the tensor first, and then three without it.
+    let (data, requires_grad) = match state.items().len() {
+        5 => (state.item(0), state.item(3)),
+        _ => (object.args().and_then(|args| args.item(0)), state.item(0)),
+    };
+    let requires_grad = requires_grad.and_then(|flag| flag.as_bool()).unwrap_or(true);
+    let (view, _) =
+        tensor(normaliser, &data.unwrap_or_default())?.ok_or_else(|| malformed(name))?;
+    if name.ends_with("Variable") {
+        return Ok(Some(view.to_tensor(requires_grad)));
+    }
+    let args = [view.to_tensor(false), requires_grad.into(), no_hooks()];
+    Ok(Some(Value::object("torch._utils._rebuild_parameter", args, None)))
+}
+
+fn no_hooks() -> Value {
+    Value::object::<Value>("collections.OrderedDict", [], None)
+}
+
+/// What a persistent id, a blob or a storage's own form stands for.
+fn stored(normaliser: &mut Normaliser<'_>, object: &Value) -> Result<Option<Stored>> {
+    if let Some(id) = object.persistent_id() {
+        return normaliser.resolve.map(|resolve| resolve(&id)).transpose();
+    }
+    if let Some(Form::Storage(view)) = normaliser.form(object)? {
+        return Ok(Some(Stored::Storage(view)));
+    }
+    let Some(args) = object.args().filter(|_| object.name() == Some(FROM_BYTES)) else {
+        return Ok(None);
+    };
+    let blob = args.item(0).unwrap_or_default();
+    let bytes = blob.as_bytes().ok_or_else(|| malformed(FROM_BYTES))?;
+    let (_, storage) = match normaliser.blobs.entry(bytes.as_ptr().addr()) {
+        Entry::Occupied(known) => known.into_mut(),
+        Entry::Vacant(new) => {
+            let storage = legacy::read_blob(&mut Whole::Bytes(bytes).part(0, u64::MAX))?;
+            new.insert((blob.clone(), storage))
+        }
+    };
+    Ok(Some(Stored::Storage(storage.clone())))
+}
+
+/// A dense tensor in any of its forms, with `requires_grad`.
+fn tensor(normaliser: &mut Normaliser<'_>, object: &Value) -> Result<Option<(View, bool)>> {
+    if let (Some(id), Some(resolve)) = (object.persistent_id(), normaliser.resolve) {
+        return Ok(if let Stored::Tensor(view) = resolve(&id)? {
+            Some((view, false))
+        } else {
+            None
+        });
+    }
+    match (object.class().and_then(|class| element_of(&class, "Tensor")), object.state()) {
+        (Some(element), Some(state)) if state.item(0) == Some(Value::none()) => {
+            Ok(Some((View::dense(element, vec![0], false, Vec::new().into())?, false)))
+        }
+        (Some(_), Some(state)) => rebuild(normaliser, "torch._utils._rebuild_tensor", &state),
+        _ => match (object.name(), object.args()) {
+            (Some(name), Some(args)) => rebuild(normaliser, name, &args),
+            _ => Ok(None),
+        },
+    }
+}
+
+/// What `name(*args)` would give, if that is one of the functions that make a dense tensor.
+fn rebuild(
+    normaliser: &mut Normaliser<'_>,
+    name: &str,
+    args: &Value,
+) -> Result<Option<(View, bool)>> {
+    let flags_at = match name.strip_prefix("torch._utils._rebuild_tensor") {
+        Some("" | "_v2") => 6,
+        Some("_v3") => 7,
+        _ => return (name == FROM_TORCH).then(|| normaliser.tensor(args)).transpose(),
+    };
+    let arg = |place| args.item(place).unwrap_or_default();
+    let storage = match stored(normaliser, &arg(0))? {
+        Some(Stored::Storage(storage)) => storage,
+        _ if normaliser.resolve.is_none() && arg(0).persistent_id().is_some() => return Ok(None),
+        _ => return Err(malformed(name)),
+    };
+    let element = match flags_at {
+        7 => Element::named(arg(6).name().unwrap_or_default().trim_start_matches("torch."))?,
+        _ => storage.element,
+    };
+    let layout = || {
+        let start = storage.offset * storage.element.size / element.size;
+        Some((numbers(&arg(2))?, numbers(&arg(3))?, number::<usize>(&arg(1))?.checked_add(start)?))
+    };
+    let mut view = View::new(element, layout().ok_or_else(|| malformed(name))?, storage.data)?;
+    let is_set = |flag| arg(flags_at).get(flag).and_then(|flag| flag.as_bool()) == Some(true);
+    if is_set("conj") || is_set("neg") {
+        normaliser.budget.spend(view.data.len() as u64)?;
+        view = flip_signs(view, [is_set("neg"), is_set("neg") != is_set("conj")])?;
+    }
+    Ok(Some((view, arg(4).as_bool() == Some(true))))
+}
+
+/// Does what torch has only noted: negates the real parts, the imaginary ones, or both.
+fn flip_signs(view: View, flips: [bool; 2]) -> Result<View> {
+    let (element, name) = (view.element, view.element.name);
+    if !name.contains("float") && !name.starts_with("complex") {
+        return Err(error!(Unsupported, "a tensor of {name} is marked as negated"));
+    }
+    let data = Storage::filled(view.data.len(), |out| {
+        out.copy_from_slice(&view.data);
+        let flips = flips.into_iter().take(element.size / element.word()).cycle();
+        for (number, flips) in out.chunks_exact_mut(element.word()).zip(flips) {
+            number[element.word() - 1] ^= u8::from(flips) << 7;
+        }
+        Ok::<_, super::Error>(())
+    })?;
+    Ok(View { data, ..view })
+}

@@ -1,0 +1,183 @@
+//! Copying a value with some of its objects replaced.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::build::Builder;
+use super::{Graph, Index, Kind, Node, Object, Value, View};
+use crate::pickle::read::tape::Making;
+use crate::pickle::write::Identity;
+use crate::pickle::{Buffer, Error, MAX_DEPTH};
+
+/// Shorter text and bytes are copied wherever they occur, which is quicker than looking them up.
+const WORTH_SHARING: usize = 32;
+
+/// Gives what is to stand for an object or a persistent id, if anything.
+type Replace<'a, E> = dyn FnMut(&Value) -> Result<Option<Value>, E> + 'a;
+
+impl Value {
+    /// A copy in which `replace` has had its say on each object and persistent id, from the top
+    /// down. The parts of a replacement are offered to it too. What was shared stays shared.
+    pub(crate) fn rewrite<E: From<Error>>(&self, replace: &mut Replace<'_, E>) -> Result<Self, E> {
+        let is_open =
+            |node: &Node| matches!(node, Node::Object(_) | Node::Persistent(_) | Node::Link(_));
+        if self.graph.0.iter().any(is_open) {
+            self.copy_with(replace, false)
+        } else {
+            Ok(self.clone())
+        }
+    }
+
+    /// Like [`rewrite`](Self::rewrite), but Python 2's strings also become `str` or `bytes`.
+    pub(crate) fn modernise<E: From<Error>>(
+        &self,
+        replace: &mut Replace<'_, E>,
+    ) -> Result<Self, E> {
+        let is_old =
+            |node: &Node| matches!(node, Node::LegacyStr(_) | Node::LegacyBytes(_) | Node::Link(_));
+        if self.graph.0.iter().any(is_old) {
+            self.copy_with(replace, true)
+        } else {
+            self.rewrite(replace)
+        }
+    }
+
+    fn copy_with<E: From<Error>>(
+        &self,
+        replace: &mut Replace<'_, E>,
+        is_modern: bool,
+    ) -> Result<Self, E> {
+        let (nodes, known, kept) = Default::default();
+        let mut copier = Copier { nodes, known, kept, replace, is_modern };
+        let index = copier.copy(self.view(), 0)?;
+        Ok(Self { graph: Arc::new(Graph(copier.nodes)), index })
+    }
+
+    /// Each object and persistent id of a value that was read or rewritten, once.
+    pub(crate) fn objects(&self) -> impl Iterator<Item = Self> {
+        let nodes = self.graph.0.iter().zip(0..);
+        let objects =
+            nodes.filter(|(node, _)| matches!(node, Node::Object(_) | Node::Persistent(_)));
+        objects.map(|(_, index)| self.child(index))
+    }
+
+    /// The buffer that it is, if it is one.
+    pub(crate) fn as_buffer(&self) -> Option<&Buffer> {
+        if let Node::Buffer(buffer) = self.node() { Some(buffer) } else { None }
+    }
+
+    /// An `OrderedDict` of Python 2, which has a list of pairs as its argument, in today's form.
+    pub(crate) fn as_modern_ordered_dict(&self) -> Option<Self> {
+        let args = self.args().filter(|_| self.name() == Some("collections.OrderedDict"))?;
+        let (pairs, mut builder) = (args.item(0)?, Builder::default());
+        let is_list = args.items().len() == 1 && pairs.kind() == Kind::List;
+        if !is_list || self.entries().len() > 0 || pairs.items().any(|pair| pair.items().len() != 2)
+        {
+            return None;
+        }
+        let parts = pairs.items().flat_map(|pair| Vec::from_iter(pair.items()));
+        let object = Object {
+            making: Making::Call,
+            entries: parts.map(|part| builder.add(part)).collect(),
+            class: builder.add(self.class()?),
+            args: builder.add(Self::tuple::<Self>([])),
+            state: self.state().map(|state| builder.add(state)),
+            ..Object::default()
+        };
+        Some(builder.finish(Node::Object(Box::new(object))))
+    }
+
+    /// An instance that is made without a call, and whose `BUILD` is followed by `trailer`'s bytes.
+    pub(crate) fn with_trailer(name: &str, state: Self, trailer: Buffer) -> Self {
+        let mut builder = Builder::default();
+        let object = Object {
+            making: Making::New,
+            class: builder.add(Self::global(name)),
+            args: builder.add(Self::tuple::<Self>([])),
+            state: Some(builder.add(state)),
+            trailer: Some(trailer),
+            ..Object::default()
+        };
+        builder.finish(Node::Object(Box::new(object)))
+    }
+}
+
+struct Copier<'a, 'b, E> {
+    nodes: Vec<Node>,
+    known: HashMap<Identity, Index>,
+    /// The replacements, whose addresses must not be used again.
+    kept: Vec<Value>,
+    replace: &'a mut Replace<'b, E>,
+    is_modern: bool,
+}
+
+impl<E: From<Error>> Copier<'_, '_, E> {
+    fn copy(&mut self, view: View<'_>, depth: usize) -> Result<Index, E> {
+        let index = self.nodes.len() as Index;
+        let is_shared = match view.node() {
+            Node::Container(..) | Node::Object(_) | Node::Persistent(_) | Node::ByteArray(_) => {
+                true
+            }
+            _ => view.raw().is_some_and(|bytes| bytes.len() >= WORTH_SHARING),
+        };
+        if is_shared && *self.known.entry(view.identity()).or_insert(index) != index {
+            return Ok(self.known[&view.identity()]);
+        }
+        let replacement = match view.node() {
+            Node::Object(_) | Node::Persistent(_) => (self.replace)(&view.to_value())?,
+            _ => None,
+        };
+        if let Some(replacement) = &replacement {
+            let known = *self.known.entry(replacement.view().identity()).or_insert(index);
+            self.known.insert(view.identity(), known);
+            if known != index {
+                return Ok(known);
+            }
+            self.kept.push(replacement.clone());
+        }
+
+        self.nodes.push(Node::None);
+        let view = replacement.as_ref().map_or(view, Value::view);
+        let node = view.node().map(|child| match depth {
+            MAX_DEPTH.. => Err(Error::too_deep().into()),
+            _ => self.copy(view.child(child), depth + 1),
+        })?;
+        self.nodes[index as usize] = if self.is_modern { node.modern() } else { node };
+        Ok(index)
+    }
+}
+
+impl Node {
+    /// A copy whose edges lead where `follow` says.
+    pub(super) fn map<E>(
+        &self,
+        mut follow: impl FnMut(Index) -> Result<Index, E>,
+    ) -> Result<Self, E> {
+        let all = |edges: &[Index], follow: &mut dyn FnMut(Index) -> Result<Index, E>| {
+            edges.iter().map(|&edge| follow(edge)).collect::<Result<_, E>>()
+        };
+        Ok(match self {
+            Self::Container(kind, items) => Self::Container(*kind, all(items, &mut follow)?),
+            Self::Persistent(id) => Self::Persistent(follow(*id)?),
+            Self::Object(object) => Self::Object(Box::new(Object {
+                making: object.making,
+                class: follow(object.class)?,
+                args: follow(object.args)?,
+                kwargs: object.kwargs.map(&mut follow).transpose()?,
+                items: all(&object.items, &mut follow)?,
+                entries: all(&object.entries, &mut follow)?,
+                state: object.state.map(&mut follow).transpose()?,
+                trailer: object.trailer.clone(),
+            })),
+            leaf => leaf.clone(),
+        })
+    }
+
+    pub(super) fn modern(self) -> Self {
+        match self {
+            Self::LegacyStr(text) => Self::Str(text),
+            Self::LegacyBytes(bytes) => Self::Bytes(bytes),
+            other => other,
+        }
+    }
+}

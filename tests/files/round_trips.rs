@@ -1,0 +1,128 @@
+//! What we write, others read, and the reverse.
+
+use std::collections::BTreeMap;
+
+use pickling_queue::formats::{Compression, Format, Loader, Saver};
+use pickling_queue::pickle::{Reduced, ReducerSet, Reducers, Value};
+use pickling_queue::{PicklingQueue, Tensor, load, save};
+use regex::Regex;
+use serde::{Deserialize, Serialize};
+
+use crate::common::{alone, filled, python};
+use crate::{COMPRESSORS, WRITTEN, saved};
+
+#[derive(Serialize, Deserialize, PartialEq, Debug)]
+struct Checkpoint {
+    step: u64,
+    weights: BTreeMap<String, Tensor>,
+}
+
+fn checkpoint() -> Checkpoint {
+    let base =
+        Tensor::from_slice(&Vec::from_iter((0..6000).map(|n| n as f32)), &[20, 300]).unwrap();
+    let weights = [
+        ("turned", base.permute(&[1, 0]).unwrap()),
+        ("row", base.select(0, 2).unwrap()),
+        ("mask", Tensor::from_slice(&[true, false], &[2]).unwrap()),
+        ("base", base),
+    ];
+    Checkpoint { step: u64::MAX, weights: weights.map(|(name, it)| (name.into(), it)).into() }
+}
+
+#[test]
+fn every_format_under_every_compressor_keeps_values_and_ties() {
+    for format in WRITTEN {
+        for compression in COMPRESSORS {
+            let bytes = saved(&checkpoint(), format, compression);
+            let loaded: Checkpoint = Loader::new().load_from(&bytes[..]).unwrap();
+            assert_eq!(loaded, checkpoint(), "{format:?} {compression:?}");
+            assert!(loaded.weights["row"].shares_storage(&loaded.weights["turned"]), "{format:?}");
+            assert!(bytes.len() < 36_000, "{format:?} has {} bytes", bytes.len());
+        }
+    }
+}
+
+#[test]
+fn torch_and_joblib_read_what_the_extension_asks_for_and_we_read_theirs() {
+    let folder = tempfile::tempdir().unwrap();
+    let names =
+        ["a.pt", "a.tar", "a.pkl", "a.joblib", "a.z", "a.gz", "a.bz2", "a.xz", "a.lzma", "a.lz4"];
+    names.iter().for_each(|name| save(folder.path().join(name), &checkpoint()).unwrap());
+    let script = r#"
+import joblib, pathlib, pickle, torch
+for path in list(pathlib.Path(data.decode()).iterdir()):
+    load, dump = {
+        ".pt": (torch.load, torch.save),
+        ".tar": (lambda path: torch.load(path, weights_only=False), torch.save),
+        ".pkl": (lambda path: pickle.loads(path.read_bytes()), lambda it, path: path.write_bytes(pickle.dumps(it))),
+    }.get(path.suffix, (joblib.load, joblib.dump))
+    value = load(path)
+    weights = value["weights"]
+    assert torch.is_tensor(weights["row"]) == (dump is torch.save), path
+    assert weights["turned"][7, 2] == weights["row"][7] == 607, path
+    weights["base"][2, 7] = 607
+    dump(value | {"step": 1}, path)
+"#;
+    python(script, folder.path().as_os_str().as_encoded_bytes());
+    for name in names {
+        let loaded: Checkpoint = load(folder.path().join(name)).unwrap();
+        assert_eq!(loaded, Checkpoint { step: 1, ..checkpoint() }, "{name}");
+    }
+}
+
+#[test]
+fn a_class_stays_inert_unless_the_table_has_it() {
+    struct Patterns;
+    impl ReducerSet for Patterns {
+        fn register(table: &mut Reducers) {
+            table.register(
+                "re.compile",
+                |r: &Regex| Ok((r.to_string(),)),
+                |(p,)| Ok(Regex::new(&p)?),
+            );
+        }
+    }
+    let value = (Reduced(Regex::new("c.t").unwrap()), filled(1, 3));
+    for format in WRITTEN {
+        let mut bytes = Vec::new();
+        Saver::new().format(format).reducers::<Patterns>().save_to(&mut bytes, &value).unwrap();
+        let (inert, _): (Value, Tensor) = Loader::new().load_bytes(&bytes).unwrap();
+        assert_eq!((inert.name(), inert.args()), (Some("re.compile"), Some(Value::tuple(["c.t"]))));
+        let loader = Loader::new().reducers::<Patterns>();
+        assert!(loader.load_bytes::<(Reduced<Regex>, Tensor)>(&bytes).unwrap().0.is_match("cat"));
+    }
+}
+
+#[test]
+fn a_loaded_tensor_is_sent_without_a_copy() {
+    alone(|| {
+        let queue = PicklingQueue::<Tensor>::new().unwrap();
+        for format in WRITTEN {
+            let bytes = saved(&filled(7, 1 << 20), format, Compression::None);
+            let loaded: Tensor = Loader::new().load_bytes(&bytes).unwrap();
+            let held = queue.stats().bytes_in_use;
+            queue.put(loaded.clone()).unwrap();
+            assert!((1 << 20..3 << 19).contains(&held), "{format:?} holds {held}");
+            let address = |tensor: &Tensor| tensor.as_bytes().unwrap().as_ptr();
+            assert_eq!(address(&queue.get().unwrap()), address(&loaded));
+        }
+    });
+}
+
+#[test]
+fn categories_read_alike_however_they_were_saved() {
+    let clean = "café\n\"a, b\",c\n";
+    let wide = |text: &str| Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes));
+    let files = [
+        clean.into(),
+        "\u{feff}café\r\n\r\n\"a, b\",\"c\"".into(),
+        "\n café ,,\r\"a, b\", c,\r,,\r".into(),
+        b"caf\xe9\n\"a, b\",c\n".into(),
+        wide(&format!("\u{feff}{clean}")),
+    ];
+    let (loader, rows) =
+        (Loader::new().format(Format::Categories), ["café".into(), Value::tuple(["a, b", "c"])]);
+    for bytes in files {
+        assert_eq!(loader.load_bytes::<Value>(&bytes).unwrap(), Value::list(rows.clone()));
+    }
+}
