@@ -66,6 +66,29 @@ fn timed<T>(work: impl FnOnce() -> T) -> (T, f64) {
     (work(), start.elapsed().as_secs_f64() * 1e3)
 }
 
+/// glibc puts off most of the work until the next large allocation, which must not be a timed one.
+fn free<T>(value: T) {
+    drop(value);
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(1 << 16)));
+}
+
+/// What filling the map costs with no pickle at all, as serde fills it.
+fn floor(python: &mut Python) -> String {
+    let keys = Vec::from_iter((0..1_000_000u64).map(|n| n.to_string()));
+    let mut round = |_| {
+        let mut map = HashMap::new();
+        let ((), filling) = timed(|| keys.iter().for_each(|key| _ = map.insert(key.clone(), 0u64)));
+        free(map);
+        [filling, python.ask::<Cost>(&["round_trip", "dict", "none", "none", "CPython"])[1]]
+    };
+    let rounds = Vec::from_iter((0..ROUNDS).map(&mut round));
+    let [ours, theirs] = [0, 1].map(|side| figure(median(rounds.iter().map(|r| r[side]))));
+    let ratio = figure(median(rounds.iter().map(|[ours, theirs]| theirs / ours)));
+    format!(
+        "| Filling the `HashMap`, with no pickle | {ours} ms | CPython's load: {theirs} ms | {ratio}x | | |"
+    )
+}
+
 /// One round trip, verified. `dump` gives the bytes, unless they are at `path`.
 fn round_trip<T: PartialEq>(
     (value, path): (&T, &Path),
@@ -77,6 +100,7 @@ fn round_trip<T: PartialEq>(
     assert!(loaded == *value);
     let size = bytes.map_or_else(|| path.metadata().unwrap().len(), |bytes| bytes.len() as u64);
     let _ = std::fs::remove_file(path);
+    free(loaded);
     [dumping, loading, size as f64 / 1e6]
 }
 
@@ -221,6 +245,7 @@ fn main() {
     println!(
         "\n| Work | Ours | Compared with | Ratio | Target | Met |\n| --- | --- | --- | --- | --- | --- |"
     );
+    println!("{}", floor(&mut bench.python));
     for work in ["checkpoint", "fingerprint"] {
         println!("{}", bench.python.ask::<Vec<String>>(&[work]).join("\n"));
     }

@@ -14,7 +14,7 @@ from . import _code
 from ._codec import derives_from
 from ._errors import FileError
 from ._reducers import Table
-from ._storing import Storer
+from ._storing import Storer, store_plain
 
 
 def fingerprint(obj: object, *, keep_order: bool = False, reducers: Table | None = None) -> str:
@@ -25,7 +25,8 @@ def fingerprint(obj: object, *, keep_order: bool = False, reducers: Table | None
     and the values that it uses. What cannot be covered raises `TypeError`: give it a reducer.
     """
     try:
-        return _Describer(reducers).store(obj).fingerprint(keep_order)
+        pickled = None if reducers else store_plain(obj)
+        return (pickled or _Describer(reducers).store(obj)).fingerprint(keep_order)
     except (TypeError, AttributeError, pickle.PicklingError, RecursionError, FileError) as error:
         raise TypeError(f"cannot fingerprint this {type(obj).__name__}: {error}") from error
 
@@ -82,6 +83,10 @@ class _Describer(_Canonical):
             return self._as(obj._orig_mod)
         if (original := _code.uncompiled(obj)) is not obj:
             return self._as(original)
+        if derives_from(kind, "torch", "Tensor") and any(map(_is_mark, vars(obj))):
+            twin = kind._make_subclass(kind, obj.detach(), obj.requires_grad)
+            vars(twin).update(_unmarked(vars(obj)))
+            return self._as(twin)
         for base in kind.__mro__:
             describe = _LIBRARY_TYPES.get((base.__module__.partition(".")[0], base.__name__))
             if describe:
@@ -94,6 +99,20 @@ class _Describer(_Canonical):
         """Reduces to what `original` does, even if that goes by name."""
         reduced = self.reducer_override(original)
         return original.__reduce_ex__(5) if reduced is NotImplemented else reduced
+
+
+def _is_mark(name: object) -> bool:
+    """Whether `torch.compile` left this attribute on a module or its tensors."""
+    return isinstance(name, str) and name.startswith(("_dynamo_", "_is_torch_compile"))
+
+
+def _unmarked(state: Any) -> Any:
+    return {k: v for k, v in state.items() if not _is_mark(k)} if type(state) is dict else state
+
+
+def _module(module: Any) -> Any:
+    """It is described, since pickle lets no wrapper reduce to an instance of another class."""
+    return tuple(map(_unmarked, module.__reduce_ex__(5)[:3]))
 
 
 def _tokenizer(tokenizer: Any) -> Any:
@@ -125,7 +144,6 @@ _LIBRARY_TYPES: dict[tuple[str, str], Callable[[Any], Any]] = {
     ),
     ("tokenizers", "Tokenizer"): lambda tokenizer: json.loads(tokenizer.to_str()),
     ("torch", "Generator"): lambda generator: (generator.device.type, generator.get_state()),
-    # Described, since pickle lets no compiled wrapper reduce to an instance of another class.
-    ("torch", "Module"): lambda module: module.__reduce_ex__(5)[:3],
+    ("torch", "Module"): _module,
     ("transformers", "PreTrainedTokenizerBase"): _tokenizer,
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import io
 import pickle
+from types import SimpleNamespace
 from typing import Any
 
 from ._codec import derives_from
@@ -72,3 +73,31 @@ class Storer(pickle.Pickler):
         buffer = pickle.PickleBuffer(memory)
         self._ours[id(buffer)] = buffer
         return buffer
+
+
+def store_plain(obj: Any) -> Pickled | None:
+    """A large container of built-in data, pickled with no memo, which is five times as quick.
+
+    What is shared is then written each time, so this gives up past 256 bytes an item.
+    """
+    if type(obj) not in (dict, list, tuple, set, frozenset) or len(obj) < 1000:
+        return None
+    file, limit = io.BytesIO(), 256 * len(obj)
+
+    def write(part: Any) -> None:
+        if file.tell() + memoryview(part).nbytes > limit:
+            raise ValueError
+        file.write(part)
+
+    pickler = _Plain(SimpleNamespace(write=write), 5)
+    pickler.fast = True
+    try:
+        pickler.dump(obj)
+    except (ValueError, RecursionError):  # pickle raises these too, for a cycle.
+        return None
+    return Pickled(file.getvalue(), [])
+
+
+class _Plain(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        raise ValueError

@@ -189,3 +189,21 @@ def test_what_cannot_be_hashed_is_an_error_until_it_has_a_reducer():
 @pytest.mark.parametrize("line", (ROOT / "tests/files/vectors.txt").read_text().splitlines())
 def test_the_vectors_that_rust_checks_hold(line):
     assert fingerprint(eval(line[65:])) == line[:64]
+
+
+@pytest.mark.parametrize(
+    "last", [1, "x" * 10**6, loop(), CUBE, len], ids=lambda it: type(it).__name__
+)
+def test_a_large_container_has_the_same_digest_by_the_quick_way(last):
+    value = [*range(1000), (PART, {1.5, b"x"}), PART, *[last] * 1000]
+    # Any reducer turns the quick way off.
+    assert fingerprint(value) == fingerprint(value, reducers={slice: repr})
+    value.append(value)
+    assert fingerprint(value) == fingerprint(value, reducers={slice: repr})
+
+
+def test_the_vectors_for_code_and_libraries_hold():
+    assert fingerprint(torch.arange(3)).startswith("aba2eed99b05b4d58ec008ac60ffc1f7")
+    assert fingerprint(re.compile("a+")).startswith("ff1548974ac00e4f696360962f043aee")
+    if sys.version_info[:2] == (3, 11):
+        assert fingerprint(lambda x, y=2: x + y).startswith("e21822ff265322677119104dcb041d86")

@@ -51,11 +51,12 @@ def test_it_installs_from_a_git_url_and_needs_neither_numpy_nor_torch(tmp_path):
 
 
 def manual():
-    page = (ROOT / "docs" / "python.md").read_text()
-    return re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    pages = [(ROOT / f"docs/{name}.md").read_text() for name in ("python", "files", "fingerprints")]
+    return re.findall(r"```python\n(.*?)```", "".join(pages), re.DOTALL)
 
 
 @pytest.mark.parametrize("code", manual(), ids=lambda code: "")
-def test_the_manuals_examples_run(tmp_path, code):
+def test_the_manuals_examples_run(tmp_path, code, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     # Each checks its own results.
     assert "assert" in code and run_script(tmp_path, code) == ""

@@ -33,5 +33,8 @@ pub(super) fn read(bytes: &[u8]) -> Result<Value> {
             _ => rows.push(Value::tuple(names)),
         }
     }
+    if rows.is_empty() {
+        return Err(error!(Damaged, "it has no categories"));
+    }
     Ok(Value::list(rows))
 }

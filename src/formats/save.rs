@@ -133,7 +133,7 @@ impl Saver {
         if is_pickle
             && self.protocol.unwrap_or(5) == 5
             && buffers.is_empty()
-            && Piecewise::is_plain(&pickle)
+            && has_no_arrays(&pickle)
         {
             return Ok(Box::new(move |out| out.write_all(&pickle)));
         }
@@ -154,4 +154,10 @@ impl Saver {
             format => Err(error!(Unsupported, "{format:?} files can be loaded, but not saved")),
         }
     }
+}
+
+/// Searching for the modules' names is several times quicker than following the opcodes.
+fn has_no_arrays(pickle: &[u8]) -> bool {
+    let lacks = |module| memchr::memmem::find(pickle, module).is_none();
+    (lacks(b"numpy") && lacks(b"torch")) || Piecewise::is_plain(pickle)
 }

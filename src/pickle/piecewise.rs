@@ -38,12 +38,10 @@ impl Piecewise {
         pickle.finish()
     }
 
-    /// Whether a whole pickle of protocol 4 or 5 names no class or function.
+    /// Whether a whole pickle names no class or function.
     pub(crate) fn is_plain(mut pickle: &[u8]) -> bool {
         let mut all = Self::default();
-        let has_code =
-            |part: &[u8]| part.iter().fold(false, |found, &byte| found | (byte == STACK_GLOBAL));
-        !pickle.chunks(4096).any(has_code) || (all.gather(&mut pickle).is_ok() && !all.has_names)
+        all.gather(&mut pickle).is_ok() && !all.has_names
     }
 
     pub(crate) fn gather(&mut self, reader: &mut impl BufRead) -> Result<Pause, Error> {

@@ -8,7 +8,7 @@ use pickling_queue::{PicklingQueue, Tensor, load, save};
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 
-use crate::common::{alone, filled, python};
+use crate::common::{alone, assert_mentions, filled, python};
 use crate::{COMPRESSORS, WRITTEN, saved};
 
 #[derive(Serialize, Deserialize, PartialEq, Debug)]
@@ -122,6 +122,8 @@ fn categories_read_alike_however_they_were_saved() {
     ];
     let (loader, rows) =
         (Loader::new().format(Format::Categories), ["café".into(), Value::tuple(["a, b", "c"])]);
+    assert_mentions(loader.load_bytes::<Value>(b"\n").unwrap_err(), &["no categories"]);
+    assert_mentions(loader.load_bytes::<Value>(b"a\n\"b\nc").unwrap_err(), &["quote", "\"b\""]);
     for bytes in files {
         assert_eq!(loader.load_bytes::<Value>(&bytes).unwrap(), Value::list(rows.clone()));
     }
