@@ -201,8 +201,10 @@ impl<'a> Elements<'a> {
     /// A dict if there is just one, and otherwise lists of them.
     fn structs(&mut self, shape: &[usize]) -> Result<Value> {
         let (width, count) = (self.lengths()?[0].max(1), count_of(shape)?);
-        let names: Vec<Value> =
-            self.next()?.1.chunks(width).map(|name| name_in(name).into()).collect();
+        let (_, names) = self.next()?;
+        // Each struct has its own copy of them.
+        self.budget.spend(count.saturating_mul(names.len()) as u64)?;
+        let names: Vec<Value> = names.chunks(width).map(|name| name_in(name).into()).collect();
         let fields = (0..count.saturating_mul(names.len()))
             .map(|_| Ok(self.matrix()?.1))
             .collect::<Result<Vec<_>>>()?;
