@@ -1,7 +1,7 @@
 //! Files: pickles, torch's and joblib's, and a few of datasets. This needs the feature `files`.
 //!
-//! [`load`] tells the format from the content, and runs no code. Tensors land in shared memory,
-//! ready to send. [`save`] picks the format by extension, and leaves the old file or the new one
+//! [`load()`] tells the format from the content, and runs no code. Tensors land in shared memory,
+//! ready to send. [`save()`] picks the format by extension, and leaves the old file or the new one
 //! whatever happens. `docs/files.md` lists the formats.
 //!
 //! ```
