@@ -94,10 +94,10 @@ pub use process::{
 #[doc(hidden)]
 pub use queue::binding as __binding;
 pub use queue::{
-    Connection, ConnectionError, GetError, IntoIter, Iter, NameError, PicklingQueue, PutError,
-    QueueBuilder, Receiver, Select, Sender, Stats, Transport, TryIter,
+    ArenaStats, Connection, ConnectionError, GetError, IntoIter, Iter, NameError, PicklingQueue,
+    PutError, QueueBuilder, QueueStats, Receiver, Select, Sender, Stats, Transport, TryIter, stats,
 };
-pub use shm::{MemoryError, set_memory_limit};
+pub use shm::{MemoryError, ProcessStats, set_memory_limit, trim};
 pub use tensor::{DType, Element, SharedTensor, Tensor, TensorError, TensorMut, buffer};
 
 /// Runs the examples in the manual as doctests.

@@ -8,8 +8,6 @@ Arrays and tensors pass through one reused arena of shared memory. Any process m
 moment: the others carry on, and its memory comes back.
 """
 
-import operator as _operator
-
 from . import _native
 from ._context import Context, get_context, install
 from ._errors import Busy, DecodeError, FileError, SharedMemoryError, ShutDown
@@ -18,15 +16,19 @@ from ._fingerprint import dumps, fingerprint
 from ._list import SharedList
 from ._queue import JoinableQueue, Queue, SimpleQueue
 from ._sharing import empty, share
+from ._stats import ArenaStats, ProcessStats, QueueStats, set_memory_limit, stats, trim
 from ._unknown import Unknown
 
 __all__ = [
+    "ArenaStats",
     "Busy",
     "Context",
     "DecodeError",
     "FileError",
     "JoinableQueue",
+    "ProcessStats",
     "Queue",
+    "QueueStats",
     "SharedList",
     "SharedMemoryError",
     "ShutDown",
@@ -41,17 +43,8 @@ __all__ = [
     "save",
     "set_memory_limit",
     "share",
+    "stats",
+    "trim",
 ]
 
 __version__: str = _native.VERSION
-
-
-def set_memory_limit(size: int, /) -> None:
-    """Sets how many bytes of shared memory this process and its peers may hold between them.
-
-    The limit starts as `PICKLING_QUEUE_MEMORY_LIMIT`, or else as three quarters of the memory that
-    the machine and the control group allow.
-    """
-    if _operator.index(size) < 1:
-        raise ValueError(f"the limit must be at least 1 byte, not {size}")
-    _native.set_memory_limit(size)

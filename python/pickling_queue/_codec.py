@@ -23,7 +23,7 @@ from types import FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from . import _descriptors
-from ._native import SHARED_FROM, Block, Channel, Descriptor
+from ._native import SHARED_FROM, Block, Channel, Descriptor, Voucher
 from ._reducers import Reducer, Reducers
 
 if TYPE_CHECKING:
@@ -39,8 +39,22 @@ FORKING_TABLE: dict[type, Reducer] = ForkingPickler._extra_reducers  # type: ign
 _LONG_PICKLE = 4096
 
 
+class Call:
+    """Arrives as what `function` returns."""
+
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
+        self._reduced = function, arguments
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        return self._reduced
+
+
 class Encoder(pickle.Pickler):
-    """Makes messages for `channel`, one at a time. With no channel, all is in the pickle."""
+    """Makes messages for `channel`, one at a time. With no channel, all is in the pickle.
+
+    After any exception, it must not be used again: a signal handler's may come at any point, even
+    as it cleans up.
+    """
 
     # Each message reads these, and slots are quicker than the dict of a C class's subclass.
     __slots__ = "__dict__", "_deadline", "_is_plain", "_parts"
@@ -56,8 +70,9 @@ class Encoder(pickle.Pickler):
         self._handles: dict[int, tuple[pickle.PickleBuffer, Block]] = {}
         self._blocks: list[Block] = []
         self._descriptors: list[Descriptor] = []
+        self._vouchers: list[tuple[Voucher, Call]] = []
         self._cloud: Any = None
-        # Whether the message needs none of the four above.
+        # Whether the message needs none of the five above.
         self._is_plain = True
         set_aside = functools.partial(_set_aside, self._handles, self._blocks)
         super().__init__(SimpleNamespace(write=self._parts.append), 5, buffer_callback=set_aside)
@@ -67,6 +82,7 @@ class Encoder(pickle.Pickler):
         try:
             self.dump(obj)
         except BaseException:
+            # The traceback would keep the message's blocks alive.
             self._reset()
             raise
         if self._is_plain and len(parts) == 1:
@@ -87,7 +103,7 @@ class Encoder(pickle.Pickler):
 
     def _reset(self) -> None:
         self.memo, self._cloud, self._is_plain = {}, None, True
-        for held in self._parts, self._handles, self._blocks, self._descriptors:
+        for held in self._parts, self._handles, self._blocks, self._descriptors, self._vouchers:
             held.clear()
 
     def reducer_override(self, obj: Any) -> Any:
@@ -108,8 +124,26 @@ class Encoder(pickle.Pickler):
             return self._cloud.dispatch_table[kind](obj)
         return NotImplemented
 
-    def handle(self, block: Block) -> pickle.PickleBuffer:
+    def handle(self, block: Block) -> object:
         """Stands in the pickle for `block` itself."""
+        if block.is_shared and self.channel and self.channel.needs_voucher_for(block):
+            return self._by_voucher(block)
+        return self._in_ticket(block)
+
+    def _by_voucher(self, block: Block) -> Call:
+        """For memory of another arena, such as a spawned child makes as it imports the script."""
+        for voucher, arrived in self._vouchers:
+            if (number := voucher.add(block)) is not None:
+                return Call(Voucher.redeem, arrived, number)
+        sent = self._sender().duplicate_for_child((voucher := Voucher(block)).fileno())
+        self._vouchers.append((voucher, Call(_descriptors.claim_voucher, sent)))
+        return self._by_voucher(block)
+
+    def _sender(self) -> _descriptors.Sender:
+        self._is_plain = False
+        return _descriptors.Sender(self._descriptors, self.attaches)
+
+    def _in_ticket(self, block: Block) -> pickle.PickleBuffer:
         buffer = pickle.PickleBuffer(block)
         self._handles[id(buffer)], self._is_plain = (buffer, block), False
         return buffer
@@ -120,14 +154,13 @@ class Encoder(pickle.Pickler):
             fill(data := bytearray(size))
             return data
         fill(block := self.channel.allocate(size, self._deadline))
-        return self.handle(block)
+        return self._in_ticket(block)
 
     def attaching(self, reduce: Callable[[], Any]) -> Any:
         """Calls `reduce`, and sends the descriptors that it gives to `DupFd` with the message."""
         if self.channel is None:
             raise pickle.PicklingError("a socket, a connection or a queue cannot be stored")
-        self._is_plain = False
-        return _descriptors.attaching(reduce, self._descriptors, self.attaches)
+        return _descriptors.attaching(reduce, self._sender())
 
     def by_value(self, code: object) -> Any:
         if self._cloud is None:
@@ -192,6 +225,8 @@ def _reduce_code(code: Any, encoder: Encoder) -> Any:
 def decode(message: _Incoming, tensors: Tensors = "numpy") -> Any:
     if isinstance(message, bytes):
         return pickle.loads(message)
+    if isinstance(message, list):
+        return message[0]
     data, blocks, attached, from_python = message
     loads: Callable[..., Any] = pickle.loads
     if tensors == "torch" and not from_python:
@@ -200,5 +235,9 @@ def decode(message: _Incoming, tensors: Tensors = "numpy") -> Any:
         loads = _torch_from_rust.loads
     if not attached:
         return loads(data, buffers=blocks)
-    with _descriptors.reading(attached):
-        return loads(data, buffers=blocks)
+    try:
+        with _descriptors.reading(attached):
+            return loads(data, buffers=blocks)
+    finally:
+        # A traceback would keep them open. The list must still show that there were some.
+        attached[:] = [None] * len(attached)  # type: ignore[list-item]

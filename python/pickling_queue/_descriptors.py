@@ -2,12 +2,11 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from multiprocessing import context
 from typing import Any, Protocol
 
-from ._native import MAX_DESCRIPTORS, Descriptor
+from ._native import MAX_DESCRIPTORS, Assigned, Descriptor, Voucher
 
 _reading = threading.local()
 
@@ -26,11 +25,11 @@ class _Attached:
         return take(self.index).detach()
 
 
-class _Sender:
+class Sender:
     """Passes for a process that is being started, which is whom `DupFd` asks."""
 
-    def __init__(self, attached: list[Descriptor], limit: int) -> None:
-        self._attached, self._limit = attached, limit
+    def __init__(self, attached: list[Descriptor], has_room: bool) -> None:
+        self._attached, self._limit = attached, MAX_DESCRIPTORS if has_room else 0
 
     def duplicate_for_child(self, fd: int) -> Handle:
         if len(self._attached) < self._limit:
@@ -46,31 +45,21 @@ class _Sender:
         return handle
 
 
-def attaching(reduce: Callable[[], Any], attached: list[Descriptor], has_room: bool) -> Any:
-    """Calls `reduce`, and adds to `attached` the descriptors that it gives to `DupFd`."""
+def attaching(reduce: Callable[[], Any], sender: Sender) -> Any:
+    """Calls `reduce`, and has `sender` take the descriptors that it gives to `DupFd`."""
     if context.get_spawning_popen() is not None:
         return reduce()
-    sender: Any = _Sender(attached, MAX_DESCRIPTORS if has_room else 0)
-    context.set_spawning_popen(sender)
-    try:
+    with Assigned(vars(context)["_tls"], "spawning_popen", sender):
         return reduce()
-    finally:
-        context.set_spawning_popen(None)
 
 
-@contextmanager
-def reading(attached: list[Descriptor]) -> Iterator[None]:
+def reading(attached: list[Descriptor]) -> Assigned:
     """Lets `take` find the descriptors of a message while it is decoded."""
-    outer, _reading.attached = getattr(_reading, "attached", []), attached
-    try:
-        yield
-    finally:
-        _reading.attached = outer
-        attached.clear()
+    return Assigned(_reading, "attached", attached)
 
 
 def take(index: int) -> Descriptor:
-    attached: list[Descriptor] = getattr(_reading, "attached", [])
+    attached: list[Descriptor] = getattr(_reading, "attached", None) or []
     if not 0 <= index < len(attached):
         raise ValueError(f"the message has no descriptor {index}")
     return attached[index]
@@ -82,3 +71,7 @@ def claim(handles: list[Handle]) -> list[Descriptor]:
     for descriptor in descriptors:
         os.set_inheritable(descriptor.fileno(), False)
     return descriptors
+
+
+def claim_voucher(handle: Handle) -> Voucher:
+    return Voucher.attach(*claim([handle]))

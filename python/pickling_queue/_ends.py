@@ -11,7 +11,6 @@ from ._deadline import NOW, deadline_of
 from ._errors import ShutDown
 
 if TYPE_CHECKING:
-    from ._native import _Incoming
     from ._queue import BaseQueue
 
 
@@ -32,7 +31,7 @@ class Reader:
             if queue._reserved:
                 pass
             elif queue._is_read_locked:
-                queue._reserved.append(queue._channel.get(deadline))
+                queue._channel.get(queue._reserved, 1, deadline)
             else:
                 queue._channel.peek(deadline)
         except Empty:
@@ -43,20 +42,18 @@ class Reader:
 
     def recv(self) -> Any:
         queue = self._queue
-        return decode(queue._reserved.pop() if queue._reserved else self._take(), queue._tensors)
-
-    def _take(self) -> _Incoming:
-        channel = self._queue._channel
-        dead_writers = self._queue._watchers.pop(threading.get_ident(), None)
+        if queue._reserved:
+            return decode(queue._reserved.pop(), queue._tensors)
+        dead_writers = queue._watchers.pop(threading.get_ident(), None)
         if dead_writers is not None:
             # The descriptor turns readable just before a message is published. An executor that
             # waited here for a dead worker's message would never learn of that death.
             try:
-                return channel.get(NOW)
+                return queue._get(NOW)
             except Empty:
-                if channel.dead_writers() > dead_writers:
+                if queue._channel.dead_writers() > dead_writers:
                     raise OSError("the sender was killed before its message was sent") from None
-        return channel.get(None)
+        return queue._get(None)
 
     def close(self) -> None:
         self._queue._channel.close(send=False, receive=True)

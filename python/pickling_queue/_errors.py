@@ -48,5 +48,9 @@ class FileError(ValueError):
     __module__ = "pickling_queue"
 
 
+class FileTooLarge(FileError, SharedMemoryError):
+    """There is no memory for a file's arrays."""
+
+
 class TooManyDescriptors(OSError):
     """The queue can hold no more descriptors, so these must be fetched from the sender."""

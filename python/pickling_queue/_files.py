@@ -56,8 +56,8 @@ def load(
     `"numpy"` or `"torch"`; by default each comes back as it was saved. `max_size` is how many bytes
     the file may expand to: by default, 4 GiB plus 16 times its size.
 
-    With `share`, arrays and tensors of 8 KiB or more are shared on purpose, as by `pq.share`, and
-    so are sent without a copy.
+    Arrays and tensors are in ordinary memory. With `share`, those of 8 KiB or more are shared on
+    purpose instead, as by `pq.share`, and so are sent without a copy.
     """
     if tensors not in (None, "numpy", "torch"):
         raise ValueError(f'tensors must be "numpy", "torch" or None, not {tensors!r}')

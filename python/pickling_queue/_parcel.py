@@ -10,7 +10,7 @@ from multiprocessing import context, reduction
 from typing import Any, TypeAlias
 
 from . import _descriptors
-from ._codec import Encoder, Memory, decode
+from ._codec import Call, Encoder, Memory, decode
 from ._native import Block, Channel
 from ._reducers import Reducers
 
@@ -46,7 +46,8 @@ def unpack(handles: list[_descriptors.Handle]) -> Any:
     channel = Channel.attach(_descriptors.claim(handles))
     # Importing the main module again may have made an arena that the parent does not have.
     channel.adopt_arena()
-    return decode(channel.get(None))
+    channel.get(taken := list[Any](), 1, None)
+    return decode(taken[0])
 
 
 class _Packer(Encoder):
@@ -60,14 +61,4 @@ class _Packer(Encoder):
         if id(source) not in self._snapshots:
             fill(block := self._allocate(size, None))
             self._snapshots[id(source)] = source, block
-        return _Call(Block.private_view, self.handle(self._snapshots[id(source)][1]))
-
-
-class _Call:
-    """Arrives as what `function` returns."""
-
-    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
-        self._reduced = function, arguments
-
-    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
-        return self._reduced
+        return Call(Block.private_view, self.handle(self._snapshots[id(source)][1]))

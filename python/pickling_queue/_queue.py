@@ -10,12 +10,12 @@ from multiprocessing import context, reduction
 from pickle import loads
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
-from . import _descriptors
+from . import _descriptors, _interrupts
 from ._codec import Encoder, Tensors, decode
 from ._deadline import deadline_of
 from ._ends import Reader, ReadLock, Writer
 from ._errors import DecodeError, ShutDown, TooManyDescriptors
-from ._native import Channel
+from ._native import Channel, Tasks
 from ._reducers import Reducer, Reducers, Table
 
 if TYPE_CHECKING:
@@ -51,7 +51,9 @@ class BaseQueue(Generic[T]):
     def _open(self, channel: Channel, reducers: Reducers, tensors: Tensors = "numpy") -> None:
         self._channel, self._reducers, self._tensors = channel, reducers, tensors
         self._closed = False
+        self._has_put = False
         self._lends = False
+        self._tasks: Tasks | None = None
         # One encoder for each put that is under way, on other threads or further up this one.
         self._spare: list[Encoder] = []
         self._ends: weakref.WeakValueDictionary[type, Any] | None = None
@@ -99,18 +101,30 @@ class BaseQueue(Generic[T]):
         self._check_open()
         if operator.index(limit) < 1:
             raise ValueError(f"limit must be at least 1, not {limit}")
-        items, errors = [], []
-        for message in self._channel.get_many(limit, deadline_of(block, timeout)):
-            try:
-                items.append(decode(message, self._tensors))
-            except Exception as error:
-                errors.append(error)
-        if errors:
-            count = f"{len(errors)} of {len(errors) + len(items)}"
-            raise DecodeError(f"{count} messages do not decode: {errors[0]!r}", items) from errors[
-                0
-            ]
-        return items
+        taken: list[_Incoming] = []
+        # What each has been decoded to, in the form that can be given back, or else its error.
+        outcomes: list[list[T] | Exception] = []
+        at = -1
+        try:
+            self._channel.get(taken, limit, deadline_of(block, timeout))
+            for at in range(len(taken)):
+                try:
+                    outcomes.append([decode(taken[at], self._tensors)])
+                except Exception as error:
+                    if _interrupts.is_interrupt(error):
+                        raise
+                    outcomes.append(error)
+            items = [outcome[0] for outcome in outcomes if isinstance(outcome, list)]
+            if len(items) == len(outcomes):
+                return items
+            first = next(outcome for outcome in outcomes if isinstance(outcome, Exception))
+            count = f"{len(outcomes) - len(items)} of {len(outcomes)}"
+            failure = DecodeError(f"{count} messages do not decode: {first!r}", items)
+        except BaseException as error:
+            _interrupts.give_back(self._channel, taken, outcomes, at, error)
+            raise
+        taken.clear()
+        raise failure from first
 
     def shutdown(self, immediate: bool = False) -> None:
         """Makes `put` raise `ShutDown` in every process, and `get` too once the queue is empty.
@@ -121,7 +135,7 @@ class BaseQueue(Generic[T]):
         self._channel.shutdown()
         while immediate:
             try:
-                self._discarded(len(self._channel.get_many(1024, None)))
+                self._channel.discard(self._tasks)
             except ShutDown:
                 return
 
@@ -130,8 +144,11 @@ class BaseQueue(Generic[T]):
         self._check_open()
         return Stats(*self._channel.stats())
 
-    def _discarded(self, count: int) -> None:
-        pass
+    @property
+    def id(self) -> int:
+        """The number that stands for this queue in `pq.stats()`, and in errors."""
+        self._check_open()
+        return self._channel.id()
 
     def _check_open(self) -> None:
         if self._closed:
@@ -147,14 +164,26 @@ class BaseQueue(Generic[T]):
             encoder = self._spare.pop()
         except IndexError:
             encoder = self._new_encoder()
+        self._has_put, message = True, encoder.encode(obj, deadline)
+        # Only an encoder that has got to the end is sure to hold nothing of its message.
+        self._spare.append(encoder)
         try:
-            self._channel.put(encoder.encode(obj, deadline), deadline, urgent)
+            self._channel.put(message, deadline, urgent)
         except TooManyDescriptors:
             fetched = self._new_encoder()
             fetched.attaches = False
             self._channel.put(fetched.encode(obj, deadline), deadline)
-        finally:
-            self._spare.append(encoder)
+
+    def _get(self, deadline: float | None) -> Any:
+        taken: list[_Incoming] = []
+        at = -1
+        try:
+            self._channel.get(taken, 1, deadline)
+            message, at = taken[0], 0
+            return loads(message) if type(message) is bytes else decode(message, self._tensors)
+        except BaseException as error:
+            _interrupts.give_back(self._channel, taken, [], at, error)
+            raise
 
     def _end(self, kind: type[Any]) -> Any:
         """The same object for as long as anyone has it, without a cycle that would outlast us."""
@@ -274,9 +303,7 @@ class Queue(BaseQueue[T]):
         if self._closed:
             self._check_open()
         deadline = None if block and timeout is None else deadline_of(block, timeout)
-        message = self._channel.get(deadline)
-        obj: T = loads(message) if type(message) is bytes else decode(message, self._tensors)
-        return obj
+        return self._get(deadline)  # type: ignore[no-any-return]
 
     def put_nowait(self, obj: T) -> None:
         self.put(obj, False)
@@ -290,7 +317,7 @@ class Queue(BaseQueue[T]):
 
     def empty(self) -> bool:
         # The standard queue gives up its pipe on closing only if it has been used for a put.
-        if self._closed and self._spare:
+        if self._closed and self._has_put:
             raise OSError("handle is closed")
         return self.qsize() == 0
 
@@ -305,7 +332,7 @@ class Queue(BaseQueue[T]):
             except OSError:
                 self._at_close = 0, False
             self._closed = True
-            self._channel.close(send=True, receive=True)
+        self._channel.close(send=True, receive=True)
 
     def join_thread(self) -> None:
         """Does nothing, since no thread feeds this queue."""
@@ -331,6 +358,8 @@ class JoinableQueue(Queue[T]):
 
     __module__ = "pickling_queue"
 
+    _tasks: Tasks
+
     def _open(self, channel: Channel, reducers: Reducers, tensors: Tensors = "numpy") -> None:
         super()._open(channel, reducers, tensors)
         self._tasks = channel.tasks()
@@ -343,10 +372,6 @@ class JoinableQueue(Queue[T]):
     def join(self) -> None:
         """Waits until `task_done` has been called for every message that was put."""
         self._tasks.wait()
-
-    def _discarded(self, count: int) -> None:
-        for _ in range(count):
-            self._tasks.finish_one()
 
 
 class SimpleQueue(BaseQueue[T]):
@@ -373,8 +398,7 @@ class SimpleQueue(BaseQueue[T]):
 
     def get(self) -> T:
         """Takes the oldest message, waiting for one if need be."""
-        obj: T = decode(self._channel.get(None))
-        return obj
+        return self._get(None)  # type: ignore[no-any-return]
 
     def empty(self) -> bool:
         return self._channel.waiting() == 0

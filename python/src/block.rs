@@ -23,13 +23,15 @@ const SLOW_FROM: usize = 256 << 10;
 enum Memory {
     /// Rust may be reading it.
     ReadOnly(core::Block),
-    /// Nobody else uses it.
-    Own(core::Block),
-    /// Like that, until it is handed on without a copy.
+    /// The pickle or a buffer of a message that is being made or read, with the generation of the
+    /// process that is doing so.
+    Passing(core::Block, u32),
+    /// Nobody else uses it, until it is handed on without a copy.
     Loan(core::Block),
     /// All its holders may write it.
     Shared(core::Block),
-    Private(core::PrivateView),
+    /// The program's own, which behaves as ordinary memory does.
+    Own(core::OwnMemory),
 }
 
 /// Blocks by address. An array may have been through any library, and show nothing else of them.
@@ -41,10 +43,11 @@ static LOANS: Index = Mutex::new(BTreeMap::new());
 impl Memory {
     fn bytes(&self) -> *mut [u8] {
         match self {
-            Self::ReadOnly(block) | Self::Own(block) | Self::Loan(block) | Self::Shared(block) => {
-                block.memory()
-            }
-            Self::Private(view) => view.memory(),
+            Self::ReadOnly(block)
+            | Self::Passing(block, _)
+            | Self::Loan(block)
+            | Self::Shared(block) => block.memory(),
+            Self::Own(own) => own.memory(),
         }
     }
 
@@ -85,29 +88,35 @@ impl Block {
         }))
     }
 
-    pub(crate) fn own(block: core::Block) -> Self {
-        Self(Arc::new(Memory::Own(block)))
+    pub(crate) fn passing(block: core::Block) -> Self {
+        Self(Arc::new(Memory::Passing(block, core::fork_generation())))
     }
 
-    pub(crate) fn received(py: Python<'_>, block: core::Block, given: bool) -> Self {
-        let kind = match (block.is_shared(), given) {
-            (true, _) => Memory::Shared,
-            (false, true) => Memory::Own,
-            (false, false) => Memory::ReadOnly,
-        };
-        Self::new(py, kind(block))
+    pub(crate) fn own(memory: core::OwnMemory) -> Self {
+        Self(Arc::new(Memory::Own(memory)))
     }
 
-    fn inner(&self) -> PyResult<&core::Block> {
+    /// A block that has arrived, whose sender has `given` it up or may still be reading it.
+    pub(crate) fn received(py: Python<'_>, block: core::Block, given: bool) -> PyResult<Self> {
+        Ok(match (block.is_shared(), given) {
+            (true, _) => Self::new(py, Memory::Shared(block)),
+            (false, true) => Self::own(block.into_own().map_err(Failure::raise)?),
+            (false, false) => Self::new(py, Memory::ReadOnly(block)),
+        })
+    }
+
+    /// The block, if a message may carry it.
+    pub(crate) fn in_arena(&self) -> PyResult<&core::Block> {
         match &*self.0 {
-            Memory::Own(block) | Memory::Loan(block) | Memory::Shared(block) => Ok(block),
+            Memory::Loan(block) | Memory::Shared(block) => Ok(block),
+            Memory::Passing(block, generation) if *generation == core::fork_generation() => {
+                Ok(block)
+            }
+            Memory::Passing(..) => Err(PyValueError::new_err(
+                "the process forked while it pickled this message, and only the parent can send it",
+            )),
             _ => Err(PyValueError::new_err("the block is not this process's to hand on")),
         }
-    }
-
-    /// A hold on it for a message.
-    pub(crate) fn duplicate(&self) -> PyResult<core::Block> {
-        self.inner()?.duplicate().map_err(Failure::raise)
     }
 
     /// Its first four bytes, if it is shared.
@@ -127,7 +136,7 @@ pub(crate) fn allocate(
     attempt: impl Fn(Deadline) -> Result<core::Block, MemoryError> + Send + Sync,
 ) -> PyResult<core::Block> {
     let quick = (len < SLOW_FROM).then(|| attempt(wait::at_once(py)).ok()).flatten();
-    quick.map_or_else(|| wait::patiently(py, deadline, &attempt, |_| ()), Ok)
+    quick.map_or_else(|| wait::for_locks(py, deadline, &attempt), Ok)
 }
 
 fn allocate_at_home(py: Python<'_>, len: usize, shared: bool) -> PyResult<core::Block> {
@@ -150,15 +159,18 @@ impl Block {
 
     /// The same bytes, copied page by page as this process writes them.
     fn private_view(&self) -> PyResult<Self> {
-        let view = self.inner()?.private_view().map_err(Failure::raise)?;
-        Ok(Self(Arc::new(Memory::Private(view))))
+        let Memory::Own(own) = &*self.0 else {
+            return Err(PyValueError::new_err("the block was not given to this process"));
+        };
+        let view = own.private_view().map_err(Failure::raise)?;
+        Ok(view.map_or_else(|| Self(self.0.clone()), Self::own))
     }
 
     /// The same bytes, writable. A block that someone else may be reading is copied.
     fn writable(&self, py: Python<'_>) -> PyResult<Self> {
         let Memory::ReadOnly(block) = &*self.0 else { return Ok(Self(self.0.clone())) };
-        if py.detach(|| block.is_sole()) {
-            return block.duplicate().map(Self::own).map_err(Failure::raise);
+        if block.is_sole() {
+            return Self::received(py, block.duplicate().map_err(Failure::raise)?, true);
         }
         let copy = allocate_at_home(py, block.memory().len(), false)?;
         py.detach(|| {
@@ -166,7 +178,7 @@ impl Block {
             // SAFETY: both have this length, nobody writes the first, and the second is new.
             unsafe { to.cast::<u8>().copy_from_nonoverlapping(from.cast(), from.len()) }
         });
-        Ok(Self::own(copy))
+        Self::received(py, copy, true)
     }
 
     #[getter]

@@ -1,6 +1,7 @@
 //! The queue of finished pickles.
 
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::collections::VecDeque;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::{Arc, Mutex};
 
 use pickling_queue::__binding::{self as core, Deadline, Messages};
@@ -10,9 +11,9 @@ use pyo3::types::PyList;
 
 use crate::block::{self, Block};
 use crate::descriptor::Descriptor;
-use crate::error::{Empty, Failure};
-use crate::signals::Tasks;
-use crate::wait::{self, at_once, patiently};
+use crate::error::Failure;
+use crate::events::Tasks;
+use crate::wait::{self, at_once};
 use crate::{lock, message};
 
 #[pyclass(frozen, module = "pickling_queue._native")]
@@ -23,13 +24,23 @@ struct State {
     /// Until it is closed. Each call holds a clone, so closing never disturbs one.
     handle: Option<Arc<core::Channel>>,
     /// Made when a child is first started with the queue, and lent to each.
-    voucher: Option<OwnedFd>,
+    voucher: Option<core::Voucher>,
+    /// The messages of interrupted gets, for the next gets of the process of this generation.
+    returned: VecDeque<Py<PyAny>>,
+    generation: u32,
+}
+
+impl State {
+    /// None of them, in a forked child.
+    #[inline]
+    fn returned_here(&self) -> usize {
+        if self.generation == core::fork_generation() { self.returned.len() } else { 0 }
+    }
 }
 
 impl Channel {
-    fn wrap<E: Failure>(handle: Result<core::Channel, E>) -> PyResult<Self> {
-        let handle = Some(Arc::new(handle.map_err(E::raise)?));
-        Ok(Self(Mutex::new(State { handle, voucher: None })))
+    fn wrap(handle: core::Channel) -> Self {
+        Self(Mutex::new(State { handle: Some(Arc::new(handle)), ..State::default() }))
     }
 
     #[inline]
@@ -39,31 +50,40 @@ impl Channel {
         usable: impl FnOnce(&core::Channel) -> bool,
     ) -> PyResult<Arc<core::Channel>> {
         let handle = lock(py, &self.0).handle.clone();
-        handle.filter(|handle| usable(handle)).ok_or_else(|| PyOSError::new_err("handle is closed"))
+        handle.filter(|handle| usable(handle)).ok_or_else(closed)
     }
 
     fn handle(&self, py: Python<'_>) -> PyResult<Arc<core::Channel>> {
         self.handle_if(py, |_| true)
     }
+}
 
-    #[inline]
-    fn take(&self, py: Python<'_>, limit: usize, deadline: Option<f64>) -> PyResult<Messages> {
-        let handle = self.handle_if(py, core::Channel::can_receive)?;
-        let mut messages = Messages::default();
-        let is_quick = handle.has_message() && !handle.is_watched();
-        if !is_quick || handle.get(&mut messages, limit, at_once(py)).is_err() {
-            let deadline = wait::deadline(deadline);
-            let attempt = |turn| {
-                handle.get(&mut messages, limit, turn).inspect(|()| {
-                    if handle.is_watched() && handle.waiting() == 0 {
-                        handle.settle(deadline);
-                    }
-                })
-            };
-            patiently(py, deadline, attempt, |end| handle.sleep_for_message(end))?;
-        }
-        Ok(messages)
+fn closed() -> PyErr {
+    PyOSError::new_err("handle is closed")
+}
+
+#[inline]
+fn take(
+    py: Python<'_>,
+    handle: &core::Channel,
+    limit: usize,
+    deadline: Option<f64>,
+) -> PyResult<Messages> {
+    let mut messages = Messages::default();
+    let is_quick = handle.has_message() && !handle.needs_settling();
+    if !is_quick || handle.get(&mut messages, limit, at_once(py)).is_err() {
+        let deadline = wait::deadline(deadline);
+        let attempt = |messages: &mut Messages, turn| {
+            handle.get(messages, limit, turn).inspect(|()| {
+                if handle.needs_settling() && handle.waiting() == 0 {
+                    handle.settle(deadline);
+                }
+            })
+        };
+        let begin = |_: &mut Messages| handle.wait_for_message(false, deadline);
+        wait::for_peer(py, deadline, &mut messages, begin, attempt)?;
     }
+    Ok(messages)
 }
 
 #[inline]
@@ -79,7 +99,8 @@ fn publish(
             outcome => return outcome.map_err(Failure::raise),
         }
     }
-    patiently(py, deadline, |turn| handle.put(messages, turn), |end| handle.sleep_for_room(end))
+    let begin = |messages: &mut Messages| handle.wait_for_room(messages, deadline);
+    wait::for_peer(py, deadline, messages, begin, |messages, turn| handle.put(messages, turn))
 }
 
 #[pymethods]
@@ -87,23 +108,33 @@ impl Channel {
     #[new]
     #[pyo3(signature = (capacity=None, capacity_bytes=None, name=None))]
     fn new(
+        py: Python<'_>,
         capacity: Option<usize>,
         capacity_bytes: Option<usize>,
         name: Option<&str>,
     ) -> PyResult<Self> {
-        Self::wrap(core::Channel::new(capacity, capacity_bytes, name))
+        let attempt = |turn| core::Channel::new(capacity, capacity_bytes, name, turn);
+        wait::for_locks(py, Deadline::Never, attempt).map(Self::wrap)
     }
 
     #[staticmethod]
     fn open(py: Python<'_>, name: &str) -> PyResult<Self> {
-        Self::wrap(py.detach(|| core::Channel::open(name)))
+        let mut signals = Ok(());
+        let mut goes_on = || {
+            signals = Python::attach(|py| py.check_signals());
+            signals.is_ok()
+        };
+        let opened = py.detach(|| core::Channel::open(name, &mut goes_on));
+        signals.and_then(|()| opened.map(Self::wrap).map_err(Failure::raise))
     }
 
     /// The handle whose `lend` gave these, which are taken.
     #[staticmethod]
     fn attach(descriptors: Vec<PyRefMut<'_, Descriptor>>) -> PyResult<Self> {
         let descriptors = descriptors.into_iter().map(|mut one| one.take());
-        Self::wrap(core::Channel::import(descriptors.collect::<PyResult<_>>()?))
+        core::Channel::import(descriptors.collect::<PyResult<_>>()?)
+            .map(Self::wrap)
+            .map_err(Failure::raise)
     }
 
     /// Descriptors that stand for this handle. They stay open until it is closed.
@@ -114,8 +145,8 @@ impl Channel {
             Some(voucher) => voucher,
             none => none.insert(handle.voucher().map_err(Failure::raise)?),
         };
-        let ends = handle.descriptors().into_iter().map(|one| one.as_raw_fd());
-        Ok(std::iter::once(voucher.as_raw_fd()).chain(ends).collect())
+        let ends = handle.descriptors()?.into_iter().map(|one| one.as_raw_fd());
+        Ok(std::iter::once(voucher.fd()?.as_raw_fd()).chain(ends).collect())
     }
 
     /// Makes the queue's arena the one in which this process allocates.
@@ -123,11 +154,16 @@ impl Channel {
         self.handle(py).map(|handle| handle.adopt_arena())
     }
 
+    /// Whether `block` is of another arena, and can be sent by a `Voucher`.
+    fn needs_voucher_for(&self, py: Python<'_>, block: &Block) -> PyResult<bool> {
+        Ok(self.handle(py)?.needs_voucher_for(block.in_arena()?))
+    }
+
     /// A block for a message on this queue.
     fn allocate(&self, py: Python<'_>, len: usize, deadline: Option<f64>) -> PyResult<Block> {
         let (handle, deadline) = (self.handle(py)?, wait::deadline(deadline));
         block::allocate(py, len, deadline, |turn| handle.allocate(len, turn, |_| ()))
-            .map(Block::own)
+            .map(Block::passing)
     }
 
     #[pyo3(signature = (message, deadline, urgent=false, /))]
@@ -152,27 +188,44 @@ impl Channel {
         list.del_slice(0, count - messages.count()).and(outcome)
     }
 
-    #[pyo3(signature = (deadline, /))]
-    fn get<'py>(&self, py: Python<'py>, deadline: Option<f64>) -> PyResult<Bound<'py, PyAny>> {
-        message::pop(py, &mut self.take(py, 1, deadline)?)
-            .unwrap_or_else(|| Err(Empty::new_err(())))
+    /// Waits for a message, and appends up to `limit` to `taken`. A result would be lost if a signal
+    /// handler raised as the call returns.
+    #[pyo3(signature = (taken, limit, deadline, /))]
+    fn get(&self, taken: &Bound<'_, PyList>, limit: usize, deadline: Option<f64>) -> PyResult<()> {
+        let py = taken.py();
+        let (handle, returned) = {
+            let mut state = lock(py, &self.0);
+            let count = state.returned_here().min(limit);
+            (state.handle.clone(), Vec::from_iter(state.returned.drain(..count)))
+        };
+        if !returned.is_empty() {
+            return returned.into_iter().try_for_each(|message| taken.append(message));
+        }
+        let handle = handle.filter(|handle| handle.can_receive()).ok_or_else(closed)?;
+        let mut messages = take(py, &handle, limit, deadline)?;
+        std::iter::from_fn(|| message::pop(py, &mut messages)).try_for_each(|it| taken.append(it?))
     }
 
-    fn get_many<'py>(
-        &self,
-        py: Python<'py>,
-        limit: usize,
-        deadline: Option<f64>,
-    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let mut messages = self.take(py, limit, deadline)?;
-        std::iter::from_fn(|| message::pop(py, &mut messages)).collect()
+    /// Puts messages that `get` gave in front of all others, for this process alone.
+    fn give_back(&self, py: Python<'_>, messages: Vec<Py<PyAny>>) {
+        let mut state = lock(py, &self.0);
+        let generation = std::mem::replace(&mut state.generation, core::fork_generation());
+        let inherited =
+            (generation != state.generation).then(|| std::mem::take(&mut state.returned));
+        messages.into_iter().rev().for_each(|message| state.returned.push_front(message));
+        drop(state);
+        drop(inherited);
     }
 
     /// Waits as `get` does, and takes nothing.
     fn peek(&self, py: Python<'_>, deadline: Option<f64>) -> PyResult<()> {
         let handle = self.handle_if(py, core::Channel::can_receive)?;
         let deadline = wait::deadline(deadline);
-        patiently(py, deadline, |turn| handle.peek(turn), |end| handle.sleep_for_message(end))
+        if lock(py, &self.0).returned_here() > 0 {
+            return Ok(());
+        }
+        let begin = |(): &mut ()| handle.wait_for_message(true, deadline);
+        wait::for_peer(py, deadline, &mut (), begin, |(), _| Ok(()))
     }
 
     /// A descriptor that is readable while a message is pending.
@@ -187,9 +240,13 @@ impl Channel {
         let rest = state.handle.as_ref().map(|handle| handle.with_ends(!send, !receive));
         let handle = rest.filter(|rest| rest.can_send() || rest.can_receive()).map(Arc::new);
         let voucher = state.voucher.take().filter(|_| handle.is_some());
-        let old = std::mem::replace(&mut *state, State { handle, voucher });
+        let old = std::mem::replace(&mut state.handle, handle);
+        state.voucher = voucher;
+        let returned = receive.then(|| std::mem::take(&mut state.returned));
         drop(state);
-        drop(old);
+        drop(returned);
+        // Closing the last queue gives its pages back, which can take a while.
+        py.detach(|| drop(old));
     }
 
     /// Whether it has the sending end, and whether the receiving end.
@@ -199,8 +256,24 @@ impl Channel {
 
     fn shutdown(&self, py: Python<'_>) -> PyResult<()> {
         let handle = self.handle_if(py, |handle| handle.can_send() && handle.can_receive())?;
-        py.detach(|| handle.shut_down());
-        Ok(())
+        wait::for_locks(py, Deadline::Never, |turn| handle.shut_down(turn))
+    }
+
+    /// Throws away some messages, as `get` would take them, and counts each as one of `tasks` done.
+    fn discard(&self, py: Python<'_>, tasks: Option<&Tasks>) -> PyResult<()> {
+        let taken = PyList::empty(py);
+        self.get(&taken, 1024, None)?;
+        tasks
+            .iter()
+            .try_for_each(|tasks| taken.iter().try_for_each(|_| tasks.finish_one(py).map(drop)))
+    }
+
+    fn id(&self, py: Python<'_>) -> PyResult<u64> {
+        self.handle(py).map(|handle| handle.id())
+    }
+
+    fn lock_counts(&self, py: Python<'_>) -> PyResult<[u64; 4]> {
+        self.handle(py).map(|handle| handle.lock_counts())
     }
 
     fn unlink(&self, py: Python<'_>) {
@@ -212,7 +285,8 @@ impl Channel {
     }
 
     fn waiting(&self, py: Python<'_>) -> PyResult<u64> {
-        self.handle(py).map(|handle| handle.waiting())
+        let returned = lock(py, &self.0).returned_here() as u64;
+        self.handle(py).map(|handle| handle.waiting() + returned)
     }
 
     fn dead_writers(&self, py: Python<'_>) -> PyResult<u64> {

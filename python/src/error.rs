@@ -16,7 +16,7 @@ import_exception!(pickling_queue._errors, SharedMemoryError);
 import_exception!(pickling_queue._errors, ShutDown);
 import_exception!(pickling_queue._errors, TooManyDescriptors);
 
-/// What a call was waiting for when its time ran out.
+/// What an attempt would have had to wait for.
 #[derive(PartialEq, Eq)]
 pub(crate) enum Awaited {
     Lock,
@@ -37,7 +37,7 @@ impl Failure for PutError {
     fn awaited(&self) -> Option<Awaited> {
         match self {
             Self::Busy => Some(Awaited::Lock),
-            Self::Timeout => Some(Awaited::Peer),
+            Self::Full => Some(Awaited::Peer),
             _ => None,
         }
     }
@@ -61,7 +61,8 @@ impl Failure for GetError {
     fn awaited(&self) -> Option<Awaited> {
         match self {
             Self::Busy => Some(Awaited::Lock),
-            Self::Timeout => Some(Awaited::Peer),
+            Self::Empty => Some(Awaited::Peer),
+            Self::Memory(error) => error.awaited(),
             _ => None,
         }
     }
@@ -95,6 +96,10 @@ impl Failure for MemoryError {
 }
 
 impl Failure for NameError {
+    fn awaited(&self) -> Option<Awaited> {
+        if let Self::Memory(error) = self { error.awaited() } else { None }
+    }
+
     fn raise(self) -> PyErr {
         match self {
             Self::Invalid(_) => PyValueError::new_err(self.to_string()),

@@ -3,6 +3,8 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
+use pickling_queue::MemoryError;
+use pickling_queue::formats::binding::{Loaded, LoadedMemory, Source};
 use pickling_queue::formats::{
     self, Canonical, Compression, ErrorKind, Format, Loader, Saver, binding,
 };
@@ -11,10 +13,11 @@ use pyo3::import_exception;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
+use crate::block::Block;
 use crate::copy::Exported;
-use crate::message;
 
 import_exception!(pickling_queue._errors, FileError);
+import_exception!(pickling_queue._errors, FileTooLarge);
 
 fn raise(error: formats::Error) -> PyErr {
     match error.io_error().filter(|_| error.kind() == ErrorKind::Io) {
@@ -26,6 +29,7 @@ fn raise(error: formats::Error) -> PyErr {
             }
             _ => PyOSError::new_err(error.to_string()),
         },
+        None if error.memory_error().is_some() => FileTooLarge::new_err(error.to_string()),
         None => FileError::new_err(error.to_string()),
     }
 }
@@ -57,7 +61,7 @@ const COMPRESSORS: [(&str, Compression); 7] = [
     ("lz4", Compression::Lz4),
 ];
 
-/// Loads a path, or the bytes of a file, as a message.
+/// Loads a path, or the bytes of a file, as a pickle and its buffers.
 #[pyfunction]
 pub(crate) fn load<'py>(
     source: &Bound<'py, PyAny>,
@@ -65,19 +69,37 @@ pub(crate) fn load<'py>(
     max_size: Option<u64>,
     trusts: bool,
     shares: bool,
-) -> PyResult<Bound<'py, PyAny>> {
+) -> PyResult<(Bound<'py, PyBytes>, Vec<Bound<'py, Block>>)> {
     let (py, mut loader) =
         (source.py(), max_size.into_iter().fold(Loader::new(), Loader::max_size));
     if let Some(format) = format {
         loader = loader.format(choose("format", format, &FORMATS)?);
     }
-    let loaded = if let Ok(bytes) = source.cast::<PyBytes>().map(|bytes| bytes.as_bytes()) {
-        py.detach(|| binding::load_bytes(loader, bytes, trusts))
+    let path: PathBuf;
+    let source = if let Ok(bytes) = source.cast::<PyBytes>() {
+        Source::Bytes(bytes.as_bytes())
     } else {
-        let path: PathBuf = source.extract()?;
-        py.detach(|| binding::load(loader, &path, trusts))
+        path = source.extract()?;
+        Source::Path(&path)
     };
-    message::pop_own(py, &mut loaded.map_err(raise)?, shares)
+    let Loaded { pickle, memories, order } = loop {
+        match py.detach(|| binding::load(loader, source, trusts, shares)) {
+            Err(error) if matches!(error.memory_error(), Some(MemoryError::Busy)) => {
+                py.check_signals()?;
+            }
+            outcome => break outcome.map_err(raise)?,
+        }
+    };
+    let block = |memory| match memory {
+        LoadedMemory::Own(own) => Bound::new(py, Block::own(own)),
+        LoadedMemory::Shared(block) => Bound::new(py, Block::received(py, block, true)?),
+    };
+    let blocks = memories.into_iter().map(block).collect::<PyResult<Vec<_>>>()?;
+    let pickle = PyBytes::new_with(py, pickle.len(), |out| {
+        out.copy_from_slice(&pickle);
+        Ok(())
+    })?;
+    Ok((pickle, order.into_iter().map(|index| blocks[index].clone()).collect()))
 }
 
 /// An object that has been pickled, with its arrays still where they lie.

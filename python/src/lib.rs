@@ -5,6 +5,8 @@
 //! The locks here are taken only under the GIL, and nothing is called while one is held. So a fork,
 //! which holds the GIL too, never finds one taken.
 
+mod arena;
+mod assigned;
 #[allow(unsafe_code)]
 mod block;
 mod channel;
@@ -13,9 +15,10 @@ mod copy;
 #[allow(unsafe_code)]
 mod descriptor;
 mod error;
+mod events;
 mod files;
 mod message;
-mod signals;
+mod voucher;
 mod wait;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -25,8 +28,11 @@ use pyo3::prelude::*;
 #[pymodule(gil_used = true)]
 mod _native {
     use pickling_queue::__binding as core;
-    use pyo3::prelude::*;
 
+    #[pymodule_export]
+    use crate::arena::{set_memory_limit, stats, trim};
+    #[pymodule_export]
+    use crate::assigned::Assigned;
     #[pymodule_export]
     use crate::block::{Block, find_shared, has_shared, take_loan};
     #[pymodule_export]
@@ -36,9 +42,11 @@ mod _native {
     #[pymodule_export]
     use crate::descriptor::Descriptor;
     #[pymodule_export]
+    use crate::events::{Flag, Tasks};
+    #[pymodule_export]
     use crate::files::{Pickled, load};
     #[pymodule_export]
-    use crate::signals::{Flag, Tasks};
+    use crate::voucher::Voucher;
 
     #[pymodule_export]
     const MAX_DESCRIPTORS: usize = core::MAX_DESCRIPTORS;
@@ -46,11 +54,6 @@ mod _native {
     const SHARED_FROM: usize = core::SHARED_FROM;
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
-
-    #[pyfunction]
-    fn set_memory_limit(bytes: u64) -> PyResult<()> {
-        pickling_queue::set_memory_limit(bytes).map_err(crate::error::Failure::raise)
-    }
 }
 
 fn lock<'a, T>(_gil: Python<'_>, mutex: &'a Mutex<T>) -> MutexGuard<'a, T> {

@@ -2,12 +2,12 @@
 //!
 //! A short pickle that refers to nothing is `bytes`. Any other goes in as
 //! `(parts of the pickle, blocks, descriptors)`, and comes out as
-//! `(pickle, blocks, descriptors, whether Python sent it)`.
+//! `(pickle, blocks, descriptors, whether Python sent it)`. One that is given back to its channel may
+//! also be `[the object that it was decoded to]`.
 
 use std::collections::HashMap;
 
 use pickling_queue::__binding::{self as core, Deadline, MAX_INLINE, Message, Messages, Pickle};
-use pickling_queue::MemoryError;
 use pyo3::IntoPyObjectExt;
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::prelude::*;
@@ -38,7 +38,9 @@ pub(crate) fn push(
     } else {
         let (parts, held, attached): Parts<'_> = message.extract()?;
         for block in held.iter() {
-            blocks.push(block.cast::<Block>()?.get().duplicate()?);
+            blocks.push(
+                block.cast::<Block>()?.get().in_arena()?.duplicate().map_err(Failure::raise)?,
+            );
         }
         // A receiver in Rust may write what nobody else holds.
         held.del_slice(0, held.len())?;
@@ -87,44 +89,18 @@ pub(crate) fn pop<'py>(
     py: Python<'py>,
     messages: &mut Messages,
 ) -> Option<PyResult<Bound<'py, PyAny>>> {
-    messages.pop().map(|message| to_python(py, message, false))
-}
-
-/// Takes a message that Rust made for this process alone.
-pub(crate) fn pop_own<'py>(
-    py: Python<'py>,
-    messages: &mut Messages,
-    shares: bool,
-) -> PyResult<Bound<'py, PyAny>> {
-    let mut message = messages.pop().expect("loading makes one message");
-    if shares {
-        message.blocks = py.detach(|| share(message.blocks)).map_err(Failure::raise)?;
-    }
-    to_python(py, message, true)
-}
-
-/// A block may be named several times, and can be shared in place only through its last hold.
-fn share(blocks: Vec<core::Block>) -> Result<Vec<core::Block>, MemoryError> {
-    let addresses = Vec::from_iter(blocks.iter().map(|block| block.memory().addr()));
-    let distinct: HashMap<_, _> = addresses.iter().zip(blocks).collect();
-    let shared = distinct.into_iter().map(|(address, block)| Ok((address, block.into_shared()?)));
-    let shared = shared.collect::<Result<HashMap<_, _>, MemoryError>>()?;
-    addresses.iter().map(|address| shared[address].duplicate()).collect()
+    messages.pop().map(|message| to_python(py, message))
 }
 
 #[inline]
-fn to_python<'py>(
-    py: Python<'py>,
-    message: Message<'_>,
-    is_own: bool,
-) -> PyResult<Bound<'py, PyAny>> {
+fn to_python<'py>(py: Python<'py>, message: Message<'_>) -> PyResult<Bound<'py, PyAny>> {
     let Message { pickle, blocks, descriptors, given } = message;
     let pickle = match pickle {
         Pickle::Inline(bytes) if given && blocks.is_empty() && descriptors.is_empty() => {
             return Ok(PyBytes::new(py, bytes).into_any());
         }
         Pickle::Inline(bytes) => PyBytes::new(py, bytes).into_any(),
-        Pickle::Spilled(block) => Block::own(block).into_bound_py_any(py)?,
+        Pickle::Spilled(block) => Block::passing(block).into_bound_py_any(py)?,
     };
     let (list, mut seen) = (PyList::empty(py), HashMap::<usize, Bound<'py, Block>>::new());
     for block in blocks {
@@ -133,7 +109,7 @@ fn to_python<'py>(
         match seen.get(&address) {
             Some(known) => list.append(known)?,
             None => {
-                let block = Bound::new(py, Block::received(py, block, given || is_own))?;
+                let block = Bound::new(py, Block::received(py, block, given)?)?;
                 list.append(&block)?;
                 if !given {
                     seen.insert(address, block);

@@ -3,12 +3,12 @@
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use pickling_queue::__binding::{Deadline, now};
+use pickling_queue::__binding::{Deadline, Waiting, now};
 use pyo3::prelude::*;
 
 use crate::error::{Awaited, Failure};
 
-/// The queue itself waits through signals, so it is given no more than this at a time.
+/// A lock is waited for through signals, so it is given no more than this at a time.
 const TURN: Duration = Duration::from_millis(10);
 
 /// Reads a value of `time.monotonic()`. `None` is no deadline, and zero is not to wait.
@@ -27,31 +27,40 @@ pub(crate) fn at_once(_gil: Python<'_>) -> Deadline {
     Deadline::At(*PAST.get_or_init(Instant::now))
 }
 
-/// Repeats `attempt` until it succeeds, fails for good, or the deadline passes. After a turn spent
-/// waiting for a peer, `sleep` waits on for as long as it takes, and returns early on a signal.
-pub(crate) fn patiently<T: Send, E: Failure>(
+/// Repeats `attempt` until it succeeds, fails for any reason but a lock, or the deadline passes.
+pub(crate) fn for_locks<T: Send, E: Failure>(
     py: Python<'_>,
     deadline: Deadline,
     mut attempt: impl FnMut(Deadline) -> Result<T, E> + Send,
-    sleep: impl Fn(Deadline) + Sync,
 ) -> PyResult<T> {
     loop {
-        let turn = if deadline == Deadline::Now {
-            deadline
-        } else {
-            Deadline::after(deadline.slice(TURN))
-        };
-        let error = match py.detach(|| attempt(turn)) {
-            Ok(value) => return Ok(value),
-            Err(error) => error,
-        };
-        let Some(awaited) = error.awaited().filter(|_| !deadline.has_passed()) else {
-            return Err(error.raise());
-        };
-        py.check_signals()?;
-        if awaited == Awaited::Peer {
-            py.detach(|| sleep(deadline));
-            py.check_signals()?;
+        match py.detach(|| attempt(deadline.within(TURN))) {
+            Err(error) if error.awaited() == Some(Awaited::Lock) && !deadline.has_passed() => {}
+            outcome => return outcome.map_err(E::raise),
         }
+        py.check_signals()?;
+    }
+}
+
+/// Like [`for_locks`], but it also waits for a peer. `begin` starts such a wait, and both it and
+/// `attempt` are given `state`.
+pub(crate) fn for_peer<'a, S: Send, E: Failure>(
+    py: Python<'_>,
+    deadline: Deadline,
+    state: &mut S,
+    begin: impl Fn(&mut S) -> Waiting<'a, E>,
+    attempt: impl Fn(&mut S, Deadline) -> Result<(), E> + Sync,
+) -> PyResult<()> {
+    let turn = || deadline.within(TURN);
+    let mut waiting = begin(state);
+    loop {
+        let attempted = py.detach(|| Ok(waiting.step(turn)?.then(|| attempt(state, turn()))));
+        match attempted.map_err(E::raise)? {
+            None => {}
+            Some(Err(error)) if error.awaited() == Some(Awaited::Peer) => waiting = begin(state),
+            Some(Err(error)) if error.awaited().is_some() && !deadline.has_passed() => {}
+            Some(outcome) => return outcome.map_err(E::raise),
+        }
+        py.check_signals()?;
     }
 }

@@ -3,13 +3,14 @@
 use std::io::Write;
 use std::path::Path;
 
-use super::error::{Error, Result, error};
+use super::error::{Error, Result};
+pub use super::loaded::{Loaded, LoadedMemory};
 use super::view::ARRAY;
 use super::{Loader, Saver};
 use crate::pickle::{Buffer, Decoder, Value};
-use crate::queue::binding::Messages;
+use crate::tensor::Placement;
 
-/// A pickle that Python made, with its out-of-band buffers.
+/// A pickle that Python made, with its out-of-band buffers. Nothing done with it needs the arena.
 #[derive(Debug)]
 pub struct Pickled(Value);
 
@@ -20,50 +21,67 @@ impl Pickled {
         buffers: Vec<Box<dyn AsRef<[u8]> + Send + Sync>>,
     ) -> Result<Self, Error> {
         let buffers: Vec<Buffer> = buffers.into_iter().map(Buffer::foreign).collect();
-        Ok(Self(Decoder::new().buffers(&buffers).from_slice(pickle)?))
+        Ok(Self(Placement::Private.apply(|| Decoder::new().buffers(&buffers).from_slice(pickle))?))
     }
 
     /// Saves it, with NumPy's arrays kept apart from torch's tensors.
     pub fn save(&self, mut saver: Saver, path: &Path) -> Result<(), Error> {
         saver.keeps_arrays = true;
-        saver.save_with(path, |saver| saver.prepare_value(&self.0))
+        Placement::Private.apply(|| saver.save_with(path, |saver| saver.prepare_value(&self.0)))
     }
 
     /// Like [`save`](Self::save), to a stream.
     pub fn save_to(&self, mut saver: Saver, out: &mut dyn Write) -> Result<(), Error> {
         saver.keeps_arrays = true;
-        saver.write(out, saver.prepare_value(&self.0)?)
+        Placement::Private.apply(|| saver.write(out, saver.prepare_value(&self.0)?))
     }
 
     /// Its fingerprint.
     #[cfg(feature = "fingerprint")]
     pub fn fingerprint(&self, options: super::Canonical) -> Result<super::Fingerprint, Error> {
-        options.digest(&self.0)
+        Placement::Private.apply(|| options.digest(&self.0))
     }
 
     /// Its canonical pickle.
     #[cfg(feature = "fingerprint")]
     pub fn canonical(&self, options: super::Canonical) -> Result<Vec<u8>, Error> {
-        options.pickle(&self.0)
+        Placement::Private.apply(|| options.pickle(&self.0))
     }
 }
 
-/// Loads a file as one message, whose blocks nobody else holds.
-pub fn load(loader: Loader, path: &Path, trusts: bool) -> Result<Messages, Error> {
-    to_message(loader.value_of_file(path)?, trusts).map_err(|error| error.in_file(path))
+/// What a file is loaded from.
+#[derive(Clone, Copy, Debug)]
+pub enum Source<'a> {
+    /// A file.
+    Path(&'a Path),
+    /// A file's contents.
+    Bytes(&'a [u8]),
 }
 
-/// Like [`load`], from memory.
-pub fn load_bytes(loader: Loader, bytes: &[u8], trusts: bool) -> Result<Messages, Error> {
-    to_message(loader.value_of_bytes(bytes)?, trusts)
+/// Loads a file into ordinary memory, or if it `shares`, into the arena. That fails with a
+/// [`memory_error`](Error::memory_error) of `Busy` if the arena stays locked for a second.
+pub fn load(
+    loader: Loader,
+    source: Source<'_>,
+    trusts: bool,
+    shares: bool,
+) -> Result<Loaded, Error> {
+    let for_python = |value| Loaded::of(with_package_calls(value, trusts)?, shares);
+    let placement = if shares { Placement::ArenaOrBusy } else { Placement::Private };
+    placement.apply(|| match source {
+        Source::Path(path) => {
+            for_python(loader.value_of_file(path)?).map_err(|it| it.in_file(path))
+        }
+        Source::Bytes(bytes) => for_python(loader.value_of_bytes(bytes)?),
+    })
 }
 
 /// Each array becomes a call that the package answers, with the kind of array that was asked for.
 ///
 /// A dtype's state can claim that bytes are pointers to objects, or the reverse. So unless the file
 /// is trusted, the state becomes an argument, which the package checks.
-fn to_message(value: Value, trusts: bool) -> Result<Messages> {
-    let value = value.modernise(&mut |object| {
+fn with_package_calls(value: Value, trusts: bool) -> Result<Value> {
+    value.modernise(&mut |object| {
         if let (Some(ARRAY), Some(args)) = (object.name(), object.args()) {
             return Ok(Some(Value::object(
                 "pickling_queue._numpy.array",
@@ -74,6 +92,5 @@ fn to_message(value: Value, trusts: bool) -> Result<Messages> {
         let state = object.state().filter(|_| !trusts && object.name() == Some("numpy.dtype"));
         let code = object.args().and_then(|args| args.item(0)).unwrap_or_default();
         Ok::<_, Error>(state.map(|state| Value::object("numpy.dtype", [code, state], None)))
-    })?;
-    Messages::of(&value).map_err(|cause| error!(Limit, "{cause}"))
+    })
 }

@@ -15,6 +15,7 @@ struct Details {
     message: String,
     path: Option<PathBuf>,
     io: Option<io::Error>,
+    memory: Option<MemoryError>,
 }
 
 /// The broad cause of an [`Error`].
@@ -46,7 +47,12 @@ pub(super) use error;
 impl Error {
     #[cold]
     pub(super) fn new(kind: ErrorKind, message: String) -> Self {
-        Self(Box::new(Details { kind, message, path: None, io: None }))
+        Self(Box::new(Details { kind, message, path: None, io: None, memory: None }))
+    }
+
+    /// Why memory could not be had, if that is what went wrong.
+    pub fn memory_error(&self) -> Option<&MemoryError> {
+        self.0.memory.as_ref()
     }
 
     pub(super) fn in_file(mut self, path: &Path) -> Self {
@@ -114,7 +120,9 @@ impl From<pickle::Error> for Error {
 
 impl From<MemoryError> for Error {
     fn from(cause: MemoryError) -> Self {
-        error!(Limit, "{cause}")
+        let mut error = error!(Limit, "{cause}");
+        error.0.memory = Some(cause);
+        error
     }
 }
 

@@ -30,6 +30,7 @@ mod format;
 mod input;
 mod joblib;
 mod load;
+mod loaded;
 mod mat;
 mod normal;
 mod parallel;

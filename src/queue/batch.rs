@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::{GetError, PutError};
 use crate::pickle::{self, Buffer, Decoder, Encoder, OutOfBand, ReducerSet};
-use crate::shm::{Arena, Lease, MemoryError, Patience};
+use crate::shm::{Arena, Lease, MemoryError, WaitFor};
 use crate::sys::socket::MAX_DESCRIPTORS;
 use crate::sys::time::Deadline;
 use crate::tensor::{SHARED_FROM, Storage};
@@ -236,7 +236,7 @@ impl<'a> Placer<'a> {
     }
 
     fn copy(&mut self, bytes: &[u8]) -> Result<(), MemoryError> {
-        let mut block = self.arena.allocate(bytes.len(), Patience::Lock(self.deadline))?;
+        let mut block = self.arena.allocate(bytes.len(), WaitFor::Lock(self.deadline))?;
         block.bytes_mut().copy_from_slice(bytes);
         self.keep(block.freeze());
         Ok(())

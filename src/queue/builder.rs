@@ -8,6 +8,7 @@ use super::typed::Handle;
 use super::{NameError, PicklingQueue};
 use crate::pickle::{ReducerSet, Standard};
 use crate::shm::MemoryError;
+use crate::sys::time::Deadline;
 
 /// How short messages travel. Both ways keep the same promises.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -57,12 +58,12 @@ impl<T, R> QueueBuilder<T, R> {
 
     /// Makes the queue.
     pub fn build(self) -> Result<PicklingQueue<T, R>, MemoryError> {
-        RawQueue::new(self.options).map(|raw| PicklingQueue(Handle::new(raw)))
+        RawQueue::new(self.options, Deadline::Never).map(|raw| PicklingQueue(Handle::new(raw)))
     }
 
     /// Makes the queue under a name, as [`PicklingQueue::create`] does.
     pub fn create(self, name: &str) -> Result<PicklingQueue<T, R>, NameError> {
-        Ok(PicklingQueue(Handle::new(RawQueue::new(self.options)?.publish(name)?)))
+        Ok(PicklingQueue(Handle::new(RawQueue::new(self.options, Deadline::Never)?.publish(name)?)))
     }
 }
 

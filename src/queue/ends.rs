@@ -4,22 +4,27 @@
 //! | --- | --- | --- | --- |
 //! | Pipe | both ends | the read end | The message bell, and the pipe transport's records |
 //! | Socket pair | one end | the other | Attachments one way, and the room bell the other |
+//! | Timer | it | it | The alarm |
 //!
 //! The kernel counts who holds each end, through forks and kills. So the pipe hangs up when the
 //! last sender goes, and the socket when the last receiver does. Senders hold the pipe's read end
 //! so that no write can raise `SIGPIPE`.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use bytemuck::Zeroable;
 
+use super::crowd;
 use super::log::LogState;
 use super::protocol::Control;
 use super::spin::Spinner;
-use crate::shm::Anchor;
+use super::tally::Tally;
+use crate::shm::{Anchor, Line, OpenEnd};
+use crate::sys::checked::Checked;
 use crate::sys::mutex::RobustMutex;
 use crate::sys::{fork, poll, time};
 
@@ -30,8 +35,13 @@ pub(super) struct State {
     pub control: Control<AtomicU64, RobustMutex>,
     /// How many senders' and receivers' ends were dropped, with [`ALL_GONE`] if none is left.
     departures: [AtomicU64; 2],
-    /// The tasks that a Python `JoinableQueue` has been told are done.
-    pub tally: AtomicU32,
+    /// How often the room bell has been rung. Each of its packets holds its number.
+    pub room_rings: Line<AtomicU64>,
+    /// Set if Python made the queue without a name, so that no Rust program can have it.
+    pub is_for_python: AtomicU64,
+    /// A count for the queue's users, which the queue itself never touches.
+    pub tally: Tally,
+    pub places: Line<[AtomicU64; crowd::PLACES]>,
     pub log: LogState,
 }
 
@@ -40,7 +50,11 @@ const ALL_GONE: u64 = 1 << 63;
 /// What every handle has.
 pub(super) struct Common {
     pub anchor: Anchor<State>,
-    pub pipe: OwnedFd,
+    pub pipe: Checked,
+    /// All timers look alike to the kernel, so it is taken to be ours for as long as the pipe is.
+    pub alarm: Checked,
+    /// When the pipe was last checked for a record's sake, and in which process.
+    checked_at: AtomicU64,
 }
 
 #[derive(Clone, Copy)]
@@ -59,6 +73,7 @@ pub(super) struct Departure {
     /// Whether this end has been the only one, as far as sending it goes.
     alone: AtomicBool,
     forks: u32,
+    _open: OpenEnd,
 }
 
 impl Departure {
@@ -89,19 +104,25 @@ impl Origin {
     fn departure(self, common: &Arc<Common>, role: Role) -> Departure {
         let (alone, forks) =
             if let Self::Made { forks } = self { (true, forks) } else { (false, 0) };
-        Departure { common: common.clone(), role, alone: alone.into(), forks }
+        Departure {
+            common: common.clone(),
+            role,
+            alone: alone.into(),
+            forks,
+            _open: OpenEnd::new(common.anchor.arena()),
+        }
     }
 }
 
 pub(super) struct SendEnd {
-    pub pipe: OwnedFd,
-    pub socket: OwnedFd,
+    pub pipe: Checked,
+    pub socket: Checked,
     pub spinner: Spinner,
     /// When this process last looked for the receivers, in nanoseconds, and what it saw then.
     looked_at: AtomicU64,
     seen_head: AtomicU64,
     seen_departures: AtomicU64,
-    /// Last, so that the descriptors are closed by the time it speaks.
+    /// Declared last, so it drops last: peers are told only after our descriptors have closed.
     pub departure: Departure,
 }
 
@@ -114,10 +135,11 @@ impl SendEnd {
         pipe: OwnedFd,
         socket: OwnedFd,
         origin: Origin,
-    ) -> Self {
+    ) -> io::Result<Self> {
+        let (pipe, socket) = (Checked::new(pipe)?, Checked::new(socket)?);
         let [looked_at, seen_head, seen_departures] = Default::default();
         let (spinner, departure) = (Spinner::new(), origin.departure(common, Role::Sender));
-        Self { pipe, socket, spinner, looked_at, seen_head, seen_departures, departure }
+        Ok(Self { pipe, socket, spinner, looked_at, seen_head, seen_departures, departure })
     }
 
     /// Whether every receiver is gone. The kernel is asked only if none has just taken a message.
@@ -132,7 +154,7 @@ impl SendEnd {
         }
         let head = common.anchor.ledger.head.number();
         let active = unchanged && since < 2 * TRUST_NANOS && head != self.seen_head.load(Relaxed);
-        if !active && (departures & ALL_GONE != 0 || poll::is_hung_up(self.socket.as_fd())) {
+        if !active && (departures & ALL_GONE != 0 || poll::is_hung_up(self.socket.unchecked())) {
             self.looked_at.store(0, Relaxed);
             return true;
         }
@@ -144,25 +166,55 @@ impl SendEnd {
 }
 
 pub(super) struct ReceiveEnd {
-    pub socket: OwnedFd,
+    pub socket: Checked,
     pub spinner: Spinner,
-    /// Last, so that the descriptor is closed by the time it speaks.
+    /// Declared last, as for a sender.
     pub departure: Departure,
 }
 
 impl ReceiveEnd {
-    pub(super) fn new(common: &Arc<Common>, socket: OwnedFd, origin: Origin) -> Self {
-        Self {
-            socket,
+    pub(super) fn new(common: &Arc<Common>, socket: OwnedFd, origin: Origin) -> io::Result<Self> {
+        Ok(Self {
+            socket: Checked::new(socket)?,
             spinner: Spinner::new(),
             departure: origin.departure(common, Role::Receiver),
+        })
+    }
+}
+
+impl Drop for Common {
+    fn drop(&mut self) {
+        if self.pipe.get().is_err() {
+            self.alarm.disown();
         }
     }
 }
 
 impl Common {
+    pub(super) fn new(anchor: Anchor<State>, pipe: OwnedFd, alarm: OwnedFd) -> io::Result<Self> {
+        let (pipe, alarm) = (Checked::new(pipe)?, Checked::new(alarm)?);
+        Ok(Self { anchor, pipe, alarm, checked_at: AtomicU64::new(0) })
+    }
+
+    pub(super) fn alarm(&self) -> io::Result<BorrowedFd<'_>> {
+        self.pipe.get().map(|_| self.alarm.unchecked())
+    }
+
+    /// Gives `end` of the pipe, for a record. A check for each would halve the pipe transport's
+    /// speed, and only unsafe Rust can close a descriptor that it does not own. So one check serves
+    /// for a tick of the coarse clock, or until a fork. Python's calls check for themselves.
+    #[inline]
+    pub(super) fn for_record<'a>(&self, end: &'a Checked) -> io::Result<BorrowedFd<'a>> {
+        let moment = time::coarse_millis() << 16 | u64::from(fork::generation() as u16);
+        if self.checked_at.load(Relaxed) != moment {
+            end.get()?;
+            self.checked_at.store(moment, Relaxed);
+        }
+        Ok(end.unchecked())
+    }
+
     pub(super) fn senders_are_gone(&self) -> bool {
         self.anchor.state.departures[Role::Sender as usize].load(Acquire) & ALL_GONE != 0
-            || poll::is_hung_up(self.pipe.as_fd())
+            || poll::is_hung_up(self.pipe.unchecked())
     }
 }

@@ -5,6 +5,7 @@ use std::io;
 use super::protocol::Stop;
 use crate::pickle;
 use crate::shm::MemoryError;
+use crate::sys::checked::Closed;
 
 /// A message was not put. Nothing of it is left in the queue.
 #[derive(Debug, thiserror::Error)]
@@ -82,6 +83,7 @@ impl From<Stop> for PutError {
             Stop::Busy => Self::Busy,
             Stop::Disconnected => Self::Disconnected,
             Stop::Shutdown => Self::Shutdown,
+            Stop::Closed => Self::Memory(MemoryError::Os(Closed.into())),
         }
     }
 }
@@ -93,6 +95,7 @@ impl From<Stop> for GetError {
             Stop::Timeout => Self::Timeout,
             Stop::Busy => Self::Busy,
             Stop::Disconnected => Self::Disconnected,
+            Stop::Closed => Self::Memory(MemoryError::Os(Closed.into())),
             Stop::Shutdown => Self::Shutdown,
         }
     }

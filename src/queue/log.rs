@@ -1,29 +1,30 @@
 //! The log: one ticket for each message, in order, in rings of words.
 //!
 //! ```text
-//! ticket:   | length, leases, flags | weight | serial? | pickle ... | leased blocks ... |
+//! ticket:   | length, blocks, flags | weight | time | serial? | pickle ... | blocks ... |
 //! jump:     | JUMP | the next segment |
 //! ```
 //!
 //! A writer that finds its ring full makes a larger segment and leaves a jump to it. The ticket
-//! after the jump holds a lease on the old segment, so that goes once a reader has passed.
+//! after the jump holds the old segment, so that goes once a reader has passed.
 //!
 //! What travels outside the log is in [`outside`].
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use bytemuck::Zeroable;
 
 use super::batch::{Batch, Envelope};
-use super::ends::{Common, ReceiveEnd, SendEnd};
+use super::ends::{Common, ReceiveEnd, SendEnd, State};
 use super::outside::{self, MAX_PIPED, SLOTS, Slots};
 use super::protocol::{Host, Reading, Writing};
 use super::segment::{Ring, WORD, new_segment};
 use super::{GetError, PutError};
-use crate::shm::{Arena, Block, Lease, Line, Mark, MemoryError};
-use crate::sys::time::Deadline;
+use crate::shm::{Anchor, Arena, Block, Lease, Line, Mark, MemoryError};
+use crate::sys::time::{self, Deadline};
 use crate::sys::{crash, mmap, socket};
 
 const JUMP: u64 = 1 << 63;
@@ -32,6 +33,10 @@ const ATTACHED: u64 = 1 << 61;
 const SPILLED: u64 = 1 << 60;
 const GIVEN: u64 = 1 << 59;
 const JUMP_WORDS: u64 = 2;
+/// A ticket's words before its pickle, if it has a serial.
+const HEADER_WORDS: u64 = 4;
+/// Which of them says when it was put, in coarse milliseconds.
+const TIME_WORD: u64 = 2;
 
 /// How many words ahead of a cursor the processor is told to fetch.
 const LOOK_AHEAD: u64 = 48;
@@ -59,7 +64,7 @@ pub(super) fn append<H: Host>(
 ) -> Result<(), PutError> {
     let (anchor, envelope, mut tail) = (&common.anchor, batch.envelopes[0], writing.tail);
     let (arena, state) = (anchor.arena(), &anchor.state.log);
-    let words = (3 + envelope.leases + envelope.len.div_ceil(WORD)) as u64;
+    let words = HEADER_WORDS + (envelope.leases + envelope.len.div_ceil(WORD)) as u64;
 
     // SAFETY: the ledger keeps the tail's segment alive, and we hold the lock that moves the tail.
     let mut ring = unsafe { Ring::at(arena, tail.segment) }?;
@@ -82,11 +87,20 @@ pub(super) fn append<H: Host>(
         outside::send_descriptors(state, end, serial, batch, envelope.descriptors)?;
         flags |= ATTACHED;
     }
+    let pipe =
+        for_pipe.then(|| common.for_record(&end.pipe)).transpose().map_err(MemoryError::Os)?;
+    let claimed = batch.leases.range(..envelope.leases).chain(segments.iter().flatten());
+    let _claiming = (envelope.leases > 0 || segments.is_some())
+        .then(|| anchor.claim_all(claimed, tail.number, deadline))
+        .transpose()?;
 
     // Nothing can fail from here on.
     batch.envelopes.pop_front();
+    if envelope.descriptors > 0 {
+        batch.descriptors.drain(..envelope.descriptors);
+    }
     let pickle = batch.take_bytes(envelope.len);
-    if for_pipe && outside::send_record(&end.pipe, serial, pickle) {
+    if pipe.is_some_and(|pipe| outside::send_record(pipe, serial, pickle)) {
         flags |= PIPED;
     }
     let mut position = tail.position;
@@ -96,6 +110,7 @@ pub(super) fn append<H: Host>(
     };
     push(flags | (envelope.leases as u64) << 32 | envelope.len as u64);
     push(envelope.weight);
+    push(time::coarse_millis());
     if flags & (PIPED | ATTACHED) != 0 {
         push(serial);
     }
@@ -106,16 +121,9 @@ pub(super) fn append<H: Host>(
     }
     for _ in 0..envelope.leases {
         let Some(lease) = batch.leases.pop_front() else { break };
-        ring.word(position).store(lease.block(), Relaxed);
+        ring.word(position).store(lease.block().into(), Relaxed);
         position += 1;
-        anchor.entrust(lease, tail.number);
-        crash::point("put: lease handed to ticket");
     }
-    // The new segment's lease must last until the commit makes it the tail's.
-    let _new_segment = segments.map(|(old, new)| {
-        anchor.entrust(old, tail.number);
-        new
-    });
     // Readers had these lines last, and the unlock after a later put would wait for them.
     mmap::prefetch_for_write(ring.word(position + LOOK_AHEAD).as_ptr().cast());
     crash::point("put: ticket written");
@@ -133,17 +141,17 @@ fn jump<'a>(
     tail: &mut Mark,
     words: u64,
     deadline: Deadline,
-) -> Result<(Lease, Lease), MemoryError> {
+) -> Result<[Lease; 2], MemoryError> {
     let new = new_segment(arena, tail.position + JUMP_WORDS, ring.next_size(words), deadline)?;
     // SAFETY: it is the tail's segment, and the caller holds the lock that moves the tail.
-    let old = unsafe { Lease::take(arena, tail.segment) }?;
+    let old = unsafe { Lease::take(arena, tail.segment, deadline) }?;
     ring.word(tail.position).store(JUMP, Relaxed);
-    ring.word(tail.position + 1).store(new.block(), Relaxed);
+    ring.word(tail.position + 1).store(new.block().into(), Relaxed);
     crash::point("put: jump written");
     (tail.position, tail.segment) = (tail.position + JUMP_WORDS, new.block());
     // SAFETY: the caller keeps `new` until the ledger takes over.
     *ring = unsafe { Ring::at(arena, new.block()) }?;
-    Ok((old, new))
+    Ok([old, new])
 }
 
 /// Asks the processor for the place where the next ticket is likely to appear.
@@ -161,24 +169,18 @@ pub(super) fn take<H: Host>(
     reading: &mut Reading<'_, H>,
     (common, end): (&Common, &ReceiveEnd),
     batch: &mut Batch,
+    deadline: Deadline,
 ) -> Result<(), GetError> {
     let (arena, mut head) = (common.anchor.arena(), reading.head);
-    // SAFETY: the head's segment is the tail's, or is leased by the next ticket after a jump. We
-    // hold the lock that consumes tickets.
-    let mut ring = unsafe { Ring::at(arena, head.segment) }?;
-    if ring.word(head.position).load(Relaxed) == JUMP {
-        head.segment = ring.word(head.position + 1).load(Relaxed);
-        head.position += JUMP_WORDS;
-        // SAFETY: as above, for the segment that the head is about to enter.
-        ring = unsafe { Ring::at(arena, head.segment) }?;
-    }
+    // SAFETY: there is a message, and we hold the lock that consumes it.
+    let ring = unsafe { ring_of_first(arena, &mut head) }?;
 
     let mut position = head.position;
     let mut pull = || {
         position += 1;
         ring.word(position - 1).load(Relaxed)
     };
-    let (flags, weight) = (pull(), pull());
+    let (flags, weight, _time) = (pull(), pull(), pull());
     let serial = if flags & (PIPED | ATTACHED) != 0 { pull() } else { 0 };
     let (len, leases) = (flags as u32 as usize, (flags >> 32) as usize & 0xff_ffff);
 
@@ -188,13 +190,13 @@ pub(super) fn take<H: Host>(
         unsafe { ring.read(position, count, &mut batch.bytes) };
         position += count as u64;
     } else {
-        // A ticket that is nothing but a record in the pipe has three words.
-        let flags_at = |index: u64| ring.word(head.position + 3 * index).load(Relaxed) >> 32;
+        // A ticket that is nothing but a record in the pipe has only its header.
+        let flags_at =
+            |index: u64| ring.word(head.position + HEADER_WORDS * index).load(Relaxed) >> 32;
         let ahead = (0..reading.known_messages()).take(SLOTS);
         let waiting = || ahead.clone().take_while(|&index| flags_at(index) == PIPED >> 32).count();
-        for word in
-            outside::receive_record(common, serial, waiting).unwrap_or_default().iter().take(count)
-        {
+        let record = outside::receive_record(common, serial, waiting).map_err(MemoryError::Os)?;
+        for word in record.iter().take(count) {
             batch.bytes.extend_from_slice(&word.load(Relaxed).to_le_bytes());
         }
     }
@@ -205,24 +207,61 @@ pub(super) fn take<H: Host>(
     let (spilled, given) = (flags & SPILLED != 0, flags & GIVEN != 0);
     let mut envelope = Envelope { len, leases, descriptors: 0, spilled, given, weight };
     if leases > 0 || flags & ATTACHED != 0 {
-        let blocks = (position..position + leases as u64).map(|at| ring.word(at).load(Relaxed));
+        let blocks =
+            (position..position + leases as u64).map(|at| ring.word(at).load(Relaxed) as Block);
         let attached = (flags & ATTACHED != 0).then_some((end, serial));
-        // SAFETY: the ticket leases these blocks until we consume it.
-        envelope.descriptors = unsafe { take_parts(arena, blocks, attached, batch) }?;
+        // SAFETY: the ticket holds these blocks until we consume it.
+        envelope.descriptors = unsafe { take_parts(arena, blocks, attached, batch, deadline) }?;
         position += leases as u64;
     }
     batch.envelopes.push_back(envelope);
     if reading.known_messages() > 8 {
         mmap::prefetch(ring.word(position + LOOK_AHEAD).as_ptr().cast());
     }
-    common.anchor.state.log.next_ticket.0.store(head.segment + ring.offset(position), Relaxed);
+    common.anchor.state.log.next_ticket.0.store(ring.offset(position), Relaxed);
     crash::point("get: message copied");
     let weight = head.weight.wrapping_add(weight);
+    let left_behind = Some(reading.head.segment).filter(|&segment| segment != head.segment);
     reading.commit(Mark { number: head.number + 1, position, weight, ..head });
+    for lease in batch.leases.range(batch.leases.len() - leases..) {
+        common.anchor.unclaim(lease, head.number);
+    }
+    left_behind.into_iter().for_each(|segment| arena.suspect(segment));
     if flags & ATTACHED != 0 {
-        outside::discard_packets(&end.socket, serial + 1);
+        outside::discard_packets(end.socket.unchecked(), serial + 1);
     }
     Ok(())
+}
+
+/// The ring that holds the first unread ticket. `head` is moved past a jump to it.
+///
+/// # Safety
+///
+/// `head` must be the head of a queue in `arena` with an unread ticket, and the caller must hold the
+/// read lock for as long as it uses the ring.
+#[inline]
+unsafe fn ring_of_first<'a>(arena: &'a Arena, head: &mut Mark) -> Result<Ring<'a>, MemoryError> {
+    // SAFETY: the head's segment is the tail's, or is held by the next ticket after a jump.
+    let ring = unsafe { Ring::at(arena, head.segment) }?;
+    if ring.word(head.position).load(Relaxed) != JUMP {
+        return Ok(ring);
+    }
+    head.segment = ring.word(head.position + 1).load(Relaxed) as Block;
+    head.position += JUMP_WORDS;
+    // SAFETY: as above, for the segment that the head is about to enter.
+    unsafe { Ring::at(arena, head.segment) }
+}
+
+/// How long the first unread message has waited, if there is one and the read lock can be had.
+pub(super) fn age_of_oldest(queue: &Anchor<State>, deadline: Deadline) -> Option<Duration> {
+    let has_message = || queue.ledger.head.number() < queue.ledger.tail.number();
+    let _guard =
+        queue.state.control.read.lock.lock(deadline, has_message).filter(|_| has_message())?;
+    let mut head = queue.ledger.head.get();
+    // SAFETY: there is a message, and we hold the read lock.
+    let ring = unsafe { ring_of_first(queue.arena(), &mut head) }.ok()?;
+    let put_at = ring.word(head.position + TIME_WORD).load(Relaxed);
+    Some(Duration::from_millis(time::coarse_millis().saturating_sub(put_at)))
 }
 
 /// Adds a message's leases and descriptors to `batch`, all or none, and counts the descriptors.
@@ -236,18 +275,19 @@ unsafe fn take_parts(
     blocks: impl Iterator<Item = Block>,
     attached: Option<(&ReceiveEnd, u64)>,
     batch: &mut Batch,
+    deadline: Deadline,
 ) -> Result<usize, GetError> {
     let mut descriptors = Vec::new();
     if let Some((end, serial)) = attached {
-        outside::discard_packets(&end.socket, serial);
-        descriptors =
-            socket::peek_descriptors(&end.socket, &mut [0; WORD]).map_err(GetError::Io)?;
+        let socket = end.socket.get().map_err(GetError::Io)?;
+        outside::discard_packets(socket, serial);
+        descriptors = socket::peek_descriptors(&socket, &mut [0; WORD]).map_err(GetError::Io)?;
         crash::point("get: descriptors peeked");
     }
     let earlier = batch.leases.len();
     for block in blocks {
         // SAFETY: the caller vouches for the block, and a ticket never holds an exclusive one.
-        let lease = unsafe { Lease::take(arena, block) };
+        let lease = unsafe { Lease::take(arena, block, deadline) };
         let lease = lease.inspect_err(|_| batch.leases.truncate(earlier))?;
         batch.leases.push_back(lease);
     }

@@ -16,13 +16,10 @@ use interprocess::local_socket::{GenericNamespaced, ListenerOptions, Name, ToNsN
 use interprocess::os::unix::uds_local_socket::{Listener, Stream};
 
 use super::raw::RawQueue;
-use crate::shm::{LAYOUT_VERSION, MemoryError};
+use crate::shm::{LAYOUT_VERSION, MAX_NAME, MemoryError};
 use crate::sys::fork::{self, Uninherited};
 use crate::sys::time::Deadline;
 use crate::sys::{poll, process, socket};
-
-/// What is left of a socket's 108 bytes.
-const MAX_NAME: usize = 80;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"pq-named");
 
@@ -70,8 +67,11 @@ impl Published {
     pub(super) fn withdraw(&self) {
         if self.generation == fork::generation() {
             let server = self.server.lock().unwrap_or_else(PoisonError::into_inner).take();
-            if let Some(Server { listener, thread }) = server {
-                socket::stop_listening(&**listener);
+            // If the program has closed the listener, nothing can wake the thread but a caller.
+            if let Some(Server { listener, thread }) = server
+                && let Ok(listener) = listener.get()
+            {
+                socket::stop_listening(listener);
                 let _ = thread.join();
             }
         }
@@ -98,6 +98,7 @@ fn address(name: &str) -> Result<Name<'static>, NameError> {
 impl RawQueue {
     pub(super) fn publish(self, name: &str) -> Result<Self, NameError> {
         let listener = Arc::new(listen(name)?);
+        self.common.anchor.label.set_name(name);
         let (theirs, queue) = (listener.clone(), self.clone());
         let thread = process::spawn_deaf_thread("queue name", move || serve(&theirs, &queue))?;
         let server = Mutex::new(Some(Server { listener, thread }));
@@ -107,13 +108,13 @@ impl RawQueue {
         })
     }
 
-    pub(super) fn open(name: &str) -> Result<Self, NameError> {
+    pub(super) fn open(name: &str, goes_on: &mut dyn FnMut() -> bool) -> Result<Self, NameError> {
         let stream = Stream::connect(address(name)?).map_err(|error| match error.kind() {
             io::ErrorKind::ConnectionRefused => NameError::NotFound(name.into()),
             _ => error.into(),
         })?;
-        greet(&stream, CREATOR_TIME)?;
-        poll::is_ready_by(stream.inner().as_fd(), Deadline::after(CREATOR_TIME));
+        greet(&stream, CREATOR_TIME, goes_on)?;
+        await_answer(&stream, CREATOR_TIME, goes_on)?;
         Ok(Self::import(socket::peek_descriptors(stream.inner(), &mut [0])?)?)
     }
 }
@@ -134,8 +135,8 @@ fn listen(name: &str) -> Result<Uninherited<UnixListener>, NameError> {
     }
 }
 
-fn serve(listener: &UnixListener, queue: &RawQueue) {
-    loop {
+fn serve(listener: &Uninherited<UnixListener>, queue: &RawQueue) {
+    while let Ok(listener) = listener.get() {
         match listener.accept() {
             // The caller sees a failure for itself, and the name goes on.
             Ok((caller, _)) => drop(admit(&caller.into(), queue)),
@@ -147,13 +148,35 @@ fn serve(listener: &UnixListener, queue: &RawQueue) {
 }
 
 fn admit(caller: &Stream, queue: &RawQueue) -> Result<(), NameError> {
-    greet(caller, CALLER_TIME)?;
+    greet(caller, CALLER_TIME, &mut || true)?;
     let descriptors: Vec<OwnedFd> = queue.export()?;
     Ok(socket::send(caller.inner(), &[0], &descriptors)?)
 }
 
+fn await_answer(
+    peer: &Stream,
+    time: Duration,
+    goes_on: &mut dyn FnMut() -> bool,
+) -> io::Result<()> {
+    const TURN: Duration = Duration::from_millis(50);
+    let deadline = Deadline::after(time);
+    while !poll::is_ready_by(peer.inner().as_fd(), deadline.within(TURN)) {
+        if deadline.has_passed() || !goes_on() {
+            return Err(io::Error::new(
+                io::ErrorKind::TimedOut,
+                "it does not answer, and may be stopped",
+            ));
+        }
+    }
+    Ok(())
+}
+
 /// Both ends do this, and neither trusts the other to.
-fn greet(peer: &Stream, time: Duration) -> Result<(), NameError> {
+fn greet(
+    peer: &Stream,
+    time: Duration,
+    goes_on: &mut dyn FnMut() -> bool,
+) -> Result<(), NameError> {
     let credentials = peer.peer_creds().map_err(|error| match error.kind() {
         // How interprocess reports a process that has no id here.
         io::ErrorKind::ConnectionReset => {
@@ -169,6 +192,7 @@ fn greet(peer: &Stream, time: Duration) -> Result<(), NameError> {
     let (mut stream, mut greeting) = (peer.inner(), [0u64; 2]);
     stream.set_read_timeout(Some(time))?;
     stream.write_all(bytemuck::bytes_of(&[MAGIC, LAYOUT_VERSION]))?;
+    await_answer(peer, time, goes_on)?;
     stream.read_exact(bytemuck::bytes_of_mut(&mut greeting))?;
     match greeting {
         [MAGIC, LAYOUT_VERSION] => Ok(()),

@@ -10,7 +10,7 @@
 //! records that this one did not consume, by choice or by being killed.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::PutError;
@@ -30,16 +30,16 @@ pub(super) type Slots = [[AtomicU64; RECORD / WORD]; SLOTS];
 
 /// Returns false if the pipe is full, and the pickle must stay with its ticket.
 #[inline]
-pub(super) fn send_record(pipe: &OwnedFd, serial: u64, pickle: &[u8]) -> bool {
+pub(super) fn send_record(pipe: BorrowedFd<'_>, serial: u64, pickle: &[u8]) -> bool {
     let mut record = [0; RECORD];
     record[WORD - 1..][..WORD].copy_from_slice(&serial.to_le_bytes());
     record[2 * WORD - 1..][..pickle.len()].copy_from_slice(pickle);
-    let sent = pipe::write(pipe, &record);
+    let sent = pipe::write(&pipe, &record);
     crash::point("put: record in pipe");
     sent
 }
 
-/// Sends the first `count` descriptors of `batch`, and closes them here.
+/// Sends copies of the first `count` descriptors of `batch`.
 #[cold]
 pub(super) fn send_descriptors(
     state: &LogState,
@@ -50,7 +50,8 @@ pub(super) fn send_descriptors(
 ) -> Result<(), PutError> {
     state.attachments.store(1, Relaxed);
     let descriptors = &batch.descriptors.make_contiguous()[..count];
-    socket::send(&end.socket, &serial.to_le_bytes(), descriptors).map_err(|error| {
+    let socket = end.socket.get().map_err(PutError::Io)?;
+    socket::send(&socket, &serial.to_le_bytes(), descriptors).map_err(|error| {
         match error.raw_os_error() {
             Some(libc::EPIPE | libc::ECONNRESET) => PutError::Disconnected,
             Some(libc::EAGAIN | libc::ETOOMANYREFS) => PutError::Io(io::Error::new(
@@ -61,39 +62,39 @@ pub(super) fn send_descriptors(
         }
     })?;
     crash::point("put: descriptors sent");
-    batch.descriptors.drain(..count);
     Ok(())
 }
 
 /// The pickle's words in the record with this serial, read now unless an earlier reader did so.
 /// `waiting` gives a number of records that the pipe is sure to hold, counting from this one.
+/// If someone else has read the pipe, there are no words.
 #[inline]
 pub(super) fn receive_record(
     common: &Common,
     serial: u64,
     waiting: impl Fn() -> usize,
-) -> Option<&[AtomicU64]> {
+) -> io::Result<&[AtomicU64]> {
     let slots = &common.anchor.state.log.slots.0;
     loop {
         if let Some(slot) = slots.iter().find(|slot| slot[1].load(Relaxed) == serial) {
-            return Some(&slot[2..]);
+            return Ok(&slot[2..]);
         }
         // Records come in order, so the slots hold none that is still wanted.
         let words = slots[..waiting().max(1)].as_flattened();
         // A kill can cut a read short only at a page fault, so both ends are touched first.
         std::hint::black_box((words[0].load(Relaxed), words[words.len() - 1].load(Relaxed)));
-        if !pipe::read_into(&common.pipe, words) {
-            return None;
+        if !pipe::read_into(&common.for_record(&common.pipe)?, words) {
+            return Ok(&[]);
         }
         crash::point("get: records in slots");
     }
 }
 
-/// Closes the descriptors of all tickets with a serial below `serial`. Needs the read lock.
-pub(super) fn discard_packets(socket: &OwnedFd, serial: u64) {
+/// Throws away the packets with a serial below `serial`, descriptors and all. Needs the read lock.
+pub(super) fn discard_packets(socket: BorrowedFd<'_>, serial: u64) {
     let mut tag = [0; WORD];
-    while socket::peek(socket, &mut tag)
+    while socket::peek(&socket, &mut tag)
         && u64::from_le_bytes(tag) < serial
-        && socket::discard(socket)
+        && socket::discard(&socket)
     {}
 }

@@ -1,4 +1,5 @@
-//! Who may write or read, and who sleeps and is woken. This code is model-checked as it stands.
+//! Who may write or read, and who is woken. This code, and [`wait`](super::wait), is model-checked
+//! as it stands.
 //!
 //! Writers hold the write lock and move the ledger's tail. Readers hold the read lock and move its
 //! head. Each move is one store, so a holder that is killed leaves nothing to repair.
@@ -13,15 +14,21 @@
 //!
 //! So the message bell is rung whenever a message is pending, and while nobody has to wait, both
 //! bells stay rung and cost no system call. Whoever needs both locks takes the read lock first.
+//!
+//! A crowd of readers sleeps *in turn*: each message wakes only one of them. That one may be killed
+//! or stopped before it takes the message, so a third rule covers the rest.
+//!
+//! 3. **Set the alarm, then ring.** The *alarm* is a timer in the kernel that wakes all who sleep in
+//!    turn. It runs from when the message bell is rung until it is drained.
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use bytemuck::Zeroable;
 
+use super::crowd;
 use crate::shm::{Ledger, Mark, Word};
 use crate::sys::crash;
-use crate::sys::poll::Woken;
 use crate::sys::time::Deadline;
 
 /// What the protocol runs on: the operating system, or a model of it.
@@ -32,16 +39,29 @@ pub(super) trait Host {
     fn ledger(&self) -> &Ledger<Self::Word>;
     fn control(&self) -> &Control<Self::Word, Self::Lock>;
 
+    /// The [places](super::crowd) of sleeping readers.
+    fn places(&self) -> &[Self::Word];
+    /// A number above zero and below 2^63 that stands for this process, if it has one.
+    fn own_token(&self) -> Option<u64>;
+    /// False only if the process with this token is dead.
+    fn is_alive(&self, token: u64) -> bool;
+
     /// Rings a bell that is silent, or that a dead process left in an unknown state.
-    fn ring(&self, bell: Bell, silent: bool);
-    fn drain(&self, bell: Bell);
-    fn sleep(&self, bell: Bell, deadline: Deadline) -> Woken;
+    fn ring(&self, bell: Bell, silent: bool) -> Result<(), Stop>;
+    /// Wakes one more of the readers who sleep in turn. The message bell is rung already.
+    fn ring_again(&self) -> Result<(), Stop>;
+    fn drain(&self, bell: Bell) -> Result<(), Stop>;
+    fn set_alarm(&self, alarm: Alarm) -> Result<(), Stop>;
     /// Whether all who could ring the bell are gone.
     fn is_hung_up(&self, bell: Bell) -> bool;
-    /// Watches `ready` for a moment, if that has been paying.
-    fn spin(&self, bell: Bell, deadline: Deadline, ready: impl Fn() -> bool) -> bool;
-    /// Whether a dead writer may have left something that draining the message bell clears.
-    fn has_litter(&self) -> bool;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Alarm {
+    Off,
+    /// After long enough for a reader that was woken to take its message.
+    Soon,
+    Now,
 }
 
 pub(super) trait Lock {
@@ -69,6 +89,8 @@ pub(super) enum Stop {
     Busy,
     Disconnected,
     Shutdown,
+    /// The program has closed the queue's descriptors.
+    Closed,
 }
 
 #[repr(C)]
@@ -81,9 +103,18 @@ pub(super) struct Control<W, L> {
     shut: W,
     /// Set once the message bell's descriptor is in a user's hands.
     watched: W,
+    /// Set from before the alarm is set until after it is off, under the write lock.
+    is_alarm_set: W,
     pub write: Side<W, L>,
     pub read: Side<W, L>,
+    /// How many more messages will each wake a reader, under the write lock.
+    wakes_left: W,
+    /// How many [places](super::crowd) have ever been taken.
+    pub places_used: W,
 }
+
+/// After this many messages with no pause, all who still sleep in turn are woken at once.
+const MOST_WAKES: u64 = 32;
 
 /// A lock, and what only its holder touches.
 #[repr(C, align(64))]
@@ -153,6 +184,32 @@ impl<H: Host> Writing<'_, H> {
         side.seen_number.store(head.number, Relaxed);
     }
 
+    /// Wakes a reader for the message that is about to be published.
+    #[inline]
+    pub(super) fn announce(&self) -> Result<(), Stop> {
+        let control = self.host.control();
+        let is_settled =
+            control.write.bell.load(Relaxed) == RUNG && control.wakes_left.load(Relaxed) == 0;
+        if is_settled { Ok(()) } else { self.wake_a_reader() }
+    }
+
+    #[cold]
+    fn wake_a_reader(&self) -> Result<(), Stop> {
+        let (host, control) = (self.host, self.host.control());
+        if control.write.bell.load(Relaxed) != RUNG {
+            let in_turn = crowd::count_in_turn(host);
+            if in_turn > 0 {
+                host.start_alarm(Alarm::Soon)?;
+            }
+            control.wakes_left.store(in_turn.saturating_sub(1).min(MOST_WAKES), Relaxed);
+            return host.make_rung(Bell::Message, &control.write);
+        }
+        let left = control.wakes_left.load(Relaxed) - 1;
+        if left == 0 { host.start_alarm(Alarm::Now) } else { host.ring_again() }?;
+        control.wakes_left.store(left, Relaxed);
+        Ok(())
+    }
+
     /// Publishes the ticket that ends at `tail`.
     #[inline]
     pub(super) fn commit(&mut self, tail: Mark) {
@@ -187,156 +244,126 @@ impl<H: Host> Reading<'_, H> {
         crash::point("get: committed");
     }
 
-    /// Releases the lock. A watched descriptor stops being readable with the last message.
+    /// Releases the lock. With the last message, a watched descriptor stops being readable, and the
+    /// alarm is called off.
     #[inline]
     pub(super) fn finish(self, deadline: Deadline) {
-        if self.host.is_watched() && !self.has_message() {
-            self.silence(deadline.one_turn());
+        if self.host.wants_prompt_silence() && !self.has_message() {
+            // The message has been taken, so a failure is left for the next call to report.
+            let _ = self.silence(deadline.one_turn(), || ());
         }
     }
 
-    /// Drains the message bell, unless there is a reason to stay awake. Returns whether it did.
-    fn silence(&self, deadline: Deadline) -> bool {
-        let (host, write) = (self.host, &self.host.control().write);
+    /// Drains the message bell unless there is a reason to stay awake, and then calls `silenced`
+    /// under both locks.
+    pub(super) fn silence<T>(
+        &self,
+        deadline: Deadline,
+        silenced: impl FnOnce() -> T,
+    ) -> Result<Option<T>, Stop> {
+        let (host, control) = (self.host, self.host.control());
         let idle = || !host.is_shut() && !self.has_message();
-        let Some(_guard) = write.lock.lock(deadline, idle).filter(|_| idle()) else { return false };
-        host.silence(Bell::Message, write);
-        true
+        let Some(_guard) = control.write.lock.lock(deadline, idle).filter(|_| idle()) else {
+            return Ok(None);
+        };
+        host.silence(Bell::Message, &control.write)?;
+        if control.is_alarm_set.load(Relaxed) != 0 {
+            host.set_alarm(Alarm::Off)?;
+            control.is_alarm_set.store(0, Relaxed);
+        }
+        Ok(Some(silenced()))
     }
 }
 
-/// The protocol's steps, which every host has.
+/// The protocol's steps that wait for nothing but locks, which every host has.
 pub(super) trait Protocol: Host + Sized {
-    /// Waits for the write lock and for room, and rings the message bell.
+    /// Takes the write lock and wakes a reader, if there is room.
     #[inline]
-    fn begin_put(&self, weight: u64, deadline: Deadline) -> Result<Writing<'_, Self>, Stop> {
-        let write = &self.control().write;
-        loop {
-            let guard = write.lock.lock(deadline, || !self.is_shut());
-            if self.is_shut() {
-                return Err(Stop::Shutdown);
-            }
-            let guard = guard.ok_or(Stop::Busy)?;
-            crash::point("put: locked");
-            let writing = Writing { host: self, tail: self.ledger().tail.get(), _guard: guard };
-            if writing.has_room(weight) {
-                self.make_rung(Bell::Message, write);
-                return Ok(writing);
-            }
-            drop(writing);
-            let ready = || self.is_shut() || self.has_room(weight);
-            self.wait(Bell::Room, deadline, ready, |until| self.silence_room(weight, until))?;
-        }
-    }
-
-    /// Waits for the read lock and for a message, and rings the room bell.
-    #[inline]
-    fn begin_get(&self, deadline: Deadline) -> Result<Reading<'_, Self>, Stop> {
-        loop {
-            // Looked at first: once the queue is shut, what is empty stays empty.
-            let shut = self.is_shut();
-            let was_empty = Cell::new(false);
-            let wanted = || {
-                was_empty.set(!self.has_message());
-                !was_empty.get()
-            };
-            match self.lock_read(deadline, wanted) {
-                Some(reading) if reading.has_message() => {
-                    crash::point("get: locked");
-                    if self.is_bounded() {
-                        self.make_rung(Bell::Room, &self.control().read);
-                    }
-                    return Ok(reading);
-                }
-                None if !was_empty.get() => return Err(Stop::Busy),
-                _ => {}
-            }
-            if shut {
-                return Err(Stop::Shutdown);
-            }
-            self.wait_for_message(deadline)?;
-        }
-    }
-
-    /// Returns once a message may be pending, or the queue is shut.
-    #[inline]
-    fn wait_for_message(&self, deadline: Deadline) -> Result<(), Stop> {
-        let ready = || self.is_shut() || self.has_message();
-        self.wait(Bell::Message, deadline, ready, |until| self.silence_messages(until))
-    }
-
-    /// Returns once `ready` may hold. `silence` drains the bell if there is nothing to do.
-    #[inline(never)]
-    fn wait(
+    fn try_begin_put(
         &self,
-        bell: Bell,
+        weight: u64,
         deadline: Deadline,
-        ready: impl Fn() -> bool,
-        silence: impl Fn(Deadline) -> bool,
-    ) -> Result<(), Stop> {
-        if deadline == Deadline::Now {
-            if bell == Bell::Message && (self.is_watched() || self.has_litter()) {
-                silence(deadline);
-            }
-        } else if self.spin(bell, deadline, &ready) {
-            return Ok(());
+    ) -> Result<Option<Writing<'_, Self>>, Stop> {
+        let guard = self.control().write.lock.lock(deadline, || !self.is_shut());
+        if self.is_shut() {
+            return Err(Stop::Shutdown);
         }
-        let mut hung_up = false;
-        while !hung_up && !deadline.has_passed() {
-            if ready() {
-                return Ok(());
-            }
-            // In turns, so that a stopped lock holder cannot hide that the other side is gone.
-            if silence(deadline.one_turn()) {
-                crash::point("wait: about to sleep");
-                hung_up = self.sleep(bell, deadline) == Woken::HungUp;
-                crash::point("wait: woken");
-            } else if !ready() {
-                hung_up = self.is_hung_up(bell);
-            }
+        let guard = guard.ok_or(Stop::Busy)?;
+        crash::point("put: locked");
+        let writing = Writing { host: self, tail: self.ledger().tail.get(), _guard: guard };
+        if !writing.has_room(weight) {
+            return Ok(None);
         }
-        // Looked at first: once the other side is gone, nothing more can come from it.
-        let hung_up = hung_up || self.is_hung_up(bell);
-        match (ready(), hung_up, deadline) {
-            (true, ..) => Ok(()),
-            (_, true, _) => Err(Stop::Disconnected),
-            (_, _, Deadline::Now) => Err(Stop::WouldWait),
-            _ => Err(Stop::Timeout),
+        writing.announce().map(|()| Some(writing))
+    }
+
+    /// Takes the read lock and rings the room bell, if there is a message.
+    #[inline]
+    fn try_begin_get(&self, deadline: Deadline) -> Result<Option<Reading<'_, Self>>, Stop> {
+        // Looked at first: once the queue is shut, what is empty stays empty.
+        let shut = self.is_shut();
+        let was_empty = Cell::new(false);
+        let wanted = || {
+            was_empty.set(!self.has_message());
+            !was_empty.get()
+        };
+        match self.lock_read(deadline, wanted) {
+            Some(reading) if reading.has_message() => {
+                crash::point("get: locked");
+                if self.is_bounded() {
+                    self.make_rung(Bell::Room, &self.control().read)?;
+                }
+                Ok(Some(reading))
+            }
+            None if !was_empty.get() => Err(Stop::Busy),
+            _ if shut => Err(Stop::Shutdown),
+            _ => Ok(None),
         }
+    }
+
+    /// Drains the message bell if there is nothing to read, and then calls `silenced` under both
+    /// locks.
+    fn silence_messages_and<T>(
+        &self,
+        deadline: Deadline,
+        silenced: impl FnOnce() -> T,
+    ) -> Result<Option<T>, Stop> {
+        let reading = self.lock_read(deadline, || !self.is_shut() && !self.has_message());
+        reading.map_or(Ok(None), |reading| reading.silence(deadline, silenced))
     }
 
     /// Drains the message bell if there is nothing to read. Returns whether it may be slept on.
-    fn silence_messages(&self, deadline: Deadline) -> bool {
-        let reading = self.lock_read(deadline, || !self.is_shut() && !self.has_message());
-        reading.is_some_and(|reading| reading.silence(deadline))
+    fn silence_messages(&self, deadline: Deadline) -> Result<bool, Stop> {
+        self.silence_messages_and(deadline, || ()).map(|silenced| silenced.is_some())
     }
 
     /// Drains the room bell if `weight` does not fit. Returns whether it may be slept on.
-    fn silence_room(&self, weight: u64, deadline: Deadline) -> bool {
+    fn silence_room(&self, weight: u64, deadline: Deadline) -> Result<bool, Stop> {
         let stuck = || !self.is_shut() && !self.has_room(weight);
         let Some(_reading) = self.lock_read(deadline, stuck).filter(|_| stuck()) else {
-            return false;
+            return Ok(false);
         };
-        self.silence(Bell::Room, &self.control().read);
-        true
+        self.silence(Bell::Room, &self.control().read).map(|()| true)
     }
 
     /// Refuses further puts, and wakes everyone for good.
-    fn shut_down(&self) {
+    fn shut_down(&self, deadline: Deadline) -> Result<(), Stop> {
         let control = self.control();
-        let _reading = self.lock_read(Deadline::Never, || true);
-        let _writing = control.write.lock.lock(Deadline::Never, || true);
-        self.make_rung(Bell::Message, &control.write);
-        self.make_rung(Bell::Room, &control.read);
+        let _reading = self.lock_read(deadline, || true).ok_or(Stop::Busy)?;
+        let _writing = control.write.lock.lock(deadline, || true).ok_or(Stop::Busy)?;
+        self.start_alarm(Alarm::Now)?;
+        self.make_rung(Bell::Message, &control.write)?;
+        self.make_rung(Bell::Room, &control.read)?;
         crash::point("shutdown: bells rung");
         control.shut.store(1, Release);
+        Ok(())
     }
 
     /// From now on, the message bell is rung only while a message is pending.
     fn watch(&self) {
         if !self.is_watched() {
             self.control().watched.store(1, Relaxed);
-            self.silence_messages(Deadline::Now);
+            let _ = self.silence_messages(Deadline::Now);
         }
     }
 
@@ -351,25 +378,46 @@ pub(super) trait Protocol: Host + Sized {
     }
 
     #[inline]
-    fn make_rung(&self, bell: Bell, side: &Side<Self::Word, Self::Lock>) {
+    fn make_rung(&self, bell: Bell, side: &Side<Self::Word, Self::Lock>) -> Result<(), Stop> {
         let state = side.bell.load(Relaxed);
         if state != RUNG {
             side.bell.store(CHANGING, Relaxed);
             crash::point("bell: about to ring");
-            self.ring(bell, state == SILENT);
+            self.ring(bell, state == SILENT)?;
             crash::point("bell: rung");
             side.bell.store(RUNG, Relaxed);
         }
+        Ok(())
     }
 
-    fn silence(&self, bell: Bell, side: &Side<Self::Word, Self::Lock>) {
+    fn silence(&self, bell: Bell, side: &Side<Self::Word, Self::Lock>) -> Result<(), Stop> {
         if side.bell.load(Relaxed) != SILENT {
             side.bell.store(CHANGING, Relaxed);
             crash::point("bell: about to drain");
-            self.drain(bell);
+            self.drain(bell)?;
             crash::point("bell: drained");
             side.bell.store(SILENT, Relaxed);
         }
+        Ok(())
+    }
+
+    /// The caller holds the write lock.
+    fn start_alarm(&self, alarm: Alarm) -> Result<(), Stop> {
+        self.control().is_alarm_set.store(1, Relaxed);
+        self.set_alarm(alarm)?;
+        crash::point("alarm: set");
+        Ok(())
+    }
+
+    /// Whether the message bell must not stay rung once the queue is empty.
+    #[inline]
+    fn wants_prompt_silence(&self) -> bool {
+        self.is_watched() || self.control().is_alarm_set.load(Relaxed) != 0
+    }
+
+    /// Whether room for one message need not be room for another.
+    fn has_byte_capacity(&self) -> bool {
+        self.control().capacity_bytes.load(Relaxed) != u64::MAX
     }
 
     #[inline]

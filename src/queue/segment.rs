@@ -7,7 +7,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::shm::{Arena, Block, Lease, Mark, MemoryError, Patience};
+use crate::shm::{Arena, Block, Lease, Mark, MemoryError, WaitFor};
 use crate::sys::time::Deadline;
 
 pub(super) const WORD: usize = size_of::<u64>();
@@ -20,6 +20,8 @@ const SEGMENT_HEADER: usize = 8;
 /// A ring of words, addressed by position in the log.
 #[derive(Clone, Copy)]
 pub(super) struct Ring<'a> {
+    /// Where its segment starts in the arena's heap.
+    place: u64,
     first: u64,
     words: &'a [AtomicU64],
 }
@@ -30,13 +32,14 @@ impl<'a> Ring<'a> {
     /// `segment` must be a segment of `arena` that stays allocated for as long as the ring is used.
     #[inline]
     pub(super) unsafe fn at(arena: &'a Arena, segment: Block) -> Result<Self, MemoryError> {
-        let start = arena.address(segment)?.cast::<AtomicU64>().as_ptr();
+        let place = arena.start_of(segment);
+        let start = arena.address(place)?.cast::<AtomicU64>().as_ptr();
         // SAFETY: a segment starts with these two words, which never change.
         let [first, size] = unsafe { &*start.cast::<[AtomicU64; 2]>() };
         let (ring, size) = (start.wrapping_add(SEGMENT_HEADER), size.load(Relaxed) as usize);
         // SAFETY: `new_segment` made the block with room for a ring of this size.
         let words = unsafe { std::slice::from_raw_parts(ring, size) };
-        Ok(Self { first: first.load(Relaxed), words })
+        Ok(Self { place, first: first.load(Relaxed), words })
     }
 
     #[inline]
@@ -57,10 +60,10 @@ impl<'a> Ring<'a> {
         tail - read_up_to.max(self.first) + words <= self.words.len() as u64
     }
 
-    /// Where a position lies in its segment, in bytes.
+    /// Where a position lies in the arena's heap.
     #[inline]
     pub(super) fn offset(self, position: u64) -> u64 {
-        ((SEGMENT_HEADER + (position as usize & (self.words.len() - 1))) * WORD) as u64
+        self.place + ((SEGMENT_HEADER + (position as usize & (self.words.len() - 1))) * WORD) as u64
     }
 
     /// The size of the ring that takes over from this one, for a ticket of `words`.
@@ -117,14 +120,17 @@ pub(super) fn new_segment(
     deadline: Deadline,
 ) -> Result<Lease, MemoryError> {
     let mut block =
-        arena.allocate((SEGMENT_HEADER + size as usize) * WORD, Patience::Lock(deadline))?;
+        arena.allocate((SEGMENT_HEADER + size as usize) * WORD, WaitFor::Lock(deadline))?;
     block.bytes_mut()[..2 * WORD].copy_from_slice(bytemuck::bytes_of(&[position, size]));
     Ok(block.freeze())
 }
 
 /// The segment that a log starts in, and the mark of that start.
-pub(super) fn first_segment(arena: &Arc<Arena>) -> Result<(Lease, Mark), MemoryError> {
-    let segment = new_segment(arena, 0, FIRST_RING, Deadline::Never)?;
+pub(super) fn first_segment(
+    arena: &Arc<Arena>,
+    deadline: Deadline,
+) -> Result<(Lease, Mark), MemoryError> {
+    let segment = new_segment(arena, 0, FIRST_RING, deadline)?;
     let mark = Mark { segment: segment.block(), ..Mark::default() };
     Ok((segment, mark))
 }

@@ -6,8 +6,9 @@ use std::time::Duration;
 use super::protocol::{Bell, Host, Protocol};
 use super::raw::RawQueue;
 use super::spin::Spinner;
+use super::wait::SleepHost;
 use super::{PicklingQueue, Receiver};
-use crate::sys::poll;
+use crate::sys::poll::{self, Woken};
 use crate::sys::time::Deadline;
 
 /// One queue's stopped peer may hold up the look at the others for this long.
@@ -92,10 +93,12 @@ impl<'a> Select<'a> {
         if deadline != Deadline::Now && !has_news() {
             self.spinner.spin(deadline, Duration::ZERO, has_news);
         }
+        let has_ended = |queue: &RawQueue| {
+            queue.is_hung_up(Bell::Message) || queue.check(Bell::Message).is_err()
+        };
+        let mut has_woken_to_tidy = false;
         loop {
-            if let Some(index) =
-                self.find(|queue| is_ready(queue) || queue.is_hung_up(Bell::Message))
-            {
+            if let Some(index) = self.find(|queue| is_ready(queue) || has_ended(queue)) {
                 self.next = index + 1;
                 return Some(index);
             }
@@ -104,9 +107,14 @@ impl<'a> Select<'a> {
             }
             let queues = self.queues.iter().flatten();
             let turn = || Deadline::after(deadline.slice(TURN));
-            if queues.clone().filter(|queue| !queue.silence_messages(turn())).count() == 0 {
+            let is_busy =
+                |queue: &&&RawQueue| queue.tidy() || queue.silence_messages(turn()) != Ok(true);
+            if queues.clone().filter(is_busy).count() == 0 {
+                let to_tidy = queues.clone().find_map(|queue| queue.wake_to_tidy_by(deadline));
+                let until = to_tidy.filter(|_| !has_woken_to_tidy).unwrap_or(deadline);
                 let bells = queues.map(|queue| queue.bell(Bell::Message));
-                self.spinner.sleep(|| poll::wait(bells, deadline));
+                has_woken_to_tidy |=
+                    self.spinner.sleep(|| poll::wait(bells, until)) == Woken::Deadline;
             }
         }
     }

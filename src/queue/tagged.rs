@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 
 use super::batch::{Batch, Borrowed};
 use super::protocol::{Bell, Host, Protocol};
+use super::wait::SleepHost;
 use super::{GetError, PutError, Receiver, Sender};
 use crate::pickle::{Encoder, ReducerSet};
 use crate::shm::{self, MemoryError};
@@ -135,7 +136,8 @@ impl<T, R> Receiver<T, R> {
     ) {
         let raw = &self.0.raw;
         if !raw.spin(Bell::Message, deadline, || raw.has_message())
-            && raw.silence_messages(Deadline::after(deadline.slice(TURN)))
+            && !raw.tidy()
+            && raw.silence_messages(Deadline::after(deadline.slice(TURN))) == Ok(true)
         {
             let all = others.chain([raw.bell(Bell::Message)]);
             raw.receive_end().spinner.sleep(|| poll::wait(all, deadline));

@@ -4,6 +4,7 @@
 //! So it is never cancelled with a message half-way.
 
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
@@ -12,11 +13,13 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::batch::Batch;
-use super::protocol::{Bell, Protocol};
+use super::protocol::{Host, Stop};
 use super::raw::RawQueue;
 use super::typed::Handle;
+use super::wait::{Awaited, Next, Wait};
 use super::{GetError, PicklingQueue, PutError, Receiver, Sender};
 use crate::pickle::ReducerSet;
+use crate::sys::poll::Woken;
 use crate::sys::time::Deadline;
 
 /// A deadline that spares the runtime even the wait for a lock.
@@ -25,19 +28,43 @@ fn at_once() -> Deadline {
 }
 
 /// Waits until another attempt is worth making.
-async fn pause(queue: &RawQueue, bell: Bell, silenced: bool, ready: bool) -> io::Result<()> {
-    if silenced {
-        // A new registration reports the bell's present state, so no ring can be missed.
-        let bell = queue.bell(bell).try_clone_to_owned()?;
-        #[allow(
-            deprecated,
-            reason = "it is sound for an owned descriptor, and older tokio has no other"
-        )]
-        AsyncFd::with_interest(bell, Interest::READABLE)?.readable().await?.retain_ready();
-    } else if !ready {
-        // Somebody holds a lock, and there is nothing to wait on for that.
-        tokio::time::sleep(Duration::from_millis(1)).await;
+async fn pause(queue: &RawQueue, awaited: Awaited) -> Result<io::Result<()>, Stop> {
+    let mut wait = Wait::new(queue, awaited, Deadline::Never).without_spinning();
+    loop {
+        let sleeper = match wait.prepare(Some(at_once()))? {
+            Next::Attempt => return Ok(Ok(())),
+            Next::Prepare => None,
+            Next::Sleep(sleeper) => Some(sleeper),
+        };
+        let bell =
+            sleeper.as_ref().and_then(|it| queue.descriptor_of(awaited.bell(), &it.listener));
+        let Some(bell) = bell else {
+            nap().await;
+            continue;
+        };
+        let patience = wait.wake_to_tidy_at().and_then(Deadline::remaining);
+        match tokio::time::timeout(patience.unwrap_or(Duration::MAX), readable(bell)).await {
+            Ok(Ok(())) if queue.is_hung_up(awaited.bell()) => wait.note(Woken::HungUp),
+            Ok(Ok(())) => {}
+            Ok(Err(error)) => return Ok(Err(error)),
+            Err(_) => wait.note(Woken::Deadline),
+        }
     }
+}
+
+/// Somebody holds a lock, and there is nothing to wait on for that.
+async fn nap() {
+    tokio::time::sleep(Duration::from_millis(1)).await;
+}
+
+async fn readable(bell: BorrowedFd<'_>) -> io::Result<()> {
+    // A new registration reports the bell's present state, so no ring can be missed.
+    let bell = bell.try_clone_to_owned()?;
+    #[allow(
+        deprecated,
+        reason = "it is sound for an owned descriptor, and older tokio has no other"
+    )]
+    AsyncFd::with_interest(bell, Interest::READABLE)?.readable().await?.retain_ready();
     Ok(())
 }
 
@@ -51,16 +78,13 @@ impl<T: Serialize, R: ReducerSet> Handle<T, R> {
         async move {
             encoded?;
             tokio::task::coop::consume_budget().await;
-            let weight = batch.envelopes[0].weight;
+            let room = Awaited::Room(batch.envelopes[0].weight);
             loop {
-                let (silenced, ready) = match raw.put(&mut batch, at_once()) {
-                    Err(PutError::Timeout) => {
-                        (raw.silence_room(weight, at_once()), raw.has_room(weight))
-                    }
-                    Err(PutError::Busy) => (false, false),
+                match raw.put_if_room(&mut batch, at_once()) {
+                    Err(PutError::Full) => pause(raw, room).await?.map_err(PutError::Io)?,
+                    Err(PutError::Busy) => nap().await,
                     outcome => return outcome,
-                };
-                pause(raw, Bell::Room, silenced, ready).await.map_err(PutError::Io)?;
+                }
             }
         }
     }
@@ -68,16 +92,16 @@ impl<T: Serialize, R: ReducerSet> Handle<T, R> {
 
 impl<T: DeserializeOwned, R: ReducerSet> Handle<T, R> {
     async fn get_async(&self) -> Result<T, GetError> {
+        // A future may be dropped once it is woken, so it must not use up another reader's turn.
+        const MESSAGE: Awaited = Awaited::SightOfMessage;
+
         tokio::task::coop::consume_budget().await;
         loop {
-            let (silenced, ready) = match self.get(at_once()) {
-                Err(GetError::Timeout) => {
-                    (self.raw.silence_messages(at_once()), self.raw.has_message())
-                }
-                Err(GetError::Busy) => (false, false),
+            match self.get(at_once()) {
+                Err(GetError::Timeout) => pause(&self.raw, MESSAGE).await?.map_err(GetError::Io)?,
+                Err(GetError::Busy) => nap().await,
                 outcome => return outcome,
-            };
-            pause(&self.raw, Bell::Message, silenced, ready).await.map_err(GetError::Io)?;
+            }
         }
     }
 }

@@ -105,6 +105,11 @@ macro_rules! handle_basics {
                 self.0.raw.stats()
             }
 
+            /// The number that stands for this queue in [`stats`](crate::stats), and in errors.
+            pub fn id(&self) -> u64 {
+                self.0.raw.common.anchor.label.id
+            }
+
             /// Gives up the queue's name, if this process created it with one.
             pub fn unlink(&self) {
                 self.0.raw.name.iter().for_each(|name| name.withdraw());
@@ -185,7 +190,7 @@ impl<T, R> PicklingQueue<T, R> {
     /// A process with no arena yet adopts the creator's, and tensors then pass without a copy. So
     /// open the queue before making other queues, large tensors or workers.
     pub fn open(name: &str) -> Result<Self, NameError> {
-        RawQueue::open(name).map(|raw| Self(Handle::new(raw)))
+        RawQueue::open(name, &mut || true).map(|raw| Self(Handle::new(raw)))
     }
 
     /// Parts this handle into halves, each of which notices when all of the other kind are gone.
@@ -199,7 +204,8 @@ impl<T, R> PicklingQueue<T, R> {
     /// Refuses all further puts, and wakes all who wait, in every process. The messages that are
     /// in the queue can still be got.
     pub fn shutdown(&self) {
-        self.0.raw.shut_down();
+        // It fails only if the program has closed the descriptors, as the next put or get will say.
+        let _ = self.0.raw.shut_down(Deadline::Never);
     }
 }
 

@@ -1,27 +1,37 @@
 //! One process's view of an arena: the file, its mappings, and typed access to the tables.
 
+use std::io::ErrorKind;
 use std::ptr::NonNull;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use bytemuck::Zeroable;
 
-use super::layout::{self, ALIGN, BlockHeader, Header, MAGIC, PIECES, Page, Preamble};
-use super::member::Member;
-use super::{Block, LAYOUT_VERSION, MemoryError, limit};
+use super::holds::{Block, Record, TILE, Tables};
+use super::layout::{
+    self, FIRST_GROUPS, FIRST_PIECE, Group, Header, MAGIC, Member, Notices, Offsets, PAGE, Preamble,
+};
+use super::ledger::Ledger;
+use super::member::Membership;
+use super::runs::{LEAF, Runs, Totals};
+use super::{LAYOUT_VERSION, MemoryError, limit};
 use crate::sys::limits;
 use crate::sys::memfd::Memfd;
 use crate::sys::mmap::Mapping;
 
 pub(crate) struct Arena {
     pub(super) file: Memfd,
-    pub(super) identity: (u64, u64),
     pub(super) layout: Preamble,
-    pub(super) member: Member,
-    /// For each chunk, a sign of when this process last entered it in its page table.
+    pub(super) at: Offsets,
+    /// The process that made it, if that is this one or an ancestor by `fork`.
+    pub(super) creator: Option<u32>,
+    pub(super) membership: Membership,
+    /// For each leaf of the heap, a sign of when this process last entered it in its page table.
     pub(super) populated: Box<[AtomicU32]>,
     start: NonNull<u8>,
     _tables: Mapping,
-    pieces: [Mapping; PIECES],
+    bits: Pieces,
+    heap: Pieces,
 }
 
 // SAFETY: `start` points into `_tables`, which holds only atomics, a mutex and constants.
@@ -29,40 +39,70 @@ unsafe impl Send for Arena {}
 // SAFETY: as above.
 unsafe impl Sync for Arena {}
 
+/// A part of the file that is mapped as it is needed, in pieces that double in size.
+struct Pieces {
+    first: u64,
+    mappings: Box<[Mapping]>,
+}
+
+impl Pieces {
+    fn new(first: u64, start: u64, end: u64) -> Self {
+        let pieces = (0..).map(|index| layout::piece(first, index));
+        let mappings = pieces.take_while(|piece| start + piece.start < end).map(|piece| {
+            Mapping::new(start + piece.start, (piece.end.min(end - start) - piece.start) as usize)
+        });
+        Self { first, mappings: mappings.collect() }
+    }
+
+    #[inline]
+    fn address(&self, file: &Memfd, offset: u64) -> Result<NonNull<u8>, MemoryError> {
+        let index = layout::piece_of(self.first, offset);
+        let within = offset - layout::piece(self.first, index).start;
+        let mapping = self.mappings.get(index).filter(|mapping| within < mapping.len() as u64);
+        let mapping = mapping.ok_or_else(|| MemoryError::Os(ErrorKind::UnexpectedEof.into()))?;
+        let start =
+            mapping.get(file).map_err(|error| MemoryError::of_mapping(error, mapping.len()))?;
+        // SAFETY: the place lies in this piece, all of which is mapped.
+        Ok(unsafe { start.add(within as usize) })
+    }
+}
+
 impl Arena {
     pub(super) fn create() -> Result<Self, MemoryError> {
-        let limit = limit::initial()?;
-        let allowed = limits::file_size();
-        let room = allowed.min(limits::address_space());
-        let layout = Preamble::new(limits::pid_namespace()?, limits::machine_memory()?, room);
-        let needed = layout.heap_at();
-        if needed > allowed {
-            return Err(MemoryError::FileSize { requested: needed, needed, allowed });
-        }
-        let file = Memfd::create("pickling-queue")?;
-        file.grow_to(needed)?;
+        let (namespace, memory) = (limits::pid_namespace()?, limits::machine_memory()?);
+        let layout = Preamble::new(namespace, memory, limits::file_size(), limits::address_space());
+        Self::with_layout(layout)
+    }
 
-        let arena = Self::map(file, layout)?;
+    pub(super) fn with_layout(layout: Preamble) -> Result<Self, MemoryError> {
+        let (limit, needed) = (limit::initial_limit()?, layout.offsets().heap);
+        if needed > layout.len {
+            return Err(MemoryError::FileSize { requested: needed, needed, allowed: layout.len });
+        }
+        let mut arena = Self::map(Memfd::create("pickling-queue", layout.len)?, layout)?;
+        arena.creator = Some(std::process::id());
         // SAFETY: zeros are a valid header, and nobody else has seen the file yet.
         let header = unsafe { arena.start.cast::<Header>().as_mut() };
         header.preamble = layout;
-        *header.limit.get_mut() = limit;
-        header.heap.lock.init();
+        *header.notices.0.limit.get_mut() = limit;
+        header.heap.0.lock.init();
+        // Block zero stands for none.
+        arena.record_runs().take(0..1);
         Ok(arena)
     }
 
     /// Maps an arena that another process made, if this one can share it.
     pub(super) fn open(file: &Memfd) -> Result<Self, MemoryError> {
         let mut layout = Preamble::zeroed();
-        let read = file.read_at(bytemuck::bytes_of_mut(&mut layout), 0);
-        let refusal = if read.is_err() || layout.magic != MAGIC {
+        let read = file.read_start(bytemuck::bytes_of_mut(&mut layout))?;
+        let refusal = if read < size_of::<Preamble>() || layout.magic != MAGIC {
             "the descriptor is not an arena".into()
         } else if layout.version != LAYOUT_VERSION {
             let theirs = layout.version;
             format!("it has layout {theirs}, and this build has {LAYOUT_VERSION}; use one release")
         } else if layout.pid_namespace != limits::pid_namespace()? {
             "it was made in another PID namespace, where locks cannot be shared safely".into()
-        } else if file.len()? < layout.heap_at() {
+        } else if file.len()? < layout.len {
             "the arena is cut short".into()
         } else {
             // A mapping of the caller's description would keep that description's locks alive.
@@ -72,20 +112,27 @@ impl Arena {
     }
 
     fn map(file: Memfd, layout: Preamble) -> Result<Self, MemoryError> {
-        let tables = Mapping::new(0, layout.heap_at() as usize);
+        let at = layout.offsets();
+        let tables = Mapping::new(0, at.bits as usize);
+        let too_large = |error| MemoryError::of_mapping(error, tables.len());
         Ok(Self {
-            identity: file.identity()?,
-            member: Member::new(layout.pages as usize),
-            populated: bytemuck::zeroed_slice_box(layout.chunks() as usize),
-            start: tables.get(&file)?,
+            start: tables.get(&file).map_err(too_large)?,
+            populated: bytemuck::try_zeroed_slice_box(layout.heap_leaves() as usize)
+                .map_err(|()| too_large(ErrorKind::OutOfMemory.into()))?,
             _tables: tables,
-            pieces: std::array::from_fn(|index| {
-                let piece = layout::piece(index);
-                Mapping::new(layout.heap_at() + piece.start, (piece.end - piece.start) as usize)
-            }),
+            bits: Pieces::new(layout.first_bits(), at.bits, at.heap),
+            heap: Pieces::new(FIRST_PIECE, at.heap, layout.len),
+            membership: Membership::default(),
+            creator: None,
             layout,
+            at,
             file,
         })
+    }
+
+    /// Whether the program has left the arena's descriptor open.
+    pub(super) fn is_intact(&self) -> bool {
+        self.file.fd().is_ok()
     }
 
     #[inline]
@@ -94,20 +141,61 @@ impl Arena {
         unsafe { self.start.cast().as_ref() }
     }
 
-    pub(super) fn owners(&self) -> &[AtomicU64] {
+    #[inline]
+    pub(super) fn notices(&self) -> &Notices {
+        &self.header().notices.0
+    }
+
+    pub(super) fn members(&self) -> &[Member] {
         // SAFETY: the layout puts this table here.
-        unsafe { self.table(self.layout.owners_at(), self.layout.pages) }
+        unsafe { self.table(self.at.members, self.layout.members) }
+    }
+
+    /// A bit for each group that may have suspects.
+    #[inline]
+    pub(super) fn summary(&self) -> &[AtomicU64] {
+        // SAFETY: the layout puts this table here.
+        unsafe { self.table(self.at.summary, self.layout.groups().div_ceil(64)) }
     }
 
     #[inline]
-    pub(super) fn pages(&self) -> &[Page] {
+    pub(super) fn groups(&self) -> &[Group] {
         // SAFETY: the layout puts this table here.
-        unsafe { self.table(self.layout.pages_at(), self.layout.pages) }
+        unsafe { self.table(self.at.groups, self.layout.groups()) }
     }
 
-    pub(super) fn chunks(&self) -> &[AtomicU32] {
-        // SAFETY: the layout puts this table here.
-        unsafe { self.table(self.layout.chunks_at(), self.layout.chunks()) }
+    #[inline]
+    pub(super) fn groups_used(&self) -> usize {
+        self.notices().groups_used.load(Acquire) as usize
+    }
+
+    pub(super) fn record_runs(&self) -> Runs<'_> {
+        let (leaves, totals) = (self.layout.groups(), &self.header().heap.0.records);
+        // SAFETY: the layout puts these tables here.
+        unsafe { self.runs(self.at.record_runs, FIRST_GROUPS as u64, leaves, totals) }
+    }
+
+    pub(super) fn page_runs(&self) -> Runs<'_> {
+        let (leaves, totals) = (self.layout.heap_leaves(), &self.header().heap.0.pages);
+        // SAFETY: the layout puts these tables here.
+        unsafe { self.runs(self.at.page_runs, FIRST_PIECE / PAGE / LEAF, leaves, totals) }
+    }
+
+    /// # Safety
+    ///
+    /// The tables must hold `count` leaves, and twice as many nodes, at these offsets.
+    unsafe fn runs<'a>(
+        &'a self,
+        at: (u64, u64),
+        first: u64,
+        count: u64,
+        totals: &'a Totals,
+    ) -> Runs<'a> {
+        // SAFETY: the caller vouches for it.
+        let leaves = unsafe { self.table(at.0, count) };
+        // SAFETY: as above.
+        let nodes = unsafe { self.table(at.1, 2 * count) };
+        Runs { first, leaves, nodes, totals }
     }
 
     /// # Safety
@@ -120,21 +208,65 @@ impl Arena {
         unsafe { std::slice::from_raw_parts(first.cast(), len as usize) }
     }
 
+    #[inline]
+    pub(super) fn try_tile(
+        &self,
+        tile: usize,
+        group: usize,
+    ) -> Result<&[AtomicU64; TILE], MemoryError> {
+        let offset =
+            tile as u64 * self.layout.tile_size() + (group * size_of::<[u64; TILE]>()) as u64;
+        // SAFETY: this part of the file is all atomics, and pieces end on whole lines of them.
+        Ok(unsafe { self.bits.address(&self.file, offset)?.cast().as_ref() })
+    }
+
     /// Where a place in the heap lies in this process. Its piece is mapped if it was not yet.
     #[inline]
     pub(crate) fn address(&self, offset: u64) -> Result<NonNull<u8>, MemoryError> {
-        let index = layout::piece_of(offset);
-        let start = self.pieces[index].get(&self.file)?;
-        // SAFETY: `offset` lies in this piece, all of which is mapped.
-        Ok(unsafe { start.add((offset - layout::piece(index).start) as usize) })
+        self.heap.address(&self.file, offset)
     }
 
-    /// The header of a block, which the caller keeps from being freed by holding a lease on it or
-    /// the arena's lock. Blocks are private to this crate, and come only from its own tables.
+    /// Where in the heap a block starts. The caller keeps it from being freed.
     #[inline]
-    pub(super) fn block(&self, block: Block) -> Result<&BlockHeader, MemoryError> {
-        let header = self.address(block - ALIGN)?;
-        // SAFETY: a block's header is aligned, lies inside the file, and is made of atomics.
-        Ok(unsafe { header.cast().as_ref() })
+    pub(crate) fn start_of(&self, block: Block) -> u64 {
+        self.record(block).start.load(Relaxed)
+    }
+
+    /// The first word of a page of [cells](super::cells). The caller holds the arena's lock.
+    pub(super) fn cells_in_use(&self, page: u64) -> Result<&AtomicU64, MemoryError> {
+        // SAFETY: no block covers that word, and only the lock's holder touches it.
+        Ok(unsafe { self.address(page * PAGE)?.cast().as_ref() })
+    }
+
+    /// The ledger in an anchor, which the caller keeps alive by a lease or the arena's lock.
+    pub(super) fn ledger(&self, anchor: Block) -> Result<&Ledger<AtomicU64>, MemoryError> {
+        // SAFETY: an anchor starts with a ledger, and is never reused without being freed.
+        Ok(unsafe { self.address(self.start_of(anchor))?.cast().as_ref() })
+    }
+}
+
+impl Tables for Arena {
+    type Word = AtomicU64;
+
+    #[inline]
+    fn record(&self, block: Block) -> &Record<AtomicU64> {
+        // SAFETY: the layout puts this table here.
+        let records = unsafe { self.table(self.at.records, self.layout.blocks) };
+        &records[block as usize]
+    }
+
+    #[inline]
+    fn members_used(&self) -> usize {
+        self.notices().members_used.load(Acquire) as usize
+    }
+
+    #[inline]
+    fn tile(&self, tile: usize, group: usize) -> Option<&[AtomicU64; TILE]> {
+        self.try_tile(tile, group).ok()
+    }
+
+    #[inline]
+    fn forks(&self) -> &AtomicU64 {
+        &self.notices().forks
     }
 }

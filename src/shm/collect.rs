@@ -1,214 +1,256 @@
-//! Finding the blocks that nobody holds.
+//! Freeing the blocks that nobody holds, in steps of bounded work.
 //!
-//! A collection runs under the arena's lock while others go on taking and dropping leases; see
-//! [`lease`](super::lease) for why it misses none. Each of its stores leaves a valid arena, so the
-//! next collection simply finishes one that was killed.
+//! Whoever lets go of a block marks it as a *suspect*, and a collector examines only those. The
+//! marks are hints: a kill may lose one, and a closed voucher leaves none. So a *sweep* goes round
+//! all the groups, and marks each block that no member holds. It also clears the bits of dead
+//! members. It creeps along while the arena is in use, and hurries after a death.
 
-use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU64, fence};
 
-use super::heap::{BYTES_PER_LEASE, Heap};
-use super::layout::{self, BlockHeader, Entry, Kind, LEASES_PER_PAGE, Page};
-use super::member::{DEAD, IMMORTAL, VOUCHER};
-use super::{Arena, Block, Lease, MemoryError};
+use super::heap::Heap;
+use super::holds::{
+    Block, Claim, Holds, Judge, Kind, TILE, Tables, UNRECORDED, bit_of, blocks_in, group_of,
+};
+use super::tuning::{GROUPS_PER_STEP, REUSE_LOOKS, TURN};
+use super::word::{Word, ones};
+use super::{Arena, MemoryError};
 use crate::sys::crash;
 use crate::sys::time::Deadline;
 
-/// How hard a collection looks.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Scope {
-    /// At the table as it stands.
-    Garbage,
-    /// Also for members that have died, which takes a system call for each.
-    Dead,
-}
-
-/// What a collection found.
-pub(super) struct Census {
-    began: u64,
-    /// A block for each valid lease, sorted.
-    held: Vec<Block>,
-}
-
-impl Census {
-    fn spares(&self, block: Block, header: &BlockHeader) -> bool {
-        self.held.binary_search(&block).is_ok() || header.leased_at.load(SeqCst) >= self.began
-    }
-}
-
-/// An arena's figures, as of a fresh collection.
-pub(crate) struct Usage {
-    pub in_use: u64,
-    pub cached: u64,
-    pub limit: u64,
-    pub processes: usize,
-    pub recoveries: u64,
-}
-
 impl Arena {
-    /// Records `work` done, and says whether enough has been done to pay for a collection.
-    pub(super) fn owes_collection(&self, work: u64) -> bool {
-        let leases = &self.header().leases;
-        leases.debt.fetch_add(work, Relaxed).saturating_add(work) >= leases.cost.load(Relaxed)
+    #[inline]
+    pub(crate) fn suspect(&self, block: Block) {
+        self.suspect_all(group_of(block), bit_of(block));
     }
 
-    /// Collects if `work` pays for it and the lock is free. Returns whether it did.
-    pub(super) fn collect_if_owed(&self, work: u64) -> bool {
-        self.owes_collection(work)
-            && self.try_lock().is_some_and(|heap| heap.collect(Scope::Garbage).is_ok())
-    }
-
-    /// Frees what the dead held, if the lock is free.
-    pub(super) fn try_reap(&self) {
-        // A failure leaves the garbage to the next collection.
-        let _ = self.try_lock().map(|heap| heap.collect(Scope::Dead));
-    }
-
-    /// Whether `lease` is the only one on its block. Says no if copying is quicker than asking.
-    pub(super) fn is_sole(&self, lease: &Lease) -> bool {
-        // Scanning a lease takes about as long as copying a thirty-second of what pays for it.
-        let worthwhile = self.header().leases.cost.load(Relaxed) * (BYTES_PER_LEASE / 32);
-        if (lease.len() as u64) < worthwhile {
-            return false;
+    #[inline]
+    fn suspect_all(&self, group: usize, bits: u64) {
+        self.groups()[group].suspects.fetch_or(bits, SeqCst);
+        let (summary, bit) = (&self.summary()[group / 64], 1 << (group % 64));
+        if summary.load(SeqCst) & bit == 0 {
+            summary.fetch_or(bit, SeqCst);
         }
-        self.lock(Deadline::Now).and_then(|heap| heap.collect(Scope::Dead)).is_ok_and(|census| {
-            census.held.iter().filter(|&&block| block == lease.block()).count() == 1
-                && lease.header().leased_at.load(SeqCst) < census.began
-                && self.header().leases.copied_at.load(SeqCst) < census.began
+    }
+
+    /// For a block that the caller holds, and so will mark again.
+    #[inline]
+    pub(super) fn clear_suspicion(&self, block: Block) {
+        self.groups()[group_of(block)].suspects.fetch_and(!bit_of(block), SeqCst);
+    }
+
+    /// The groups from `first` on that may have suspects.
+    #[inline]
+    pub(super) fn suspect_groups(&self, first: usize) -> impl Iterator<Item = usize> {
+        let words = self.summary().iter().enumerate().take(self.groups_used().div_ceil(64));
+        let groups = words
+            .skip(first / 64)
+            .flat_map(|(index, word)| ones(word.load(SeqCst)).map(move |place| index * 64 + place));
+        groups.filter(move |&group| group >= first)
+    }
+
+    /// The suspects in the first few groups that may have any.
+    #[inline]
+    pub(super) fn suspects(&self) -> impl Iterator<Item = Block> {
+        let groups = self.suspect_groups(0).take(REUSE_LOOKS);
+        groups.flat_map(|group| blocks_in(group, self.groups()[group].suspects.load(Relaxed)))
+    }
+
+    /// Frees all garbage, and all that the dead held.
+    pub(super) fn collect(&self, deadline: Deadline) -> Result<(), MemoryError> {
+        self.lock(deadline).map(|heap| {
+            heap.find_dead(usize::MAX);
+            heap.hurry_sweep();
+        })?;
+        let mut group = 0;
+        self.in_turns(deadline, |heap| {
+            let is_sweeping = heap.sweep_if_due();
+            if is_sweeping {
+                group = 0;
+            }
+            is_sweeping || heap.collect_next_group(&mut group)
         })
     }
 
-    /// If a stopped peer holds the lock, the figures are those of the last collection.
-    pub(crate) fn usage(&self) -> Usage {
-        let _ = self.lock(Deadline::Now).map(|heap| heap.collect(Scope::Dead));
-        let header = self.header();
-        let in_use = header.heap.in_use.load(Relaxed);
-        let mut members: Vec<u64> = self.owned_pages().map(|(_, id, _)| id).collect();
-        members.retain(|id| id & (DEAD | VOUCHER) == 0);
-        members.sort_unstable();
-        members.dedup();
-        Usage {
-            in_use,
-            cached: self.file.resident().saturating_sub(in_use),
-            limit: header.limit.load(Relaxed),
-            processes: members.len(),
-            recoveries: header.heap.lock.recoveries(),
+    /// Repeats `step` until it returns false, and lets others have the lock now and then.
+    pub(super) fn in_turns(
+        &self,
+        deadline: Deadline,
+        mut step: impl FnMut(&Heap<'_>) -> bool,
+    ) -> Result<(), MemoryError> {
+        while self.lock(deadline)?.one_turn(&mut step) {
+            std::thread::yield_now();
         }
+        Ok(())
     }
 
-    fn owned_pages(&self) -> impl Iterator<Item = (&AtomicU64, u64, &Page)> {
-        let used = self.header().leases.pages_used.load(SeqCst) as usize;
-        let pages = self.owners().iter().zip(self.pages()).take(used);
-        pages.map(|(owner, page)| (owner, owner.load(SeqCst), page)).filter(|(_, id, _)| *id != 0)
+    /// Runs `attempt`, and if it fails for want of anything, runs it again after a collection.
+    #[inline]
+    pub(super) fn with_collection<T>(
+        &self,
+        deadline: Deadline,
+        attempt: impl Fn() -> Result<T, MemoryError>,
+    ) -> Result<T, MemoryError> {
+        match attempt() {
+            Err(MemoryError::Busy) => Err(MemoryError::Busy),
+            Err(_) => self.collect(deadline).and_then(|()| attempt()),
+            done => done,
+        }
+    }
+}
+
+/// The judge for the holder of the arena's lock, under which no anchor is freed.
+struct Collector<'a> {
+    arena: &'a Arena,
+    block: Block,
+}
+
+impl Judge for Collector<'_> {
+    const FOLLOWS_LINKS: bool = true;
+
+    fn claim_counts(&self, claim: Claim) -> bool {
+        let Self { arena, block } = *self;
+        let is_alive = |member: usize| arena.members()[member].is_alive();
+        arena.state(claim.anchor()).kind() == Kind::Anchor
+            && arena.ledger(claim.anchor()).map_or(true, |it| it.honours(block, claim, is_alive))
+    }
+
+    fn voucher_counts(&self) -> bool {
+        self.arena.has_voucher(self.block)
     }
 }
 
 impl Heap<'_> {
-    pub(super) fn collect(&self, scope: Scope) -> Result<Census, MemoryError> {
-        if scope == Scope::Dead {
-            self.find_dead();
-        }
-        let leases = &self.arena.header().leases;
-        loop {
-            let began = leases.clock.fetch_add(1, SeqCst) + 1;
-            fence(SeqCst);
-            let mut census = Census { began, held: Vec::new() };
-            let tickets = self.scan(&mut census);
-            match leases.copied_at.load(SeqCst) {
-                u64::MAX => return Ok(census),
-                copied_at if copied_at >= began => continue,
-                _ => {}
+    /// Repeats `step` for one turn. Returns whether the last one said that there is more to do.
+    pub(super) fn one_turn(&self, mut step: impl FnMut(&Self) -> bool) -> bool {
+        let end = Deadline::after(TURN);
+        while step(self) {
+            if end.has_passed() {
+                return true;
             }
-            self.settle_tickets(&mut census, tickets)?;
-            self.sweep(&census)?;
-            leases.debt.store(0, Relaxed);
-            return Ok(census);
         }
+        false
     }
 
-    fn find_dead(&self) {
-        let mut alive = BTreeMap::from([(IMMORTAL, true)]);
-        for (owner, id, _) in self.arena.owned_pages().filter(|(_, id, _)| id & DEAD == 0) {
-            if !*alive.entry(id).or_insert_with(|| self.arena.file.is_locked_elsewhere(id)) {
-                owner.store(id | DEAD, Relaxed);
+    /// Examines the suspects of the first group from `next` on that has any, and moves `next` past
+    /// it. Returns false if there is none.
+    pub(super) fn collect_next_group(&self, next: &mut usize) -> bool {
+        let Some(group) = self.arena.suspect_groups(*next).next() else { return false };
+        self.arena.summary()[group / 64].fetch_and(!(1 << (group % 64)), SeqCst);
+        let suspects = self.arena.groups()[group].suspects.swap(0, SeqCst);
+        crash::point("collect: suspects taken");
+        for block in blocks_in(group, suspects) {
+            // What this process cannot map is left to a sweep, and so to some other process.
+            let _ = self.free_if_garbage(block);
+        }
+        *next = group + 1;
+        true
+    }
+
+    fn free_if_garbage(&self, block: Block) -> Result<(), MemoryError> {
+        let arena = self.arena;
+        match arena.state(block).kind() {
+            Kind::Free => {}
+            Kind::Link => {
+                let owner = arena.start_of(block) as Block;
+                // A kill may have left it out of its owner's chain, or behind after its owner.
+                let is_orphan = matches!(arena.state(owner).kind(), Kind::Free | Kind::Link)
+                    || arena.chain(owner).all(|(link, _)| link != block);
+                if is_orphan {
+                    self.free(block, arena.state(block))?;
+                }
+            }
+            _ => {
+                let Some(state) = arena.examine(block, &Collector { arena, block }) else {
+                    return Ok(());
+                };
+                let links: Vec<Block> = arena.chain(block).skip(1).map(|(link, _)| link).collect();
+                if self.free(block, state)? {
+                    links
+                        .into_iter()
+                        .try_for_each(|link| self.free(link, arena.state(link)).map(drop))?;
+                    if state.kind() == Kind::Anchor {
+                        // Its claims are void now.
+                        self.hurry_sweep();
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Asks the kernel about up to `count` members, going on from where the last call stopped.
+    pub(super) fn find_dead(&self, count: usize) {
+        let (arena, used) = (self.arena, self.arena.members_used());
+        let first = self.state.roll_call.fetch_add(count.min(used) as u64, Relaxed) as usize;
+        for member in (first..first + count.min(used)).map(|turn| &arena.members()[turn % used]) {
+            if member.is_alive() && arena.has_died(member) {
+                member.gone_after.store(self.hurry_sweep(), Release);
                 crash::point("collect: member marked dead");
             }
         }
+        let forks = arena.forks().load(Acquire);
+        if forks & UNRECORDED != 0
+            && !arena.has_unrecorded_children()
+            && arena.forks().replace(forks, forks & !UNRECORDED)
+        {
+            self.hurry_sweep();
+        }
     }
 
-    /// Notes the leases of live members, and returns those of tickets, each with whether its
-    /// sender is dead. A dead member's page is freed once no ticket's lease is left in it.
-    fn scan(&self, census: &mut Census) -> Vec<(&Entry, bool)> {
-        let mut tickets = Vec::new();
-        let mut pages = 0;
-        for (owner, id, page) in self.arena.owned_pages() {
-            let (dead, earlier) = (id & DEAD != 0, tickets.len());
-            for entry in page.iter().filter(|entry| entry.block.load(Acquire) != 0) {
-                // Only a collection changes a ticket's lease. A process's may change under us, but
-                // whatever takes its place is stamped.
-                match (entry.ledger.load(Acquire), dead) {
-                    (0, false) => census.held.push(entry.block.load(Acquire)),
-                    (0, true) => entry.block.store(0, Relaxed),
-                    _ => tickets.push((entry, dead)),
+    /// Has every group visited soon. Returns how many sweeps will be over by then.
+    fn hurry_sweep(&self) -> u64 {
+        let (over, next) = self.sweep_position();
+        let due = over + if next == 0 { 1 } else { 2 };
+        self.state.sweeps_due.fetch_max(due, Release);
+        due
+    }
+
+    fn sweep_position(&self) -> (u64, usize) {
+        let sweep = self.state.sweep.load(Relaxed);
+        (sweep >> 32, sweep as u32 as usize)
+    }
+
+    /// Takes a step of the sweep if that cannot wait, and says whether it did.
+    pub(super) fn sweep_if_due(&self) -> bool {
+        self.sweep_position().0 < self.state.sweeps_due.load(Relaxed) && self.sweep()
+    }
+
+    /// Takes a step of the sweep, unless this process cannot map the members' bits.
+    pub(super) fn sweep(&self) -> bool {
+        let (arena, (over, first)) = (self.arena, self.sweep_position());
+        let members = &arena.members()[..arena.members_used()];
+        let groups = first..(first + GROUPS_PER_STEP).min(arena.groups_used());
+        let mut leased = [0; GROUPS_PER_STEP];
+        for (tile, members) in members.chunks(TILE).enumerate() {
+            for (group, leased) in groups.clone().zip(&mut leased) {
+                let Some(words) = arena.tile(tile, group) else { return false };
+                for (member, word) in members.iter().zip(words) {
+                    match word.load(Acquire) {
+                        0 => {}
+                        _ if member.gone_after.load(Relaxed) != 0 => word.store(0, Release),
+                        bits => *leased |= bits,
+                    }
                 }
             }
-            if dead && tickets.len() == earlier {
-                crash::point("collect: page emptied");
-                owner.store(0, Release);
-            }
-            pages += 1;
         }
-        self.arena.header().leases.cost.store(pages * LEASES_PER_PAGE as u64, Relaxed);
-        census.held.sort_unstable();
-        tickets
-    }
-
-    /// Adds what live queues hold to the census, and empties the leases that have run out.
-    fn settle_tickets(
-        &self,
-        census: &mut Census,
-        tickets: Vec<(&Entry, bool)>,
-    ) -> Result<(), MemoryError> {
-        let mut held = Vec::new();
-        for (entry, sender_dead) in tickets {
-            let (queue, ticket) = (entry.ledger.load(Relaxed), entry.ticket.load(Relaxed));
-            let ledger = self.arena.ledger(queue)?;
-            let consumed = ticket < ledger.head.number();
-            let abandoned = sender_dead && ticket >= ledger.tail.number();
-            if consumed || abandoned || !census.spares(queue, self.arena.block(queue)?) {
-                entry.block.store(0, Release);
-                crash::point("collect: ticket's lease emptied");
-            } else {
-                held.push(entry.block.load(Relaxed));
+        crash::point("collect: dead members' bits cleared");
+        for (group, leased) in groups.clone().zip(leased) {
+            let live = arena.record_runs().leaves[group].used.load(Relaxed);
+            // Block zero is taken, and stands for none.
+            let unleased = live & !leased & !u64::from(group == 0);
+            if unleased != 0 {
+                arena.suspect_all(group, unleased);
             }
         }
-        self.for_each_block(|block, header| {
-            if header.kind.load(Acquire) == Kind::Ledger as u32 && census.spares(block, header) {
-                held.push(self.arena.ledger(block)?.tail.snapshot().segment);
-            }
-            Ok(())
-        })?;
-        census.held.append(&mut held);
-        census.held.sort_unstable();
-        Ok(())
-    }
-
-    fn sweep(&self, census: &Census) -> Result<(), MemoryError> {
-        self.state.rover.store(0, Relaxed);
-        let (mut link, mut in_use) = (&self.state.first, 0);
-        self.for_each_block(|block, header| {
-            if census.spares(block, header) {
-                let extent = layout::extent(block, header.len.load(Relaxed));
-                in_use += extent.end - extent.start;
-                link = &header.next;
-            } else {
-                link.store(header.next.load(Relaxed), Release);
-                crash::point("collect: block unlinked");
-            }
-            Ok(())
-        })?;
-        self.state.in_use.store(in_use, Relaxed);
-        Ok(())
+        if groups.end < arena.groups_used() {
+            self.state.sweep.store(over << 32 | groups.end as u64, Release);
+            return true;
+        }
+        self.state.sweep.store((over + 1) << 32, Release);
+        let is_gone = |after| (1..=over + 1).contains(&after);
+        for member in members.iter().filter(|member| is_gone(member.gone_after.load(Relaxed))) {
+            member.vacate();
+        }
+        true
     }
 }

@@ -1,36 +1,23 @@
-//! Allocation.
+//! Making and freeing blocks, under the arena's lock.
 //!
-//! A block is made by one store that links it into the list, and freed by one that unlinks it. The
-//! search for a gap starts from the lowest address after each collection, so the same few pages
-//! are used again and again, whatever the sizes.
+//! One store to its state makes a block or frees it. Before that, the block is noted as *changing*.
+//! If the lock's holder is killed, the next one finds the note, and gives up the block's record and
+//! pages unless its state says that it lives.
 
-use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
-use std::time::Duration;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use super::collect::Scope;
-use super::layout::{self, ALIGN, BlockHeader, CHUNK, HeapState, Kind};
-use super::{Arena, Block, Exclusive, MemoryError};
+use super::cells::is_small;
+use super::holds::{Block, Holds, Kind, Record, State, Tables, bit_of, group_of};
+use super::layout::{FIRST_GROUPS, HeapState, PAGE};
+use super::runs::{LEAF, runs_of};
+use super::word::Word;
+use super::{Arena, Exclusive, MemoryError};
 use crate::sys::mutex::Guard;
-use crate::sys::time::Deadline;
-use crate::sys::{crash, futex, limits};
+use crate::sys::time::{self, Deadline};
+use crate::sys::{crash, limits};
 
-/// Scanning one lease is paid for by allocating this many bytes. It bounds the garbage too.
-pub(super) const BYTES_PER_LEASE: u64 = 256;
-
-/// A kill frees memory without a word, so a wait for room looks again this often.
-const ROOM_SLICE: Duration = Duration::from_millis(100);
-
-/// What an allocation waits for.
-#[derive(Clone, Copy)]
-pub(crate) enum Patience {
-    /// Only for the arena's lock.
-    Lock(Deadline),
-    /// Also for room under the limit.
-    Room(Deadline),
-}
+const RECORD: u64 = size_of::<Record<u64>>() as u64;
 
 /// The arena, locked.
 pub(super) struct Heap<'a> {
@@ -41,160 +28,178 @@ pub(super) struct Heap<'a> {
 
 impl Arena {
     pub(super) fn lock(&self, deadline: Deadline) -> Result<Heap<'_>, MemoryError> {
-        let state = &self.header().heap;
-        let guard = state.lock.lock(deadline, || true).ok_or(MemoryError::Busy)?;
-        Ok(Heap { arena: self, state, _guard: guard })
+        let guard = self.header().heap.0.lock.lock(deadline, || true);
+        self.enter(guard.ok_or(MemoryError::Busy)?)
     }
 
     pub(super) fn try_lock(&self) -> Option<Heap<'_>> {
-        let state = &self.header().heap;
-        Some(Heap { arena: self, state, _guard: state.lock.try_lock()? })
+        self.enter(self.header().heap.0.lock.try_lock()?).ok()
     }
 
-    /// A block of `len` bytes, which hold whatever was there before.
-    pub(crate) fn allocate(
-        self: &Arc<Self>,
-        len: usize,
-        patience: Patience,
-    ) -> Result<Exclusive, MemoryError> {
-        self.reserve(len, patience).inspect(|block| self.populate(block.start(), len))
+    fn enter<'a>(&'a self, guard: Guard<'a>) -> Result<Heap<'a>, MemoryError> {
+        let heap = Heap { arena: self, state: &self.header().heap.0, _guard: guard };
+        self.record_runs().finish_change();
+        self.page_runs().finish_change();
+        heap.finish_change()?;
+        Ok(heap)
     }
 
-    /// Like [`allocate`](Self::allocate), but its pages are not mapped until they are touched.
-    pub(crate) fn reserve(
-        self: &Arc<Self>,
-        len: usize,
-        patience: Patience,
-    ) -> Result<Exclusive, MemoryError> {
-        let (Patience::Lock(deadline) | Patience::Room(deadline)) = patience;
-        let wanted = &self.header().room_wanted;
-        let mut announced = false;
-        loop {
-            let attempt = self
-                .lock(deadline)
-                .and_then(|heap| Exclusive::of_new(self, heap.carve(len as u64)?));
-            match attempt {
-                Ok(lease) => {
-                    self.tidy_if_due();
-                    return Ok(lease);
-                }
-                Err(MemoryError::Limit { requested, limit, .. })
-                    if matches!(patience, Patience::Room(_))
-                        && requested < limit
-                        && !deadline.has_passed() =>
-                {
-                    // Announce, look once more, and only then sleep.
-                    if announced {
-                        futex::wait(wanted, 1, deadline.slice(ROOM_SLICE));
-                    }
-                    wanted.store(1, SeqCst);
-                    announced = true;
-                }
-                Err(error) => return Err(error),
-            }
-        }
+    /// The bytes of the pages that blocks lie in, garbage included.
+    pub(super) fn bytes_in_use(&self) -> u64 {
+        self.header().heap.0.pages.used.load(Relaxed) * PAGE
     }
 
-    /// Wakes the allocations that wait for room.
-    #[inline]
-    pub(super) fn announce_room(&self) {
-        let wanted = &self.header().room_wanted;
-        if wanted.load(SeqCst) != 0 {
-            wanted.store(0, SeqCst);
-            futex::wake_all(wanted);
-        }
+    pub(super) fn bytes_cached(&self) -> u64 {
+        self.header().heap.0.pages.cached.load(Relaxed) * PAGE
+    }
+
+    /// What counts against the limit. A tiny block's record is as large as the block.
+    pub(super) fn bytes_charged(&self) -> u64 {
+        self.bytes_in_use() + self.header().heap.0.records.used.load(Relaxed) * RECORD
     }
 }
 
-impl<'a> Heap<'a> {
-    /// Makes a block, collecting garbage first if that is owed or needed.
-    fn carve(&self, len: u64) -> Result<Block, MemoryError> {
-        if self.arena.owes_collection(len / BYTES_PER_LEASE) {
-            self.collect(Scope::Garbage)?;
+impl Heap<'_> {
+    /// Makes a block of `len` bytes that takes `size`, and leases it to this process.
+    pub(super) fn carve(
+        &self,
+        arena: &Arc<Arena>,
+        len: u64,
+        size: u64,
+    ) -> Result<Exclusive, MemoryError> {
+        let (in_use, limit) = (arena.bytes_charged(), arena.notices().limit.load(Relaxed));
+        if in_use.saturating_add(size) > limit {
+            return Err(MemoryError::limit(len, in_use, limit));
         }
-        self.try_carve(len).or_else(|_| {
-            self.collect(Scope::Dead)?;
-            self.try_carve(len)
+        let start = match is_small(size).then(|| self.find_cells(size)) {
+            Some(Some(start)) => start,
+            Some(None) => self.first_cell(self.find_pages(len, PAGE)?)?,
+            None => self.find_pages(len, size)? * PAGE,
+        };
+        let (block, old, new) = self.begin_block(start, size, Kind::Data)?;
+        let made = Exclusive::seize(arena, block, len, old, new);
+        crash::point("allocate: block made");
+        self.finish_change()?;
+        self.trim_to(limit);
+        Ok(made?.expect("nobody else changes the state of a free record"))
+    }
+
+    /// Gives `owner`, which the caller holds, room for one more claim.
+    pub(super) fn add_link(&self, owner: Block) -> Result<(), MemoryError> {
+        let (link, _, new) = self.begin_block(owner.into(), 0, Kind::Link)?;
+        self.arena.record(link).state.store(new.0, Release);
+        self.finish_change()?;
+        crash::point("claim: link made");
+        let (_, last) = self.arena.chain(owner).last().expect("a chain starts with its block");
+        last.next.store(link.into(), Release);
+        Ok(())
+    }
+
+    /// The first of the pages for `size` bytes.
+    fn find_pages(&self, requested: u64, size: u64) -> Result<u64, MemoryError> {
+        let (layout, at) = (&self.arena.layout, self.arena.at.heap);
+        let page = self.arena.page_runs().find(size / PAGE);
+        let needed = size.saturating_add(at + page.map_or(layout.span, |page| page * PAGE));
+        if let Some(page) = page.filter(|_| needed <= layout.len) {
+            return self.arena.address(page * PAGE).map(|_| page);
+        }
+        Err(if layout.len < at + layout.span {
+            MemoryError::FileSize { requested, needed, allowed: layout.len }
+        } else if limits::address_space() < layout.span {
+            MemoryError::out_of_memory(size.max(layout.span / 2))
+        } else {
+            MemoryError::limit(requested, self.arena.bytes_charged(), layout.span / 4)
         })
     }
 
-    fn try_carve(&self, len: u64) -> Result<Block, MemoryError> {
-        let in_use = self.state.in_use.load(Relaxed);
-        let limit = self.arena.header().limit.load(Relaxed).min(self.arena.layout.span / 4);
-        if len > limit || in_use + ALIGN + layout::padded(len) > limit {
-            return Err(MemoryError::Limit { requested: len, in_use, limit });
-        }
-        let (link, room) = self.find_gap(ALIGN + layout::padded(len))?;
-        self.reach(room.end, len)?;
-        self.warm(room.clone(), limit);
-
-        let block = room.start + ALIGN;
-        let header = self.arena.block(block)?;
-        header.next.store(link.load(Relaxed), Relaxed);
-        header.len.store(len, Relaxed);
-        header.leased_at.store(0, Relaxed);
-        header.kind.store(Kind::Data as u32, Relaxed);
-        // Counted first, so that a crash errs towards a collection, which counts afresh.
-        self.state.in_use.store(in_use + (room.end - room.start), Relaxed);
-        crash::point("allocate: header written");
-        link.store(block, Release);
-        crash::point("allocate: block linked");
-        self.state.rover.store(block, Release);
-        Ok(block)
-    }
-
-    /// The first place after the rover with `size` free bytes, and the link that leads past it.
-    fn find_gap(&self, size: u64) -> Result<(&'a AtomicU64, Range<u64>), MemoryError> {
-        let mut before = self.state.rover.load(Relaxed);
-        loop {
-            let (link, mut start) = match before {
-                0 => (&self.state.first, 0),
-                _ => {
-                    let header = self.arena.block(before)?;
-                    (&header.next, layout::extent(before, header.len.load(Relaxed)).end)
-                }
-            };
-            while layout::piece_of(start) != layout::piece_of(start + size - 1) {
-                start = layout::piece(layout::piece_of(start)).end;
-            }
-            before = link.load(Relaxed);
-            if before == 0 || start + size <= before - ALIGN {
-                return Ok((link, start..start + size));
-            }
-        }
-    }
-
-    /// Grows the file until the heap reaches `end`.
-    fn reach(&self, end: u64, requested: u64) -> Result<(), MemoryError> {
-        if end <= self.state.top.load(Relaxed) {
-            return Ok(());
-        }
-        let (layout, file) = (&self.arena.layout, &self.arena.file);
-        let top = end.next_multiple_of(CHUNK);
-        let needed = layout.heap_at() + top;
-        let allowed = limits::file_size().min(layout.heap_at() + layout.span);
-        if needed > allowed {
-            return Err(MemoryError::FileSize { requested, needed, allowed });
-        }
-        if needed > file.len()? {
-            file.grow_to(needed)?;
-        }
-        crash::point("allocate: file grown");
-        self.state.top.store(top, Relaxed);
-        Ok(())
-    }
-
-    /// Calls `visit` on each block, in order of address.
-    pub(super) fn for_each_block(
+    /// Takes a record and the room at `start`. Returns the block's present state, and the one that
+    /// would make it live. Either way, [`finish_change`](Self::finish_change) must follow.
+    fn begin_block(
         &self,
-        mut visit: impl FnMut(Block, &'a BlockHeader) -> Result<(), MemoryError>,
-    ) -> Result<(), MemoryError> {
-        let mut block = self.state.first.load(Relaxed);
-        while block != 0 {
-            let header = self.arena.block(block)?;
-            visit(block, header)?;
-            block = header.next.load(Relaxed);
+        start: u64,
+        size: u64,
+        kind: Kind,
+    ) -> Result<(Block, State, State), MemoryError> {
+        let (arena, records) = (self.arena, self.arena.record_runs());
+        let number = records.find(1);
+        let number = number.ok_or(MemoryError::Leases { leases: arena.layout.blocks as usize })?;
+        let (block, record) = (number as Block, arena.record(number as Block));
+        arena.notices().groups_used.fetch_max(group_of(block) as u64 + 1, Release);
+        for (field, value) in
+            [(&record.claim, 0), (&record.next, 0), (&record.start, start), (&record.size, size)]
+        {
+            field.store(value, Release);
+        }
+        self.state.changing.store(number, Release);
+        records.take(number..number + 1);
+        match size {
+            0 => {}
+            _ if is_small(size) => self.take_cells(start, size)?,
+            _ => arena.page_runs().take(start / PAGE..(start + size) / PAGE),
+        }
+        crash::point("allocate: room taken");
+        let (old, nth) = (arena.state(block), self.state.births.fetch_add(1, Relaxed));
+        Ok((block, old, old.born(nth, kind)))
+    }
+
+    /// Frees a block, unless it has left the state in which it was found to be garbage.
+    pub(super) fn free(&self, block: Block, state: State) -> Result<bool, MemoryError> {
+        let record = self.arena.record(block);
+        if (1..PAGE).contains(&record.size.load(Relaxed)) {
+            // Freeing cells writes to their page, which this process may be unable to map.
+            self.arena.address(record.start.load(Relaxed))?;
+        }
+        self.state.changing.store(block.into(), Release);
+        let freed = record.state.replace(state.0, state.becoming(Kind::Free).0);
+        crash::point("collect: block freed");
+        self.finish_change().map(|()| freed)
+    }
+
+    /// Gives up all that the changing block has taken, unless it lives. This may be repeated.
+    fn finish_change(&self) -> Result<(), MemoryError> {
+        let (arena, number) = (self.arena, self.state.changing.load(Relaxed));
+        let (block, group) = (number as Block, group_of(number as Block));
+        let is_freed = block != 0 && arena.state(block).kind() == Kind::Free;
+        if is_freed {
+            let (record, now) = (arena.record(block), time::coarse_millis());
+            match (record.start.load(Relaxed), record.size.load(Relaxed)) {
+                (_, 0) => {}
+                (start, size) if is_small(size) => self.free_cells(start, size, now)?,
+                (start, size) => arena.page_runs().free(start / PAGE..(start + size) / PAGE, now),
+            }
+            arena.groups()[group].anchors.fetch_and(!bit_of(block), Release);
+            arena.record_runs().free(number..number + 1, now);
+        }
+        self.state.changing.store(0, Release);
+        let is_unused = || arena.record_runs().leaves[group].used.load(Relaxed) == 0;
+        if is_freed && group >= FIRST_GROUPS && is_unused() {
+            // The records would otherwise keep a sixty-fourth of a burst of small tensors.
+            let _ =
+                arena.file.punch(arena.at.records + group as u64 * LEAF * RECORD, LEAF * RECORD);
         }
         Ok(())
+    }
+
+    /// Gives back cached pages, from the highest down, until the arena's memory is within `limit`.
+    pub(super) fn trim_to(&self, limit: u64) {
+        while self.arena.bytes_charged() + self.arena.bytes_cached() > limit
+            && self.arena.page_runs().last_cached(u64::MAX).is_some_and(|leaf| self.give_back(leaf))
+        {
+        }
+    }
+
+    /// Gives a leaf's cached pages back to the kernel, and says whether it took them.
+    pub(super) fn give_back(&self, leaf: u64) -> bool {
+        let (arena, pages) = (self.arena, self.arena.page_runs());
+        arena.notices().trims.fetch_add(1, Relaxed);
+        let taken = runs_of(pages.leaves[leaf as usize].cached()).all(|run| {
+            let offset = arena.at.heap + (leaf * LEAF + run.start) * PAGE;
+            arena.file.punch(offset, (run.end - run.start) * PAGE).is_ok()
+        });
+        crash::point("trim: pages given back");
+        if taken {
+            pages.cool(leaf);
+        }
+        taken
     }
 }

@@ -1,24 +1,17 @@
-//! Claims on blocks, and the access that they give.
-//!
-//! A new lease is always made from an old one that outlasts the making. A collection that is under
-//! way could still miss both, by passing the new entry before it is filled and the old one after
-//! it is emptied. So the block is *stamped* with the collection clock in between, and a collection
-//! spares every block that was stamped after it began.
+//! This process's holds on blocks, and the access that they give.
 
-use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
-use super::layout::{ALIGN, BlockHeader, Kind};
-use super::{Arena, Block, MemoryError};
-use crate::sys::crash;
+use super::holds::{Block, Holds, Judge, Kind, State, Tables};
+use super::{Arena, MemoryError};
 use crate::sys::mmap::CopyOnWrite;
+use crate::sys::time::Deadline;
 
-/// This process's claim on a block. The block stays as it is while any claim on it stands.
+/// This process's hold on a block. The block stays as it is while any hold on it stands.
 pub(crate) struct Lease {
     arena: Arc<Arena>,
-    slot: u32,
     block: Block,
     data: NonNull<u8>,
     len: usize,
@@ -30,48 +23,61 @@ unsafe impl Send for Lease {}
 unsafe impl Sync for Lease {}
 
 impl Lease {
-    /// Takes a lease on `block`.
+    /// Takes a lease on `block`. The deadline matters only if the arena has no place for this
+    /// process.
     ///
     /// # Safety
     ///
-    /// `block` must be a block of `arena` that cannot be freed during the call, and no
+    /// `block` must be a block of `arena` that something holds throughout the call, and no
     /// [`Exclusive`] may hold it.
-    pub(crate) unsafe fn take(arena: &Arc<Arena>, block: Block) -> Result<Self, MemoryError> {
-        let data = arena.address(block)?;
-        let len = arena.block(block)?.len.load(Relaxed) as usize;
-        let lease =
-            Self { slot: arena.enter_lease(block)?, arena: arena.clone(), block, data, len };
-        crash::point("lease: entered");
-        lease.stamp();
-        Ok(lease)
+    #[inline]
+    pub(crate) unsafe fn take(
+        arena: &Arc<Arena>,
+        block: Block,
+        deadline: Deadline,
+    ) -> Result<Self, MemoryError> {
+        let data = arena.address(arena.start_of(block))?;
+        arena.with_collection(deadline, || arena.add_lease(block))?;
+        let len = arena.record(block).len.load(Relaxed) as usize;
+        Ok(Self { arena: arena.clone(), block, data, len })
     }
 
-    pub(crate) fn duplicate(&self) -> Result<Self, MemoryError> {
-        // SAFETY: `self` holds the block, and an `Exclusive` never lends its lease out.
-        unsafe { Self::take(&self.arena, self.block) }
-    }
-
-    pub(super) fn stamp(&self) {
-        self.header().leased_at.fetch_max(self.arena.header().leases.clock.load(SeqCst), SeqCst);
-    }
-
-    /// Hands the lease to the ticket numbered `ticket` in the ledger that `ledger` holds.
-    pub(super) fn hand_over(self, ledger: &Lease, ticket: u64) {
-        assert!(Arc::ptr_eq(&self.arena, &ledger.arena), "a ticket leases only its own arena");
-        let lease = ManuallyDrop::new(self);
-        if let Some(entry) = lease.arena.entry(lease.slot) {
-            entry.ticket.store(ticket, Relaxed);
-            entry.ledger.store(ledger.block, SeqCst);
+    /// A lease on `block`, if it is of a `kind` that is never exclusive. Nothing need hold it.
+    pub(super) fn if_live(
+        arena: &Arc<Arena>,
+        block: Block,
+        kind: Kind,
+    ) -> Result<Option<Self>, MemoryError> {
+        assert!(matches!(kind, Kind::Anchor | Kind::Writable));
+        while let Some(old) = Some(arena.state(block)).filter(|state| state.kind() == kind) {
+            let len = arena.record(block).len.load(Relaxed);
+            let seize = || Self::seize(arena, block, len, old, old.stamped());
+            if let Some(lease) = arena.with_collection(Deadline::Now, seize)? {
+                return Ok(Some(lease));
+            }
         }
-        // A collection that took this for a process's lease must not free the ledger under it.
-        ledger.stamp();
-        // SAFETY: `lease` is never dropped or used again, so its reference is released only here.
-        drop(unsafe { std::ptr::read(&lease.arena) });
+        Ok(None)
     }
 
-    pub(super) fn header(&self) -> &BlockHeader {
-        // SAFETY: the header lies just before the data, in the same piece, and is made of atomics.
-        unsafe { &*self.data.as_ptr().wrapping_sub(ALIGN as usize).cast() }
+    /// A lease on `len` bytes of `block`, if that can be moved from state `old` to `new`.
+    #[inline]
+    fn seize(
+        arena: &Arc<Arena>,
+        block: Block,
+        len: u64,
+        old: State,
+        new: State,
+    ) -> Result<Option<Self>, MemoryError> {
+        // If the place is stale, the state will have changed too.
+        let data = arena.address(arena.start_of(block))?;
+        let lease = || Self { arena: arena.clone(), block, data, len: len as usize };
+        Ok(arena.seize_lease(block, old, new)?.then(lease))
+    }
+
+    #[inline]
+    pub(crate) fn duplicate(&self) -> Result<Self, MemoryError> {
+        self.arena.add_lease(self.block)?;
+        Ok(Self { arena: self.arena.clone(), ..*self })
     }
 
     #[inline]
@@ -103,52 +109,73 @@ impl Lease {
         unsafe { std::slice::from_raw_parts(self.data.as_ptr(), self.len) }
     }
 
-    pub(super) fn is(&self, kind: Kind) -> bool {
-        self.header().kind.load(Acquire) == kind as u32
-    }
-
     /// Whether any holder may write to the block.
+    #[inline]
     pub(crate) fn is_writable(&self) -> bool {
-        self.is(Kind::Writable)
+        self.arena.state(self.block).kind() == Kind::Writable
     }
 
-    /// Regains the right to write, if this is the only lease on a frozen block.
+    /// Regains the right to write, if this is the only hold on a frozen block.
     pub(crate) fn into_exclusive(self) -> Result<Exclusive, Self> {
         if self.is_sole() { Ok(Exclusive(self)) } else { Err(self) }
     }
 
-    /// Whether this is the only lease on a frozen block. Says no if copying is quicker than asking.
+    /// Whether this is the only hold on a frozen block.
     pub(crate) fn is_sole(&self) -> bool {
-        self.is(Kind::Data) && self.arena.is_sole(self)
+        /// For whom neither this process nor a dead one counts.
+        struct Others<'a>(&'a Arena, usize);
+
+        impl Judge for Others<'_> {
+            const FOLLOWS_LINKS: bool = true;
+
+            fn member_counts(&self, member: usize) -> bool {
+                member != self.1 && !self.0.has_died(&self.0.members()[member])
+            }
+        }
+
+        let (arena, block) = (&*self.arena, self.block);
+        // The count is read on both sides, since another thread may be sending or receiving it.
+        let verdict = || arena.examine(block, &Others(arena, arena.number_if_one_lease(block)?));
+        verdict().is_some_and(|state| {
+            state.kind() == Kind::Data
+                && arena.number_if_one_lease(block).is_some()
+                && arena.state(block) == state
+        })
     }
 
     /// Maps the block again, so that what is written there stays in this process.
     pub(crate) fn copy_on_write(&self) -> Result<CopyOnWrite, MemoryError> {
-        Ok(CopyOnWrite::new(&self.arena.file, self.arena.layout.heap_at() + self.block, self.len)?)
+        let offset = self.arena.at.heap + self.arena.start_of(self.block);
+        CopyOnWrite::new(&self.arena.file, offset, self.len)
+            .map_err(|error| MemoryError::of_mapping(error, self.len))
     }
 }
 
 impl Drop for Lease {
+    #[inline]
     fn drop(&mut self) {
-        if let Some(entry) = self.arena.entry(self.slot) {
-            entry.block.store(0, SeqCst);
-        }
-        crash::point("release: lease emptied");
-        self.arena.announce_room();
+        self.arena.drop_lease(self.block);
     }
 }
 
-/// The only lease on a block.
+/// The only hold on a block.
 ///
 /// A fork makes a second one, so a child must check [`generation`](crate::sys::fork::generation)
 /// before it touches an `Exclusive` that outlived a call into user code.
 pub(crate) struct Exclusive(Lease);
 
 impl Exclusive {
-    /// Leases a block that was just made. The caller still holds the arena's lock.
-    pub(super) fn of_new(arena: &Arc<Arena>, block: Block) -> Result<Self, MemoryError> {
-        // SAFETY: nothing is freed while the lock is held, and nobody else knows the block.
-        unsafe { Lease::take(arena, block) }.map(Self)
+    /// Takes a block that nothing held while it was in state `old`, if it still is in it.
+    #[inline]
+    pub(super) fn seize(
+        arena: &Arc<Arena>,
+        block: Block,
+        len: u64,
+        old: State,
+        new: State,
+    ) -> Result<Option<Self>, MemoryError> {
+        let lease = Lease::seize(arena, block, len, old, new)?;
+        Ok(lease.inspect(|_| arena.record(block).len.store(len, Relaxed)).map(Self))
     }
 
     #[inline]
@@ -162,19 +189,25 @@ impl Exclusive {
         unsafe { std::slice::from_raw_parts_mut(self.0.as_ptr(), self.0.len) }
     }
 
-    pub(super) fn start(&self) -> Block {
+    pub(super) fn block(&self) -> Block {
         self.0.block
     }
 
-    /// Has `fill` write the block in order, in parts whose lengths are multiples of 64 but for the last.
+    /// Where it starts in the heap.
+    #[inline]
+    pub(super) fn start(&self) -> u64 {
+        self.0.arena.start_of(self.0.block)
+    }
+
+    /// Has `fill` write the block in order, in parts of `len` bytes but for the last.
     #[cfg(feature = "files")]
     pub(crate) fn fill_in_parts<E: From<MemoryError>>(
         &mut self,
+        len: usize,
         fill: &mut dyn FnMut(&mut [u8]) -> Result<(), E>,
     ) -> Result<(), E> {
-        const PART: usize = 512 << 10;
         let (arena, start) = (self.0.arena.clone(), self.start());
-        for (part, offset) in self.bytes_mut().chunks_mut(PART).zip((start..).step_by(PART)) {
+        for (part, offset) in self.bytes_mut().chunks_mut(len).zip((start..).step_by(len)) {
             arena.populate(offset, part.len());
             fill(part)?;
         }
@@ -192,7 +225,8 @@ impl Exclusive {
     }
 
     pub(super) fn into_kind(self, kind: Kind) -> Lease {
-        self.0.header().kind.store(kind as u32, Release);
+        let state = &self.0.arena.record(self.0.block).state;
+        let _ = state.fetch_update(AcqRel, Acquire, |old| Some(State(old).becoming(kind).0));
         self.0
     }
 }

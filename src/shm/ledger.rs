@@ -1,40 +1,15 @@
-//! The part of a queue that the arena can read: which tickets are out.
+//! The part of a queue that the arena can read: which tickets are unread.
 //!
-//! A ticket's leases hold from the store that publishes it to the store that consumes it. Nobody
-//! has to release them, so nobody can be killed before doing so.
+//! A ticket's claims hold until the store that consumes it. Nobody has to release them, so nobody
+//! can be killed before doing so.
 
-use std::marker::PhantomData;
-use std::ops::Deref;
-use std::os::fd::OwnedFd;
-use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use bytemuck::Zeroable;
 
-use super::layout::Kind;
-use super::{Arena, Block, Lease, MemoryError, Patience, registry};
+use super::holds::{Block, Claim};
+use super::word::{Line, Word};
 use crate::sys::crash;
-use crate::sys::memfd::Memfd;
-use crate::sys::time::Deadline;
-
-/// An atomic word: the real one, or a model checker's.
-pub(crate) trait Word {
-    fn load(&self, order: Ordering) -> u64;
-    fn store(&self, value: u64, order: Ordering);
-}
-
-impl Word for AtomicU64 {
-    #[inline]
-    fn load(&self, order: Ordering) -> u64 {
-        self.load(order)
-    }
-
-    #[inline]
-    fn store(&self, value: u64, order: Ordering) {
-        self.store(value, order);
-    }
-}
 
 /// A place in a queue's log.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -62,11 +37,6 @@ pub(crate) struct Cursor<W> {
     rest: Line<[[W; 3]; 2]>,
 }
 
-/// A value that shares no cache line with its neighbours.
-#[repr(C, align(64))]
-#[derive(Default, Zeroable)]
-pub(crate) struct Line<T>(pub T);
-
 impl<W: Word> Cursor<W> {
     #[inline]
     pub(crate) fn number(&self) -> u64 {
@@ -79,7 +49,7 @@ impl<W: Word> Cursor<W> {
         let number = self.number();
         let [position, weight, segment] =
             self.rest.0[number as usize % 2].each_ref().map(|word| word.load(Acquire));
-        Mark { number, position, weight, segment }
+        Mark { number, position, weight, segment: segment as Block }
     }
 
     /// The mark, for anyone. A mover that is stopped cannot hold this up.
@@ -99,93 +69,48 @@ impl<W: Word> Cursor<W> {
         let [position, weight, segment] = &self.rest.0[mark.number as usize % 2];
         position.store(mark.position, Release);
         weight.store(mark.weight, Release);
-        segment.store(mark.segment, Release);
+        segment.store(mark.segment.into(), Release);
         crash::point("cursor: spare copy written");
         self.number.0.store(mark.number, Release);
     }
 }
 
-/// The tickets from `head` up to `tail` are out, and the tail's segment is kept alive.
+/// The tickets from `head` up to `tail` are unread.
 #[repr(C)]
 #[derive(Default, Zeroable)]
 pub(crate) struct Ledger<W> {
     pub tail: Cursor<W>,
     pub head: Cursor<W>,
+    /// One more than the member that is making claims for the next ticket, or zero.
+    claimant: Line<W>,
 }
 
-#[repr(C)]
-#[derive(Zeroable)]
-pub(crate) struct Anchored<S> {
-    pub ledger: Ledger<AtomicU64>,
-    pub state: S,
-}
-
-/// A lease on a block that holds a ledger, followed by an `S` that holds no pointers.
-pub(crate) struct Anchor<S> {
-    lease: Lease,
-    state: PhantomData<S>,
-}
-
-impl<S: Zeroable + Sync> Anchor<S> {
-    pub(crate) fn new(
-        arena: &Arc<Arena>,
-        init: impl FnOnce(&mut Anchored<S>),
-    ) -> Result<Self, MemoryError> {
-        const { assert!(align_of::<Anchored<S>>() <= super::layout::ALIGN as usize) };
-        let mut block =
-            arena.allocate(size_of::<Anchored<S>>(), Patience::Lock(Deadline::Never))?;
-        block.bytes_mut().fill(0);
-        // SAFETY: the block is large enough, aligned, zeroed and exclusively ours.
-        init(unsafe { &mut *block.bytes_mut().as_mut_ptr().cast() });
-        Ok(Self { lease: block.into_kind(Kind::Ledger), state: PhantomData })
-    }
-
-    /// A descriptor that keeps the block alive, and from which any process can get it.
-    pub(crate) fn export(&self) -> Result<OwnedFd, MemoryError> {
-        let voucher = self.arena().issue_voucher(self.lease.block())?;
-        self.lease.stamp();
-        Ok(voucher.into())
-    }
-
-    pub(crate) fn import(voucher: OwnedFd) -> Result<Self, MemoryError> {
-        let refusal = || MemoryError::Incompatible("the descriptor is not a queue's".into());
-        let voucher = Memfd::from_fd(voucher).ok_or_else(refusal)?;
-        let arena = registry::attach(&voucher)?;
-        let block = arena.vouched_block(&voucher).ok_or_else(refusal)?;
-        // SAFETY: the open voucher holds the block, and only anchors issue vouchers.
-        let lease = unsafe { Lease::take(&arena, block) }?;
-        if lease.len() != size_of::<Anchored<S>>() {
-            return Err(refusal());
-        }
-        Ok(Self { lease, state: PhantomData })
-    }
-
+impl<W: Word> Ledger<W> {
+    /// Makes claims for the next ticket count before it is published, for as long as `member`
+    /// lives. It may then drop its leases first, and the reader finds itself the only holder.
     #[inline]
-    pub(crate) fn arena(&self) -> &Arc<Arena> {
-        self.lease.arena()
+    pub(super) fn set_claimant(&self, member: Option<usize>) {
+        self.claimant.0.store(member.map_or(0, |member| member as u64 + 1), Release);
     }
 
-    /// Hands `lease` to the ticket that is about to be published as number `ticket`.
-    pub(crate) fn entrust(&self, lease: Lease, ticket: u64) {
-        debug_assert_eq!(ticket, self.ledger.tail.number.0.load(Relaxed));
-        lease.hand_over(&self.lease, ticket);
+    /// How many messages are unread, and their bytes.
+    pub(crate) fn unread(&self) -> (u64, u64) {
+        let (head, tail) = (self.head.snapshot(), self.tail.snapshot());
+        (tail.number - head.number, tail.weight.wrapping_sub(head.weight))
     }
-}
 
-impl<S> Deref for Anchor<S> {
-    type Target = Anchored<S>;
-
-    #[inline]
-    fn deref(&self) -> &Anchored<S> {
-        // SAFETY: `new` made this value in the block, and the lease keeps it there.
-        unsafe { &*self.lease.as_ptr().cast() }
-    }
-}
-
-impl Arena {
-    /// The ledger in a block of that kind. The caller holds the arena's lock.
-    pub(super) fn ledger(&self, block: Block) -> Result<&Ledger<AtomicU64>, MemoryError> {
-        // SAFETY: such a block starts with a ledger, and only the lock's holder frees blocks.
-        Ok(unsafe { self.address(block)?.cast().as_ref() })
+    /// Whether this queue's `claim` on `block` still holds it. When in doubt, it does.
+    pub(super) fn honours(
+        &self,
+        block: Block,
+        claim: Claim,
+        is_alive: impl Fn(usize) -> bool,
+    ) -> bool {
+        // Each is read before the one that takes over from it.
+        let claimant = self.claimant.0.load(Acquire).checked_sub(1);
+        let is_claiming = claimant.is_some_and(|member| is_alive(member as usize));
+        let (tail, head) = (self.tail.snapshot(), self.head.number());
+        // A claim for a ticket that was never published may have replaced one that is unread.
+        block == tail.segment || (!claim.is_before(head) && (is_claiming || head < tail.number))
     }
 }

@@ -1,213 +1,327 @@
-//! A process's membership of an arena: its proof of life, and its pages of the lease table.
+//! A process's membership of an arena: its proof of life, and the count of its leases.
 //!
-//! A member has an id that is never reused, and holds a lock on that byte of the arena's file. The
-//! kernel drops the lock when the process dies. A *voucher* is a member that is only a descriptor:
-//! it holds one lease until the descriptor is closed everywhere, wherever it has travelled.
+//! A member has an id that is never reused, and locks that byte of the arena's file. The kernel
+//! drops the lock when the process dies. The shared tables have one bit for each block that the
+//! member holds, and only the process knows how many leases stand behind that bit.
 //!
-//! A process names its leases by *slot*, an index into its own pages. A forked child gets copies
-//! of the pages, so the slots that it inherits keep their meaning.
+//! So a fork copies one bit for each block, into a place that the child's membership comes with.
+//! A fork cannot report a failure, and has two ways to get by:
+//!
+//! - With no descriptor for a lock, the child is known by its process id.
+//! - With no place among the members, it is *unrecorded*, and locks byte zero. Nothing is freed
+//!   until every such child has ended or found a place.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, fence};
+use std::io;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
-use super::layout::{Entry, LEASES_PER_PAGE};
+use super::holds::{
+    Block, Holds, Kind, State, TILE, Tables, UNRECORDED, UNRECORDED_FOR_GOOD, bit_of, group_of,
+};
+use super::layout::Member;
 use super::registry::{self, Registry};
-use super::{Arena, Block, MemoryError};
-use crate::sys::crash;
+use super::window::Windows;
+use super::word::Word;
+use super::{Arena, MemoryError};
 use crate::sys::memfd::Memfd;
 use crate::sys::mmap::Pin;
+use crate::sys::time::Deadline;
+use crate::sys::{crash, limits, process};
 
-/// Set in a page's owner once that member is known to be dead.
-pub(super) const DEAD: u64 = 1 << 63;
-/// Set in the id of a voucher.
-pub(super) const VOUCHER: u64 = 1 << 62;
-/// The id of a forked child that could not get a proof of life. It is taken to live for ever.
-pub(super) const IMMORTAL: u64 = VOUCHER - 1;
+/// Set in the id of a member that has no lock.
+const BY_PID: u64 = 1 << 63;
+const UNRECORDED_BYTE: u64 = 0;
 
-pub(super) struct Member {
-    /// For each of this process's pages, one more than its index in the table. Dropping a lease
-    /// reads this without a lock.
-    pages: Box<[AtomicU32]>,
-    /// Locked only inside the registry's lock, so a fork never finds it held.
-    state: Mutex<State>,
-}
-
+/// Locked only inside the registry's lock, so a fork never finds it held.
 #[derive(Default)]
-struct State {
-    /// Zero until the first lease is taken.
-    id: u64,
+pub(super) struct Membership(Mutex<Local>);
+
+/// What only this process knows.
+#[derive(Default)]
+pub(super) struct Local {
+    /// Its place among the members, from its first lease on.
+    number: Option<usize>,
+    /// Keeps its lock.
     pin: Option<Pin>,
-    pages: usize,
-    /// Slots that were free when last looked at. Nothing but taking one from here fills it.
-    free: Vec<u32>,
+    leases: Vec<Option<Box<GroupLeases>>>,
+    open_ends: usize,
+    /// Set from closing the last queue until the next allocation or queue.
+    is_winding_down: bool,
+    pub windows: Windows,
 }
 
-/// What a child will need, made before the fork so that no moment leaves its blocks unleased.
-pub(super) struct Heir {
-    id: u64,
+struct GroupLeases {
+    /// The blocks whose count is not zero.
+    bits: u64,
+    counts: [u32; 64],
+}
+
+/// What a child will need, made before the fork so that no moment leaves its blocks unheld.
+pub(super) struct ChildMembership {
+    number: Option<usize>,
     proof: Option<Memfd>,
-    pages: Vec<u32>,
+    /// Why the child would share what this process has received, if it would.
+    not_isolated: Option<io::Error>,
 }
 
 impl Member {
-    pub(super) fn new(pages: usize) -> Self {
-        Self { pages: bytemuck::zeroed_slice_box(pages), state: Mutex::default() }
+    /// False if the place is free, or its member is known to be dead.
+    pub(super) fn is_alive(&self) -> bool {
+        self.id.load(Acquire) != 0 && self.gone_after.load(Acquire) == 0
     }
 
-    fn state(&self, _outer: &Registry) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Frees the place of a dead member whose bits are gone.
+    pub(super) fn vacate(&self) {
+        // Only a lock can then prove it alive, so after a kill here it is found dead again.
+        self.id.store(self.id.load(Relaxed) & !BY_PID, Release);
+        self.pid.store(0, Release);
+        self.gone_after.store(0, Release);
+        crash::point("collect: place half vacated");
+        self.id.store(0, Release);
+    }
+}
+
+impl Local {
+    fn count(&self, block: Block) -> u32 {
+        let group = self.leases.get(group_of(block)).and_then(Option::as_ref);
+        group.map_or(0, |group| group.counts[block as usize % 64])
+    }
+
+    #[inline]
+    fn set_count(&mut self, block: Block, count: u32) {
+        if self.leases.len() <= group_of(block) {
+            self.leases.resize_with(group_of(block) + 1, || None);
+        }
+        let empty = || Box::new(GroupLeases { bits: 0, counts: [0; 64] });
+        let group = self.leases[group_of(block)].get_or_insert_with(empty);
+        group.counts[block as usize % 64] = count;
+        group.bits =
+            if count == 0 { group.bits & !bit_of(block) } else { group.bits | bit_of(block) };
+    }
+
+    /// The groups in which it holds any block, with their bits.
+    fn held(&self) -> impl Iterator<Item = (usize, u64)> {
+        let bits = self.leases.iter().map(|group| group.as_ref().map_or(0, |group| group.bits));
+        bits.enumerate().filter(|&(_, bits)| bits != 0)
     }
 }
 
 impl Arena {
-    /// The entry behind a slot. A child whose pages could not be copied has none.
+    /// Runs `work`, which must drop no lease, while no other thread can take one or fork.
     #[inline]
-    pub(super) fn entry(&self, slot: u32) -> Option<&Entry> {
-        let slot = slot as usize;
-        let page = self.member.pages[slot / LEASES_PER_PAGE].load(Acquire).checked_sub(1)?;
-        Some(&self.pages()[page as usize][slot % LEASES_PER_PAGE])
+    pub(super) fn with_local<T>(&self, work: impl FnOnce(&mut Local) -> T) -> T {
+        work(&mut self.local(&registry::lock()))
     }
 
-    /// Enters a lease of this process on `block`, and returns its slot.
-    pub(super) fn enter_lease(&self, block: Block) -> Result<u32, MemoryError> {
-        let registry = registry::lock();
-        let mut state = self.member.state(&registry);
-        loop {
-            let Some(slot) = state.free.pop() else {
-                self.find_slots(&mut state)?;
-                continue;
-            };
-            if let Some(entry) = self.entry(slot) {
-                entry.ledger.store(0, Relaxed);
-                entry.block.store(block, SeqCst);
-                return Ok(slot);
-            }
-        }
+    #[inline]
+    fn local(&self, _outer: &Registry) -> MutexGuard<'_, Local> {
+        self.membership.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Refills the list of free slots. At least a quarter of the slots end up in it, so that the
-    /// search costs each lease a constant.
+    pub(super) fn own_number(&self) -> Option<usize> {
+        self.with_local(|local| local.number)
+    }
+
+    /// A number that stands for this process and no other, ever, unless it is unrecorded.
+    pub(crate) fn own_token(&self) -> Option<u64> {
+        self.own_number().map(|number| self.token_of(number))
+    }
+
+    /// Whether the process with this token is not yet known to be dead.
+    pub(crate) fn is_token_alive(&self, token: u64) -> bool {
+        let number = (token & (self.layout.members - 1)) as usize;
+        self.members()[number].is_alive() && self.token_of(number) == token
+    }
+
+    fn token_of(&self, number: usize) -> u64 {
+        (self.members()[number].id.load(Relaxed) & !BY_PID) * self.layout.members + number as u64
+    }
+
+    /// This process's place among the members, taken now if it had none.
+    #[inline]
+    pub(super) fn enrolled(&self, local: &mut Local) -> Result<usize, MemoryError> {
+        local.number.map_or_else(|| self.enrol(local), Ok)
+    }
+
     #[cold]
-    fn find_slots(&self, state: &mut State) -> Result<(), MemoryError> {
-        if state.id == 0 {
-            let (id, proof) = self.enrol(0)?;
-            (state.id, state.pin) = (id, Some(Pin::new(&proof)?));
-        }
-        let enough = |state: &State| state.free.len() * 4 > state.pages * LEASES_PER_PAGE;
-        self.list_free_slots(state);
-        // Leases handed to tickets come back only through a collection.
-        if !enough(state) && self.collect_if_owed(4 * (state.pages * LEASES_PER_PAGE) as u64) {
-            self.list_free_slots(state);
-        }
-        let mut from = 0;
-        while !enough(state) {
-            from = match self.claim_page(state.id, from) {
-                Ok(page) => page + 1,
-                Err(error) => return if state.free.is_empty() { Err(error) } else { Ok(()) },
-            };
-            self.member.pages[state.pages].store(from as u32, Release);
-            let first = (state.pages * LEASES_PER_PAGE) as u32;
-            state.free.extend(first..first + LEASES_PER_PAGE as u32);
-            state.pages += 1;
-        }
-        Ok(())
+    fn enrol(&self, local: &mut Local) -> Result<usize, MemoryError> {
+        let id = self.new_member_id();
+        let pin = Pin::new(&self.proof_on(id)?)?;
+        let number = self.take_place(id)?;
+        self.members()[number].pid.store(std::process::id().into(), Release);
+        // An unrecorded child holds blocks already.
+        self.inherit(number, local.held());
+        (local.number, local.pin) = (Some(number), Some(pin));
+        Ok(number)
     }
 
-    fn list_free_slots(&self, state: &mut State) {
-        let is_free = |slot: &u32| self.entry(*slot).is_some_and(|e| e.block.load(Acquire) == 0);
-        state.free.clear();
-        state.free.extend((0..(state.pages * LEASES_PER_PAGE) as u32).filter(is_free));
+    fn new_member_id(&self) -> u64 {
+        self.header().last_member.fetch_add(1, Relaxed) + 1
     }
 
-    /// A new member id, and the description whose lock proves that member alive.
-    fn enrol(&self, flags: u64) -> Result<(u64, Memfd), MemoryError> {
-        let id = (self.header().leases.last_member.fetch_add(1, Relaxed) + 1) | flags;
+    /// A new description of the file, with a lock on `byte`.
+    pub(super) fn proof_on(&self, byte: u64) -> Result<Memfd, MemoryError> {
         let proof = self.file.reopen()?;
-        proof.lock_byte(id)?;
-        Ok((id, proof))
-    }
-
-    /// Gives `id` a page, whose entries are all free. The search starts at page `from`.
-    fn claim_page(&self, id: u64, from: usize) -> Result<usize, MemoryError> {
-        let search = |from| {
-            self.owners().iter().enumerate().skip(from).find_map(|(page, owner)| {
-                if owner.load(Relaxed) != 0 {
-                    return None;
-                }
-                self.header().leases.pages_used.fetch_max(page as u64 + 1, SeqCst);
-                owner.compare_exchange(0, id, SeqCst, Relaxed).ok().map(|_| page)
-            })
-        };
-        let page = search(from).or_else(|| {
-            self.try_reap();
-            search(0)
-        });
-        crash::point("lease: page claimed");
-        page.ok_or(MemoryError::Leases { leases: self.owners().len() * LEASES_PER_PAGE })
-    }
-
-    /// A voucher for `block`, which the caller holds and goes on to stamp.
-    pub(super) fn issue_voucher(&self, block: Block) -> Result<Memfd, MemoryError> {
-        let (id, proof) = self.enrol(VOUCHER)?;
-        let entry = &self.pages()[self.claim_page(id, 0)?][0];
-        entry.ledger.store(0, Relaxed);
-        entry.block.store(block, SeqCst);
+        proof.lock_byte(byte)?;
         Ok(proof)
     }
 
-    /// The block that `voucher` holds, for as long as it stays open.
-    pub(super) fn vouched_block(&self, voucher: &Memfd) -> Option<Block> {
-        let id = voucher.locked_byte().ok().filter(|id| id & VOUCHER != 0)?;
-        let holds_lock = self.file.is_locked_elsewhere(id) && !voucher.is_locked_elsewhere(id);
-        let page = self.owners().iter().position(|owner| owner.load(Acquire) == id);
-        Some(self.pages()[page.filter(|_| holds_lock)?][0].block.load(Acquire))
-    }
-
-    /// Copies this process's leases for the child that it is about to fork.
-    pub(super) fn prepare_heir(&self, registry: &Registry) -> Heir {
-        let pages = self.member.state(registry).pages;
-        let (id, proof) = match pages {
-            0 => (0, None),
-            _ => self.enrol(0).map_or((IMMORTAL, None), |(id, proof)| (id, Some(proof))),
-        };
-        let mut heir = Heir { id, proof, pages: Vec::with_capacity(pages) };
-        let leases = &self.header().leases;
-        for ours in &self.member.pages[..pages] {
-            let Ok(page) = self.claim_page(id, heir.pages.last().map_or(0, |&last| last as usize))
-            else {
-                // Nothing records what the child holds, so nothing may be collected again.
-                leases.copied_at.store(u64::MAX, SeqCst);
-                break;
-            };
-            heir.pages.push(page as u32 + 1);
-            let Some(ours) = ours.load(Relaxed).checked_sub(1) else { continue };
-            for (from, to) in self.pages()[ours as usize].iter().zip(&self.pages()[page]) {
-                if from.ledger.load(Acquire) == 0 {
-                    to.ledger.store(0, Relaxed);
-                    to.block.store(from.block.load(Acquire), Release);
-                }
+    fn take_place(&self, id: u64) -> Result<usize, MemoryError> {
+        let members = self.members().iter().enumerate();
+        for (number, member) in members.filter(|(_, member)| member.id.load(Relaxed) == 0) {
+            // Dropping a lease cannot fail, so all of the tile is mapped now.
+            self.try_tile(number / TILE, 0)?;
+            self.try_tile(number / TILE, self.groups().len() - 1)?;
+            self.notices().members_used.fetch_max(number as u64 + 1, AcqRel);
+            if member.id.replace(0, id) {
+                crash::point("lease: place taken");
+                return Ok(number);
             }
         }
-        // Other threads are free to drop these leases meanwhile, so their blocks may be gone and
-        // cannot be stamped one by one. Any collection that is under way starts again instead.
-        fence(SeqCst);
-        leases.copied_at.fetch_max(leases.clock.load(SeqCst), SeqCst);
-        heir
+        Err(MemoryError::Processes { processes: self.members().len() })
+    }
+
+    /// Asks the kernel. In doubt, it has not.
+    pub(super) fn has_died(&self, member: &Member) -> bool {
+        match (member.id.load(Acquire), member.pid.load(Acquire)) {
+            (0, _) => false,
+            (id, pid) if id & BY_PID != 0 => pid != 0 && !process::exists(pid as u32),
+            (id, _) => !self.file.is_locked_elsewhere(id),
+        }
+    }
+
+    pub(super) fn has_unrecorded_children(&self) -> bool {
+        self.file.is_locked_elsewhere(UNRECORDED_BYTE)
+    }
+
+    /// Counts one more lease on a block that something holds throughout.
+    #[inline]
+    pub(super) fn add_lease(&self, block: Block) -> Result<(), MemoryError> {
+        self.with_local(|local| {
+            let count = local.count(block);
+            if count == 0 {
+                self.join(self.enrolled(local)?, block);
+            }
+            let too_many = MemoryError::Leases { leases: u32::MAX as usize };
+            local.set_count(block, count.checked_add(1).ok_or(too_many)?);
+            Ok(())
+        })
+    }
+
+    /// Counts one more lease on a block, if it can be moved from state `old` to `new`.
+    #[inline]
+    pub(super) fn seize_lease(
+        &self,
+        block: Block,
+        old: State,
+        new: State,
+    ) -> Result<bool, MemoryError> {
+        self.with_local(|local| {
+            let (member, count) = (self.enrolled(local)?, local.count(block));
+            let seized = self.seize(member, block, old, new);
+            if seized {
+                local.set_count(block, count.saturating_add(1));
+                local.is_winding_down &= new.kind() != Kind::Data;
+            } else if count == 0 {
+                self.leave(member, block);
+                // Our bit may have made a collector pass it over.
+                self.suspect(block);
+            }
+            Ok(seized)
+        })
+    }
+
+    #[inline]
+    pub(super) fn drop_lease(&self, block: Block) {
+        // Read first, since the record may be someone else's afterwards.
+        let is_writable = self.state(block).kind() == Kind::Writable;
+        let gives_back = self.with_local(|local| {
+            let count = local.count(block) - 1;
+            local.set_count(block, count);
+            let member = local.number.filter(|_| count == 0)?;
+            self.leave(member, block);
+            // With no queue open, no later call may come to give the pages back.
+            Some(local.is_winding_down || (is_writable && local.open_ends == 0))
+        });
+        let Some(gives_back) = gives_back else { return };
+        // If a ticket has it, its reader will do this.
+        if self.record(block).claim.load(Acquire) == 0 {
+            self.suspect(block);
+        }
+        self.announce_room();
+        if gives_back {
+            self.give_back_now();
+        }
+    }
+
+    /// This process's place, if it has exactly one lease on `block`.
+    pub(super) fn number_if_one_lease(&self, block: Block) -> Option<usize> {
+        self.with_local(|local| local.number.filter(|_| local.count(block) == 1))
+    }
+
+    pub(super) fn count_open_end(&self) {
+        self.with_local(|local| {
+            local.open_ends += 1;
+            local.is_winding_down = false;
+        });
+    }
+
+    /// Returns how many are left.
+    pub(super) fn count_closed_end(&self) -> usize {
+        self.with_local(|local| {
+            local.open_ends -= 1;
+            local.open_ends
+        })
+    }
+
+    /// Until this process allocates or opens a queue, what it drops goes back to the kernel at once.
+    pub(super) fn stop_caching(&self) {
+        self.with_local(|local| local.is_winding_down = local.open_ends == 0);
+    }
+
+    /// Gives the child that is about to be forked a hold on all that this process holds.
+    pub(super) fn prepare_child(&self, registry: &Registry) -> ChildMembership {
+        let mut local = self.local(registry);
+        let not_isolated = local.windows.retire().err();
+        if local.held().next().is_none() {
+            return ChildMembership { number: None, proof: None, not_isolated };
+        }
+        // A process that only forks must clean up after its children too.
+        self.tidy_if_due();
+        let id = self.new_member_id();
+        let proof = self.proof_on(id).ok();
+        let take_place = || self.take_place(if proof.is_some() { id } else { id | BY_PID });
+        let Ok(number) = self.with_collection(Deadline::after(Duration::ZERO), take_place) else {
+            let proof = proof.filter(|proof| proof.lock_byte(UNRECORDED_BYTE).is_ok());
+            self.count_fork(if proof.is_some() { UNRECORDED } else { UNRECORDED_FOR_GOOD });
+            return ChildMembership { number: None, proof, not_isolated };
+        };
+        self.inherit(number, local.held());
+        ChildMembership { number: Some(number), proof, not_isolated }
     }
 
     /// Makes a forked child the member that was prepared for it.
-    pub(super) fn inherit(&self, registry: &Registry, heir: Heir) {
-        let mut state = self.member.state(registry);
-        for (index, page) in self.member.pages[..state.pages].iter().enumerate() {
-            page.store(heir.pages.get(index).copied().unwrap_or(0), Release);
+    pub(super) fn become_child(&self, registry: &Registry, child: ChildMembership) {
+        if let Some(error) = child.not_isolated {
+            process::abort_with(&format!(
+                "pickling-queue: ending a forked child, which would share its parent's arrays: \
+                 {error}; raise vm.max_map_count\n"
+            ));
         }
-        state.id = heir.id;
-        state.free.clear();
-        state.pin = heir.proof.as_ref().and_then(|proof| Pin::new(proof).ok());
-        if state.pin.is_none() {
+        let mut local = self.local(registry);
+        local.number = child.number;
+        local.pin = child.proof.as_ref().and_then(|proof| Pin::new(proof).ok());
+        if local.pin.is_none() {
             // The open descriptor keeps the lock instead, at worst for too long.
-            std::mem::forget(heir.proof);
+            std::mem::forget(child.proof);
+        }
+        // Anywhere else, its id would be taken for some other process's.
+        let is_here = || limits::pid_namespace().is_ok_and(|it| it == self.layout.pid_namespace);
+        if let Some(member) = child.number.map(|number| &self.members()[number])
+            && (member.id.load(Relaxed) & BY_PID == 0 || is_here())
+        {
+            member.pid.store(std::process::id().into(), Release);
         }
     }
 }

@@ -1,38 +1,75 @@
-//! The arena: one sparse file of shared memory, cut into blocks that are kept alive by leases.
+//! The arena: one sparse file of shared memory, cut into blocks that live while anyone holds them.
 //!
-//! There are no reference counts and no free lists to go wrong in a crash. A lease is an entry in
-//! a shared table that names a block and its holder, which is a live process or an unread ticket.
-//! A block that no valid lease names is garbage, and free space is whatever lies between blocks.
-//! So cleaning up after a killed process is the same work as cleaning up after a live one.
+//! | Term | Meaning |
+//! | --- | --- |
+//! | Block | A piece of the heap with a number, and a *record* that says where it lies |
+//! | Group | 64 blocks with consecutive numbers, which share one word in each table of bits |
+//! | Member | A process that uses the arena. It has one bit for each block |
+//! | Lease | A process's hold on a block. The member's bit is set while it has any |
+//! | Claim | A queue's hold on a block, for as long as a certain ticket is unread |
+//! | Voucher | A descriptor's hold on a block, for as long as it is open anywhere |
+//! | Anchor | The block with a queue's state, which starts with its *ledger* of unread tickets |
+//! | Garbage | A block that nothing holds. Anyone may reuse it as it is, without a lock |
+//! | Suspect | A block that may be garbage, since someone has let go of it |
+//! | Sweep | A walk over all groups, which finds the garbage that nobody reported |
+//! | Cached | A free page that still takes memory, and so is quick to use again |
 //!
-//! - [`layout`] says what lies where, and [`arena`] maps it.
-//! - [`member`] gives a process its part of the lease table, and [`registry`] carries that over a
-//!   fork.
-//! - [`lease`] takes and drops leases, without the arena's lock.
-//! - [`heap`] allocates, [`collect`] finds the garbage, and [`cache`] gives idle pages back, all
-//!   under the arena's lock.
-//! - [`ledger`] is how a queue tells the arena which tickets are unread.
+//! There are no reference counts, since a kill could leave one wrong. Taking or dropping a hold is
+//! a store that can be repeated, so cleaning up after a killed process is clearing its bits.
+//!
+//! - [`layout`] says what lies where, [`arena`] maps it, and [`tuning`] bounds the work of a step.
+//! - [`holds`] is how holds change hands without a lock. [`lease`], [`anchor`] and [`voucher`] are
+//!   its safe faces.
+//! - [`member`] enrols a process, and [`registry`] carries that over a fork. [`window`] keeps a
+//!   fork from sharing what a process has received.
+//! - [`allocate`] reuses garbage, or else takes the lock and has [`heap`] find room in [`runs`] of
+//!   pages or in [`cells`].
+//! - [`collect`] frees garbage, and [`tidy`] decides when, and gives cached pages back.
+//! - [`usage`] says who holds what.
 
+mod allocate;
+#[allow(unsafe_code)]
+mod anchor;
 #[allow(unsafe_code)]
 mod arena;
-mod cache;
+mod cells;
 mod collect;
 mod error;
 mod heap;
+mod holds;
 mod layout;
 #[allow(unsafe_code)]
 mod lease;
-#[allow(unsafe_code)]
 mod ledger;
 mod limit;
 mod member;
 mod registry;
+mod runs;
+#[cfg(test)]
+mod tests;
+mod tidy;
+mod tuning;
+mod usage;
+mod voucher;
+mod window;
+mod word;
 
+pub(crate) use allocate::WaitFor;
+pub(crate) use anchor::{Anchor, MAX_NAME};
 pub(crate) use arena::Arena;
 pub use error::MemoryError;
-pub(crate) use heap::Patience;
-pub(crate) use layout::{Block, LAYOUT_VERSION};
+pub(crate) use holds::Block;
+pub(crate) use layout::LAYOUT_VERSION;
+#[cfg(test)]
+pub(crate) use layout::describe_layout;
 pub(crate) use lease::{Exclusive, Lease};
-pub(crate) use ledger::{Anchor, Ledger, Line, Mark, Word};
+pub(crate) use ledger::{Ledger, Mark};
+pub(crate) use limit::initial_limit;
 pub use limit::set_memory_limit;
-pub(crate) use registry::{home, move_home, watch_forks};
+pub(crate) use registry::{at_home, existing_home, home, move_home, watch_forks};
+pub use tidy::trim;
+pub(crate) use tidy::{OpenEnd, trim_by};
+pub use usage::ProcessStats;
+pub(crate) use voucher::Voucher;
+pub(crate) use window::Isolated;
+pub(crate) use word::{Line, Word};

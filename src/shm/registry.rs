@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use super::member::Heir;
+use super::member::ChildMembership;
 use super::{Arena, MemoryError};
 use crate::sys::fork;
 use crate::sys::memfd::Memfd;
@@ -14,19 +14,21 @@ pub(super) struct Registry {
     all: Vec<Weak<Arena>>,
 }
 
-/// Held to take a lease, and held across a fork. So a child inherits no lease that was not copied
-/// for it. Nothing waits for another process while holding it.
+/// Held to take or drop a lease, and held across a fork. So a child has exactly the leases that
+/// were recorded for it. Nothing waits for another process while holding it.
 static REGISTRY: Mutex<Registry> = Mutex::new(Registry { home: None, all: Vec::new() });
 
+#[inline]
 pub(super) fn lock() -> MutexGuard<'static, Registry> {
     REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Registry {
-    fn add(&mut self, arena: Arena) -> Arc<Arena> {
+    pub(super) fn add(&mut self, arena: Arena) -> Arc<Arena> {
         let arena = Arc::new(arena);
         self.all.retain(|arena| arena.strong_count() > 0);
         self.all.push(Arc::downgrade(&arena));
+        self.home.take_if(|home| !home.is_intact());
         self.home.get_or_insert_with(|| arena.clone());
         arena
     }
@@ -36,14 +38,42 @@ impl Registry {
     }
 }
 
-/// The arena in which this process allocates, made now if it has none.
+/// The arena in which this process allocates, made now if it has none that it can use.
 pub(crate) fn home() -> Result<Arc<Arena>, MemoryError> {
+    lock().home.take_if(|home| !home.is_intact());
+    usual_home()
+}
+
+/// The same, without the system call that checks its descriptor.
+#[inline]
+fn usual_home() -> Result<Arc<Arena>, MemoryError> {
     watch_forks();
     let mut registry = lock();
     match &registry.home {
         Some(arena) => Ok(arena.clone()),
         None => Ok(registry.add(Arena::create()?)),
     }
+}
+
+/// Runs `work` in that arena. If it fails because the program has closed the arena's descriptor,
+/// it runs again in a new one.
+#[inline]
+pub(crate) fn at_home<T>(
+    work: impl Fn(&Arc<Arena>) -> Result<T, MemoryError>,
+) -> Result<T, MemoryError> {
+    let arena = usual_home()?;
+    work(&arena).or_else(|error| if arena.is_intact() { Err(error) } else { work(&home()?) })
+}
+
+/// That arena, unless there is none yet. Making one would keep the process from adopting another.
+pub(crate) fn existing_home() -> Option<Arc<Arena>> {
+    let home = lock().home.clone();
+    home.filter(|home| home.is_intact())
+}
+
+/// All that this process has mapped.
+pub(super) fn arenas() -> Vec<Arc<Arena>> {
+    lock().arenas().collect()
 }
 
 /// Makes `arena` the one in which this process allocates from now on.
@@ -54,9 +84,10 @@ pub(crate) fn move_home(arena: &Arc<Arena>) {
 /// The arena in `file`, mapped now if it was not yet.
 pub(super) fn attach(file: &Memfd) -> Result<Arc<Arena>, MemoryError> {
     watch_forks();
-    let identity = file.identity()?;
     let mut registry = lock();
-    let known = registry.arenas().find(|arena| arena.identity == identity);
+    let known = registry
+        .arenas()
+        .find(|arena| arena.file.identity() == file.identity() && arena.is_intact());
     known.map_or_else(|| Ok(registry.add(Arena::open(file)?)), Ok)
 }
 
@@ -67,7 +98,7 @@ pub(crate) fn watch_forks() {
 
 struct Forking {
     registry: MutexGuard<'static, Registry>,
-    heirs: Vec<(Arc<Arena>, Heir)>,
+    children: Vec<(Arc<Arena>, ChildMembership)>,
 }
 
 thread_local! {
@@ -77,25 +108,25 @@ thread_local! {
 impl fork::Hooks for Forking {
     fn prepare() {
         let registry = lock();
-        let with_heir = |arena: Arc<Arena>| {
-            let heir = arena.prepare_heir(&registry);
-            (arena, heir)
+        let with_child = |arena: Arc<Arena>| {
+            let child = arena.prepare_child(&registry);
+            (arena, child)
         };
-        let heirs = registry.arenas().map(with_heir).collect();
-        FORKING.set(Some(Self { registry, heirs }));
+        let children = registry.arenas().map(with_child).collect();
+        FORKING.set(Some(Self { registry, children }));
     }
 
     fn parent() {
         // The proofs are closed before the lock is released, so that no other child inherits them.
         if let Some(mut forking) = FORKING.take() {
-            forking.heirs.clear();
+            forking.children.clear();
         }
     }
 
     fn child() {
-        if let Some(Self { registry, heirs }) = FORKING.take() {
-            for (arena, heir) in heirs {
-                arena.inherit(&registry, heir);
+        if let Some(Self { registry, children }) = FORKING.take() {
+            for (arena, child) in children {
+                arena.become_child(&registry, child);
             }
         }
     }

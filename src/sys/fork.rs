@@ -3,19 +3,22 @@
 use std::cell::Cell;
 use std::io;
 use std::mem::ManuallyDrop;
-use std::ops::Deref;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use super::checked::{self, Closed, Identity};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
+type Descriptors = Vec<(RawFd, Identity)>;
+
 /// The descriptors that a forked child closes.
-static UNINHERITED: Mutex<Vec<RawFd>> = Mutex::new(Vec::new());
+static UNINHERITED: Mutex<Descriptors> = Mutex::new(Vec::new());
 
 thread_local! {
-    static HELD: Cell<Option<MutexGuard<'static, Vec<RawFd>>>> = const { Cell::new(None) };
+    static HELD: Cell<Option<MutexGuard<'static, Descriptors>>> = const { Cell::new(None) };
     static EXEC_FOLLOWS: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -45,9 +48,12 @@ pub(crate) fn watch<H: Hooks>() {
         if !EXEC_FOLLOWS.get() {
             GENERATION.fetch_add(1, Relaxed);
             H::child();
-            for fd in HELD.take().iter_mut().flat_map(|held| held.drain(..)) {
-                // SAFETY: its owner sees the new generation, and does not use or close it again.
-                unsafe { libc::close(fd) };
+            for (fd, file) in HELD.take().iter_mut().flat_map(|held| held.drain(..)) {
+                // SAFETY: it is only asked what it stands for, which is harmless if it is closed.
+                if checked::stands_for(&unsafe { BorrowedFd::borrow_raw(fd) }, file) {
+                    // SAFETY: its owner sees the new generation, and does not use or close it again.
+                    unsafe { libc::close(fd) };
+                }
             }
         }
     }
@@ -72,7 +78,7 @@ pub(crate) fn count() -> u32 {
 
 /// Differs in a forked child from what it was in each of its ancestors.
 #[inline]
-pub(crate) fn generation() -> u32 {
+pub fn generation() -> u32 {
     GENERATION.load(Relaxed)
 }
 
@@ -84,41 +90,43 @@ pub(super) fn without_hooks<T>(start: impl FnOnce() -> T) -> T {
     started
 }
 
-fn uninherited() -> MutexGuard<'static, Vec<RawFd>> {
+fn uninherited() -> MutexGuard<'static, Descriptors> {
     UNINHERITED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A descriptor that is closed in a forked child, once forks are [watched](watch).
-pub(crate) struct Uninherited<T: AsRawFd> {
+pub(crate) struct Uninherited<T: AsFd> {
     owner: ManuallyDrop<T>,
+    identity: Identity,
     generation: u32,
 }
 
-impl<T: AsRawFd> Uninherited<T> {
+impl<T: AsFd> Uninherited<T> {
     pub(crate) fn open(open: impl FnOnce() -> io::Result<T>) -> io::Result<Self> {
         let mut list = uninherited();
         let owner = open()?;
-        list.push(owner.as_raw_fd());
-        Ok(Self { owner: ManuallyDrop::new(owner), generation: generation() })
+        let identity = checked::identity(&owner)?;
+        list.push((owner.as_fd().as_raw_fd(), identity));
+        Ok(Self { owner: ManuallyDrop::new(owner), identity, generation: generation() })
+    }
+
+    /// The descriptor's owner, unless a fork or the program has closed it.
+    pub(crate) fn get(&self) -> Result<&T, Closed> {
+        let is_open =
+            self.generation == generation() && checked::stands_for(&*self.owner, self.identity);
+        if is_open { Ok(&self.owner) } else { Err(Closed) }
     }
 }
 
-impl<T: AsRawFd> Deref for Uninherited<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        assert_eq!(self.generation, generation(), "the descriptor was closed by a fork");
-        &self.owner
-    }
-}
-
-impl<T: AsRawFd> Drop for Uninherited<T> {
+impl<T: AsFd> Drop for Uninherited<T> {
     fn drop(&mut self) {
         if self.generation == generation() {
             let mut list = uninherited();
-            list.retain(|&fd| fd != self.owner.as_raw_fd());
-            // SAFETY: it is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.owner) };
+            list.retain(|&(_, file)| file != self.identity);
+            if self.get().is_ok() {
+                // SAFETY: it is not used again.
+                unsafe { ManuallyDrop::drop(&mut self.owner) };
+            }
         }
     }
 }

@@ -17,6 +17,13 @@ pub(crate) fn address_space() -> u64 {
     soft_limit(Resource::RLIMIT_AS)
 }
 
+/// The address space that this process has mapped.
+pub(crate) fn address_space_in_use() -> Option<u64> {
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let kibibytes = status.split_whitespace().skip_while(|&word| word != "VmSize:").nth(1)?;
+    Some(kibibytes.parse::<u64>().ok()? << 10)
+}
+
 fn soft_limit(resource: Resource) -> u64 {
     getrlimit(resource).map_or(u64::MAX, |(soft, _)| soft)
 }

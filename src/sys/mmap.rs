@@ -2,19 +2,22 @@
 
 use std::io;
 use std::num::NonZeroUsize;
-use std::os::fd::AsFd;
+use std::ops::Range;
 use std::ptr::{self, NonNull};
+use std::sync::Mutex;
 use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
-use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, munmap};
+use nix::sys::mman::{MRemapFlags, MapFlags, MmapAdvise, ProtFlags, madvise, mmap, mremap, munmap};
 
 use super::fork;
+use super::memfd::Memfd;
 
 /// A multiple of the page size on every architecture.
 pub(crate) const PAGE: u64 = 64 << 10;
 
 const WRITABLE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
+const PRIVATE: MapFlags = MapFlags::MAP_PRIVATE.union(MapFlags::MAP_NORESERVE);
 
 /// A range of a file that is mapped, for reading and writing, on first use.
 ///
@@ -30,14 +33,18 @@ impl Mapping {
         Self { start: AtomicPtr::new(ptr::null_mut()), offset, len }
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
     /// The range's address, which holds until `self` is dropped.
     #[inline]
-    pub(crate) fn get(&self, file: &impl AsFd) -> io::Result<NonNull<u8>> {
+    pub(crate) fn get(&self, file: &Memfd) -> io::Result<NonNull<u8>> {
         NonNull::new(self.start.load(Acquire)).map_or_else(|| self.establish(file), Ok)
     }
 
     #[cold]
-    fn establish(&self, file: &impl AsFd) -> io::Result<NonNull<u8>> {
+    fn establish(&self, file: &Memfd) -> io::Result<NonNull<u8>> {
         let start = map(file, self.offset, self.len, WRITABLE, MapFlags::MAP_SHARED)?;
         // A core dump would fill in every hole. This is only advice, so its failure is no error.
         // SAFETY: the range was just mapped, and this advice does not change its contents.
@@ -69,9 +76,9 @@ pub(crate) struct CopyOnWrite {
 }
 
 impl CopyOnWrite {
-    pub(crate) fn new(file: &impl AsFd, offset: u64, len: usize) -> io::Result<Self> {
-        let (lead, kind) = (offset % PAGE, MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE);
-        let start = map(file, offset - lead, lead as usize + len, WRITABLE, kind)?;
+    pub(crate) fn new(file: &Memfd, offset: u64, len: usize) -> io::Result<Self> {
+        let lead = offset % PAGE;
+        let start = map(file, offset - lead, lead as usize + len, WRITABLE, PRIVATE)?;
         Ok(Self { start: AtomicPtr::new(start.as_ptr()), lead: lead as usize, len })
     }
 
@@ -84,6 +91,61 @@ impl Drop for CopyOnWrite {
     fn drop(&mut self) {
         // SAFETY: this is the range that `new` mapped, and its address was good only until now.
         unsafe { libc::munmap(self.start.get_mut().cast(), self.lead + self.len) };
+    }
+}
+
+/// A shared mapping that can be made copy-on-write where it lies.
+pub(crate) struct Detachable {
+    in_use: Mapping,
+    /// The private mapping that will take its place, until it has. It is made in advance, because
+    /// a fork cannot report a failure.
+    replacement: Mapping,
+    detaching: Mutex<()>,
+}
+
+impl Detachable {
+    pub(crate) fn new(file: &Memfd, offset: u64, len: usize) -> io::Result<Self> {
+        let (in_use, mut replacement) = (Mapping::new(offset, len), Mapping::new(offset, len));
+        in_use.get(file)?;
+        let start = map(file, offset, len, WRITABLE, PRIVATE)?;
+        *replacement.start.get_mut() = start.as_ptr();
+        // SAFETY: the range was just mapped, and this advice does not change its contents.
+        let _ = unsafe { madvise(start.cast(), len, MmapAdvise::MADV_DONTDUMP) };
+        Ok(Self { in_use, replacement, detaching: Mutex::new(()) })
+    }
+
+    #[inline]
+    pub(crate) fn start(&self) -> *mut u8 {
+        self.in_use.start.load(Acquire)
+    }
+
+    pub(crate) fn is_detached(&self) -> bool {
+        self.replacement.start.load(Acquire).is_null()
+    }
+
+    /// From now on, what is written here stays in this process. A write that another thread makes
+    /// meanwhile lands before the change or after it, and is kept either way.
+    pub(crate) fn detach(&self) -> io::Result<()> {
+        let _one_at_a_time = self.detaching.lock();
+        let from = self.replacement.start.load(Acquire);
+        let (Some(from), len) = (NonNull::new(from), self.in_use.len) else { return Ok(()) };
+        let flags = MRemapFlags::MREMAP_MAYMOVE | MRemapFlags::MREMAP_FIXED;
+        // SAFETY: both mappings are ours, and show the same bytes.
+        unsafe { mremap(from.cast(), len, len, flags, NonNull::new(self.start().cast())) }?;
+        self.replacement.start.store(ptr::null_mut(), Release);
+        Ok(())
+    }
+
+    /// Frees the copies of the pages that lie wholly in `range`, whose contents nobody needs.
+    pub(crate) fn discard(&self, range: Range<usize>) {
+        let page = nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE);
+        let page = page.ok().flatten().map_or(PAGE as usize, |size| size as usize);
+        let (first, end) = (range.start.next_multiple_of(page), range.end / page * page);
+        if first < end && end <= self.in_use.len {
+            let start = self.start().wrapping_add(first).cast();
+            // SAFETY: the range lies in our mapping, to which no reference is ever made.
+            unsafe { libc::madvise(start, end - first, libc::MADV_DONTNEED) };
+        }
     }
 }
 
@@ -127,7 +189,7 @@ pub(crate) struct Pin {
 }
 
 impl Pin {
-    pub(crate) fn new(file: &impl AsFd) -> io::Result<Self> {
+    pub(crate) fn new(file: &Memfd) -> io::Result<Self> {
         let start = map(file, 0, 1, ProtFlags::PROT_NONE, MapFlags::MAP_SHARED)?;
         let pin = Self { start: AtomicPtr::new(start.as_ptr()), generation: fork::generation() };
         // SAFETY: the page was just mapped, and is never accessed.
@@ -146,13 +208,14 @@ impl Drop for Pin {
 }
 
 fn map(
-    file: &impl AsFd,
+    file: &Memfd,
     offset: u64,
     len: usize,
     access: ProtFlags,
     kind: MapFlags,
 ) -> io::Result<NonNull<u8>> {
     let len = NonZeroUsize::new(len).ok_or(io::ErrorKind::InvalidInput)?;
+    let file = file.fd()?;
     // SAFETY: the kernel picks an address that is not in use.
     Ok(unsafe { mmap(None, len, access, kind, file, offset as i64) }?.cast())
 }

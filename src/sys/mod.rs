@@ -1,6 +1,9 @@
 //! Every system call, behind safe types.
 
+pub(crate) mod checked;
 pub(crate) mod crash;
+#[allow(unsafe_code)]
+pub(crate) mod epoll;
 #[allow(unsafe_code)]
 pub(crate) mod fork;
 #[allow(unsafe_code)]
@@ -15,12 +18,16 @@ pub(crate) mod mutex;
 pub(crate) mod pipe;
 pub(crate) mod poll;
 #[allow(unsafe_code)]
+pub(crate) mod private;
+#[allow(unsafe_code)]
 pub(crate) mod process;
 #[cfg(feature = "files")]
 pub(crate) mod replace;
 #[allow(unsafe_code)]
 pub(crate) mod socket;
 pub(crate) mod time;
+#[allow(unsafe_code)]
+pub(crate) mod timerfd;
 
 /// Repeats a system call that a signal interrupted.
 fn uninterrupted<T>(mut call: impl FnMut() -> nix::Result<T>) -> nix::Result<T> {

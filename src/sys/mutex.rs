@@ -3,7 +3,7 @@
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytemuck::Zeroable;
@@ -33,10 +33,11 @@ const SLICE: Duration = Duration::from_millis(2);
 #[repr(C)]
 pub(crate) struct RobustMutex {
     raw: UnsafeCell<libc::pthread_mutex_t>,
-    recoveries: AtomicU64,
+    recoveries: AtomicU32,
+    contentions: AtomicU32,
 }
 
-// SAFETY: all zeros is an unlocked default mutex, and a count of zero.
+// SAFETY: all zeros is an unlocked default mutex, and counts of zero.
 unsafe impl Zeroable for RobustMutex {}
 // SAFETY: a pthread mutex is made to be used from several threads.
 unsafe impl Sync for RobustMutex {}
@@ -85,6 +86,7 @@ impl RobustMutex {
                 self.lock_for(deadline.slice(SLICE))
             };
             if guard.is_some() {
+                self.contentions.fetch_add(1, Relaxed);
                 return guard;
             }
         }
@@ -120,7 +122,12 @@ impl RobustMutex {
 
     /// How often the lock was taken over from a dead holder.
     pub(crate) fn recoveries(&self) -> u64 {
-        self.recoveries.load(Relaxed)
+        self.recoveries.load(Relaxed).into()
+    }
+
+    /// How often the lock was got only after waiting for it.
+    pub(crate) fn contentions(&self) -> u64 {
+        self.contentions.load(Relaxed).into()
     }
 }
 

@@ -5,15 +5,30 @@ use std::io::{self, IoSlice, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 
-use nix::fcntl::OFlag;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+use nix::sys::stat::{Mode, fchmod};
 use nix::unistd;
 
 use super::uninterrupted;
 
+const FLAGS: OFlag = OFlag::O_CLOEXEC.union(OFlag::O_NONBLOCK);
+
 /// The read end and the write end of a new pipe that never blocks.
 pub(crate) fn open() -> io::Result<(OwnedFd, OwnedFd)> {
-    Ok(unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?)
+    let ends = unistd::pipe2(FLAGS)?;
+    // For `read_end_of`, in a process that has changed its user. Nobody else can reach the pipe.
+    let _ = fchmod(&ends.0, Mode::from_bits_truncate(0o644));
+    Ok(ends)
+}
+
+/// Opens a read end of the pipe if `end` is a write end.
+pub(crate) fn read_end_of(end: &OwnedFd) -> io::Result<Option<OwnedFd>> {
+    if fcntl(end, FcntlArg::F_GETFL)? & libc::O_ACCMODE == libc::O_RDONLY {
+        return Ok(None);
+    }
+    let path = format!("/proc/self/fd/{}", end.as_raw_fd());
+    Ok(Some(nix::fcntl::open(path.as_str(), FLAGS | OFlag::O_RDONLY, Mode::empty())?))
 }
 
 /// Writes at most `PIPE_BUF` bytes, all or none. Returns false if the pipe is full.

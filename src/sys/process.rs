@@ -106,6 +106,11 @@ pub(crate) fn spawn_deaf_thread(
     thread
 }
 
+/// Whether some process has this id. It may have ended, or be a later one with the same id.
+pub(crate) fn exists(pid: u32) -> bool {
+    nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid as i32), None) != Err(Errno::ESRCH)
+}
+
 /// The effective user id.
 pub(crate) fn user() -> u32 {
     nix::unistd::geteuid().as_raw()
@@ -124,6 +129,12 @@ pub(crate) fn ignore_sigpipe() {
 /// Ends this process at once, whatever its other threads hold.
 pub(crate) fn die() {
     let _ = nix::sys::signal::kill(nix::unistd::getpid(), Signal::SIGKILL);
+}
+
+/// Says why on standard error, without a lock that a fork may have left taken, and aborts.
+pub(crate) fn abort_with(reason: &str) -> ! {
+    let _ = nix::unistd::write(io::stderr(), reason.as_bytes());
+    std::process::abort()
 }
 
 /// A name such as `SIGKILL`.

@@ -43,6 +43,11 @@ impl Deadline {
         self.remaining().map_or(slice, |left| left.min(slice))
     }
 
+    /// This deadline, or `time` from now if that is sooner.
+    pub fn within(self, time: Duration) -> Self {
+        if self == Self::Now { self } else { Self::after(self.slice(time)) }
+    }
+
     /// A deadline for a lock that gives it what this one would, up to a second.
     pub(crate) fn one_turn(self) -> Self {
         match self {

@@ -6,7 +6,7 @@ use super::layout::Layout;
 use super::storage::{StorageMut, UNHURRIED};
 use super::view::{debug_as_shape, shape_methods};
 use super::{DType, Element, SharedTensor, Storage, Tensor, TensorError, element};
-use crate::shm::{self, Patience};
+use crate::shm::{self, WaitFor};
 use crate::sys::fork;
 use crate::sys::time::Deadline;
 
@@ -56,7 +56,7 @@ impl TensorMut {
         shape: &[usize],
         timeout: Duration,
     ) -> Result<Self, TensorError> {
-        Self::unfilled(T::DTYPE, shape, Patience::Room(Deadline::after(timeout)))
+        Self::unfilled(T::DTYPE, shape, WaitFor::Room(Deadline::after(timeout)))
     }
 
     /// A copy of `data`, which must fill `shape` exactly, in row-major order.
@@ -73,9 +73,9 @@ impl TensorMut {
         Ok(Self::new(layout, StorageMut::copy_of(valid)?))
     }
 
-    fn unfilled(dtype: DType, shape: &[usize], patience: Patience) -> Result<Self, TensorError> {
+    fn unfilled(dtype: DType, shape: &[usize], wait: WaitFor) -> Result<Self, TensorError> {
         let layout = Layout::row_major(dtype, shape)?;
-        let mut storage = StorageMut::new(layout.byte_len(), patience)?;
+        let mut storage = StorageMut::new(layout.byte_len(), wait)?;
         if dtype == DType::Bool {
             storage.bytes_mut().fill(0);
         }

@@ -29,5 +29,7 @@ pub use layout::RawView;
 #[cfg(feature = "files")]
 pub(crate) use numpy::{FROM_TORCH, TORCH_STORAGE};
 pub use shared::SharedTensor;
+#[cfg(feature = "files")]
+pub(crate) use storage::Placement;
 pub use storage::SHARED_FROM;
-pub(crate) use storage::Storage;
+pub(crate) use storage::{Storage, private_copy};

@@ -1,5 +1,6 @@
 //! The bytes under a tensor: on the heap if few, in the arena if many.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -7,43 +8,86 @@ use serde::{Deserialize, Deserializer};
 
 use super::{DType, TensorError, element};
 use crate::pickle::{self, Buffer, Memory, ReducerError, scope};
-use crate::shm::{self, Exclusive, Lease, MemoryError, Patience};
+use crate::shm::{self, Exclusive, Lease, MemoryError, WaitFor};
+use crate::sys::private::PrivateBytes;
 use crate::sys::time::Deadline;
 
 /// From this many bytes, passing a handle is quicker than passing a copy.
 pub const SHARED_FROM: usize = 8 << 10;
 
-pub(super) const UNHURRIED: Patience = Patience::Lock(Deadline::Never);
+pub(super) const UNHURRIED: WaitFor = WaitFor::Lock(Deadline::Never);
 
-/// Bytes on the heap, aligned for any element.
-pub(super) struct Aligned {
-    words: Box<[u128]>,
-    len: usize,
+/// Where a thread puts the large storage that it makes.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(feature = "files"), allow(dead_code, reason = "only Python's files choose"))]
+pub(crate) enum Placement {
+    /// In the arena.
+    Arena,
+    /// In the arena, whose lock is given a second each time.
+    ArenaOrBusy,
+    /// In ordinary memory.
+    Private,
 }
 
-impl Aligned {
-    fn zeroed(len: usize) -> Self {
-        Self { words: vec![0; len.div_ceil(size_of::<u128>())].into(), len }
+thread_local! {
+    static PLACEMENT: Cell<Placement> = const { Cell::new(Placement::Arena) };
+}
+
+impl Placement {
+    #[inline]
+    pub(crate) fn current() -> Self {
+        PLACEMENT.get()
     }
 
-    fn bytes(&self) -> &[u8] {
-        &bytemuck::cast_slice(&self.words)[..self.len]
+    /// Runs `work` with this placement.
+    #[cfg(feature = "files")]
+    pub(crate) fn apply<T>(self, work: impl FnOnce() -> T) -> T {
+        struct Restore(Placement);
+
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                PLACEMENT.set(self.0);
+            }
+        }
+
+        let _restore = Restore(PLACEMENT.replace(self));
+        work()
     }
+
+    /// What an allocation of `len` bytes in the arena waits for, if that is where they go.
+    #[inline]
+    fn in_arena(len: usize, wait: WaitFor) -> Option<WaitFor> {
+        match (len >= SHARED_FROM).then(Self::current)? {
+            Self::Arena => Some(wait),
+            Self::ArenaOrBusy => Some(WaitFor::Lock(Deadline::Now)),
+            Self::Private => None,
+        }
+    }
+}
+
+fn private_zeros(len: usize) -> Result<PrivateBytes, MemoryError> {
+    PrivateBytes::zeroed(len).ok_or_else(|| MemoryError::out_of_memory(len as u64))
+}
+
+pub(crate) fn private_copy(bytes: &[u8]) -> Result<PrivateBytes, MemoryError> {
+    let mut copy = private_zeros(bytes.len())?;
+    copy.bytes_mut().copy_from_slice(bytes);
+    Ok(copy)
 }
 
 /// Storage with one holder, who may write it.
 pub(super) enum StorageMut {
-    Heap(Aligned),
+    Heap(PrivateBytes),
     Arena(Exclusive),
 }
 
 impl StorageMut {
     /// `len` bytes, which are zeros on the heap and leftovers in the arena.
-    pub(super) fn new(len: usize, patience: Patience) -> Result<Self, MemoryError> {
-        if len < SHARED_FROM {
-            return Ok(Self::Heap(Aligned::zeroed(len)));
+    pub(super) fn new(len: usize, wait: WaitFor) -> Result<Self, MemoryError> {
+        match Placement::in_arena(len, wait) {
+            Some(wait) => shm::at_home(|arena| arena.allocate(len, wait)).map(Self::Arena),
+            None => private_zeros(len).map(Self::Heap),
         }
-        shm::home()?.allocate(len, patience).map(Self::Arena)
     }
 
     pub(super) fn copy_of(bytes: &[u8]) -> Result<Self, MemoryError> {
@@ -63,7 +107,7 @@ impl StorageMut {
     #[inline]
     pub(super) fn bytes_mut(&mut self) -> &mut [u8] {
         match self {
-            Self::Heap(heap) => &mut bytemuck::cast_slice_mut(&mut heap.words)[..heap.len],
+            Self::Heap(heap) => heap.bytes_mut(),
             Self::Arena(block) => block.bytes_mut(),
         }
     }
@@ -77,15 +121,20 @@ impl StorageMut {
 
     /// Makes it writable by every holder, which takes the arena whatever the size.
     pub(super) fn share(self) -> Result<Arc<Storage>, MemoryError> {
+        self.into_writable_block().map(Storage::leased)
+    }
+
+    fn into_writable_block(self) -> Result<Lease, MemoryError> {
         let block = match self {
             Self::Arena(block) => block,
             Self::Heap(heap) => {
-                let mut block = shm::home()?.allocate(heap.len, UNHURRIED)?;
+                let mut block =
+                    shm::at_home(|arena| arena.allocate(heap.bytes().len(), UNHURRIED))?;
                 block.bytes_mut().copy_from_slice(heap.bytes());
                 block
             }
         };
-        Ok(Storage::leased(block.share()))
+        Ok(block.share())
     }
 }
 
@@ -97,7 +146,7 @@ pub(crate) struct Storage {
 }
 
 enum Place {
-    Heap(Aligned),
+    Heap(PrivateBytes),
     Arena(Lease),
     #[cfg(feature = "named-segments")]
     Named(super::segment::Segment),
@@ -132,11 +181,14 @@ impl Storage {
         len: usize,
         mut fill: impl FnMut(&mut [u8]) -> Result<(), E>,
     ) -> Result<Buffer, E> {
-        if len < SHARED_FROM {
-            return Self::filled(len, fill);
-        }
-        let mut block = shm::home()?.reserve(len, UNHURRIED)?;
-        block.fill_in_parts(&mut fill)?;
+        /// Small enough to stay in the processor's cache, and a multiple of any element's size.
+        const PART: usize = 512 << 10;
+
+        let Some(wait) = Placement::in_arena(len, UNHURRIED) else {
+            return Self::filled(len, |bytes| bytes.chunks_mut(PART).try_for_each(fill));
+        };
+        let mut block = shm::at_home(|arena| arena.reserve(len, wait))?;
+        block.fill_in_parts(PART, &mut fill)?;
         Ok(Buffer::new(Self::leased(block.freeze())))
     }
 
@@ -168,6 +220,27 @@ impl Storage {
 
     pub(crate) fn lease(&self) -> Option<&Lease> {
         if let Place::Arena(lease) = &self.place { Some(lease) } else { None }
+    }
+
+    #[cfg(feature = "files")]
+    pub(crate) fn copy_of(bytes: &[u8]) -> Result<Arc<Self>, MemoryError> {
+        StorageMut::copy_of(bytes).map(StorageMut::freeze)
+    }
+
+    /// Its bytes as ordinary memory, copied unless they are that and have no other holder.
+    #[cfg(feature = "files")]
+    pub(crate) fn into_private(self: Arc<Self>) -> Result<PrivateBytes, MemoryError> {
+        match self.thaw() {
+            Ok(StorageMut::Heap(bytes)) => Ok(bytes),
+            Ok(block) => private_copy(block.bytes()),
+            Err(held) => private_copy(held.bytes()),
+        }
+    }
+
+    /// Its bytes as a block that all may write, copied unless they have no other holder.
+    #[cfg(feature = "files")]
+    pub(crate) fn into_writable_block(self: Arc<Self>) -> Result<Lease, MemoryError> {
+        self.thaw().or_else(|held| StorageMut::copy_of(held.bytes()))?.into_writable_block()
     }
 
     /// How many bytes there are, found without a look at them.

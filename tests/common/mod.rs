@@ -173,12 +173,13 @@ impl Drop for Forked {
     }
 }
 
-/// Waits until the main thread of the process, or the thread, `id` sleeps in `ppoll`.
+/// Waits until the main thread of the process, or the thread, `id` sleeps on a descriptor.
 #[track_caller]
 pub fn wait_until_asleep(id: u32) {
     eventually("it sleeps", || {
         let call = std::fs::read_to_string(format!("/proc/{id}/syscall")).unwrap();
-        call.split(' ').next() == Some(&libc::SYS_ppoll.to_string())
+        let number = call.split(' ').next().and_then(|number| number.parse().ok());
+        matches!(number, Some(libc::SYS_ppoll | libc::SYS_epoll_pwait))
     });
 }
 

@@ -1,16 +1,16 @@
 //! A handle on a queue, with either end, both or none.
 
 use std::fmt;
+use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::atomic::AtomicU32;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Block, Messages};
+use super::{Block, Messages, Tally, Voucher};
 use crate::queue::protocol::{Bell, Host, Protocol};
 use crate::queue::raw::{Options, RawQueue};
 use crate::queue::{GetError, NameError, PutError, Stats, Transport};
 use crate::shm::{self, MemoryError};
-use crate::sys::poll;
 use crate::sys::time::Deadline;
 
 /// A handle on a queue. Putting without the sending end panics, and so does getting without the
@@ -25,14 +25,17 @@ impl Channel {
         capacity: Option<usize>,
         capacity_bytes: Option<usize>,
         name: Option<&str>,
+        deadline: Deadline,
     ) -> Result<Self, NameError> {
-        let raw = RawQueue::new(Options { capacity, capacity_bytes, transport: Transport::Ring })?;
+        let options = Options { capacity, capacity_bytes, transport: Transport::Ring };
+        let raw = RawQueue::new(options, deadline)?;
+        raw.common.anchor.state.is_for_python.store(name.is_none().into(), Relaxed);
         Ok(Self { raw: if let Some(name) = name { raw.publish(name)? } else { raw } })
     }
 
-    /// The queue of this name.
-    pub fn open(name: &str) -> Result<Self, NameError> {
-        RawQueue::open(name).map(|raw| Self { raw })
+    /// The queue of this name. While its creator is slow to answer, `goes_on` is asked often.
+    pub fn open(name: &str, goes_on: &mut dyn FnMut() -> bool) -> Result<Self, NameError> {
+        RawQueue::open(name, goes_on).map(|raw| Self { raw })
     }
 
     /// Gives up the queue's name, if this process created it with one.
@@ -41,12 +44,12 @@ impl Channel {
     }
 
     /// A descriptor that keeps the queue alive on its way to another process.
-    pub fn voucher(&self) -> Result<OwnedFd, MemoryError> {
-        self.raw.common.anchor.export()
+    pub fn voucher(&self) -> Result<Voucher, MemoryError> {
+        self.raw.common.anchor.export().map(Voucher)
     }
 
     /// The descriptors that must follow a voucher there.
-    pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+    pub fn descriptors(&self) -> io::Result<Vec<BorrowedFd<'_>>> {
         self.raw.lend_descriptors()
     }
 
@@ -58,6 +61,13 @@ impl Channel {
     /// Makes the queue's arena the one in which this process allocates.
     pub fn adopt_arena(&self) {
         shm::move_home(self.raw.arena());
+    }
+
+    /// Whether `block` must travel by a voucher: it lies in another arena, and only Python, which
+    /// understands that, can be reading.
+    pub fn needs_voucher_for(&self, block: &Block) -> bool {
+        !Arc::ptr_eq(block.0.arena(), self.raw.arena())
+            && self.raw.common.anchor.state.is_for_python.load(Relaxed) != 0
     }
 
     /// A handle with only these of the ends that this one has. With neither, it holds no name.
@@ -90,13 +100,17 @@ impl Channel {
         Block::filled(self.raw.arena(), len, deadline, fill)
     }
 
-    /// Publishes `messages` in order. After an error, the rest are still in it.
+    /// Publishes `messages` in order, waiting only for locks. After an error, such as `Full`, the
+    /// rest are still in it.
     #[inline]
     pub fn put(&self, messages: &mut Messages, deadline: Deadline) -> Result<(), PutError> {
-        self.raw.put(messages.0.get(), deadline)
+        if self.raw.is_piped() {
+            self.raw.send_end().pipe.get().map_err(MemoryError::Os)?;
+        }
+        self.raw.put_if_room(messages.0.get(), deadline)
     }
 
-    /// Waits for a message, and moves up to `limit` into `messages`.
+    /// Moves up to `limit` into `messages`, waiting only for locks. It fails with `Empty` if none waits.
     #[inline]
     pub fn get(
         &self,
@@ -104,7 +118,10 @@ impl Channel {
         limit: usize,
         deadline: Deadline,
     ) -> Result<(), GetError> {
-        self.raw.get(messages.0.get(), limit, deadline)
+        if self.raw.is_piped() {
+            self.raw.common.pipe.get().map_err(MemoryError::Os)?;
+        }
+        self.raw.get_if_any(messages.0.get(), limit, deadline)
     }
 
     /// Whether the first of `messages` would fit. A peer may change that at any moment.
@@ -120,36 +137,21 @@ impl Channel {
         self.raw.likely_has_message()
     }
 
-    /// Waits as a get does, but takes nothing.
-    pub fn peek(&self, deadline: Deadline) -> Result<(), GetError> {
-        self.raw.wait_for_message(deadline).map_err(Into::into)
-    }
-
-    /// After a get that timed out, sleeps until another is worth trying or a signal arrives.
-    pub fn sleep_for_message(&self, deadline: Deadline) {
-        poll::wait([self.raw.bell(Bell::Message)], deadline);
-    }
-
-    /// After a put that timed out, sleeps until another is worth trying or a signal arrives.
-    pub fn sleep_for_room(&self, deadline: Deadline) {
-        poll::wait([self.raw.bell(Bell::Room)], deadline);
-    }
-
     /// A descriptor that is readable while a message is pending.
     pub fn watch(&self) -> BorrowedFd<'_> {
         self.raw.watch();
         self.raw.bell(Bell::Message)
     }
 
-    /// Whether any process has asked for that descriptor.
+    /// Whether taking the last message must be followed by [`settle`](Self::settle).
     #[inline]
-    pub fn is_watched(&self) -> bool {
-        self.raw.is_watched()
+    pub fn needs_settling(&self) -> bool {
+        self.raw.wants_prompt_silence()
     }
 
-    /// Makes sure that it is not readable for nothing, which a get in a hurry can leave it.
+    /// Makes sure that nobody is woken for nothing, which a get in a hurry can fail to do.
     pub fn settle(&self, deadline: Deadline) {
-        self.raw.silence_messages(deadline.one_turn());
+        let _ = self.raw.silence_messages(deadline.one_turn());
     }
 
     /// How many messages wait. A peer may change that at any moment.
@@ -178,14 +180,26 @@ impl Channel {
         self.raw.control().write.lock.recoveries()
     }
 
-    /// A word that all handles share, and that the queue itself never touches.
-    pub fn tally(&self) -> &AtomicU32 {
+    /// A count that all handles share, and that the queue itself never touches.
+    pub fn tally(&self) -> &Tally {
         &self.raw.common.anchor.state.tally
     }
 
     /// Refuses further puts, and wakes everyone. It takes both ends.
-    pub fn shut_down(&self) {
-        self.raw.shut_down();
+    pub fn shut_down(&self, deadline: Deadline) -> Result<(), PutError> {
+        Ok(self.raw.shut_down(deadline)?)
+    }
+
+    /// The number that stands for the queue in [`stats`](crate::stats).
+    pub fn id(&self) -> u64 {
+        self.raw.common.anchor.label.id
+    }
+
+    /// How often the write lock, the read lock and the arena's lock had to be waited for, and how
+    /// many blocks were made under the last. The benchmarks count these.
+    pub fn lock_counts(&self) -> [u64; 4] {
+        let (control, (waits, blocks)) = (self.raw.control(), self.raw.arena().lock_counts());
+        [control.write.lock.contentions(), control.read.lock.contentions(), waits, blocks]
     }
 
     /// Figures about the queue and its arena.

@@ -43,14 +43,6 @@ impl Default for Messages {
 }
 
 impl Messages {
-    /// One message that is on no queue.
-    #[cfg(feature = "files")]
-    pub(crate) fn of(value: &crate::pickle::Value) -> Result<Self, PutError> {
-        let (mut messages, arena) = (Self::default(), crate::shm::home()?);
-        messages.0.get().encode(value, Default::default(), &arena, super::Deadline::Never)?;
-        Ok(messages)
-    }
-
     /// Adds a message for `channel`. An `urgent` one will not wait for room.
     #[inline]
     pub fn push(
@@ -69,7 +61,8 @@ impl Messages {
         assert!(inline.len() <= batch::MAX_INLINE, "a long pickle is spilled");
         if !blocks.iter().all(|block| Arc::ptr_eq(block.0.arena(), channel.raw.arena())) {
             let cause = "memory that is shared on purpose travels only on queues of its own \
-                         arena; open a named queue before sharing anything, or send a copy";
+                         arena if Rust may read them; open a named queue before sharing \
+                         anything, or send a copy";
             return Err(MemoryError::Incompatible(cause.into()).into());
         }
         let size = inline.len() + blocks.iter().map(|block| block.0.len()).sum::<usize>();

@@ -8,14 +8,23 @@
 mod block;
 mod channel;
 mod messages;
+mod waiting;
 
-pub use block::{Block, PrivateView};
+pub use block::{Block, OwnMemory, Voucher};
 pub use channel::Channel;
 pub use messages::{Message, Messages, Pickle};
+pub use waiting::Waiting;
 
+pub use crate::sys::fork::generation as fork_generation;
 pub use crate::sys::futex;
 pub use crate::sys::socket::MAX_DESCRIPTORS;
 pub use crate::sys::time::{Deadline, now};
 pub use crate::tensor::{RawView, SHARED_FROM};
 
 pub use super::batch::MAX_INLINE;
+pub use super::tally::Tally;
+
+/// Like [`trim`](crate::trim), with a deadline for the arena's lock.
+pub fn trim(deadline: Deadline) -> Result<u64, crate::MemoryError> {
+    crate::shm::trim_by(deadline)
+}

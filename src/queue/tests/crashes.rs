@@ -27,8 +27,8 @@ enum Act {
     WaitForRoom,
     /// Getting from a queue that is empty.
     WaitForMessage,
-    /// Allocating ever more.
-    Grow,
+    /// Forking while it holds a tensor.
+    Fork,
     /// Allocating and releasing, and collecting what an earlier victim left.
     Clean,
     /// Taking over the lock at which an earlier victim died.
@@ -41,6 +41,8 @@ enum Act {
 enum Load {
     Small,
     Tensor,
+    /// Its tensor is unread on another queue too.
+    SentTwice,
     /// It holds a sender of its own queue, which hides disconnection until it is let go.
     Sender,
     /// It has too many tensors for the log's first segment.
@@ -55,28 +57,30 @@ const TABLE: &[(Act, &[&str])] = &[
         "put: ticket written", "cursor: spare copy written", "put: committed",
     ]),
     (Act::Put(Load::Tensor), &[
-        "allocate: header written", "allocate: block linked", "lease: entered",
-        "release: lease emptied", "put: lease handed to ticket", "put: committed",
+        "heap: leaves changed", "allocate: room taken", "allocate: bit set", "allocate: block made",
+        "put: block claimed", "release: bit cleared", "put: committed",
     ]),
-    (Act::Put(Load::Sender), &["lease: page claimed", "put: descriptors sent", "put: ticket written", "put: committed"]),
+    (Act::Put(Load::SentTwice), &["claim: link made", "put: committed"]),
+    (Act::Put(Load::Sender), &["put: descriptors sent", "put: ticket written", "put: committed"]),
     (Act::Put(Load::Jump), &["put: jump written", "cursor: spare copy written", "put: committed"]),
     (Act::Get(Load::Small), &[
         "get: locked", "bell: about to ring", "bell: rung", "[get: records in slots]",
         "get: message copied", "cursor: spare copy written", "get: committed",
     ]),
-    (Act::Get(Load::Tensor), &["lease: entered", "get: message copied", "get: committed"]),
+    (Act::Get(Load::Tensor), &["lease: bit set", "get: message copied", "get: committed"]),
     (Act::Get(Load::Sender), &["get: descriptors peeked", "get: committed"]),
     (Act::Get(Load::Jump), &["get: message copied", "get: committed"]),
     (Act::WaitForRoom, &["bell: about to drain", "bell: drained", "wait: about to sleep", "wait: woken"]),
     (Act::WaitForMessage, &["bell: about to drain", "bell: drained", "wait: about to sleep", "wait: woken"]),
-    (Act::Grow, &["allocate: file grown"]),
+    (Act::Fork, &["lease: place taken", "fork: bits copied"]),
     (Act::Clean, &[
-        "collect: member marked dead", "collect: ticket's lease emptied",
-        "collect: page emptied", "collect: block unlinked", "trim: pages given back",
+        "collect: member marked dead", "collect: dead members' bits cleared",
+        "collect: place half vacated", "collect: suspects taken", "collect: block freed",
+        "heap: leaves changed", "trim: pages given back",
     ]),
     (Act::RecoverWrite, &["recover: lock taken over", "recover: lock made consistent"]),
     (Act::RecoverRead, &["recover: lock taken over", "recover: lock made consistent"]),
-    (Act::Shutdown, &["bell: rung", "shutdown: bells rung"]),
+    (Act::Shutdown, &["alarm: set", "bell: rung", "shutdown: bells rung"]),
 ];
 
 #[derive(Serialize, Deserialize)]
@@ -96,6 +100,7 @@ impl Message {
         match load {
             Load::Small => Self::small(number),
             Load::Tensor => Self { tensors: vec![tensor(), tensor()], ..Self::small(number) },
+            Load::SentTwice => Self { tensors: vec![tensor()], ..Self::small(number) },
             Load::Sender => Self { sender: Some(queue.clone().split().0), ..Self::small(number) },
             Load::Jump => Self { tensors: vec![tensor(); 4200], ..Self::small(number) },
         }
@@ -114,29 +119,48 @@ const AT_STAKE: u8 = 100;
 
 fn victim(queue: &PicklingQueue<Message>, act: Act, point: &str, signal: Signal) -> JoinHandle<()> {
     let work = |(queue, act, point, signal): (PicklingQueue<Message>, Act, String, i32)| {
-        crash::arm(point, signal.try_into().unwrap());
+        let arm = || crash::arm(point.clone(), signal.try_into().unwrap());
+        if !matches!(act, Act::Put(Load::SentTwice) | Act::Clean) {
+            arm();
+        }
         match act {
+            Act::Put(load @ Load::SentTwice) => {
+                let (message, other) = (
+                    Message::new(AT_STAKE, load, &queue),
+                    PicklingQueue::<Message>::new().unwrap(),
+                );
+                other.put(&message).unwrap();
+                arm();
+                queue.put(message).unwrap();
+            }
             Act::Put(load) => queue.put(Message::new(AT_STAKE, load, &queue)).unwrap(),
             Act::WaitForRoom | Act::RecoverWrite => queue.put(Message::small(AT_STAKE)).unwrap(),
             Act::Get(_) | Act::WaitForMessage | Act::RecoverRead => drop(queue.get().unwrap()),
             Act::Shutdown => queue.shutdown(),
-            Act::Grow => {
-                (20..32).for_each(|power| drop(TensorMut::empty::<u8>(&[1 << power]).unwrap()))
-            }
-            Act::Clean => clean(),
+            Act::Fork => fork_and_exit(),
+            Act::Clean => clean(arm),
         }
     };
     spawn((queue.clone(), act, point.to_string(), signal as i32), work).unwrap()
 }
 
-fn clean() {
-    let _ = TensorMut::zeros::<u8>(&[8 << 20]);
+#[allow(unsafe_code)]
+fn fork_and_exit() {
+    // SAFETY: the child does nothing but end.
+    if unsafe { libc::fork() } == 0 {
+        crate::sys::process::die();
+    }
+}
+
+fn clean(arm: impl Fn()) {
+    let held = (TensorMut::zeros::<u8>(&[8 << 20]), crate::SharedTensor::zeros::<u8>(&[100]));
     let own = PicklingQueue::<Message>::new().unwrap();
-    let earlier =
-        victim(&own, Act::Put(Load::Tensor), "put: lease handed to ticket", Signal::SIGKILL);
+    let earlier = victim(&own, Act::Put(Load::Tensor), "put: block claimed", Signal::SIGKILL);
     expect_kill(earlier);
+    drop(held);
+    arm();
     loop {
-        own.stats();
+        crate::trim().unwrap();
         own.put(Message::small(0)).unwrap();
         own.get().unwrap();
         thread::sleep(Duration::from_millis(10));
@@ -162,8 +186,12 @@ fn eventually(mut holds: impl FnMut() -> bool) {
 }
 
 fn asleep<O>(worker: JoinHandle<O>) -> JoinHandle<O> {
-    let (file, call) = (format!("/proc/{}/syscall", worker.pid()), format!("{} ", libc::SYS_ppoll));
-    eventually(|| std::fs::read_to_string(&file).unwrap().starts_with(&call));
+    let file = format!("/proc/{}/syscall", worker.pid());
+    let calls = [libc::SYS_ppoll, libc::SYS_epoll_pwait].map(|call| format!("{call} "));
+    eventually(|| {
+        std::fs::read_to_string(&file)
+            .is_ok_and(|now| calls.iter().any(|call| now.starts_with(call)))
+    });
     worker
 }
 
@@ -193,7 +221,7 @@ fn run(transport: Transport, act: Act, point: &str, later: u8) {
 
     // The reader is held back where the victim must be the one to find the message or the room.
     let held_back =
-        !matches!(act, Act::Put(_) | Act::Grow | Act::Clean | Act::RecoverWrite | Act::Shutdown);
+        !matches!(act, Act::Put(_) | Act::Fork | Act::Clean | Act::RecoverWrite | Act::Shutdown);
     if held_back {
         signal(&reader, Signal::SIGSTOP);
         await_stop(&reader);
@@ -237,7 +265,7 @@ fn run(transport: Transport, act: Act, point: &str, later: u8) {
             die(Act::Get(Load::Small), "get: message copied");
             die(act, point);
         }
-        Act::Put(_) | Act::Grow | Act::Clean | Act::Shutdown => {
+        Act::Put(_) | Act::Fork | Act::Clean | Act::Shutdown => {
             die(act, point);
             expected.extend((point == "put: committed").then_some(AT_STAKE));
         }
@@ -332,7 +360,7 @@ fn timeouts_hold_while_a_stopped_peer_has_a_lock() {
             tensors: vec![Tensor::from_slice(&[3u8; 100], &[100]).unwrap(); 1000],
             ..small()
         };
-        while_stopped(Act::Put(Load::Tensor), "allocate: header written", &|| {
+        while_stopped(Act::Put(Load::Tensor), "allocate: room taken", &|| {
             assert!(matches!(queue.put_timeout(&spilled, BRIEF), Err(PutError::Busy)));
             assert!(TensorMut::empty_timeout::<u8>(&[1 << 20], BRIEF).is_err());
             assert_eq!([0; 2].map(|_| queue.get_timeout(PATIENCE).unwrap().check()), [1, 2]);

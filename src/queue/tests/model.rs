@@ -3,28 +3,20 @@
 //! Only the operating system is modelled. A lost wake-up shows as a deadlock, and a missing
 //! `Release` or `Acquire` as a race on a slot or a wrong value.
 
+use std::collections::VecDeque;
 use std::rc::Rc;
-use std::sync::atomic::Ordering::{self, Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::AtomicU64;
 use loom::sync::{Condvar, Mutex, MutexGuard};
 use loom::thread::{self, JoinHandle};
 
-use crate::queue::protocol::{Bell, Control, Host, Lock, Protocol, Stop};
-use crate::shm::{Ledger, Mark, Word};
+use crate::queue::protocol::{Alarm, Bell, Control, Host, Lock, Protocol, Stop};
+use crate::queue::wait::{Awaited, Blocking, Manner, Next, SleepHost, Wait};
+use crate::shm::{Ledger, Mark};
 use crate::sys::poll::Woken;
 use crate::sys::time::Deadline;
-
-impl Word for AtomicU64 {
-    fn load(&self, order: Ordering) -> u64 {
-        self.load(order)
-    }
-
-    fn store(&self, value: u64, order: Ordering) {
-        self.store(value, order);
-    }
-}
 
 impl Lock for Mutex<()> {
     type Guard<'a> = MutexGuard<'a, ()>;
@@ -36,9 +28,21 @@ impl Lock for Mutex<()> {
 
 #[derive(Default)]
 struct Descriptor {
-    /// Whether it is readable, and whether it is hung up.
-    state: Mutex<(bool, bool)>,
+    state: Mutex<Kernel>,
     changed: Condvar,
+}
+
+/// What the kernel knows of a bell, and of the alarm beside it.
+#[derive(Default)]
+struct Kernel {
+    is_readable: bool,
+    is_hung_up: bool,
+    rings: u64,
+    /// Those who sleep in turn and have not been woken, by number.
+    in_line: VecDeque<u64>,
+    last_number: u64,
+    is_alarm_set: bool,
+    has_alarm_gone_off: bool,
 }
 
 /// A log of one slot for each message that may wait, so that slots are reused as a ring's are.
@@ -46,6 +50,7 @@ struct Descriptor {
 struct Model {
     ledger: Ledger<AtomicU64>,
     control: Control<AtomicU64, Mutex<()>>,
+    places: [AtomicU64; 4],
     bells: [Descriptor; 2],
     slots: Vec<(UnsafeCell<()>, AtomicU64)>,
 }
@@ -62,58 +67,120 @@ impl Host for Model {
         &self.control
     }
 
-    fn ring(&self, bell: Bell, _: bool) {
-        self.change(bell, |state| state.0 = true);
+    fn places(&self) -> &[AtomicU64] {
+        &self.places
     }
 
-    fn drain(&self, bell: Bell) {
-        self.change(bell, |state| state.0 = false);
+    fn own_token(&self) -> Option<u64> {
+        Some(1)
     }
 
-    /// Like `poll`, it looks again when woken, and sleeps on if the bell has been drained since.
-    fn sleep(&self, bell: Bell, _: Deadline) -> Woken {
-        let bell = &self.bells[bell as usize];
-        let mut state = bell.state.lock().unwrap();
-        while *state == (false, false) {
-            state = bell.changed.wait(state).unwrap();
-        }
-        if state.1 { Woken::HungUp } else { Woken::Ready }
+    fn is_alive(&self, _: u64) -> bool {
+        true
+    }
+
+    fn ring(&self, bell: Bell, _: bool) -> Result<(), Stop> {
+        self.change(bell, |state| {
+            state.is_readable = true;
+            state.rings += 1;
+            state.in_line.pop_front();
+        });
+        Ok(())
+    }
+
+    fn ring_again(&self) -> Result<(), Stop> {
+        self.ring(Bell::Message, false)
+    }
+
+    fn drain(&self, bell: Bell) -> Result<(), Stop> {
+        self.change(bell, |state| state.is_readable = false);
+        Ok(())
+    }
+
+    /// An alarm that is set goes off only when a scenario lets the time pass.
+    fn set_alarm(&self, alarm: Alarm) -> Result<(), Stop> {
+        self.change(Bell::Message, |state| {
+            (state.is_alarm_set, state.has_alarm_gone_off) =
+                (alarm != Alarm::Off, alarm == Alarm::Now);
+        });
+        Ok(())
     }
 
     fn is_hung_up(&self, bell: Bell) -> bool {
-        self.bells[bell as usize].state.lock().unwrap().1
+        self.kernel(bell).is_hung_up
+    }
+}
+
+impl SleepHost for Model {
+    /// How it listens, and how many rings there had been when it began to.
+    type Listener = (Manner, u64);
+
+    fn listen(&self, bell: Bell, manner: Manner) -> (Manner, u64) {
+        (manner, if manner == Manner::ForNextRing { self.kernel(bell).rings } else { 0 })
+    }
+
+    /// Like the kernel, it looks again when woken, and sleeps on if the bell has been drained since.
+    fn sleep(&self, bell: Bell, &(manner, rings): &(Manner, u64), _: Deadline) -> Woken {
+        let mut state = self.kernel(bell);
+        state.last_number += 1;
+        let number = state.last_number;
+        let woken = loop {
+            let is_in_line = state.in_line.contains(&number);
+            let hears = match manner {
+                Manner::WithAll => state.is_readable,
+                Manner::InTurn => state.has_alarm_gone_off || (state.is_readable && !is_in_line),
+                Manner::ForNextRing => state.rings != rings,
+            };
+            if hears || state.is_hung_up {
+                break if state.is_hung_up { Woken::HungUp } else { Woken::Ready };
+            }
+            if manner == Manner::InTurn && !is_in_line {
+                state.in_line.push_back(number);
+            }
+            state = self.bells[bell as usize].changed.wait(state).unwrap();
+        };
+        state.in_line.retain(|&other| other != number);
+        woken
     }
 
     fn spin(&self, _: Bell, _: Deadline, _: impl Fn() -> bool) -> bool {
         false
     }
-
-    fn has_litter(&self) -> bool {
-        false
-    }
 }
 
-/// The mark after `mark`. All its fields follow from its number, so a torn one can be told.
-fn next(mark: Mark) -> Mark {
+/// The mark after a message of `weight`. Its other fields follow from its number, so a torn one can
+/// be told.
+fn next(mark: Mark, weight: u64) -> Mark {
     let number = mark.number + 1;
-    Mark { number, position: 3 * number, weight: 5 * number, segment: 7 * number }
+    Mark { number, position: 3 * number, weight: mark.weight + weight, segment: 7 * number as u32 }
 }
 
 impl Model {
-    fn change(&self, bell: Bell, change: impl FnOnce(&mut (bool, bool))) {
-        change(&mut self.bells[bell as usize].state.lock().unwrap());
+    fn kernel(&self, bell: Bell) -> MutexGuard<'_, Kernel> {
+        self.bells[bell as usize].state.lock().unwrap()
+    }
+
+    fn change(&self, bell: Bell, change: impl FnOnce(&mut Kernel)) {
+        change(&mut self.kernel(bell));
         self.bells[bell as usize].changed.notify_all();
+    }
+
+    /// Makes every reader sleep in turn, as if two others had been stopped in their sleep.
+    fn crowd(&self) {
+        self.places[..2].iter().for_each(|place| place.store(2, Relaxed));
+        self.control.places_used.store(2, Relaxed);
     }
 
     fn slot(&self, mark: Mark) -> &(UnsafeCell<()>, AtomicU64) {
         &self.slots[mark.number as usize % self.slots.len()]
     }
 
+    /// A message weighs as much as its value.
     fn put(&self, value: u64) -> Result<(), Stop> {
-        let mut writing = self.begin_put(5, Deadline::Never)?;
+        let mut writing = self.begin_put(value, Deadline::Never)?;
         let (guard, slot) = self.slot(writing.tail);
         guard.with_mut(|_| slot.store(value, Relaxed));
-        writing.commit(next(writing.tail));
+        writing.commit(next(writing.tail, value));
         Ok(())
     }
 
@@ -121,7 +188,7 @@ impl Model {
         let mut reading = self.begin_get(Deadline::Never)?;
         let (guard, slot) = self.slot(reading.head);
         let value = guard.with(|_| slot.load(Relaxed));
-        reading.commit(next(reading.head));
+        reading.commit(next(reading.head, value));
         reading.finish(Deadline::Never);
         Ok(value)
     }
@@ -173,6 +240,51 @@ fn no_writer_sleeps_through_room() {
 }
 
 #[test]
+fn a_small_writer_does_not_sleep_through_room_that_a_large_one_cannot_use() {
+    check(3, 2, |queue| {
+        queue.control.capacity_bytes.store(10, Relaxed);
+        assert_eq!([queue.put(5), queue.put(5)], [Ok(()); 2]);
+        let (small, large) = (queue.spawn(|queue| queue.put(2)), queue.spawn(|queue| queue.put(9)));
+        assert_eq!(queue.get(), Ok(5));
+        // No further get comes to its rescue.
+        small.join().unwrap().unwrap();
+        queue.shut_down(Deadline::Never).unwrap();
+        assert_eq!(large.join().unwrap(), Err(Stop::Shutdown));
+    });
+}
+
+#[test]
+fn each_message_wakes_a_reader_of_a_crowd_without_the_alarms_delay() {
+    check(2, 2, |queue| {
+        queue.crowd();
+        let readers = [queue.spawn(Model::get), queue.spawn(Model::get)];
+        assert_eq!([queue.put(1), queue.put(2)], [Ok(()); 2]);
+        assert_eq!(readers.map(|reader| reader.join().unwrap().unwrap()).iter().sum::<u64>(), 3);
+        assert!(!queue.kernel(Bell::Message).is_alarm_set);
+    });
+}
+
+#[test]
+fn the_alarm_passes_on_a_message_whose_reader_dies_once_woken() {
+    check(1, 2, |queue| {
+        queue.crowd();
+        let victim = queue.spawn(|queue| {
+            let mut wait = Wait::new(queue, Awaited::Message, Deadline::Never);
+            if let Ok(Next::Sleep(sleeper)) = wait.prepare(None) {
+                queue.sleep(Bell::Message, &sleeper.listener, Deadline::Never);
+                std::mem::forget(sleeper);
+            }
+        });
+        let survivor = queue.spawn(Model::get);
+        queue.put(1).unwrap();
+        queue.change(Bell::Message, |state| state.has_alarm_gone_off |= state.is_alarm_set);
+        assert_eq!(survivor.join().unwrap(), Ok(1));
+        queue.shut_down(Deadline::Never).unwrap();
+        victim.join().unwrap();
+    });
+}
+
+#[test]
 fn a_peer_that_dies_before_its_commit_strands_nobody() {
     check(1, 2, |queue| {
         let writer = queue.spawn(|queue| {
@@ -189,13 +301,13 @@ fn a_peer_that_dies_before_its_commit_strands_nobody() {
 fn shutdown_wakes_everyone_and_hides_no_message() {
     check(1, 2, |queue| {
         let (writer, reader) = (queue.spawn(|queue| queue.put(1)), queue.spawn(Model::get));
-        queue.shut_down();
+        queue.shut_down(Deadline::Never).unwrap();
         assert_eq!(reader.join().unwrap(), writer.join().unwrap().map(|()| 1));
     });
     check(1, 3, |queue| {
         let reader = queue.spawn(Model::get);
         queue.put(1).unwrap();
-        queue.shut_down();
+        queue.shut_down(Deadline::Never).unwrap();
         // Held, so that the reader cannot learn of the message by passing through the lock.
         let held = queue.control.read.lock.lock();
         thread::yield_now();
@@ -204,7 +316,7 @@ fn shutdown_wakes_everyone_and_hides_no_message() {
     });
     check(1, 3, |queue| {
         let writer = queue.spawn(|queue| queue.put(1).and_then(|()| queue.put(2)));
-        queue.shut_down();
+        queue.shut_down(Deadline::Never).unwrap();
         assert_eq!(writer.join().unwrap(), Err(Stop::Shutdown));
     });
 }
@@ -214,7 +326,7 @@ fn disconnection_is_reported_only_after_the_last_message() {
     check(1, 3, |queue| {
         let writer = queue.spawn(|queue| {
             queue.put(1).unwrap();
-            queue.change(Bell::Message, |state| state.1 = true);
+            queue.change(Bell::Message, |state| state.is_hung_up = true);
         });
         assert_eq!([queue.get(), queue.get()], [Ok(1), Err(Stop::Disconnected)]);
         writer.join().unwrap();
@@ -228,7 +340,7 @@ fn a_watched_descriptor_is_readable_exactly_when_a_message_is_left() {
         let writer = queue.spawn(|queue| queue.put(1).and_then(|()| queue.put(2)));
         assert_eq!(queue.get(), Ok(1));
         writer.join().unwrap().unwrap();
-        let is_readable = || queue.bells[Bell::Message as usize].state.lock().unwrap().0;
+        let is_readable = || queue.kernel(Bell::Message).is_readable;
         assert!(is_readable() && queue.get() == Ok(2) && !is_readable());
     });
 }
@@ -239,7 +351,7 @@ fn a_snapshot_of_a_moving_cursor_is_never_torn() {
         let watcher = queue.spawn(|queue| queue.ledger.tail.snapshot());
         let mut marks = vec![Mark::default()];
         for number in 0..3 {
-            marks.push(next(marks[number]));
+            marks.push(next(marks[number], 5));
             queue.ledger.tail.set(marks[number + 1]);
         }
         assert!(marks.contains(&watcher.join().unwrap()));

@@ -1,10 +1,14 @@
-//! Waiting for a word of shared memory to change. There is no lock, so a kill leaves none held.
+//! Waiting for a word of shared memory to change. The change that ends a wait is made by the system
+//! call that wakes the waiters, so a kill cannot leave them asleep.
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use pickling_queue::__binding::{self as core, Deadline, futex};
+use pickling_queue::__binding::{
+    self as core, Deadline,
+    futex::{self, Change},
+};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -54,10 +58,8 @@ impl Flag {
         self.word().load(SeqCst) % 2 == 1
     }
 
-    fn set(&self) {
-        // Even if it was set: whoever did that may have been killed before waking anyone.
-        self.word().fetch_or(1, SeqCst);
-        futex::wake_all(self.word());
+    fn set(&self) -> PyResult<()> {
+        Ok(futex::change_and_wake_all(self.word(), Change::MakeOdd)?)
     }
 
     fn clear(&self) {
@@ -77,24 +79,21 @@ impl Flag {
 pub(crate) struct Tasks(pub core::Channel);
 
 impl Tasks {
-    fn are_all(&self, done: u32) -> bool {
-        done == self.0.sent() as u32
+    fn total(&self) -> u32 {
+        self.0.sent() as u32
     }
 }
 
 #[pymethods]
 impl Tasks {
     /// Counts one as done, unless all are.
-    fn finish_one(&self) -> bool {
-        let next = |done: u32| (!self.are_all(done)).then_some(done.wrapping_add(1));
-        let Ok(before) = self.0.tally().fetch_update(SeqCst, SeqCst, next) else { return false };
-        if self.are_all(before.wrapping_add(1)) {
-            futex::wake_all(self.0.tally());
-        }
-        true
+    pub(crate) fn finish_one(&self, py: Python<'_>) -> PyResult<bool> {
+        let attempt = |turn| self.0.tally().add_one(|| self.total(), turn);
+        attempt(wait::at_once(py)).or_else(|_| wait::for_locks(py, Deadline::Never, attempt))
     }
 
     fn wait(&self, py: Python<'_>) -> PyResult<()> {
-        wait_until(py, self.0.tally(), Deadline::Never, |done| self.are_all(done)).map(drop)
+        wait_until(py, self.0.tally().word(), Deadline::Never, |done| done == self.total())
+            .map(drop)
     }
 }

@@ -1,0 +1,76 @@
+//! Descriptors that hold blocks, for a process that has no queue of their arena to get them on.
+//!
+//! A voucher is a description of the arena's file with a lock on one byte for each block. It holds
+//! them until it is closed everywhere, wherever it has travelled.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use super::holds::{Block, Holds, Kind};
+use super::{Arena, Lease, MemoryError, registry};
+use crate::sys::checked::Checked;
+use crate::sys::memfd::Memfd;
+
+/// Block zero's byte. No member's id gets this high.
+const FIRST_BYTE: u64 = 1 << 62;
+
+#[derive(Debug)]
+pub(crate) struct Voucher(Memfd);
+
+impl Voucher {
+    pub(crate) fn new(lease: &Lease) -> Result<Self, MemoryError> {
+        let voucher = Self(lease.arena().file.reopen()?);
+        voucher.add(lease).map(|_| voucher)
+    }
+
+    /// Makes it hold another block too. Returns false if that lies in another arena.
+    pub(crate) fn add(&self, lease: &Lease) -> Result<bool, MemoryError> {
+        let is_same_arena = lease.arena().file.identity() == self.0.identity();
+        if is_same_arena {
+            self.0.lock_byte(FIRST_BYTE + u64::from(lease.block()))?;
+            lease.arena().vouch(lease.block());
+        }
+        Ok(is_same_arena)
+    }
+
+    pub(crate) fn from_fd(fd: OwnedFd) -> Result<Self, MemoryError> {
+        Memfd::from_fd(fd).map(Self).ok_or_else(refusal)
+    }
+
+    pub(crate) fn descriptor(&self) -> &Checked {
+        self.0.descriptor()
+    }
+
+    pub(crate) fn into_fd(self) -> OwnedFd {
+        self.0.into_descriptor().into_inner()
+    }
+
+    /// A lease on the anchor that it was made for.
+    pub(super) fn redeem_anchor(&self) -> Result<Lease, MemoryError> {
+        self.redeem(self.0.locked_byte()?.wrapping_sub(FIRST_BYTE), Kind::Anchor)
+    }
+
+    /// A lease on one of the writable blocks that it holds.
+    pub(crate) fn redeem_writable(&self, block: Block) -> Result<Lease, MemoryError> {
+        self.redeem(block.into(), Kind::Writable)
+    }
+
+    fn redeem(&self, number: u64, kind: Kind) -> Result<Lease, MemoryError> {
+        let arena: Arc<Arena> = registry::attach(&self.0)?;
+        if number >= arena.layout.blocks || !arena.has_voucher(number as Block) {
+            return Err(refusal());
+        }
+        Lease::if_live(&arena, number as Block, kind)?.ok_or_else(refusal)
+    }
+}
+
+fn refusal() -> MemoryError {
+    MemoryError::Incompatible("the descriptor is not a queue's, and holds no shared memory".into())
+}
+
+impl Arena {
+    /// Asks the kernel. In doubt, it has.
+    pub(super) fn has_voucher(&self, block: Block) -> bool {
+        self.file.is_locked_elsewhere(FIRST_BYTE + u64::from(block))
+    }
+}
