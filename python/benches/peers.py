@@ -16,6 +16,7 @@ from pathlib import Path
 import faster_fifo
 import loaders
 import queues
+import scale
 import torch
 
 import pickling_queue as pq
@@ -87,7 +88,7 @@ def rows(photos: Path) -> list[Row]:
 
     standard, by_torch = "multiprocessing.Queue", "torch.multiprocessing.Queue"
     fifo, batch = partial(faster_fifo.Queue, max_size_bytes=1 << 20), 32 * 3 * 224 * 224 * 4
-    memory = loaders.memory_of_four_readers
+    memory, alone = loaders.memory_of_four_readers, partial(partial, scale.in_a_new_program)
     return [
         loader("32x3x224x224 floats", partial(loaders.Ready, (3, 224, 224)), 5),
         loader("32x512 floats", partial(loaders.Ready, (512,)), 8),
@@ -102,6 +103,19 @@ def rows(photos: Path) -> list[Row]:
             "one copy", loaders.size_of_one_copy, at_most=1.2, rounds=3),
         Row("Memory of 4 workers, against a list", "MB", partial(memory, pq.SharedList),
             "list", partial(memory, list), rounds=3),
+        Row("Scale: small messages, with 200,000 arrays held and 64 idle forks", "k/s",
+            alone("small_messages", 200_000, 64), "nothing held", alone("small_messages", 0, 0),
+            at_least=0.9),
+        Row("Scale: the longest put meanwhile, and as they go", "ms of CPU",
+            alone("longest_put", 200_000, 64), "the target", lambda: 2, at_most=1, rounds=5),
+        Row("Scale: the longest put with nothing held", "ms of CPU",
+            alone("longest_put", 0, 0), "the target", lambda: 2, rounds=5),
+        Row("Scale: 64 idle readers' CPU for a message", "µs",
+            alone("readers_cpu", "ours"), standard, alone("readers_cpu", "stock"), at_most=1),
+        *(Row(f"Scale: holding, forking over and dropping 1,000,000 {kind} arrays", "s",
+            alone("hold_fork_and_drop", 1_000_000, kind),
+            "100,000", alone("hold_fork_and_drop", 100_000, kind), at_most=12, rounds=3)
+            for kind in ("shared", "received")),
     ]  # fmt: skip
 
 

@@ -7,7 +7,7 @@ from queue import Empty
 from typing import TYPE_CHECKING, Any
 
 from ._codec import decode
-from ._deadline import NOW, deadline_of
+from ._deadline import deadline_of
 from ._errors import ShutDown
 
 if TYPE_CHECKING:
@@ -44,16 +44,18 @@ class Reader:
         queue = self._queue
         if queue._reserved:
             return decode(queue._reserved.pop(), queue._tensors)
+        if self.closed:
+            raise OSError("handle is closed")
         dead_writers = queue._watchers.pop(threading.get_ident(), None)
         if dead_writers is not None:
             # The descriptor turns readable just before a message is published. An executor that
             # waited here for a dead worker's message would never learn of that death.
             try:
-                return queue._get(NOW)
+                return queue._get(False)
             except Empty:
                 if queue._channel.dead_writers() > dead_writers:
                     raise OSError("the sender was killed before its message was sent") from None
-        return queue._get(None)
+        return queue._get()
 
     def close(self) -> None:
         self._queue._channel.close(send=False, receive=True)

@@ -17,9 +17,7 @@ if TYPE_CHECKING:
     from ._native import _Incoming
 
 # What these make of a message's arrays, they make without writing to them.
-_READ_ONLY_PACKAGES = frozenset(
-    ("builtins", "collections", "copyreg", "datetime", "numpy", "pathlib", "pickling_queue", "torch")
-)
+_READ_ONLY_PACKAGES = "builtins collections copyreg datetime numpy pathlib pickling_queue torch"
 
 
 def give_back(
@@ -86,7 +84,7 @@ class _Rehearsal(pickle.Unpickler):
 
     def find_class(self, module: str, name: str, /) -> Any:
         found = super().find_class(module, name)
-        if module.partition(".")[0] in _READ_ONLY_PACKAGES or _only_holds_fields(found):
+        if module.partition(".")[0] in _READ_ONLY_PACKAGES.split() or _only_holds_fields(found):
             return found
         raise pickle.UnpicklingError(f"{module}.{name} may write to what it is given")
 

@@ -35,7 +35,7 @@ class Stats(NamedTuple):
     messages: int
     #: The arena's bytes that some process or unread message holds.
     bytes_in_use: int
-    #: The arena's other bytes: its own tables, and free pages that are kept for reuse.
+    #: The arena's other bytes: its tables, padding, and free pages that are kept for reuse.
     bytes_cached: int
     #: The most bytes that may be in use.
     bytes_limit: int
@@ -69,6 +69,25 @@ class BaseQueue(Generic[T]):
         and of those that it passes the queue to afterwards.
         """
         self._reducers.register(kind, reducer)
+
+    def get(self, block: bool = True, timeout: float | None = None) -> T:
+        """Takes the oldest message. Raises `Empty` if none comes in time."""
+        if self._closed:
+            self._check_open()
+        deadline = None if block and timeout is None else deadline_of(block, timeout)
+        taken: list[_Incoming] = []
+        at = -1
+        try:
+            self._channel.get(taken, 1, deadline)
+            message, at = taken[0], 0
+            obj: T = loads(message) if type(message) is bytes else decode(message, self._tensors)
+            return obj
+        except BaseException as error:
+            _interrupts.give_back(self._channel, taken, [], at, error)
+            raise
+
+    #: For `_reader.recv`, which must not go through a subclass's `get`.
+    _get = get
 
     def put_many(self, objs: Iterable[T], block: bool = True, timeout: float | None = None) -> None:
         """Puts each of `objs` in order, taking the lock once if there is room for all.
@@ -108,12 +127,7 @@ class BaseQueue(Generic[T]):
         try:
             self._channel.get(taken, limit, deadline_of(block, timeout))
             for at in range(len(taken)):
-                try:
-                    outcomes.append([decode(taken[at], self._tensors)])
-                except Exception as error:
-                    if _interrupts.is_interrupt(error):
-                        raise
-                    outcomes.append(error)
+                outcomes.append(self._outcome_of(taken[at]))
             items = [outcome[0] for outcome in outcomes if isinstance(outcome, list)]
             if len(items) == len(outcomes):
                 return items
@@ -125,6 +139,14 @@ class BaseQueue(Generic[T]):
             raise
         taken.clear()
         raise failure from first
+
+    def _outcome_of(self, message: _Incoming) -> list[T] | Exception:
+        try:
+            return [loads(message) if type(message) is bytes else decode(message, self._tensors)]
+        except Exception as error:
+            if _interrupts.is_interrupt(error):
+                raise
+            return error
 
     def shutdown(self, immediate: bool = False) -> None:
         """Makes `put` raise `ShutDown` in every process, and `get` too once the queue is empty.
@@ -173,17 +195,6 @@ class BaseQueue(Generic[T]):
             fetched = self._new_encoder()
             fetched.attaches = False
             self._channel.put(fetched.encode(obj, deadline), deadline)
-
-    def _get(self, deadline: float | None) -> Any:
-        taken: list[_Incoming] = []
-        at = -1
-        try:
-            self._channel.get(taken, 1, deadline)
-            message, at = taken[0], 0
-            return loads(message) if type(message) is bytes else decode(message, self._tensors)
-        except BaseException as error:
-            _interrupts.give_back(self._channel, taken, [], at, error)
-            raise
 
     def _end(self, kind: type[Any]) -> Any:
         """The same object for as long as anyone has it, without a cycle that would outlast us."""
@@ -298,13 +309,6 @@ class Queue(BaseQueue[T]):
             self._check_open()
         self._put(obj, None if block and timeout is None else deadline_of(block, timeout), False)
 
-    def get(self, block: bool = True, timeout: float | None = None) -> T:
-        """Takes the oldest message. Raises `Empty` if none comes in time."""
-        if self._closed:
-            self._check_open()
-        deadline = None if block and timeout is None else deadline_of(block, timeout)
-        return self._get(deadline)  # type: ignore[no-any-return]
-
     def put_nowait(self, obj: T) -> None:
         self.put(obj, False)
 
@@ -396,9 +400,9 @@ class SimpleQueue(BaseQueue[T]):
         # A pool that is terminating puts it when nobody may be left to read.
         self._put(obj, None, obj is None)
 
-    def get(self) -> T:
+    def get(self) -> T:  # type: ignore[override]
         """Takes the oldest message, waiting for one if need be."""
-        return self._get(None)  # type: ignore[no-any-return]
+        return self._get()
 
     def empty(self) -> bool:
         return self._channel.waiting() == 0

@@ -49,7 +49,7 @@ class ArenaStats:
 
     #: The bytes that some process or unread message holds.
     bytes_in_use: int
-    #: The arena's other bytes: its own tables, and free pages that are kept for reuse.
+    #: The arena's other bytes: its tables, padding, and free pages that are kept for reuse.
     bytes_cached: int
     #: The most bytes that may be in use.
     bytes_limit: int

@@ -219,11 +219,11 @@ def test_reducers_and_the_choice_of_tensors(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a.pkl", "a.pt", "a.joblib", "a.tar", "a.pt.gz"])
-def test_what_is_loaded_lies_in_the_arena_and_is_shared_on_request(tmp_path, name):
+def test_what_is_loaded_lies_in_the_arena_only_if_it_is_to_be_shared(tmp_path, name):
     pq.save(np.ones(MB) if name == "a.joblib" else torch.ones(2 * MB), tmp_path / name)
     queue, before = pq.Queue(), in_use()
     loaded = pq.load(tmp_path / name)
-    assert 8 * MB <= in_use() - before < 12 * MB
+    assert in_use() == before
     received = through(loaded, queue)
     received[0] = 5
     assert loaded[0] == 1

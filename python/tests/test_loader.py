@@ -3,6 +3,7 @@
 import collections
 import multiprocessing
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -97,16 +98,22 @@ def big(index):
     return torch.full((MB // 4,), float(index))
 
 
+def place_in_the_arena(tensor):
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        addresses, _, offset = line.split()[:3]
+        start, end = (int(address, 16) for address in addresses.split("-"))
+        if start <= tensor.data_ptr() < end and "pickling-queue (deleted)" in line:
+            return int(offset, 16) + tensor.data_ptr() - start
+    raise AssertionError("it is not in the arena")
+
+
 def test_a_batch_is_stacked_in_the_arena_and_not_copied_again():
     def collate(samples):
         batch = default_collate(samples)
-        return batch, batch.data_ptr()
+        return batch, place_in_the_arena(batch)
 
-    # A forked worker has what this process had mapped at the same addresses.
-    through(torch.empty(64 * MB, dtype=torch.uint8))
-    in_use()
-    batch, address = next(iter(loader(Indexed(big, 2), collate_fn=collate)))
-    assert batch.data_ptr() == address and not batch.is_shared()
+    batch, place = next(iter(loader(Indexed(big, 2), collate_fn=collate)))
+    assert place_in_the_arena(batch) == place and not batch.is_shared()
 
 
 def test_batches_are_the_loops_own_and_outlive_their_workers():

@@ -5,6 +5,7 @@ use std::{fmt, io};
 
 use crate::pickle;
 use crate::shm::MemoryError;
+use crate::sys::private::NoMemory;
 use crate::tensor::TensorError;
 
 /// A file could not be loaded or saved, or a value could not be fingerprinted.
@@ -88,6 +89,14 @@ impl Error {
                 Self::of_stream(io::Error::from_raw_os_error(cause.raw_os_error().unwrap_or(0)))
             }
             io::ErrorKind::UnexpectedEof => error!(Damaged, "it is cut short"),
+            io::ErrorKind::OutOfMemory => {
+                let wanted = cause.get_ref().and_then(|cause| cause.downcast_ref::<NoMemory>());
+                // A vector that was growing by itself does not say how far.
+                wanted.map_or_else(
+                    || error!(Limit, "there is no memory for its contents; see `ulimit -v`"),
+                    |wanted| MemoryError::out_of_memory(wanted.0).into(),
+                )
+            }
             io::ErrorKind::FileTooLarge => error!(Limit, "{cause}"),
             _ => error!(Damaged, "it is damaged: {cause}"),
         }

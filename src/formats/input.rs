@@ -7,6 +7,7 @@ use std::os::unix::fs::FileExt;
 
 use super::error::{Result, error};
 use crate::pickle::Buffer;
+use crate::sys::private::vec_with_room;
 use crate::tensor::Storage;
 
 pub(super) const BUFFER: usize = 64 << 10;
@@ -160,8 +161,7 @@ impl Input<'_> {
     }
 
     pub(super) fn rest(&mut self) -> Result<Vec<u8>> {
-        let mut bytes =
-            Vec::with_capacity(if self.limit.is_none() { self.left as usize } else { 0 });
+        let mut bytes = vec_with_room(if self.limit.is_none() { self.left as usize } else { 0 })?;
         self.read_to_end(&mut bytes)?;
         Ok(bytes)
     }

@@ -3,7 +3,7 @@
 //! Nothing is read past the pause or the end, so the caller can read what lies there itself: torch
 //! follows pickles with raw data, and joblib splices it in between their opcodes.
 
-use std::io::{BufRead, Read};
+use std::io::{self, BufRead, Read};
 
 use super::opcode::{self, APPEND, Argument, BININT, BUILD, FRAME, STOP};
 use super::opcode::{BINPERSID, GLOBAL, INST, PERSID, STACK_GLOBAL};
@@ -11,6 +11,7 @@ use super::read::tape::{Data, Id};
 use super::read::{self, Progress, Source, Tape};
 use super::scope::{self, Reading};
 use super::{Decoder, Error, Value, value};
+use crate::sys::private::NoMemory;
 
 #[derive(Default)]
 pub(crate) struct Piecewise {
@@ -67,7 +68,12 @@ impl Piecewise {
                 reader.read_until(b'\n', &mut self.pickle)?;
             } else if let Some(missing) = next.checked_sub(self.pickle.len()) {
                 // Memory grows with the bytes that really come, not with the length that was claimed.
-                reader.take(missing as u64).read_to_end(&mut self.pickle)?;
+                match reader.take(missing as u64).read_to_end(&mut self.pickle) {
+                    Err(error) if error.kind() == io::ErrorKind::OutOfMemory => {
+                        return Err(io::Error::from(NoMemory(next as u64)).into());
+                    }
+                    read => read?,
+                };
             }
         }
     }

@@ -1,14 +1,15 @@
 //! The protocol's bells and alarm, on real descriptors.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use super::ends::TurnListener;
 use super::protocol::{Alarm, Bell, Control, Host, Lock, Protocol, Stop};
 use super::raw::RawQueue;
 use super::wait::{Manner, SleepHost};
-use super::{log, outside};
+use super::{crowd, log, outside};
 use crate::shm::Ledger;
 use crate::sys::checked::Checked;
 use crate::sys::mutex::{Guard, RobustMutex};
@@ -25,7 +26,8 @@ const LOOK_EVERY: Duration = Duration::from_millis(10);
 pub(super) enum Listener {
     /// It polls the bell itself.
     Bell,
-    Epoll(epoll::Listener),
+    InTurn(Box<TurnListener>),
+    ForNextRing(epoll::Listener),
     /// It cannot hear the bell, and wakes by the clock.
     Deaf,
 }
@@ -45,19 +47,6 @@ impl RawQueue {
     /// The bell's descriptor, for polling only.
     pub(super) fn bell(&self, bell: Bell) -> BorrowedFd<'_> {
         self.bell_descriptor(bell).unchecked()
-    }
-
-    /// What turns readable when `listener` hears a ring.
-    pub(super) fn descriptor_of<'a>(
-        &'a self,
-        bell: Bell,
-        listener: &'a Listener,
-    ) -> Option<BorrowedFd<'a>> {
-        match listener {
-            Listener::Bell => Some(self.bell(bell)),
-            Listener::Epoll(epoll) => Some(epoll.as_fd()),
-            Listener::Deaf => None,
-        }
     }
 }
 
@@ -168,37 +157,41 @@ impl SleepHost for RawQueue {
     type Listener = Listener;
 
     fn listen(&self, bell: Bell, manner: Manner) -> Listener {
-        let descriptor = self.bell(bell);
         match manner {
             Manner::WithAll => Listener::Bell,
-            Manner::InTurn => epoll::Listener::in_turn(descriptor, self.common.alarm.unchecked())
-                .map_or(Listener::Bell, Listener::Epoll),
-            Manner::ForNextRing => {
-                epoll::Listener::for_next(descriptor).map_or(Listener::Deaf, Listener::Epoll)
-            }
+            Manner::InTurn => self.common.turn_listener().map_or(Listener::Bell, Listener::InTurn),
+            Manner::ForNextRing => epoll::Listener::for_next(self.bell(bell))
+                .map_or(Listener::Deaf, Listener::ForNextRing),
         }
     }
 
-    fn sleep(&self, bell: Bell, listener: &Listener, deadline: Deadline) -> Woken {
+    fn sleep(&self, bell: Bell, listener: Listener, deadline: Deadline) -> Woken {
         let spinner = match bell {
             Bell::Message => &self.receive_end().spinner,
             Bell::Room => &self.send_end().spinner,
         };
-        spinner.sleep(|| match (listener, self.descriptor_of(bell, listener)) {
-            // The kernel takes turns only among those who wait in `epoll_wait` itself.
-            (Listener::Epoll(epoll), _) if bell == Bell::Message => epoll.wait(deadline),
-            (Listener::Bell, descriptor) => poll::wait(descriptor, deadline),
-            (_, descriptor) => {
-                let until =
-                    if descriptor.is_some() { deadline } else { deadline.within(LOOK_EVERY) };
-                let woken = poll::wait(descriptor, until);
-                if poll::is_hung_up(self.bell(bell)) { Woken::HungUp } else { woken }
+        spinner.sleep(|| match listener {
+            Listener::Bell => poll::wait([self.bell(bell)], deadline),
+            Listener::InTurn(turn) => {
+                let woken = turn.epoll.wait(deadline);
+                self.common.keep_for_next_sleep(turn);
+                woken
             }
+            Listener::ForNextRing(epoll) => epoll.wait(deadline),
+            Listener::Deaf => match poll::wait([], deadline.within(LOOK_EVERY)) {
+                _ if poll::is_hung_up(self.bell(bell)) => Woken::HungUp,
+                woken => woken,
+            },
         })
     }
 
     fn spin(&self, bell: Bell, deadline: Deadline, ready: impl Fn() -> bool) -> bool {
         match bell {
+            Bell::Message
+                if !self.receive_end().spinner.has_paid() && crowd::has_gathered(self) =>
+            {
+                false
+            }
             Bell::Message => {
                 let ready = || {
                     // Both cache lines are then on their way at once.

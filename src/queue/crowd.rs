@@ -29,6 +29,11 @@ pub(super) fn count_in_turn(host: &impl Host) -> u64 {
     places(host).filter(|word| word & IN_TURN != 0).count() as u64
 }
 
+/// Whether so many have slept at once that the next message is likely to be someone else's.
+pub(super) fn has_gathered(host: &impl Host) -> bool {
+    host.control().places_used.load(Relaxed) as usize >= UNCROWDED
+}
+
 /// A place, until it is dropped.
 pub(super) struct Place<'a, H: Host> {
     word: &'a H::Word,

@@ -17,6 +17,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use bytemuck::Zeroable;
+use crossbeam_utils::atomic::AtomicCell;
 
 use super::crowd;
 use super::log::LogState;
@@ -26,7 +27,7 @@ use super::tally::Tally;
 use crate::shm::{Anchor, Line, OpenEnd};
 use crate::sys::checked::Checked;
 use crate::sys::mutex::RobustMutex;
-use crate::sys::{fork, poll, time};
+use crate::sys::{epoll, fork, poll, time};
 
 /// All of a queue that lies in the arena, but for its ledger and the log's segments.
 #[repr(C)]
@@ -55,6 +56,14 @@ pub(super) struct Common {
     pub alarm: Checked,
     /// When the pipe was last checked for a record's sake, and in which process.
     checked_at: AtomicU64,
+    /// Making one costs as much as waking does, so it is kept between sleeps.
+    spare_listener: AtomicCell<Option<Box<TurnListener>>>,
+}
+
+/// What one thread at a time sleeps in turn with.
+pub(super) struct TurnListener {
+    pub epoll: epoll::Listener,
+    generation: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -186,6 +195,7 @@ impl Drop for Common {
     fn drop(&mut self) {
         if self.pipe.get().is_err() {
             self.alarm.disown();
+            std::mem::forget(self.spare_listener.take());
         }
     }
 }
@@ -193,11 +203,33 @@ impl Drop for Common {
 impl Common {
     pub(super) fn new(anchor: Anchor<State>, pipe: OwnedFd, alarm: OwnedFd) -> io::Result<Self> {
         let (pipe, alarm) = (Checked::new(pipe)?, Checked::new(alarm)?);
-        Ok(Self { anchor, pipe, alarm, checked_at: AtomicU64::new(0) })
+        Ok(Self {
+            anchor,
+            pipe,
+            alarm,
+            checked_at: AtomicU64::new(0),
+            spare_listener: AtomicCell::new(None),
+        })
     }
 
     pub(super) fn alarm(&self) -> io::Result<BorrowedFd<'_>> {
         self.pipe.get().map(|_| self.alarm.unchecked())
+    }
+
+    pub(super) fn turn_listener(&self) -> io::Result<Box<TurnListener>> {
+        let (pipe, generation) = (self.pipe.get()?, fork::generation());
+        // A forked child's is its parent's too.
+        match self.spare_listener.take().filter(|spare| spare.generation == generation) {
+            Some(spare) => Ok(spare),
+            None => {
+                let epoll = epoll::Listener::in_turn(pipe, self.alarm.unchecked())?;
+                Ok(Box::new(TurnListener { epoll, generation }))
+            }
+        }
+    }
+
+    pub(super) fn keep_for_next_sleep(&self, listener: Box<TurnListener>) {
+        self.spare_listener.store(Some(listener));
     }
 
     /// Gives `end` of the pipe, for a record. A check for each would halve the pipe transport's

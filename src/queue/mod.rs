@@ -30,7 +30,7 @@ mod stats;
 mod tagged;
 mod tally;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 #[cfg(feature = "tokio")]
 mod tokio;
 mod transfer;

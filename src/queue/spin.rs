@@ -29,6 +29,7 @@ const SHORT_SLEEP: Duration = Duration::from_micros(250);
 #[derive(Debug)]
 pub(super) struct Spinner {
     credit: AtomicU32,
+    has_paid: AtomicBool,
     sleeps: AtomicU32,
     /// Whether others want this core, so that spinning on it would only hold them up.
     crowded: AtomicBool,
@@ -39,7 +40,18 @@ pub(super) struct Spinner {
 impl Spinner {
     pub(super) fn new() -> Self {
         let [credit, sleeps, eager] = [1, 0, TRY_STANDING_BACK].map(AtomicU32::new);
-        Self { credit, sleeps, crowded: AtomicBool::new(false), eager }
+        Self {
+            credit,
+            has_paid: AtomicBool::new(false),
+            sleeps,
+            crowded: AtomicBool::new(false),
+            eager,
+        }
+    }
+
+    /// Whether there has been any sign that spinning pays.
+    pub(super) fn has_paid(&self) -> bool {
+        self.has_paid.load(Relaxed)
     }
 
     /// Spins as a reader, who can count the messages that wait.
@@ -78,6 +90,7 @@ impl Spinner {
             for _ in 0..8 {
                 if spent >= delay.min(limit) && ready() {
                     self.credit.store(CREDIT, Relaxed);
+                    self.has_paid.store(true, Relaxed);
                     return true;
                 }
                 std::hint::spin_loop();
@@ -99,12 +112,13 @@ impl Spinner {
 
     /// Runs `sleep`. If spinning has stopped, a short sleep is the sign to try it again.
     pub(super) fn sleep<T>(&self, sleep: impl FnOnce() -> T) -> T {
-        let timed = self.credit.load(Relaxed) == 0
+        let timed = (self.credit.load(Relaxed) == 0 || !self.has_paid())
             && self.sleeps.fetch_add(1, Relaxed).is_multiple_of(TIME_EVERY);
         let start = timed.then(Instant::now);
         let woken = sleep();
         if start.is_some_and(|start| start.elapsed() < SHORT_SLEEP) {
             self.credit.store(1, Relaxed);
+            self.has_paid.store(true, Relaxed);
         }
         woken
     }

@@ -18,7 +18,7 @@ pub struct Stats {
     pub messages: usize,
     /// The arena's bytes that some process or unread message holds.
     pub bytes_in_use: u64,
-    /// The arena's other bytes: its own tables, and free pages that are kept for reuse.
+    /// The arena's other bytes: its tables, padding, and free pages that are kept for reuse.
     pub bytes_cached: u64,
     /// The most bytes that may be in use.
     pub bytes_limit: u64,
@@ -34,7 +34,7 @@ pub struct Stats {
 pub struct ArenaStats {
     /// The bytes that some process or unread message holds.
     pub bytes_in_use: u64,
-    /// The arena's other bytes: its own tables, and free pages that are kept for reuse.
+    /// The arena's other bytes: its tables, padding, and free pages that are kept for reuse.
     pub bytes_cached: u64,
     /// The most bytes that may be in use.
     pub bytes_limit: u64,

@@ -4,7 +4,7 @@
 //! So it is never cancelled with a message half-way.
 
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
@@ -13,6 +13,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::batch::Batch;
+use super::bells::Listener;
 use super::protocol::{Host, Stop};
 use super::raw::RawQueue;
 use super::typed::Handle;
@@ -36,11 +37,13 @@ async fn pause(queue: &RawQueue, awaited: Awaited) -> Result<io::Result<()>, Sto
             Next::Prepare => None,
             Next::Sleep(sleeper) => Some(sleeper),
         };
-        let bell =
-            sleeper.as_ref().and_then(|it| queue.descriptor_of(awaited.bell(), &it.listener));
-        let Some(bell) = bell else {
-            nap().await;
-            continue;
+        let bell = match sleeper.as_ref().map(|sleeper| &sleeper.listener) {
+            Some(Listener::Bell) => queue.bell(awaited.bell()),
+            Some(Listener::ForNextRing(epoll)) => epoll.as_fd(),
+            _ => {
+                nap().await;
+                continue;
+            }
         };
         let patience = wait.wake_to_tidy_at().and_then(Deadline::remaining);
         match tokio::time::timeout(patience.unwrap_or(Duration::MAX), readable(bell)).await {

@@ -14,7 +14,7 @@ pub(super) trait SleepHost: Host {
     type Listener;
 
     fn listen(&self, bell: Bell, manner: Manner) -> Self::Listener;
-    fn sleep(&self, bell: Bell, listener: &Self::Listener, deadline: Deadline) -> Woken;
+    fn sleep(&self, bell: Bell, listener: Self::Listener, deadline: Deadline) -> Woken;
     /// Watches `ready` for a moment, if that has been paying.
     fn spin(&self, bell: Bell, deadline: Deadline, ready: impl Fn() -> bool) -> bool;
 
@@ -206,7 +206,7 @@ impl<'a, H: SleepHost> Wait<'a, H> {
         }
         crash::point("wait: about to sleep");
         let (bell, until) = (self.awaited.bell(), self.wake_to_tidy_at().unwrap_or(self.deadline));
-        let woken = self.host.sleep(bell, &sleeper.listener, until);
+        let woken = self.host.sleep(bell, sleeper.listener, until);
         crash::point("wait: woken");
         self.note(woken);
         // Another file in the bell's place may be readable for ever.

@@ -44,18 +44,14 @@ impl Arena {
         Ok(heap)
     }
 
-    /// The bytes of the pages that blocks lie in, garbage included.
-    pub(super) fn bytes_in_use(&self) -> u64 {
-        self.header().heap.0.pages.used.load(Relaxed) * PAGE
-    }
-
     pub(super) fn bytes_cached(&self) -> u64 {
         self.header().heap.0.pages.cached.load(Relaxed) * PAGE
     }
 
-    /// What counts against the limit. A tiny block's record is as large as the block.
+    /// What counts against the limit: the pages that blocks lie in, and their records.
     pub(super) fn bytes_charged(&self) -> u64 {
-        self.bytes_in_use() + self.header().heap.0.records.used.load(Relaxed) * RECORD
+        let state = &self.header().heap.0;
+        state.pages.used.load(Relaxed) * PAGE + state.records.used.load(Relaxed) * RECORD
     }
 }
 
@@ -125,9 +121,13 @@ impl Heap<'_> {
         let number = number.ok_or(MemoryError::Leases { leases: arena.layout.blocks as usize })?;
         let (block, record) = (number as Block, arena.record(number as Block));
         arena.notices().groups_used.fetch_max(group_of(block) as u64 + 1, Release);
-        for (field, value) in
-            [(&record.claim, 0), (&record.next, 0), (&record.start, start), (&record.size, size)]
-        {
+        for (field, value) in [
+            (&record.len, 0),
+            (&record.claim, 0),
+            (&record.next, 0),
+            (&record.start, start),
+            (&record.size, size),
+        ] {
             field.store(value, Release);
         }
         self.state.changing.store(number, Release);

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use super::heap::Heap;
 use super::holds::{TILE, Tables};
+use super::layout::PAGE;
 use super::tuning::{CACHE_MILLIS, IDLE_AFTER, MEMBERS_PER_TICK, TICK_MILLIS};
 use super::{Arena, MemoryError, registry};
 use crate::sys::time::{self, Deadline};
@@ -40,7 +41,11 @@ impl Arena {
     /// When a reader that is about to sleep until `deadline` should wake, if it has not yet done so
     /// for the arena's sake.
     pub(crate) fn wake_to_tidy_by(&self, deadline: Deadline) -> Option<Deadline> {
-        let has_spare = self.bytes_cached() > 0 || self.suspect_groups(0).next().is_some();
+        /// Less than this is not worth waking for.
+        const LITTLE: u64 = 256 << 10;
+
+        let sizes = self.suspects().map(|block| self.record(block).size.load(Relaxed).max(PAGE));
+        let has_spare = self.bytes_cached() + sizes.take(64).sum::<u64>() >= LITTLE;
         (has_spare && deadline.slice(IDLE_AFTER) == IDLE_AFTER).then(|| Deadline::after(IDLE_AFTER))
     }
 

@@ -34,7 +34,8 @@ impl Arena {
     /// Collects first. If a stopped peer holds the lock, the figures include garbage.
     pub(crate) fn usage(&self) -> Usage {
         let _ = self.collect(Deadline::Now);
-        let in_use = self.bytes_in_use();
+        let live = self.record_runs().leaves[..self.groups_used()].iter().enumerate();
+        let in_use = live.map(|(group, leaf)| self.bytes_of(group, leaf.used.load(Relaxed))).sum();
         let members = &self.members()[..self.members_used()];
         Usage {
             in_use,
@@ -46,6 +47,11 @@ impl Arena {
             processes: members.iter().filter(|member| member.is_alive()).count(),
             recoveries: self.header().heap.0.lock.recoveries(),
         }
+    }
+
+    /// The bytes that were asked for, in some of a group's blocks.
+    fn bytes_of(&self, group: usize, bits: u64) -> u64 {
+        blocks_in(group, bits).map(|block| self.record(block).len.load(Relaxed)).sum()
     }
 
     /// How often the arena's lock had to be waited for, and how many blocks were made under it.
@@ -73,8 +79,7 @@ impl Arena {
                     continue;
                 }
                 if bits != summed {
-                    let sizes = blocks_in(group, bits).map(|it| self.record(it).size.load(Relaxed));
-                    (summed, bytes) = (bits, sizes.sum());
+                    (summed, bytes) = (bits, self.bytes_of(group, bits));
                 }
                 process.bytes += bytes;
                 process.blocks += bits.count_ones() as usize;

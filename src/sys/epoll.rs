@@ -8,7 +8,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use super::poll::Woken;
 use super::time::Deadline;
 
-/// One thread's wait. It is made for one sleep, so no other thread or process ever shares it.
+/// A way to wait, for one thread at a time.
 pub(crate) struct Listener(Epoll);
 
 impl Listener {

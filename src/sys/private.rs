@@ -1,6 +1,7 @@
 //! Ordinary memory, for bytes that no other process is to see.
 
 use std::alloc::{self, Layout};
+use std::io;
 use std::ptr::NonNull;
 
 use super::mmap::PAGE;
@@ -73,4 +74,22 @@ impl Drop for PrivateBytes {
         // SAFETY: `zeroed` allocated it with this layout.
         unsafe { alloc::dealloc(self.allocation.as_ptr(), layout) };
     }
+}
+
+/// The cause inside an I/O error of the kind `OutOfMemory`: the bytes that could not be had.
+#[derive(Debug, thiserror::Error)]
+#[error("there is no memory for {0} bytes")]
+pub(crate) struct NoMemory(pub u64);
+
+impl From<NoMemory> for io::Error {
+    fn from(cause: NoMemory) -> Self {
+        Self::new(io::ErrorKind::OutOfMemory, cause)
+    }
+}
+
+/// An empty vector with room for `len` bytes, where `Vec::with_capacity` would abort.
+pub(crate) fn vec_with_room(len: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(len).map_err(|_| NoMemory(len as u64))?;
+    Ok(bytes)
 }

@@ -1,11 +1,14 @@
 //! The arena: nothing is reused too soon, and nothing is kept too long.
 
 use std::fs;
-use std::time::Duration;
+use std::io::Read;
+use std::os::unix::fs::FileExt;
+use std::time::{Duration, Instant};
 
 use nix::sys::resource::{Resource, setrlimit};
 use pickling_queue::{
-    MemoryError, PicklingQueue, PutError, Tensor, TensorError, TensorMut, set_memory_limit, spawn,
+    ArenaStats, GetError, MemoryError, PicklingQueue, PutError, Select, Tensor, TensorError,
+    TensorMut, set_memory_limit, spawn, stats, trim,
 };
 use serde_bytes::ByteBuf;
 
@@ -80,7 +83,7 @@ fn nothing_is_left_once_every_process_is_killed() {
             std::io::Write::write_all(&mut writer, &[0]).unwrap();
             std::thread::sleep(PATIENCE);
         });
-        std::io::Read::read_exact(&mut reader, &mut [0]).unwrap();
+        reader.read_exact(&mut [0]).unwrap();
         let maps = fs::read_to_string(format!("/proc/{}/maps", family.pid())).unwrap();
         let arena = maps.lines().find(|line| line.contains("/memfd:pickling-queue")).unwrap();
         let inode = arena.split_whitespace().nth(4).unwrap();
@@ -170,11 +173,6 @@ fn a_forked_childs_view_outlives_its_parents() {
         forked_view_survives(|| ());
         assert_eq!(observer.stats().bytes_in_use, before);
     });
-}
-
-#[test]
-fn a_forked_childs_view_is_safe_even_with_no_descriptor_to_spare() {
-    alone(|| forked_view_survives(|| setrlimit(Resource::RLIMIT_NOFILE, 3, 1024).unwrap()));
 }
 
 #[test]
@@ -364,6 +362,117 @@ fn memory_is_flat_over_many_tensors_and_after_a_backlog() {
             eventually("all go back", || {
                 queue.put(filled(0, 8)).is_ok() && queue.get().is_ok() && resident(&queue) < MIB
             });
+        });
+    });
+}
+
+#[test]
+fn pages_go_back_on_request_and_with_the_last_queue() {
+    alone(|| {
+        let in_all = || stats().map(|it| (it.bytes_in_use + it.bytes_cached) as usize).unwrap();
+        for by_closing in [false, true] {
+            let queue = PicklingQueue::<Tensor>::new().unwrap();
+            queue.put_many((0..20).map(|n| filled(n, MIB))).unwrap();
+            let kept = queue.get().unwrap();
+            (0..10).for_each(|_| drop(queue.get().unwrap()));
+            assert!(in_all() > 20 * MIB);
+            if by_closing {
+                drop(queue);
+                assert!((MIB..2 * MIB).contains(&in_all()));
+            } else {
+                assert!(trim().unwrap() >= 10 << 20 && (10 * MIB..11 * MIB).contains(&in_all()));
+                assert!((11..20).all(|n| is_filled(&queue.get().unwrap(), n)));
+            }
+            assert!(is_filled(&kept, 0));
+        }
+    });
+}
+
+#[test]
+fn pages_go_back_while_a_reader_waits_in_any_way() {
+    let waits: [fn(&PicklingQueue<Tensor>); 3] = [
+        |queue| drop(queue.get()),
+        |queue| while matches!(queue.get_timeout(PATIENCE / 1000), Err(GetError::Timeout)) {},
+        |queue| {
+            let mut select = Select::new();
+            select.get(queue);
+            select.ready();
+        },
+    ];
+    alone(|| {
+        for wait in waits {
+            let queue = PicklingQueue::<Tensor>::new().unwrap();
+            drop([0; 20].map(|n| filled(n, MIB)));
+            std::thread::scope(|scope| {
+                scope.spawn(|| wait(&queue));
+                eventually("the pages go back", || resident(&queue) < MIB);
+                queue.shutdown();
+            });
+        }
+    });
+}
+
+#[test]
+fn stats_say_what_each_process_and_queue_holds() {
+    alone(|| {
+        let (idle, full) =
+            (PicklingQueue::<()>::new().unwrap(), PicklingQueue::<Tensor>::new().unwrap());
+        let holder = spawn(idle.clone(), |queue| drop((filled(1, 9 * MIB), queue.get()))).unwrap();
+        wait_until_asleep(holder.pid());
+        // The log has moved on to another segment by the time of the oldest message.
+        full.put_many((0..3000).map(|_| filled(0, 500))).unwrap();
+        let began = Instant::now();
+        full.get_many(&mut Vec::new(), usize::MAX).unwrap();
+        full.put_many([filled(2, 3 * MIB), filled(3, MIB)]).unwrap();
+        std::thread::sleep(Duration::from_millis(100));
+
+        let ArenaStats { processes, queues, .. } = stats().unwrap();
+        let processes = Vec::from_iter(processes.iter().map(|it| (it.pid, it.bytes >> 20)));
+        assert_eq!(processes, [(holder.pid(), 9), (std::process::id(), 0)]);
+        assert_eq!((queues[0].id, queues[0].messages, queues[0].bytes >> 20), (full.id(), 2, 4));
+        let tick = Duration::from_millis(20);
+        assert!((4 * tick..began.elapsed() + tick).contains(&queues[0].oldest.unwrap()));
+        assert!(queues.iter().any(|it| (it.id, it.bytes, it.oldest) == (idle.id(), 0, None)));
+        kill_and_join(holder);
+    });
+}
+
+#[test]
+fn a_child_forked_with_no_descriptor_to_spare_keeps_its_view_and_gives_it_back() {
+    alone(|| {
+        let observer = PicklingQueue::<()>::new().unwrap();
+        let before = observer.stats().bytes_in_use;
+        forked_view_survives(|| setrlimit(Resource::RLIMIT_NOFILE, 3, 1024).unwrap());
+        assert_eq!(observer.stats().bytes_in_use, before);
+    });
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn a_daemons_files_are_never_touched_through_our_stale_descriptors() {
+    alone(|| {
+        on_both::<Tensor>(|builder| {
+            let queue = builder.clone().build().unwrap();
+            queue.put_many([filled(1, 8), filled(2, 8), filled(3, 4 * MIB)]).unwrap();
+            fork(|| {
+                // SAFETY: it is not, which is what this tests.
+                unsafe { libc::syscall(libc::SYS_close_range, 3, 1024, 0) };
+                let files = [0; 16].map(|_| tempfile::tempfile().unwrap());
+                files.iter().for_each(|file| file.write_all_at(&[7; 4096], 0).unwrap());
+                if let Err(error) = queue.put(filled(4, 8)) {
+                    assert_mentions(error, &["closed a descriptor"]);
+                }
+                let error = std::iter::repeat_with(|| queue.get()).find_map(Result::err).unwrap();
+                assert_mentions(error, &["closed a descriptor"]);
+                let (large, new) = (filled(5, 40 * MIB), builder.clone().build().unwrap());
+                new.put(large).unwrap();
+                assert!(is_filled(&new.get().unwrap(), 5) && trim().is_ok());
+                for mut file in &files {
+                    let mut bytes = Vec::new();
+                    assert!(file.read_to_end(&mut bytes).is_ok() && bytes == [7; 4096]);
+                }
+            })
+            .join();
         });
     });
 }

@@ -4,9 +4,9 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, poll};
-use pickling_queue::{GetError, PicklingQueue, Select, spawn};
+use pickling_queue::{GetError, PicklingQueue, Select, Sender, spawn};
 
-use crate::common::{PATIENCE, alone, on_both, wait_until_asleep};
+use crate::common::{PATIENCE, alone, eventually, kill_and_join, on_both, wait_until_asleep};
 
 fn events(handle: &impl AsFd, millis: u16) -> PollFlags {
     let mut fds = [PollFd::new(handle.as_fd(), PollFlags::POLLIN)];
@@ -122,5 +122,62 @@ fn an_idle_process_is_never_scheduled() {
         assert_eq!(switches(), before);
         [empty, full].iter().for_each(PicklingQueue::shutdown);
         [reader, writer].into_iter().for_each(|worker| worker.join().unwrap());
+    });
+}
+
+#[test]
+fn a_crowd_of_sleepers_gets_every_message_and_then_the_disconnection() {
+    on_both::<u32>(|builder| {
+        let (sender, receiver) = builder.build().unwrap().split();
+        let readers = [(); 8].map(|()| spawn(receiver.clone(), Vec::from_iter).unwrap());
+        let mut numbers = 0..;
+        for burst in [1, 2, 7, 8, 9, 300, 1] {
+            readers.iter().for_each(|reader| wait_until_asleep(reader.pid()));
+            sender.send_many(numbers.by_ref().take(burst)).unwrap();
+            eventually("all are taken", || sender.is_empty());
+        }
+        readers.iter().for_each(|reader| wait_until_asleep(reader.pid()));
+        drop(sender);
+        let mut got = readers.map(|reader| reader.join().unwrap()).concat();
+        got.sort_unstable();
+        assert_eq!(got, Vec::from_iter(0..numbers.start));
+    });
+}
+
+#[test]
+fn readers_killed_in_their_sleep_stop_counting_as_a_crowd() {
+    let queue = PicklingQueue::<u8>::new().unwrap();
+    let sleeper = || {
+        let reader = spawn(queue.clone(), |queue| drop(queue.get())).unwrap();
+        wait_until_asleep(reader.pid());
+        reader
+    };
+    [(); 5].map(|()| sleeper()).into_iter().for_each(kill_and_join);
+    queue.stats();
+    let reader = sleeper();
+    let descriptors = std::fs::read_dir(format!("/proc/{}/fd", reader.pid())).unwrap();
+    let mut kinds = descriptors.map(|fd| std::fs::read_link(fd.unwrap().path()).unwrap());
+    assert!(kinds.all(|kind| kind != std::path::Path::new("anon_inode:[eventpoll]")));
+    kill_and_join(reader);
+}
+
+#[test]
+fn a_small_writer_gets_the_room_that_large_ones_cannot_use() {
+    on_both::<String>(|builder| {
+        for _ in 0..10 {
+            let (sender, receiver) = builder.clone().capacity_bytes(1000).build().unwrap().split();
+            sender.send_many(["x".repeat(450), "x".repeat(450)]).unwrap();
+            let [mut small, large @ ..] = [200, 900, 900].map(|len| {
+                let send =
+                    |(sender, len): (Sender<String>, usize)| sender.send("y".repeat(len)).is_ok();
+                spawn((sender.clone(), len), send)
+                    .inspect(|it| wait_until_asleep(it.pid()))
+                    .unwrap()
+            });
+            receiver.recv().unwrap();
+            assert!(small.join_timeout(PATIENCE).unwrap());
+            drop(receiver);
+            assert_eq!(large.map(|writer| writer.join().unwrap()), [false; 2]);
+        }
     });
 }

@@ -103,8 +103,8 @@ impl Reader<'_> {
             Data::Bytes(span @ Span::Buffer(_)) => {
                 Node::Buffer(Buffer::share_or_copy(source.bytes(span))?)
             }
-            Data::Bytes(span) => Node::Bytes(bytes(span)?.into()),
-            Data::ByteArray(span) => Node::ByteArray(bytes(span)?.into()),
+            Data::Bytes(span) => Node::Bytes(copy_of(bytes(span)?)?.into()),
+            Data::ByteArray(span) => Node::ByteArray(copy_of(bytes(span)?)?.into()),
             _ => match source.tape.global(source.input, id) {
                 Some((module, name)) => {
                     source.spend((module.len() + name.len()) as u64)?;
@@ -114,6 +114,13 @@ impl Reader<'_> {
             },
         })
     }
+}
+
+/// These may be an array's data, and so too large for the memory that is left.
+fn copy_of(bytes: &[u8]) -> Result<Vec<u8>, Error> {
+    let mut copy = crate::sys::private::vec_with_room(bytes.len())?;
+    copy.extend_from_slice(bytes);
+    Ok(copy)
 }
 
 /// Whether Python's `surrogatepass` would decode `bytes`.

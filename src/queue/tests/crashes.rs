@@ -1,7 +1,6 @@
 //! A real process is killed at each crash point, and the survivors are checked.
 
 use std::collections::BTreeSet;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -10,6 +9,7 @@ use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
+use super::one_at_a_time;
 use crate::sys::crash;
 use crate::{
     GetError, JoinError, JoinHandle, PicklingQueue, PutError, Receiver, Sender, Tensor, TensorMut,
@@ -282,12 +282,6 @@ fn run(transport: Transport, act: Act, point: &str, later: u8) {
     }
     drop((queue, sender));
     assert_eq!(reader.join_timeout(PATIENCE).unwrap(), expected);
-}
-
-/// These tests count the bytes of the arena that they share.
-fn one_at_a_time() -> MutexGuard<'static, ()> {
-    static TURN: Mutex<()> = Mutex::new(());
-    TURN.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[test]

@@ -120,7 +120,7 @@ impl SleepHost for Model {
     }
 
     /// Like the kernel, it looks again when woken, and sleeps on if the bell has been drained since.
-    fn sleep(&self, bell: Bell, &(manner, rings): &(Manner, u64), _: Deadline) -> Woken {
+    fn sleep(&self, bell: Bell, (manner, rings): (Manner, u64), _: Deadline) -> Woken {
         let mut state = self.kernel(bell);
         state.last_number += 1;
         let number = state.last_number;
@@ -271,7 +271,7 @@ fn the_alarm_passes_on_a_message_whose_reader_dies_once_woken() {
         let victim = queue.spawn(|queue| {
             let mut wait = Wait::new(queue, Awaited::Message, Deadline::Never);
             if let Ok(Next::Sleep(sleeper)) = wait.prepare(None) {
-                queue.sleep(Bell::Message, &sleeper.listener, Deadline::Never);
+                queue.sleep(Bell::Message, sleeper.listener, Deadline::Never);
                 std::mem::forget(sleeper);
             }
         });

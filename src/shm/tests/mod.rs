@@ -1,1 +1,5 @@
+//! The proofs that need the arena's insides.
 
+mod exhaustion;
+mod model;
+mod runs;

@@ -1,0 +1,301 @@
+"""An exception from a signal handler, at every bytecode of a call in turn."""
+
+import collections
+import dataclasses
+import gc
+import itertools
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+
+import numpy as np
+import pytest
+import torch
+from common import PATIENCE, descriptors, eventually, finish, in_use, kill, start, stop
+
+import pickling_queue as pq
+
+
+class Interrupt(Exception):
+    """Harder to tell from a call's own errors than `KeyboardInterrupt` is."""
+
+
+def interrupted_at(step, call):
+    """Raises before the `step`th bytecode that `call` runs. Returns false if it has fewer."""
+    steps = itertools.count()
+
+    def trace(frame, event, argument):
+        frame.f_trace_opcodes = True
+        if event == "opcode" and next(steps) == step:
+            raise Interrupt
+        return trace
+
+    # A finaliser that ran meanwhile would swallow the exception.
+    gc.disable()
+    sys._getframe().f_trace_opcodes = True
+    sys.settrace(trace)
+    try:
+        call()
+    except Exception:
+        if next(steps) <= step:
+            raise
+    finally:
+        sys.settrace(None)
+        gc.enable()
+    return next(steps) > step
+
+
+def at_every_step(call, prepare=lambda: None):
+    """Yields after each interruption, and last after the call that runs through."""
+    for step in itertools.count():
+        prepare()
+        was_cut = interrupted_at(step, call)
+        yield step
+        if not was_cut:
+            assert step > 5
+            return
+
+
+def drain(queue):
+    return [queue.get() for _ in range(queue.qsize())]
+
+
+@dataclasses.dataclass
+class Sample:
+    image: np.ndarray
+
+
+Pair = collections.namedtuple("Pair", "image label")
+
+
+def with_socket(number):
+    ours, theirs = socket.socketpair()
+    with ours:
+        ours.send(bytes([number]))
+    return theirs
+
+
+#: How to make a message of a number, and how to get that number back.
+KINDS = {
+    "plain": (lambda n: [n, "text"], lambda it: it[0]),
+    "long": (lambda n: [n] * 50_000, lambda it: sum(it) / len(it)),
+    "array": (lambda n: np.full(2048, n), lambda it: it.mean()),
+    "tensor": (lambda n: {"x": torch.full((4096,), float(n))}, lambda it: it["x"].mean()),
+    "dataclass": (lambda n: Sample(np.full(2048, n)), lambda it: it.image.mean()),
+    "named tuple": (lambda n: Pair(np.full(2048, n), 0), lambda it: it.image.mean()),
+    "shared": (lambda n: pq.share(np.full(3, n)), lambda it: it.mean()),
+    "lambda": (lambda n: lambda: n, lambda it: it()),
+    "socket": (with_socket, lambda it: it.recv(1)[0]),
+}
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
+)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("many", [False, True])
+def test_an_interrupted_put_sends_all_or_nothing_and_spoils_no_later_one(kind, many):
+    (make, read), queue, old = KINDS[kind], pq.Queue(), []
+    queue.put(make(0))
+    queue.get()
+    before = in_use(), descriptors()
+
+    def prepare():
+        old[:] = [make(1)]
+
+    for _ in at_every_step(lambda: queue.put_many(old) if many else queue.put(*old), prepare):
+        queue.put(make(2))
+        assert [read(message) for message in drain(queue)] in ([2], [1, 2])
+        assert multiprocessing.context.get_spawning_popen() is None
+    old.clear()
+    # The log may have grown.
+    assert in_use() - before[0] < 300_000 and descriptors() == before[1]
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "socket"])
+@pytest.mark.parametrize("many", [False, True])
+def test_an_interrupted_get_keeps_its_messages_for_the_next(kind, many):
+    (make, read), queue, got, lost = KINDS[kind], pq.Queue(), [], []
+
+    def prepare():
+        got.clear()
+        queue.put_many([make(1), make(2), make(3)])
+
+    def get():
+        got.extend(queue.get_many(2) if many else [queue.get()])
+
+    for step in at_every_step(get, prepare):
+        numbers = [read(message) for message in got + drain(queue)]
+        if numbers != [1, 2, 3]:
+            assert numbers == ([3] if many else [2, 3])
+            lost.append(step)
+    # Only as the result is returned and stored, where CPython runs no handler.
+    assert len(lost) <= 6 and all(step - at <= 12 for at in lost)
+
+
+class Halved:
+    def __init__(self, array):
+        self.array = array
+
+    def __setstate__(self, state):
+        state["array"] /= 2
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [(lambda n: Halved(np.full(2048, 2.0 * n)), lambda it: it.array.mean()), KINDS["socket"]],
+)
+def test_a_message_that_cannot_be_decoded_twice_is_right_or_lost(make, read):
+    queue, got = pq.Queue(), []
+
+    def prepare():
+        got.clear()
+        queue.put_many([make(1), make(2)])
+
+    for _ in at_every_step(lambda: got.append(queue.get()), prepare):
+        assert [read(message) for message in got + drain(queue)] in ([1, 2], [2])
+
+
+def test_real_signals_lose_and_repeat_nothing():
+    queue, got, is_armed = pq.Queue(), [], False
+    queue.put_many(np.full(1024, n) if n % 2 else n for n in range(20_000))
+
+    def handler(*_):
+        nonlocal is_armed
+        if is_armed:
+            is_armed = False
+            raise KeyboardInterrupt
+
+    def read_all():
+        nonlocal is_armed
+        signal.signal(signal.SIGALRM, handler)
+        signal.setitimer(signal.ITIMER_REAL, 2e-4, 2e-4)
+        interrupts = 0
+        while not queue.empty():
+            try:
+                is_armed = True
+                message = queue.get()
+                is_armed = False
+                got.append(message)
+            except KeyboardInterrupt:
+                interrupts += 1
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        assert interrupts > 0 and list(map(np.mean, got)) == list(range(20_000))
+
+    finish(start(read_all))
+
+
+def fails_to_load():
+    raise KeyboardInterrupt
+
+
+class Poison:
+    def __reduce__(self):
+        return fails_to_load, ()
+
+
+def test_a_message_that_itself_raises_keyboard_interrupt_is_consumed():
+    queue = pq.Queue()
+    queue.put_many([Poison(), "next", Poison(), "last"])
+    with pytest.raises(KeyboardInterrupt):
+        queue.get()
+    with pytest.raises(KeyboardInterrupt):
+        queue.get_many()
+    assert drain(queue) == ["next", "last"]
+
+
+def test_a_forked_child_does_not_get_what_its_parent_has_kept():
+    queue = pq.Queue()
+    for step in itertools.count():
+        queue.put("job")
+        interrupted_at(step, queue.get)
+        counts = multiprocessing.SimpleQueue()
+        finish(start(lambda counts=counts: counts.put(queue.qsize())))
+        if (counts.get(), queue.qsize()) == (0, 1):
+            break
+        assert drain(queue) == ["job"]
+    assert queue.get_nowait() == "job"
+
+
+def test_an_interrupted_close_is_finished_by_the_next():
+    gc.collect()
+    queues, before = [], descriptors()
+    for _ in at_every_step(lambda: queues[-1].close(), lambda: queues.append(pq.Queue())):
+        queues[-1].close()
+        assert descriptors() == before
+
+
+def test_an_interrupted_shutdown_leaves_the_count_of_tasks_exact():
+    queues = []
+
+    def prepare():
+        queues[:] = [pq.JoinableQueue()]
+        queues[0].put_many(range(3))
+
+    for _ in at_every_step(lambda: queues[0].shutdown(immediate=True), prepare):
+        queues[0].shutdown(immediate=True)
+        with pytest.raises(ValueError, match="too many times"):
+            queues[0].task_done()
+
+
+@pytest.mark.parametrize("share", [False, True])
+def test_an_interrupted_load_spoils_no_later_one(tmp_path, share):
+    pq.save({"x": np.full(2048, 7)}, path := tmp_path / "data.joblib")
+    pq.load(path)
+    before = in_use()
+    for _ in at_every_step(lambda: pq.load(path, share=share)):
+        assert (pq.load(path, share=share)["x"] == 7).all()
+    assert in_use() == before
+
+
+def stopped_with_the_arenas_lock(queue):
+    peer = start(lambda: [pq.trim() for _ in itertools.count()])
+
+    def is_caught():
+        os.kill(peer.pid, signal.SIGCONT)
+        queue.put(bytes(50_000))
+        queue.get()
+        stop(peer)
+        try:
+            queue.put(np.zeros(1 << 20), timeout=0.05)
+        except pq.Busy:
+            return True
+        queue.get()
+        return False
+
+    eventually(is_caught)
+    return peer
+
+
+def test_ctrl_c_ends_every_call_that_waits_for_a_stopped_peer(tmp_path):
+    queue, held = pq.Queue(), [pq.empty(1, "i1") for _ in range(20_000)]
+    pq.save(np.zeros(1 << 21), path := tmp_path / "data.joblib")
+    creator = start(lambda: (pq.Queue.create(str(path)[-80:]), queue.put(0), signal.pause()))
+    queue.get(timeout=PATIENCE)
+    stop(creator)
+    peer = stopped_with_the_arenas_lock(queue)
+    calls = [
+        lambda: [pq.Queue() for _ in range(100)],
+        lambda: pq.empty(1 << 21),
+        lambda: pq.load(path, share=True),
+        lambda: queue.put(np.zeros(1 << 21)),
+        lambda: pq.Queue.open(str(path)[-80:]),
+    ]
+
+    def wait_for_ctrl_c(call):
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        with pytest.raises(KeyboardInterrupt):
+            call()
+
+    try:
+        finish(*[start(wait_for_ctrl_c, call) for call in calls])
+        # Files need the arena only to share.
+        pq.save(pq.load(path)[::2], path)
+    finally:
+        kill(peer, creator)
+    assert held
