@@ -68,6 +68,8 @@ def longest_put(arrays: str, forks: str) -> float:
     with idle_forks(int(forks)):
         _, while_held = round_trips(queue, 1)
     held.clear()
+    # glibc merges the small chunks of so many objects in the next large `malloc`, whoever calls it.
+    bytes(5000)
     _, afterwards = round_trips(queue, 3)
     assert queue.stats().bytes_cached < 16 << 20
     return max(while_held, afterwards)

@@ -90,8 +90,7 @@ impl Tensor {
     }
 
     /// Makes the tensor writable. It is copied if it is strided, or if anything else holds its
-    /// storage: a clone, a view, an unread message or another process. A small one is also copied
-    /// when the arena has so many tensors that this is quicker than finding out.
+    /// storage: a clone, a view, an unread message or another process.
     pub fn into_mut(self) -> Result<TensorMut, TensorError> {
         if !self.is_contiguous() {
             return self.copy();
