@@ -236,8 +236,8 @@ impl Common {
     /// speed, and only unsafe Rust can close a descriptor that it does not own. So one check serves
     /// for a tick of the coarse clock, or until a fork. Python's calls check for themselves.
     #[inline]
-    pub(super) fn for_record<'a>(&self, end: &'a Checked) -> io::Result<BorrowedFd<'a>> {
-        let moment = time::coarse_millis() << 16 | u64::from(fork::generation() as u16);
+    pub(super) fn for_record<'a>(&self, end: &'a Checked, now: u64) -> io::Result<BorrowedFd<'a>> {
+        let moment = now << 16 | u64::from(fork::generation() as u16);
         if self.checked_at.load(Relaxed) != moment {
             end.get()?;
             self.checked_at.store(moment, Relaxed);

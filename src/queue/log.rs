@@ -54,12 +54,14 @@ pub(super) struct LogState {
     pub slots: Line<Slots>,
 }
 
-/// Publishes the first message of `batch`. After an error it is still there.
+/// Publishes the first message of `batch`, at `now` on the coarse clock. After an error it is
+/// still there.
 #[inline]
 pub(super) fn append<H: Host>(
     writing: &mut Writing<'_, H>,
     (common, end): (&Common, &SendEnd),
     batch: &mut Batch,
+    now: u64,
     deadline: Deadline,
 ) -> Result<(), PutError> {
     let (anchor, envelope, mut tail) = (&common.anchor, batch.envelopes[0], writing.tail);
@@ -88,7 +90,7 @@ pub(super) fn append<H: Host>(
         flags |= ATTACHED;
     }
     let pipe =
-        for_pipe.then(|| common.for_record(&end.pipe)).transpose().map_err(MemoryError::Os)?;
+        for_pipe.then(|| common.for_record(&end.pipe, now)).transpose().map_err(MemoryError::Os)?;
     let claimed = batch.leases.range(..envelope.leases).chain(segments.iter().flatten());
     let _claiming = (envelope.leases > 0 || segments.is_some())
         .then(|| anchor.claim_all(claimed, tail.number, deadline))
@@ -110,7 +112,7 @@ pub(super) fn append<H: Host>(
     };
     push(flags | (envelope.leases as u64) << 32 | envelope.len as u64);
     push(envelope.weight);
-    push(time::coarse_millis());
+    push(now);
     if flags & (PIPED | ATTACHED) != 0 {
         push(serial);
     }

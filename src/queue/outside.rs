@@ -18,7 +18,7 @@ use super::batch::Batch;
 use super::ends::{Common, SendEnd};
 use super::log::LogState;
 use super::segment::WORD;
-use crate::sys::{crash, pipe, socket};
+use crate::sys::{crash, pipe, socket, time};
 
 const RECORD: usize = 256;
 /// A slot holds the bell's byte with padding, the serial, and then this much pickle.
@@ -83,7 +83,7 @@ pub(super) fn receive_record(
         let words = slots[..waiting().max(1)].as_flattened();
         // A kill can cut a read short only at a page fault, so both ends are touched first.
         std::hint::black_box((words[0].load(Relaxed), words[words.len() - 1].load(Relaxed)));
-        if !pipe::read_into(&common.for_record(&common.pipe)?, words) {
+        if !pipe::read_into(&common.for_record(&common.pipe, time::coarse_millis())?, words) {
             return Ok(&[]);
         }
         crash::point("get: records in slots");

@@ -12,7 +12,7 @@ use super::protocol::{Bell, Host, Protocol, Reading, Stop, Writing};
 use super::wait::{Blocking, SleepHost};
 use super::{GetError, PutError, Transport, log, segment};
 use crate::shm::{self, Anchor, Arena, MemoryError};
-use crate::sys::time::Deadline;
+use crate::sys::time::{self, Deadline};
 use crate::sys::{fork, pipe, socket, timerfd};
 
 /// A handle with one end of a queue, or both. The typed handles see to it that each end is used
@@ -159,6 +159,7 @@ impl RawQueue {
         deadline: Deadline,
         begin: impl Fn(u64) -> Result<Writing<'a, Self>, Stop>,
     ) -> Result<(), PutError> {
+        let mut now = None;
         while let Some(first) = batch.envelopes.front() {
             if self.is_hung_up(Bell::Room) {
                 self.check(Bell::Room)?;
@@ -169,15 +170,18 @@ impl RawQueue {
                 });
             }
             let mut writing = begin(first.weight)?;
+            let now = *now.insert(time::coarse_millis());
             loop {
-                log::append(&mut writing, (&self.common, self.send_end()), batch, deadline)?;
+                log::append(&mut writing, (&self.common, self.send_end()), batch, now, deadline)?;
                 if !batch.envelopes.front().is_some_and(|next| writing.has_room(next.weight)) {
                     break;
                 }
                 writing.announce()?;
             }
         }
-        self.arena().tidy_if_due();
+        if let Some(now) = now {
+            self.arena().tidy_if_due_at(now);
+        }
         Ok(())
     }
 

@@ -53,7 +53,7 @@ impl Arena {
         if now.abs_diff(allocated_at.load(Relaxed)) >= TICK_MILLIS {
             allocated_at.store(now, Relaxed);
         }
-        self.tidy_if_due();
+        self.tidy_if_due_at(now);
         Ok(block)
     }
 

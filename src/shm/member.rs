@@ -12,6 +12,7 @@
 //!   until every such child has ended or found a place.
 
 use std::io;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -33,9 +34,13 @@ use crate::sys::{crash, limits, process};
 const BY_PID: u64 = 1 << 63;
 const UNRECORDED_BYTE: u64 = 0;
 
-/// Locked only inside the registry's lock, so a fork never finds it held.
 #[derive(Default)]
-pub(super) struct Membership(Mutex<Local>);
+pub(super) struct Membership {
+    /// Locked only inside the registry's lock, so a fork never finds it held.
+    local: Mutex<Local>,
+    /// This process's [token](Arena::own_token), or zero.
+    token: AtomicU64,
+}
 
 /// What only this process knows.
 #[derive(Default)]
@@ -116,7 +121,7 @@ impl Arena {
 
     #[inline]
     fn local(&self, _outer: &Registry) -> MutexGuard<'_, Local> {
-        self.membership.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.membership.local.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(super) fn own_number(&self) -> Option<usize> {
@@ -125,7 +130,7 @@ impl Arena {
 
     /// A number that stands for this process and no other, ever, unless it is unrecorded.
     pub(crate) fn own_token(&self) -> Option<u64> {
-        self.own_number().map(|number| self.token_of(number))
+        Some(self.membership.token.load(Relaxed)).filter(|&token| token != 0)
     }
 
     /// Whether the process with this token is not yet known to be dead.
@@ -152,8 +157,14 @@ impl Arena {
         self.members()[number].pid.store(std::process::id().into(), Release);
         // An unrecorded child holds blocks already.
         self.inherit(number, local.held());
-        (local.number, local.pin) = (Some(number), Some(pin));
+        local.pin = Some(pin);
+        self.set_number(local, Some(number));
         Ok(number)
+    }
+
+    fn set_number(&self, local: &mut Local, number: Option<usize>) {
+        local.number = number;
+        self.membership.token.store(number.map_or(0, |number| self.token_of(number)), Relaxed);
     }
 
     fn new_member_id(&self) -> u64 {
@@ -310,7 +321,7 @@ impl Arena {
             ));
         }
         let mut local = self.local(registry);
-        local.number = child.number;
+        self.set_number(&mut local, child.number);
         local.pin = child.proof.as_ref().and_then(|proof| Pin::new(proof).ok());
         if local.pin.is_none() {
             // The open descriptor keeps the lock instead, at worst for too long.

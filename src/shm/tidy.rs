@@ -34,7 +34,13 @@ impl Arena {
     /// Gives a turn to housekeeping, if any is due. Returns whether it did, and more is.
     #[inline]
     pub(crate) fn tidy_if_due(&self) -> bool {
-        time::coarse_millis().abs_diff(self.notices().tidied_at.load(Relaxed)) >= TICK_MILLIS
+        self.tidy_if_due_at(time::coarse_millis())
+    }
+
+    /// The same, for a caller that has just read the coarse clock.
+    #[inline]
+    pub(crate) fn tidy_if_due_at(&self, now: u64) -> bool {
+        now.abs_diff(self.notices().tidied_at.load(Relaxed)) >= TICK_MILLIS
             && self.try_lock().is_some_and(|heap| heap.tidy())
     }
 
