@@ -21,19 +21,19 @@ _READ_ONLY_PACKAGES = "builtins collections copyreg datetime numpy pathlib pickl
 
 
 def give_back(
-    channel: Channel, taken: list[_Incoming], outcomes: list[Any], at: int, error: BaseException
+    channel: Channel, taken: list[_Incoming], decoded: list[Any], at: int, error: BaseException
 ) -> None:
     """Returns `taken` to `channel` after `error`, but for a message that is itself the cause.
 
-    `outcomes` has an entry for each that is finished with: its object in a list, or its error. `at`
-    is the last whose decoding was begun. If it was not finished, it starts again from its pickle.
+    The first few have been `decoded`. `at` is the last whose decoding was begun; if that was not
+    finished, it starts again from its pickle.
     """
     if not taken:
         return
-    kept = []
+    kept: list[_Incoming] = []
     for index, message in enumerate(taken):
-        if index < len(outcomes) and isinstance(outcomes[index], list):
-            kept.append(outcomes[index])
+        if index < len(decoded):
+            kept.append([decoded[index]])
         elif index > at or (is_interrupt(error) and _can_start_again(message)):
             kept.append(message)
     channel.give_back(kept)

@@ -121,32 +121,27 @@ class BaseQueue(Generic[T]):
         if operator.index(limit) < 1:
             raise ValueError(f"limit must be at least 1, not {limit}")
         taken: list[_Incoming] = []
-        # What each has been decoded to, in the form that can be given back, or else its error.
-        outcomes: list[list[T] | Exception] = []
-        at = -1
-        try:
-            self._channel.get(taken, limit, deadline_of(block, timeout))
-            for at in range(len(taken)):
-                outcomes.append(self._outcome_of(taken[at]))
-            items = [outcome[0] for outcome in outcomes if isinstance(outcome, list)]
-            if len(items) == len(outcomes):
-                return items
-            first = next(outcome for outcome in outcomes if isinstance(outcome, Exception))
-            count = f"{len(outcomes) - len(items)} of {len(outcomes)}"
-            failure = DecodeError(f"{count} messages do not decode: {first!r}", items)
-        except BaseException as error:
-            _interrupts.give_back(self._channel, taken, outcomes, at, error)
-            raise
-        taken.clear()
-        raise failure from first
-
-    def _outcome_of(self, message: _Incoming) -> list[T] | Exception:
-        try:
-            return [loads(message) if type(message) is bytes else decode(message, self._tensors)]
-        except Exception as error:
-            if _interrupts.is_interrupt(error):
-                raise
-            return error
+        items: list[T] = []
+        errors: list[Exception] = []
+        at, tensors = -1, self._tensors
+        while True:
+            try:
+                if not errors:
+                    self._channel.get(taken, limit, deadline_of(block, timeout))
+                for at in range(len(items), len(taken)):
+                    one = taken[at]
+                    items.append(loads(one) if type(one) is bytes else decode(one, tensors))
+                if not errors:
+                    return items
+                break
+            except BaseException as error:
+                if at < 0 or not isinstance(error, Exception) or _interrupts.is_interrupt(error):
+                    _interrupts.give_back(self._channel, taken, items, at, error)
+                    raise
+                errors.append(error)
+                del taken[at]
+        count = f"{len(errors)} of {len(errors) + len(items)}"
+        raise DecodeError(f"{count} messages do not decode: {errors[0]!r}", items) from errors[0]
 
     def shutdown(self, immediate: bool = False) -> None:
         """Makes `put` raise `ShutDown` in every process, and `get` too once the queue is empty.
