@@ -49,6 +49,11 @@
 //! A [`SharedTensor`] stays writable by everyone who holds it. The [`buffer`] attribute sends a
 //! plain `Vec` of numbers as one block.
 //!
+//! # Memory
+//!
+//! [`set_memory_limit`] bounds the arena, [`stats`] says who holds it, and [`trim`] gives the pages
+//! that nobody holds back to the kernel at once.
+//!
 //! # Messages
 //!
 //! Anything that serde can handle is a message, and so are queues themselves. Other types, files

@@ -117,6 +117,8 @@ def rows(photos: Path) -> list[Row]:
             alone("hold_fork_and_drop", 1_000_000, kind),
             "100,000", alone("hold_fork_and_drop", 100_000, kind), at_most=12, rounds=3)
             for kind in ("shared", "received")),
+        Row("Scale: the floor, touching the pages of 1,000,000 received arrays", "s",
+            alone("touch_pages", 1_000_000), "100,000", alone("touch_pages", 100_000), rounds=3),
     ]  # fmt: skip
 
 

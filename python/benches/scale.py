@@ -1,5 +1,6 @@
 """The arena at the size of a real job. Each case runs in a new program, with its own arena."""
 
+import mmap
 import multiprocessing
 import os
 import subprocess
@@ -85,6 +86,14 @@ def hold_fork_and_drop(arrays: str, kind: str) -> float:
         held.clear()
     pq.trim()
     assert queue.stats().bytes_in_use < 1 << 20
+    return time.perf_counter() - began
+
+
+def touch_pages(arrays: str) -> float:
+    """The floor: seconds for the kernel to hand out and take back so many arrays' pages."""
+    began = time.perf_counter()
+    with mmap.mmap(-1, int(arrays) * ARRAY.nbytes) as memory:
+        np.frombuffer(memory, "u1")[:: mmap.PAGESIZE] = 1
     return time.perf_counter() - began
 
 

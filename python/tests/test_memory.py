@@ -192,6 +192,6 @@ def test_keeping_many_label_tensors_costs_neither_the_arena_nor_a_fork():
         kept += [queue.get() for _ in range(100_000)]
         finish(worker)
     assert kept[-1].tolist() == [99_999] * 2
-    # A fork's extra work is to copy a lease for each block that is held.
+    # A fork's extra work is to copy a bit for each block that is held.
     assert in_use() < before + MB
     assert process.memory_info().rss < resident + 200_000 * 1000

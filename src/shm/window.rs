@@ -12,6 +12,7 @@ use std::sync::{Arc, Weak};
 use super::layout::{self, FIRST_PIECE};
 use super::tuning::{WINDOWS, WINDOWS_FOR_SMALL};
 use super::{Arena, Lease};
+use crate::sys::limits;
 use crate::sys::mmap::Detachable;
 
 /// Below this size, a copy costs too little to be worth one more mapping when there are many.
@@ -48,6 +49,11 @@ impl Windows {
         }
         let (piece, heap) = (layout::piece(FIRST_PIECE, index), arena.at.heap);
         let len = (heap + piece.end).min(arena.layout.len) - (heap + piece.start);
+        // Each is mapped twice, and under `ulimit -v` the program needs the room more.
+        let windows = (self.current.len() + self.retired.len() + 1) as u64;
+        if len.saturating_mul(2 * windows) > limits::address_space() / 8 {
+            return None;
+        }
         let window = Arc::new(Detachable::new(&arena.file, heap + piece.start, len as usize).ok()?);
         self.current.push((index, window.clone()));
         Some(window)
