@@ -243,9 +243,8 @@ fn storm(transport: Transport, kills: usize, targets: usize, random: &mut StdRng
         sleep(Duration::from_micros(random.random_range(0..4000)));
         hold_another(random);
         // It stays stopped over the kill, and may be the one that is killed.
-        let stopped = random.random_bool(0.25).then(|| random.random_range(0..workers.len()));
-        if let Some(place) = stopped {
-            signal(workers[place].pid(), Signal::SIGSTOP);
+        if random.random_bool(0.25) {
+            signal(workers[random.random_range(0..workers.len())].pid(), Signal::SIGSTOP);
             sleep(Duration::from_micros(random.random_range(0..4000)));
             stops += 1;
         }
@@ -253,8 +252,9 @@ fn storm(transport: Transport, kills: usize, targets: usize, random: &mut StdRng
         consumers_killed += usize::from(place >= PRODUCERS);
         kill(workers.remove(place))?;
         let (killed, before) = (Instant::now(), records.received());
+        // It may have the arena's lock, which starting a worker needs.
+        workers.iter().for_each(|worker| signal(worker.pid(), Signal::SIGCONT));
         workers.insert(place, start(place, random.random())?);
-        stopped.into_iter().for_each(|place| signal(workers[place].pid(), Signal::SIGCONT));
         // More than can have been waiting, so both sides have moved since the kill.
         while records.received() < before + 24 + CONSUMERS as u64 + 1 {
             if killed.elapsed() > PATIENCE {

@@ -45,7 +45,8 @@ def is_interrupt(error: BaseException) -> bool:
     """Whether a signal handler raised it, and not the code that was running."""
     trace = last = error.__traceback__
     while trace is not None:
-        if _is_handler(trace.tb_frame):
+        # The first frame holds the error, and a look at its variables would tie the two in a cycle.
+        if trace is not error.__traceback__ and _is_handler(trace.tb_frame):
             return True
         last, trace = trace, trace.tb_next
     # Python's own handler for Ctrl-C has no frame.
