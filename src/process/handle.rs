@@ -1,6 +1,6 @@
 //! A parent's hold on its worker.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, ChildStderr, ChildStdin, ChildStdout};
 use std::time::Duration;
@@ -9,12 +9,13 @@ use std::{fmt, io};
 use serde::de::DeserializeOwned;
 
 use super::JoinError;
+use super::lifeline::{Lifeline, WorkerWatch};
 use super::panics::Panic;
 use super::worker::Outcome;
 use crate::pickle::{ReducerSet, Standard};
 use crate::queue::{GetError, Receiver};
+use crate::sys::process;
 use crate::sys::time::Deadline;
-use crate::sys::{poll, process};
 
 /// A worker that [`spawn`](crate::spawn) started.
 ///
@@ -26,50 +27,48 @@ pub struct JoinHandle<O, R = Standard> {
     pub stdout: Option<ChildStdout>,
     /// The worker's standard error, if that was piped.
     pub stderr: Option<ChildStderr>,
-    pid: u32,
-    /// Names the process for good, whereas its id can be reused.
-    pidfd: OwnedFd,
+    watch: WorkerWatch,
     /// Until it is joined.
     running: Option<(Child, Receiver<Outcome<O>, R>)>,
 }
 
 impl<O, R> JoinHandle<O, R> {
-    pub(super) fn new(mut child: Child, outcomes: Receiver<Outcome<O>, R>) -> io::Result<Self> {
-        let pidfd = process::pidfd(child.id()).inspect_err(|_| {
+    pub(super) fn new(
+        mut child: Child,
+        lifeline: Lifeline,
+        outcomes: Receiver<Outcome<O>, R>,
+    ) -> io::Result<Self> {
+        let watch = lifeline.watch(child.id()).inspect_err(|_| {
             let _ = child.kill().and_then(|()| child.wait());
         })?;
         let (stdin, stdout, stderr) =
             (child.stdin.take(), child.stdout.take(), child.stderr.take());
-        Ok(Self { stdin, stdout, stderr, pid: child.id(), pidfd, running: Some((child, outcomes)) })
+        Ok(Self { stdin, stdout, stderr, watch, running: Some((child, outcomes)) })
     }
 
     /// The worker's process id.
     pub fn pid(&self) -> u32 {
-        self.pid
+        self.watch.pid
     }
 
     /// Sends the worker `SIGKILL`. It is no error if the worker has ended already.
     pub fn kill(&self) -> io::Result<()> {
-        process::kill(&self.pidfd)
+        self.watch.kill()
     }
 
     /// Whether the worker has ended, so that joining would not wait.
     pub fn is_finished(&self) -> bool {
-        self.ends_by(Deadline::Now)
+        self.watch.ends_by(Deadline::Now)
     }
 
     /// A descriptor that becomes readable when the worker ends.
-    pub(super) fn pidfd(&self) -> BorrowedFd<'_> {
-        self.pidfd.as_fd()
+    pub(super) fn end_fd(&self) -> BorrowedFd<'_> {
+        self.watch.as_fd()
     }
 
     /// Waits for the worker to end, whatever it returns.
     pub(super) fn reap(mut self) {
         let _ = self.running.take().map(|(mut child, _)| child.wait());
-    }
-
-    fn ends_by(&self, deadline: Deadline) -> bool {
-        poll::is_ready_by(self.pidfd.as_fd(), deadline)
     }
 }
 
@@ -86,7 +85,7 @@ impl<O: DeserializeOwned, R: ReducerSet> JoinHandle<O, R> {
     }
 
     fn join_by(&mut self, deadline: Deadline) -> Result<O, JoinError> {
-        if !self.ends_by(deadline) {
+        if !self.watch.ends_by(deadline) {
             return Err(JoinError::Timeout);
         }
         let (mut child, outcomes) = self.running.take().ok_or(JoinError::Joined)?;
@@ -121,6 +120,6 @@ impl<O, R> Drop for JoinHandle<O, R> {
 
 impl<O, R> fmt::Debug for JoinHandle<O, R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("JoinHandle").field("pid", &self.pid).finish_non_exhaustive()
+        f.debug_struct("JoinHandle").field("pid", &self.pid()).finish_non_exhaustive()
     }
 }

@@ -83,11 +83,13 @@ impl Task {
         Self { run: unsafe { transmute::<Run, fn()>(run::<R>) }, functions: code.erase() }
     }
 
-    /// Starts `command`, which must be this program, on the task.
+    /// Starts `command`, which must be this program, on the task. `parent` is a descriptor that
+    /// becomes readable when this process ends.
     pub(super) fn start(
         &self,
         command: &mut Command,
         queue: Vec<OwnedFd>,
+        parent: OwnedFd,
     ) -> Result<Child, SpawnError> {
         let code = [self.run, self.functions[0], self.functions[1]].map(|code| code as *const ());
         if !code.into_iter().chain([anchor()]).all(process::is_in_program) {
@@ -95,7 +97,7 @@ impl Task {
         }
         let offsets = code.map(|code| code.addr().wrapping_sub(anchor().addr()));
         let mut descriptors = queue;
-        descriptors.push(process::pidfd(std::process::id())?);
+        descriptors.push(parent);
         let (ours, theirs) = socket::pair()?;
         socket::send(&ours, bytemuck::bytes_of(&offsets), &descriptors)?;
         Ok(process::start(command, VARIABLE, &theirs)?)

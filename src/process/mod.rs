@@ -8,6 +8,7 @@ mod error;
 mod handle;
 #[allow(unsafe_code)]
 mod launch;
+mod lifeline;
 mod panics;
 mod pool;
 mod spawn;

@@ -10,6 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::launch::Task;
+use super::lifeline::Lifeline;
 use super::worker::{self, Call, Entry, Order, Outcome, Typed};
 use super::{JoinHandle, SpawnError};
 use crate::pickle::{ReducerSet, Standard};
@@ -135,7 +136,8 @@ impl<R: ReducerSet> SpawnBuilder<R> {
 
         // Only the worker will hold the orders, so if it dies they go, and any halves in them.
         let task = Task::new::<Typed<E, R>>(code);
-        let child = task.start(&mut self.command, orders.export()?)?;
-        Ok(JoinHandle::new(child, outcomes)?)
+        let (lifeline, for_worker) = Lifeline::new()?;
+        let child = task.start(&mut self.command, orders.export()?, for_worker)?;
+        Ok(JoinHandle::new(child, lifeline, outcomes)?)
     }
 }

@@ -10,8 +10,10 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal};
 use nix::sys::stat::fstat;
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
+use nix::unistd::Pid;
 
-use super::fork;
+use super::{fork, uninterrupted};
 
 /// A descriptor that becomes readable when the process `pid` ends.
 pub(crate) fn pidfd(pid: u32) -> io::Result<OwnedFd> {
@@ -84,7 +86,7 @@ pub(crate) fn is_in_program(address: *const ()) -> bool {
 }
 
 /// Sends `SIGKILL` to the process behind a [`pidfd`], unless it is gone.
-pub(crate) fn kill(pidfd: &OwnedFd) -> io::Result<()> {
+pub(crate) fn kill_by_pidfd(pidfd: &OwnedFd) -> io::Result<()> {
     let (fd, no_details) = (pidfd.as_raw_fd(), std::ptr::null::<libc::siginfo_t>());
     // SAFETY: the one pointer may be null.
     let sent =
@@ -93,6 +95,21 @@ pub(crate) fn kill(pidfd: &OwnedFd) -> io::Result<()> {
         Ok(_) | Err(Errno::ESRCH) => Ok(()),
         Err(error) => Err(error.into()),
     }
+}
+
+/// Sends `SIGKILL` to the process `pid`, unless it is gone.
+pub(crate) fn kill_by_pid(pid: u32) -> io::Result<()> {
+    match nix::sys::signal::kill(Pid::from_raw(pid as i32), Signal::SIGKILL) {
+        Ok(()) | Err(Errno::ESRCH) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Returns once the child `pid` has ended. Its exit status is left for whoever reaps it.
+pub(crate) fn wait_without_reaping(pid: u32) {
+    let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT;
+    // Any other failure means that it has been reaped, or ended by a signal that nix cannot name.
+    let _ = uninterrupted(|| waitid(Id::Pid(Pid::from_raw(pid as i32)), flags));
 }
 
 /// Starts a small thread with every signal blocked, so that it takes none from the program's own.
@@ -108,7 +125,7 @@ pub(crate) fn spawn_deaf_thread(
 
 /// Whether some process has this id. It may have ended, or be a later one with the same id.
 pub(crate) fn exists(pid: u32) -> bool {
-    nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid as i32), None) != Err(Errno::ESRCH)
+    nix::sys::signal::kill(Pid::from_raw(pid as i32), None) != Err(Errno::ESRCH)
 }
 
 /// The effective user id.

@@ -91,7 +91,7 @@ impl<J: Serialize, O: DeserializeOwned, R: ReducerSet> Supervisor<J, O, R> {
         let began = Instant::now();
         loop {
             if self.results.is_empty() {
-                let others = self.workers().map(JoinHandle::pidfd).chain([self.bell.as_fd()]);
+                let others = self.workers().map(JoinHandle::end_fd).chain([self.bell.as_fd()]);
                 self.results.wait_with(others, next_look);
             }
             if self.collect() == 0 || stage != Stage::Running || began.elapsed() >= ROUNDS_EVERY {
