@@ -1,9 +1,10 @@
 //! A mutex in shared memory that the kernel releases when its holder dies.
 
 use std::cell::UnsafeCell;
+use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytemuck::Zeroable;
@@ -13,14 +14,32 @@ use nix::sys::time::TimeSpec;
 use super::crash;
 use super::time::{self, Deadline};
 
-// In glibc since 2.30, but not in the libc crate.
-unsafe extern "C" {
-    fn pthread_mutex_clocklock(
-        mutex: *mut libc::pthread_mutex_t,
-        clock: libc::clockid_t,
-        end: *const libc::timespec,
-    ) -> libc::c_int;
+/// `pthread_mutex_clocklock`, which waits for a lock by a clock of the caller's choice.
+type ClockLock = unsafe extern "C" fn(
+    *mut libc::pthread_mutex_t,
+    libc::clockid_t,
+    *const libc::timespec,
+) -> libc::c_int;
+
+/// glibc has had it since 2.30. It is looked up at run time, so that a build also runs on 2.28.
+fn clock_lock() -> Option<ClockLock> {
+    const NOT_LOOKED_UP: *mut c_void = std::ptr::without_provenance_mut(1);
+    // Unlike a `OnceLock`, this is never found half set by a forked child.
+    static ADDRESS: AtomicPtr<c_void> = AtomicPtr::new(NOT_LOOKED_UP);
+
+    let mut address = ADDRESS.load(Relaxed);
+    if address == NOT_LOOKED_UP {
+        // SAFETY: the name is a C string.
+        address = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"pthread_mutex_clocklock".as_ptr()) };
+        ADDRESS.store(address, Relaxed);
+    }
+    // SAFETY: it is null, or the address of a function of this type.
+    unsafe { std::mem::transmute::<*mut c_void, Option<ClockLock>>(address) }
 }
+
+/// Without that function, a waiter sleeps this long between tries. `pthread_mutex_timedlock` would
+/// not do: it goes by the wall clock, so setting that back would lengthen a timeout.
+const RETRY_AFTER: Duration = Duration::from_micros(100);
 
 /// An unlock wakes one waiter. If that one is then stopped, the rest would sleep on a free lock,
 /// so nobody sleeps longer than this without looking again.
@@ -94,11 +113,13 @@ impl RobustMutex {
     }
 
     fn lock_for(&self, time: Duration) -> Option<Guard<'_>> {
+        let Some(clock_lock) = clock_lock() else {
+            std::thread::sleep(time.min(RETRY_AFTER));
+            return self.try_lock();
+        };
         let end = TimeSpec::from(time::now() + time);
         // SAFETY: as in `try_lock`, and `end` outlives the call.
-        self.acquired(unsafe {
-            pthread_mutex_clocklock(self.raw.get(), libc::CLOCK_MONOTONIC, end.as_ref())
-        })
+        self.acquired(unsafe { clock_lock(self.raw.get(), libc::CLOCK_MONOTONIC, end.as_ref()) })
     }
 
     #[inline]
