@@ -1,7 +1,9 @@
 //! Queues that unrelated programs find by name.
 //!
 //! The name is an abstract Unix socket, so the kernel frees it when its creator dies, and no file
-//! is left. A thread of the creator hands the queue's descriptors to each caller, after both have
+//! is left. Each network namespace has its own such names.
+//!
+//! A thread of the creator hands the queue's descriptors to each caller, after both have
 //! checked the other's user and layout version.
 
 use std::io::{self, Read, Write};
@@ -37,8 +39,11 @@ pub enum NameError {
     /// A live process has a queue of this name.
     #[error("a queue named {0:?} exists already; open it, or choose another name")]
     Taken(String),
-    /// No live process of this user has a queue of this name.
-    #[error("no queue is named {0:?}; its creator must be running, as the same user")]
+    /// No live process of this user, in this network namespace, has a queue of this name.
+    #[error(
+        "no queue is named {0:?}; its creator must be running, as the same user and in the same \
+         network namespace (containers have their own, unless told to share one)"
+    )]
     NotFound(String),
     /// The other process is not one to share memory with.
     #[error("the other end is refused: {0}")]

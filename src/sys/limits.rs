@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use nix::sys::resource::{Resource, getrlimit};
@@ -59,9 +58,13 @@ fn cgroup_limit(memberships: &str, root: &Path) -> Option<u64> {
     memberships.lines().filter_map(limit_of).min()
 }
 
-/// Identifies this process's PID namespace.
+/// Identifies this process's PID namespace, by the number in a link such as `pid:[4026531836]`.
+///
+/// On Linux that is also the link's inode, but under gVisor the inode differs for each process.
 pub(crate) fn pid_namespace() -> io::Result<u64> {
-    Ok(fs::metadata("/proc/self/ns/pid")?.ino())
+    let link = fs::read_link("/proc/self/ns/pid")?;
+    let number = link.to_string_lossy().trim_matches(|it: char| !it.is_ascii_digit()).parse();
+    number.map_err(|_| io::Error::other(format!("{link:?} does not name a PID namespace")))
 }
 
 #[cfg(test)]

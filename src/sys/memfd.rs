@@ -12,6 +12,9 @@ use nix::unistd::{Whence, ftruncate, lseek};
 use super::checked::{Checked, Identity};
 use super::uninterrupted;
 
+const NO_OFD_LOCKS: &str = "this kernel has no open file description locks (F_OFD_SETLK); \
+                            if it is gVisor, use a release from July 2024 or later";
+
 /// One open description of a memfd whose length is fixed, so that a mapped page of it never turns
 /// into a bus error. Every call fails once the program has closed the descriptor.
 #[derive(Debug)]
@@ -79,7 +82,12 @@ impl Memfd {
     /// everywhere. The byte becomes the description's position, for [`locked_byte`](Self::locked_byte).
     pub(crate) fn lock_byte(&self, byte: u64) -> io::Result<()> {
         let fd = self.fd()?;
-        fcntl(fd, FcntlArg::F_OFD_SETLK(&lock(libc::F_RDLCK, byte)))?;
+        fcntl(fd, FcntlArg::F_OFD_SETLK(&lock(libc::F_RDLCK, byte))).map_err(
+            |error| match error {
+                nix::Error::EINVAL => io::Error::new(io::ErrorKind::Unsupported, NO_OFD_LOCKS),
+                error => error.into(),
+            },
+        )?;
         Ok(lseek(fd, byte as i64, Whence::SeekSet).map(drop)?)
     }
 

@@ -10,6 +10,7 @@ mod halves;
 mod memory;
 mod messages;
 mod named;
+mod old_kernels;
 #[cfg(feature = "tokio")]
 mod tasks;
 mod waiting;

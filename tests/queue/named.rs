@@ -185,3 +185,20 @@ fn another_pid_namespace_is_refused() {
         outsider.join();
     });
 }
+
+#[test]
+fn a_name_is_not_found_from_another_network_namespace_and_the_error_says_so() {
+    alone(|| {
+        let name = unique("network");
+        let _queue = PicklingQueue::<u8>::create(&name).unwrap();
+        fork(|| {
+            PicklingQueue::<u8>::open(&name).unwrap();
+            if is_privileged(unshare(CloneFlags::CLONE_NEWNET)) {
+                let error = PicklingQueue::<u8>::open(&name).unwrap_err();
+                assert!(matches!(error, NameError::NotFound(_)));
+                assert_mentions(error, &["same network namespace"]);
+            }
+        })
+        .join();
+    });
+}

@@ -17,7 +17,7 @@ fn quiet() -> SpawnBuilder {
 }
 
 #[test]
-fn a_worker_is_another_process_and_can_have_workers_of_its_own() {
+pub fn a_worker_is_another_process_and_can_have_workers_of_its_own() {
     let worker =
         spawn(20, |n: u32| (std::process::id(), spawn(n + 1, |n| n * 2).unwrap().join().unwrap()))
             .unwrap();
@@ -37,7 +37,7 @@ fn a_panic_comes_back_with_its_message_and_location() {
 }
 
 #[test]
-fn a_kill_or_an_exit_comes_back_with_its_signal_or_status() {
+pub fn a_kill_or_an_exit_comes_back_with_its_signal_or_status() {
     let mut worker = spawn((), |()| std::thread::sleep(PATIENCE)).unwrap();
     assert!(
         matches!(worker.join_timeout(Duration::from_millis(5)), Err(JoinError::Timeout))
@@ -120,7 +120,7 @@ fn the_builder_sets_the_environment_the_streams_and_the_reducers() {
 }
 
 #[test]
-fn workers_end_with_their_parent_whether_idle_or_busy() {
+pub fn workers_end_with_their_parent_whether_idle_or_busy() {
     let pids = PicklingQueue::<u32>::new().unwrap();
     let parent = spawn(pids.clone(), |pids| {
         for busy in [false, true] {
@@ -143,7 +143,7 @@ fn workers_end_with_their_parent_whether_idle_or_busy() {
 }
 
 #[test]
-fn a_worker_outlives_the_thread_that_spawned_it_and_its_handle() {
+pub fn a_worker_outlives_the_thread_that_spawned_it_and_its_handle() {
     let (jobs, answers) =
         (PicklingQueue::<u8>::new().unwrap(), PicklingQueue::<u8>::new().unwrap());
     let queues = (jobs.clone(), answers.clone());
