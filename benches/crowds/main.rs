@@ -1,6 +1,6 @@
 //! Many writers and readers on one queue, against one of each, and how often they meet on a lock.
 //!
-//! `cargo bench --bench crowds [WORD ...]` runs the rows whose names hold one of the words, or all.
+//! `cargo bench -p benches --bench crowds [WORD ...]` runs the rows whose names hold one of the words, or all.
 //! The targets apply from 16 cores on. `docs/benchmarks.md` gives the method.
 
 mod floor;

@@ -1,6 +1,6 @@
 //! The queue beside its peers and floors, on the same work, in one run.
 //!
-//! `cargo bench --bench peers [WORD ...]` runs the rows whose names hold one of the words, or all.
+//! `cargo bench -p benches --bench peers [WORD ...]` runs the rows whose names hold one of the words, or all.
 //! A full run also draws `target/peers.svg`. `docs/benchmarks.md` gives the method.
 
 mod chart;

@@ -3,8 +3,9 @@
 use std::process::{Command, Stdio};
 
 pub fn ask(what: &str) -> String {
-    let mut python = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/target/venv/bin/python"));
-    python.args([concat!(env!("CARGO_MANIFEST_DIR"), "/python/benches/for_rust.py"), what]);
+    let mut python =
+        Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../target/venv/bin/python"));
+    python.args([concat!(env!("CARGO_MANIFEST_DIR"), "/../python/benches/for_rust.py"), what]);
     let output = python.stderr(Stdio::inherit()).output().expect("run scripts/test first");
     assert!(output.status.success());
     String::from_utf8(output.stdout).unwrap().trim().into()

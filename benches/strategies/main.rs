@@ -39,9 +39,9 @@ struct Python(Child, BufReader<ChildStdout>);
 impl Python {
     fn start(folder: &Path) -> Self {
         let mut command =
-            Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/target/venv/bin/python"));
+            Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../target/venv/bin/python"));
         command
-            .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/python/benches/strategies.py"))
+            .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../python/benches/strategies.py"))
             .arg(folder);
         let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
         let mut child = child.expect("run scripts/test first");

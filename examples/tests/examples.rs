@@ -1,15 +1,18 @@
 //! The examples, run as a user runs them.
 
-mod common;
-
 use std::ffi::OsStr;
+use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::Command;
 
 use image::{GrayImage, ImageBuffer, ImageFormat, Luma, Rgb, RgbImage, Rgba, RgbaImage};
 
-use common::{assert_mentions, public_files};
+#[track_caller]
+fn assert_mentions(text: impl AsRef<str>, words: &[&str]) {
+    let text = text.as_ref();
+    assert!(words.iter().all(|word| text.contains(word)), "{text:?} lacks one of {words:?}");
+}
 
 /// Whether it succeeded, and what it wrote to each stream. `cargo test` builds the examples.
 fn run(example: &str, args: &[&OsStr]) -> (bool, String, String) {
@@ -40,7 +43,11 @@ fn assert_figures(output: &str, expected: [[f64; 3]; 2], tolerance: f64) {
 
 #[test]
 fn image_stats_matches_pillow_on_real_photos() {
-    let Some(photos) = public_files("photos") else { return };
+    let photos = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/photos");
+    if !photos.exists() {
+        // Straight to the stream, since the harness would swallow `eprintln!`.
+        return std::io::stderr().write_all(b"skipped: there is no ../shared/photos\n").unwrap();
+    }
     let (succeeded, output, _) = run("image_stats", &[photos.as_ref()]);
     assert!(succeeded && output.contains("6 images") && output.contains("0 skipped"));
     assert_figures(&output, [[0.2759, 0.2370, 0.2237], [0.2842, 0.2372, 0.2329]], 0.002);
@@ -121,7 +128,8 @@ fn image_stats_skips_a_jpeg_that_is_cut_short_but_not_one_with_a_trailer() {
 fn inspect_prints_a_tree_and_names_what_it_cannot_read() {
     let folder = tempfile::tempdir().unwrap();
     let (path, missing) = (folder.path().join("a.pt"), folder.path().join("missing.pt"));
-    let layer = std::collections::BTreeMap::from([("bias", common::filled(0, 3))]);
+    let bias = pickling_queue::Tensor::from_slice(&[0u8; 3], &[3]).unwrap();
+    let layer = std::collections::BTreeMap::from([("bias", bias)]);
     pickling_queue::save(&path, &(layer, 7)).unwrap();
     let (succeeded, output, _) = run("inspect", &[path.as_ref()]);
     assert!(succeeded);
