@@ -8,16 +8,19 @@ Arrays and tensors pass through one reused arena of shared memory. Any process m
 moment: the others carry on, and its memory comes back.
 """
 
-from . import _native
-from ._context import Context, get_context, install
+from . import _native, _stored
+from ._data.install import install
+from ._digests.canonical import dumps
+from ._digests.fingerprint import fingerprint
 from ._errors import Busy, DecodeError, FileError, SharedMemoryError, ShutDown
 from ._files import load, save
-from ._fingerprint import dumps, fingerprint
-from ._list import SharedList
-from ._queue import JoinableQueue, Queue, SimpleQueue
-from ._sharing import empty, share
-from ._stats import ArenaStats, ProcessStats, QueueStats, set_memory_limit, stats, trim
-from ._unknown import Unknown
+from ._files.unknown import Unknown
+from ._memory.shared_list import SharedList
+from ._memory.sharing import empty, share
+from ._memory.stats import ArenaStats, ProcessStats, QueueStats, set_memory_limit, stats, trim
+from ._processes.context import Context, get_context
+from ._queues.queue import JoinableQueue, Queue
+from ._queues.simple import SimpleQueue
 
 __all__ = [
     "ArenaStats",
@@ -48,3 +51,5 @@ __all__ = [
 ]
 
 __version__: str = _native.VERSION
+
+_stored.add_stand_ins()

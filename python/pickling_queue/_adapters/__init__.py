@@ -1,0 +1,31 @@
+"""How NumPy's arrays and torch's tensors enter and leave shared memory.
+
+Each library has a module here, which is imported only once one of its objects turns up. This file
+imports neither.
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal, Protocol, TypeAlias
+
+from .._native import Block, Channel
+
+#: Which library's type a tensor is given as.
+Tensors: TypeAlias = Literal["numpy", "torch"]
+#: Writable bytes, in the arena or outside it.
+Memory: TypeAlias = Block | bytearray
+
+
+class MessageWriter(Protocol):
+    """What an adapter needs of the `Encoder` that is at work, which documents each member."""
+
+    channel: Channel | None
+    lends: bool
+
+    def handle(self, block: Block) -> object: ...
+    def snapshot(self, source: object, size: int, fill: Callable[[Memory], None]) -> object: ...
+    def attaching(self, reduce: Callable[[], Any]) -> Any: ...
+
+
+def derives_from(kind: type, module: str, name: str) -> bool:
+    """Like `issubclass`, for a class whose library may not be loaded."""
+    return any(base.__name__ == name and base.__module__ == module for base in kind.__mro__)

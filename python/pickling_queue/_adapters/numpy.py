@@ -1,0 +1,106 @@
+"""NumPy arrays. This module is imported only once one turns up."""
+
+from __future__ import annotations
+
+import math
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from .._native import Block, find_shared, has_shared
+from .._stored import stored
+from . import MessageWriter
+
+
+def reduce_array(array: NDArray[Any], encoder: MessageWriter) -> Any:
+    """Writes `numpy.ndarray(shape, dtype, data, offset, strides)`, which Rust reads too."""
+    kind, dtype = type(array), array.dtype
+    if kind is not np.ndarray:
+        if _pickles_itself(kind):
+            return NotImplemented
+        plain = np.ndarray.view(array, np.ndarray)
+    else:
+        plain = array
+    if dtype.hasobject or not dtype.itemsize:
+        return NotImplemented
+
+    shape, writable = plain.shape, True
+    block = _shared_block(plain) if encoder.channel else None
+    if block is not None:
+        data: object = encoder.handle(block)
+        offset, strides = plain.ctypes.data - block.address, plain.strides
+        writable = plain.flags.writeable
+    elif not dtype.isnative:
+        # Whether its bytes are swapped on the way depends on the protocol.
+        return array.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    else:
+        offset, strides = 0, _dense_strides(plain)
+        data = encoder.snapshot(array, plain.nbytes, lambda memory: _copy(plain, memory, strides))
+
+    is_number = dtype.num < 24 and dtype.kind in "biufc" and dtype.metadata is None
+    arguments = shape, dtype.str if is_number else dtype, data, offset, strides
+    if kind is np.ndarray and writable:
+        return np.ndarray, arguments
+    return rebuild, (kind, writable, *arguments)
+
+
+@stored
+def rebuild(kind: type[NDArray[Any]], writable: bool, *arguments: Any) -> NDArray[Any]:
+    array: NDArray[Any] = np.ndarray.__new__(kind, *arguments)
+    array.flags.writeable = writable
+    return array
+
+
+def _pickles_itself(kind: type) -> bool:
+    methods = "__reduce__", "__reduce_ex__", "__setstate__"
+    return any(getattr(kind, name) is not getattr(np.ndarray, name) for name in methods)
+
+
+def _shared_block(array: NDArray[Any]) -> Block | None:
+    if array.base is None or not array.size or not has_shared():
+        return None
+    return find_shared(array.ctypes.data)
+
+
+def _dense_strides(array: NDArray[Any]) -> tuple[int, ...]:
+    """Its own if it is in C or Fortran order, and else C's: the choice that pickle makes."""
+    if array.flags.forc and array.size > 1:
+        return array.strides
+    shape = [max(length, 1) for length in array.shape]
+    return tuple(array.itemsize * math.prod(shape[axis + 1 :]) for axis in range(array.ndim))
+
+
+def _copy(array: NDArray[Any], memory: Any, strides: Sequence[int]) -> None:
+    if array.dtype.names is not None:
+        # Field by field, the padding would keep what the block held before.
+        array = array.view(f"V{array.itemsize}")
+    if array.size:
+        np.ndarray(array.shape, array.dtype, memory, 0, strides)[...] = array
+
+
+def empty(shape: int | Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
+    # NumPy checks and settles both, and an array with no strides takes no memory.
+    model = np.empty((), dtype)
+    model = np.broadcast_to(model, (*np.broadcast_shapes(shape), *model.shape))
+    if model.dtype.hasobject:
+        raise TypeError(f"an array of {model.dtype} holds Python objects, and cannot be shared")
+    array = rebuild(np.ndarray, True, model.shape, model.dtype, Block.shared(model.nbytes))
+    if array.dtype == np.bool_:
+        array.fill(False)
+    return array
+
+
+def share(array: NDArray[Any]) -> NDArray[Any]:
+    if _shared_block(array) is not None:
+        return array
+    kind, plain = type(array), np.ndarray.view(array, np.ndarray)
+    if array.dtype.hasobject:
+        raise TypeError(f"an array of {array.dtype} holds Python objects, and cannot be shared")
+    if _pickles_itself(kind):
+        raise TypeError(f"a {kind.__name__} pickles itself, and so cannot be shared")
+    block, strides = Block.shared(plain.nbytes), _dense_strides(plain)
+    _copy(plain, block, strides)
+    return rebuild(kind, True, plain.shape, plain.dtype, block, 0, strides)

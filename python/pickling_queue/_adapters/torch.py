@@ -1,0 +1,222 @@
+"""torch tensors. This module is imported only once one turns up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.multiprocessing import reductions
+
+from .._native import SHARED_FROM, Block, find_shared, gather, has_shared, take_loan
+from .._stored import stored
+from . import Memory, MessageWriter
+
+_DTYPES = {str(kind)[6:]: kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}
+_NAMES = {kind: name for name, kind in _DTYPES.items()}
+_PLAIN_REBUILDS = torch._utils._rebuild_tensor_v2, torch._utils._rebuild_tensor_v3
+_HAS_NAMES = getattr(Tensor, "has_names", None)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is nothing but elements at strides in this process's memory."""
+    return (
+        tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.is_quantized or tensor.is_nested or (_HAS_NAMES and _HAS_NAMES(tensor)))
+    )
+
+
+def reduce_tensor(tensor: Tensor, encoder: MessageWriter) -> Any:
+    kind = type(tensor)
+    if kind is Tensor and not tensor.__dict__ and is_dense(tensor):
+        return _reduce_dense(tensor, encoder) or NotImplemented
+    if (
+        not (tensor.is_cpu or tensor.is_meta)
+        and encoder.channel
+        and kind in (Tensor, torch.nn.Parameter)
+    ):
+        return reductions.reduce_tensor(tensor)  # type: ignore[no-untyped-call]
+
+    # What torch would write, whose parts come back here. Only a view's whole storage is avoided.
+    reduced = tensor.__reduce_ex__(5)  # type: ignore[no-untyped-call]
+    if reduced[0] is torch._tensor._rebuild_from_type_v2 and reduced[1][0] in _PLAIN_REBUILDS:
+        with torch._C.DisableTorchFunctionSubclass():
+            dense = is_dense(tensor) and _reduce_dense(tensor, encoder)
+        if dense:
+            _, kind, _, state = reduced[1]
+            return reduced[0], (dense[0], kind, dense[1], state), *reduced[2:]
+    return reduced
+
+
+def _reduce_dense(tensor: Tensor, encoder: MessageWriter) -> tuple[Any, tuple[Any, ...]] | None:
+    address, size, width = tensor.data_ptr(), tensor.nbytes, tensor.itemsize
+    shape, strides, offset = tuple(tensor.shape), tensor.stride(), 0
+    if size and (not address or (encoder.channel and _is_torch_shared(tensor.untyped_storage()))):
+        return None
+    span = size
+    if size and not tensor.is_contiguous():
+        span = width * (1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True)))
+
+    block = None
+    if encoder.lends and span >= SHARED_FROM:
+        # A small part of a batch is copied, rather than keep all of it alive.
+        block = take_loan(address, 2 * span)
+    if block is None and size and encoder.channel and has_shared():
+        block = find_shared(address)
+
+    data: object
+    if block is not None:
+        offset, askew = divmod(address - block.address, width)
+        if askew:
+            raise ValueError(f"a shared {tensor.dtype} tensor must be aligned to {width} bytes")
+        data = encoder.handle(block)
+    elif not size:
+        data = b""
+    elif span <= size:
+        # Transposed or expanded, but with no gaps, so it keeps its strides.
+        data = encoder.snapshot(tensor, span, lambda memory: gather(memory, address, span))
+    else:
+        view, strides = (width, shape, strides), _row_major(shape)
+        data = encoder.snapshot(tensor, size, lambda memory: gather(memory, address, span, view))
+
+    arguments = shape, _NAMES[tensor.dtype], data, offset, strides, tensor.requires_grad
+    if tensor.is_conj() or tensor.is_neg():
+        return rebuild_lazy, (tensor.is_conj(), tensor.is_neg(), *arguments)
+    return rebuild, arguments
+
+
+def _row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _is_torch_shared(storage: UntypedStorage) -> bool:
+    """Whether it has had `share_memory_`. torch says the same of a file that it has mapped."""
+    if not storage.is_shared():
+        return False
+    try:
+        return bool(storage._get_shared_fd() >= 0)  # type: ignore[attr-defined]
+    except RuntimeError:
+        return True  # It is shared by name.
+
+
+@stored
+def rebuild(
+    shape: Sequence[int],
+    dtype: str,
+    data: Memory,
+    offset: int,
+    strides: Sequence[int],
+    requires_grad: bool,
+) -> Tensor:
+    """Rust reads this call as a tensor, so its name and arguments are fixed."""
+    tensor = view(
+        data if type(data) is bytearray else _own(data), _DTYPES[dtype], shape, strides, offset
+    )
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _own(data: Memory | bytes) -> Memory:
+    """Rust may send on what it has loaded from a file, and still hold it."""
+    return data.writable() if isinstance(data, Block) else bytearray(data)
+
+
+@stored
+def storage(dtype: str, data: Memory | bytes) -> torch.TypedStorage:
+    """Rust reads and writes this call as a storage, so its name and arguments are fixed."""
+    return typed(untyped(_own(data)), dtype)
+
+
+def untyped(data: Memory) -> UntypedStorage:
+    return (
+        rebuild_storage(data, 0, len(data))
+        if len(data)
+        else torch.empty(0, device="cpu").untyped_storage()
+    )
+
+
+def typed(storage: UntypedStorage, dtype: str) -> torch.TypedStorage:
+    return torch.TypedStorage(wrap_storage=storage, dtype=_DTYPES[dtype], _internal=True)  # type: ignore[no-untyped-call]
+
+
+@stored
+def rebuild_lazy(is_conj: bool, is_neg: bool, *arguments: Any) -> Tensor:
+    tensor = rebuild(*arguments)
+    torch._C._set_conj(tensor, is_conj)
+    torch._C._set_neg(tensor, is_neg)
+    return tensor
+
+
+def view(
+    data: Memory,
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    strides: Sequence[int] | None = None,
+    offset: int = 0,
+) -> Tensor:
+    """A tensor on `data` that is no other tensor's view."""
+    count = len(data) // dtype.itemsize
+    if count:
+        flat = torch.frombuffer(data, dtype=dtype, count=count)
+    else:
+        flat = torch.empty(0, dtype=dtype, device="cpu")
+    return flat.resize_(shape) if strides is None else flat.as_strided_(shape, strides, offset)
+
+
+def reduce_storage(storage: UntypedStorage, encoder: MessageWriter) -> Any:
+    if storage.device.type != "cpu" or (encoder.channel and _is_torch_shared(storage)):
+        if encoder.channel is None:
+            return NotImplemented
+        return encoder.attaching(lambda: reductions.reduce_storage(storage))  # type: ignore[no-untyped-call]
+    address, size = storage.data_ptr(), storage.nbytes()
+    if not size:
+        return UntypedStorage, ()
+    block = find_shared(address) if encoder.channel else None
+    if block is not None:
+        return rebuild_storage, (encoder.handle(block), address - block.address, size)
+    data = encoder.snapshot(storage, size, lambda memory: gather(memory, address, size))
+    return rebuild_storage, (data, 0, size)
+
+
+@stored
+def rebuild_storage(data: Memory, offset: int, size: int) -> UntypedStorage:
+    return torch.frombuffer(data, dtype=torch.uint8, count=size, offset=offset).untyped_storage()
+
+
+def empty(shape: int | Sequence[int], dtype: torch.dtype) -> Tensor:
+    # torch checks and settles the shape, and a meta tensor takes no memory.
+    model = torch.empty(shape, dtype=dtype, device="meta")
+    tensor = view(Block.shared(model.nbytes), dtype, model.shape)
+    return tensor.zero_() if dtype is torch.bool else tensor
+
+
+def share(tensor: Tensor, copies: dict[tuple[int, int], Block]) -> Tensor:
+    """Copies its whole storage, once for all the views that are shared with the same `copies`."""
+    if not tensor.is_cpu:
+        return tensor
+    if not is_dense(tensor) or type(tensor) not in (Tensor, torch.nn.Parameter):
+        raise TypeError(f"only a plain, dense tensor can be shared, and this is {_kind(tensor)}")
+    storage = tensor.untyped_storage()
+    key = address, size = storage.data_ptr(), storage.nbytes()
+    if not size or find_shared(address) is not None:
+        return tensor
+    if key not in copies:
+        copies[key] = Block.shared(size)
+        gather(copies[key], address, size)
+    layout = copies[key], tensor.storage_offset(), tensor.stride(), tensor.requires_grad
+    shared = rebuild_lazy(
+        tensor.is_conj(), tensor.is_neg(), tensor.shape, _NAMES[tensor.dtype], *layout
+    )
+    return shared if type(tensor) is Tensor else torch.nn.Parameter(shared, tensor.requires_grad)
+
+
+def _kind(tensor: Tensor) -> str:
+    if type(tensor) is not Tensor:
+        return f"a {type(tensor).__name__}"
+    return (
+        "nested"
+        if tensor.is_nested
+        else str(tensor.dtype if tensor.is_quantized else tensor.layout)
+    )

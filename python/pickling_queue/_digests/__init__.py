@@ -1,0 +1,1 @@
+"""Canonical pickles and fingerprints. Rust sorts and hashes, and these say what to cover."""

@@ -1,0 +1,1 @@
+"""Shared memory as the user sees it: sharing on purpose, `SharedList`, limits and figures."""

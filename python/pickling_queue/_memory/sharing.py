@@ -1,0 +1,84 @@
+"""Memory that is shared on purpose."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import MutableMapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from .._adapters import derives_from
+from .._stored import stored
+
+if TYPE_CHECKING:
+    import torch
+    from numpy.typing import DTypeLike, NDArray
+
+T = TypeVar("T")
+
+
+@overload
+def empty(shape: int | Sequence[int], dtype: torch.dtype) -> torch.Tensor: ...
+@overload
+def empty(shape: int | Sequence[int], dtype: DTypeLike = "float64") -> NDArray[Any]: ...
+@stored
+def empty(shape: int | Sequence[int], dtype: Any = "float64") -> Any:
+    """A NumPy array in shared memory, or a tensor if `dtype` is torch's.
+
+    Its contents are arbitrary. It is sent as a handle, and so is any view of it. Every process that
+    gets it sees the writes of the others.
+    """
+    if derives_from(type(dtype), "torch", "dtype"):
+        from .._adapters import torch as torch_adapter
+
+        return torch_adapter.empty(shape, dtype)
+    from .._adapters import numpy as numpy_adapter
+
+    return numpy_adapter.empty(shape, dtype)
+
+
+@stored
+def share(obj: T) -> T:
+    """Gives `obj` in shared memory, as `empty` does.
+
+    An array or a tensor is copied there, unless it lies there already. So are those in a state
+    dict, or in any nest of dicts, lists and tuples. A module's parameters and buffers are moved in
+    place. Tied weights stay tied, and tensors that are not on the CPU are left as they are.
+    """
+    shared: T = _share(obj, {})
+    if shared is obj and not any(derives_from(type(obj), *name) for name in _SHAREABLE):
+        kinds = "an array, a tensor, a state dict or a module"
+        raise TypeError(f"cannot share a {type(obj).__name__}; give {kinds}")
+    return shared
+
+
+_SHAREABLE = _ARRAY, _TENSOR, _MODULE, _TUPLE = (
+    ("numpy", "ndarray"),
+    ("torch", "Tensor"),
+    ("torch.nn.modules.module", "Module"),
+    ("builtins", "tuple"),
+)
+
+
+def _share(obj: Any, copies: dict[Any, Any]) -> Any:
+    kind = type(obj)
+    if derives_from(kind, *_ARRAY):
+        from .._adapters import numpy as numpy_adapter
+
+        if id(obj) not in copies:
+            copies[id(obj)] = numpy_adapter.share(obj)
+        return copies[id(obj)]
+    if derives_from(kind, *_TENSOR):
+        from .._adapters import torch as torch_adapter
+
+        return torch_adapter.share(obj, copies)
+    if derives_from(kind, *_MODULE):
+        return obj._apply(lambda tensor: _share(tensor.detach(), copies))
+    if isinstance(obj, MutableMapping):
+        # A copy keeps what a state dict has besides its items.
+        mapping = copy.copy(obj)
+        for key, value in obj.items():
+            mapping[key] = _share(value, copies)
+        return mapping
+    if isinstance(obj, list | tuple):
+        return getattr(kind, "_make", kind)(_share(item, copies) for item in obj)
+    return obj

@@ -1,0 +1,1 @@
+"""Objects to messages and back, and the reducers that say how."""

@@ -1,0 +1,216 @@
+"""Objects to messages.
+
+CPython's own pickler does the work. For each object that is not built in, it asks in turn:
+
+1. the queue's reducers, and then the context's;
+2. those that users gave `ForkingPickler` or `copyreg`, as they stand at that moment;
+3. ours, for arrays, tensors, handles, and code that the receiver could not import;
+4. the object itself.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+import io
+import pickle
+import socket
+import sys
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler
+from types import FunctionType, SimpleNamespace
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from .._adapters import Memory, derives_from
+from .._native import SHARED_FROM, Block, Channel, Descriptor, Voucher
+from . import descriptors
+from .reducers import Reducer, Reducers
+
+if TYPE_CHECKING:
+    from .._native import _Outgoing
+
+Adapter: TypeAlias = "Callable[[Any, Encoder], Any]"
+
+FORKING_TABLE: dict[type, Reducer] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+
+# Clearing a memo takes as long as the largest that it has been, so a large one is dropped instead.
+_LONG_PICKLE = 4096
+
+
+class Call:
+    """Arrives as what `function` returns."""
+
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
+        self._reduced = function, arguments
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        return self._reduced
+
+
+class Encoder(pickle.Pickler):
+    """Makes messages for `channel`, one at a time. With no channel, all is in the pickle.
+
+    After any exception, it must not be used again: a signal handler's may come at any point, even
+    as it cleans up.
+    """
+
+    # Each message reads these, and slots are quicker than the dict of a C class's subclass.
+    __slots__ = "__dict__", "_deadline", "_is_plain", "_parts"
+
+    def __init__(self, channel: Channel | None, reducers: Reducers) -> None:
+        self.channel, self.reducers = channel, reducers
+        #: Whether a block that was allocated as a loan is handed on, rather than copied.
+        self.lends = False
+        #: Whether descriptors travel with the message.
+        self.attaches = True
+        self._deadline: float | None = None
+        self._parts: list[Any] = []
+        self._handles: dict[int, tuple[pickle.PickleBuffer, Block]] = {}
+        self._blocks: list[Block] = []
+        self._descriptors: list[Descriptor] = []
+        self._vouchers: list[tuple[Voucher, Call]] = []
+        self._cloud: Any = None
+        # Whether the message needs none of the five above.
+        self._is_plain = True
+        set_aside = functools.partial(_set_aside, self._handles, self._blocks)
+        super().__init__(SimpleNamespace(write=self._parts.append), 5, buffer_callback=set_aside)
+
+    def encode(self, obj: object, deadline: float | None) -> _Outgoing:
+        self._deadline, parts = deadline, self._parts
+        try:
+            self.dump(obj)
+        except BaseException:
+            # The traceback would keep the message's blocks alive.
+            self._reset()
+            raise
+        if self._is_plain and len(parts) == 1:
+            data: bytes = parts.pop()
+            if len(data) < _LONG_PICKLE:
+                self.clear_memo()
+            else:
+                self.memo = {}
+            return data
+        message = parts.copy(), self._blocks.copy(), self._descriptors.copy()
+        self._reset()
+        return message
+
+    def dumps(self, obj: object) -> bytes:
+        """A pickle that refers to nothing, from an encoder with no channel."""
+        message = self.encode(obj, None)
+        return message if isinstance(message, bytes) else b"".join(message[0])
+
+    def _reset(self) -> None:
+        self.memo, self._cloud, self._is_plain = {}, None, True
+        for held in self._parts, self._handles, self._blocks, self._descriptors, self._vouchers:
+            held.clear()
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind: type = type(obj)
+        reducer = self.reducers.find(kind)
+        if reducer is not None:
+            return reducer(obj)
+        adapter, reducer = _adapter_for(kind), FORKING_TABLE.get(kind)
+        if reducer is not None and not (adapter and _is_stock(reducer)):
+            return reducer(obj)
+        if kind in copyreg.dispatch_table:
+            return NotImplemented
+        if adapter is not None:
+            return adapter(obj, self)
+        # Code that travels by value is made of code objects, cells, modules and more. cloudpickle
+        # would also replace an open file with its contents.
+        if self._cloud and kind in self._cloud.dispatch_table and kind is not io.TextIOWrapper:
+            return self._cloud.dispatch_table[kind](obj)
+        return NotImplemented
+
+    def handle(self, block: Block) -> object:
+        """Stands in the pickle for `block` itself."""
+        if block.is_shared and self.channel and self.channel.needs_voucher_for(block):
+            return self._by_voucher(block)
+        return self._in_ticket(block)
+
+    def _by_voucher(self, block: Block) -> Call:
+        """For memory of another arena, such as a spawned child makes as it imports the script."""
+        for voucher, arrived in self._vouchers:
+            if (number := voucher.add(block)) is not None:
+                return Call(Voucher.redeem, arrived, number)
+        sent = self._sender().duplicate_for_child((voucher := Voucher(block)).fileno())
+        self._vouchers.append((voucher, Call(descriptors.claim_voucher, sent)))
+        return self._by_voucher(block)
+
+    def _sender(self) -> descriptors.Sender:
+        self._is_plain = False
+        return descriptors.Sender(self._descriptors, self.attaches)
+
+    def _in_ticket(self, block: Block) -> pickle.PickleBuffer:
+        buffer = pickle.PickleBuffer(block)
+        self._handles[id(buffer)], self._is_plain = (buffer, block), False
+        return buffer
+
+    def snapshot(self, source: object, size: int, fill: Callable[[Memory], None]) -> object:
+        """Stands in the pickle for `size` writable bytes, into which `fill` copies `source`."""
+        if size < SHARED_FROM or self.channel is None:
+            fill(data := bytearray(size))
+            return data
+        fill(block := self.channel.allocate(size, self._deadline))
+        return self._in_ticket(block)
+
+    def attaching(self, reduce: Callable[[], Any]) -> Any:
+        """Calls `reduce`, and sends the descriptors that it gives to `DupFd` with the message."""
+        if self.channel is None:
+            raise pickle.PicklingError("a socket, a connection or a queue cannot be stored")
+        return descriptors.attaching(reduce, self._sender())
+
+    def by_value(self, code: object) -> Any:
+        if self._cloud is None:
+            import cloudpickle
+
+            self._cloud, self._is_plain = cloudpickle.Pickler(io.BytesIO()), False
+        return self._cloud.reducer_override(code)
+
+
+def _set_aside(
+    handles: dict[int, tuple[pickle.PickleBuffer, Block]],
+    blocks: list[Block],
+    buffer: pickle.PickleBuffer,
+) -> bool:
+    """Anyone else's buffer stays in the pickle, so that its type does not depend on its size."""
+    if id(buffer) not in handles:
+        return True
+    blocks.append(handles[id(buffer)][1])
+    return False
+
+
+def _is_stock(reducer: Reducer) -> bool:
+    module = getattr(reducer, "__module__", None) or ""
+    return module.startswith(("multiprocessing.", "torch.multiprocessing."))
+
+
+@functools.lru_cache(maxsize=1024)
+def _adapter_for(kind: type) -> Adapter | None:
+    if kind is FunctionType or issubclass(kind, type):
+        return _reduce_code
+    if kind in (socket.socket, Connection):
+        return lambda obj, encoder: encoder.attaching(lambda: FORKING_TABLE[kind](obj))
+    if derives_from(kind, "numpy", "ndarray"):
+        from .._adapters import numpy
+
+        return numpy.reduce_array
+    if derives_from(kind, "torch", "Tensor"):
+        from .._adapters import torch
+
+        return torch.reduce_tensor
+    if derives_from(kind, "torch.storage", "UntypedStorage"):
+        from .._adapters import torch
+
+        return torch.reduce_storage
+    # Our own handles.
+    return getattr(kind, "_reduce_in_message", None)
+
+
+def _reduce_code(code: Any, encoder: Encoder) -> Any:
+    """By name wherever that works, even in `__main__`: a copy would get copies of its globals."""
+    found: object = sys.modules.get(code.__module__)
+    for part in code.__qualname__.split("."):
+        found = getattr(found, part, None)
+    return NotImplemented if found is code else encoder.by_value(code)

@@ -1,0 +1,41 @@
+"""Passing objects to a process that is being started, as a message on a queue of their own.
+
+Left to `ForkingPickler`, a shared array would be copied, and a lambda would be an error.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from multiprocessing import context, reduction
+from typing import Any
+
+from .._native import Channel
+from . import descriptors
+from .decoder import decode
+from .encoder import Encoder
+from .reducers import Reducers
+
+
+def reduce(obj: object, new_encoder: Callable[[Channel], Encoder] | None = None) -> Any:
+    """Reduces `obj` for the process that is being started."""
+    context.assert_spawning(obj)
+    channel = Channel()
+    encoder = new_encoder(channel) if new_encoder else Encoder(channel, Reducers())
+    channel.put(encoder.encode(obj, None), None)
+    channel.close(send=True, receive=False)
+    # Its descriptors must stay open until the process has them.
+    vars(context.get_spawning_popen()).setdefault("_handovers", []).append(channel)
+    return unpack, ([reduction.DupFd(fd) for fd in channel.lend()],)
+
+
+def release(popen: object) -> None:
+    """Lets go of the queues that were handed over to a process, which has now started."""
+    vars(popen).pop("_handovers", None)
+
+
+def unpack(handles: list[descriptors.Handle]) -> Any:
+    channel = Channel.attach(descriptors.claim(handles))
+    # Importing the main module again may have made an arena that the parent does not have.
+    channel.adopt_arena()
+    channel.get(taken := list[Any](), 1, None)
+    return decode(taken[0])

@@ -1,0 +1,1 @@
+"""Contexts and processes, and how a new process gets its arguments."""

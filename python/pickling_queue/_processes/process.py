@@ -1,0 +1,71 @@
+"""Processes whose arguments travel as messages do."""
+
+from __future__ import annotations
+
+import copyreg
+from collections.abc import Callable
+from multiprocessing import context
+from multiprocessing.process import BaseProcess
+from typing import Any, ClassVar, SupportsIndex
+
+from .._pickling.reducers import Reducers
+from .._stored import stored
+from . import fork_arguments, spawn_arguments
+
+#: Each is called with the process, in the child, just before its `run`. Higher layers add to it.
+BEFORE_RUN: list[Callable[[Process], None]] = []
+
+
+@stored
+class Process(BaseProcess):
+    """What the three start methods have in common."""
+
+    _reducers: ClassVar[Reducers] = Reducers()
+    _target: Any
+    _args: tuple[Any, ...]
+
+    @classmethod
+    def _with(cls, reducers: Reducers) -> type[Process]:
+        """This class for one context. It stays a class, since users derive from `ctx.Process`."""
+        return type(cls.__name__, (cls,), {"_reducers": reducers, "__module__": cls.__module__})
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        kind = type(self)
+        if "_reducers" not in vars(kind):
+            return super().__reduce_ex__(protocol)
+        return copyreg._reconstructor, (kind.__base__, object, None), vars(self)  # type: ignore[attr-defined]
+
+    def _after_fork(self) -> None:
+        """Called in the child just before `run`, under every start method."""
+        rebuild: Callable[[], dict[str, Any]] | None = vars(self).pop("_rebuild", None)
+        super()._after_fork()  # type: ignore[misc]
+        if rebuild is not None:
+            vars(self).update(rebuild())
+        for prepare in BEFORE_RUN:
+            prepare(self)
+
+
+@stored
+class ForkProcess(Process, context.ForkProcess):
+    @staticmethod
+    def _Popen(process: Any) -> Any:
+        if process._reducers:
+            vars(process)["_rebuild"] = fork_arguments.pack(dict(vars(process)), process._reducers)
+        try:
+            return context.ForkProcess._Popen(process)
+        finally:
+            vars(process).pop("_rebuild", None)
+
+
+@stored
+class SpawnProcess(Process, context.SpawnProcess):
+    @staticmethod
+    def _Popen(process: Any) -> Any:
+        return spawn_arguments.start(context.SpawnProcess._Popen, process)
+
+
+@stored
+class ForkServerProcess(Process, context.ForkServerProcess):
+    @staticmethod
+    def _Popen(process: Any) -> Any:
+        return spawn_arguments.start(context.ForkServerProcess._Popen, process)

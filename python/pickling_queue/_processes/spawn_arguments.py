@@ -1,0 +1,61 @@
+"""Sending a process, with its arguments, to a child that is started by spawn or forkserver."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from .._adapters import Memory
+from .._native import Block, Channel
+from .._pickling import handover
+from .._pickling.encoder import Call, Encoder
+from .._pickling.reducers import Reducers
+
+#: Snapshots by the identity of their source, which is kept so that no other takes its place.
+Snapshots: TypeAlias = dict[int, tuple[object, Block]]
+
+# Each such array takes a mapping, of which a process may have about 65,000.
+_COPY_ON_WRITE_FROM = 4 << 20
+
+#: Each is asked about every process that is started. Processes for which one gives the same
+#: snapshots read one copy of each large array between them. Higher layers add to it.
+SNAPSHOT_FINDERS: list[Callable[[Any], Snapshots | None]] = []
+
+
+def start(launch: Callable[[Any], object], process: Any) -> object:
+    """Starts `process` through `launch`, which is the standard launcher of its start method."""
+    popen = launch(_StandIn(process))
+    handover.release(popen)
+    return popen
+
+
+class _StandIn:
+    """What the standard launcher pickles. It arrives as the process."""
+
+    def __init__(self, process: Any) -> None:
+        self._process = process
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._process, name)
+
+    def __reduce__(self) -> Any:
+        process = self._process
+        found = (find(process) for find in SNAPSHOT_FINDERS)
+        snapshots = next((it for it in found if it is not None), None)
+        return handover.reduce(
+            process, lambda channel: _ArgumentEncoder(channel, process._reducers, snapshots)
+        )
+
+
+class _ArgumentEncoder(Encoder):
+    def __init__(self, channel: Channel, reducers: Reducers, snapshots: Snapshots | None) -> None:
+        super().__init__(channel, reducers)
+        self._allocate, self._snapshots = channel.allocate, snapshots
+
+    def snapshot(self, source: object, size: int, fill: Callable[[Memory], None]) -> object:
+        if self._snapshots is None or size < _COPY_ON_WRITE_FROM:
+            return super().snapshot(source, size, fill)
+        if id(source) not in self._snapshots:
+            fill(block := self._allocate(size, None))
+            self._snapshots[id(source)] = source, block
+        return Call(Block.private_view, self.handle(self._snapshots[id(source)][1]))

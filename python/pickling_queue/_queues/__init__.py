@@ -1,0 +1,1 @@
+"""The queues and the event, over the native `Channel` of finished pickles."""

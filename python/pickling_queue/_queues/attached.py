@@ -1,0 +1,35 @@
+"""What Rust's pickles call to rebuild descriptors and queues."""
+
+import fcntl
+import io
+import os
+import socket
+import stat
+from typing import Any
+
+from .._native import Channel
+from .._pickling import descriptors
+from .._pickling.reducers import Reducers
+from .._stored import stored
+from . import queue
+
+
+@stored
+def descriptor(index: int) -> socket.socket | io.FileIO:
+    attached = descriptors.take(index)
+    if stat.S_ISSOCK(os.fstat(attached.fileno()).st_mode):
+        return socket.socket(fileno=attached.detach())
+    access = fcntl.fcntl(attached.fileno(), fcntl.F_GETFL) & os.O_ACCMODE
+    file = io.FileIO(attached.fileno(), {os.O_RDONLY: "r", os.O_WRONLY: "w"}.get(access, "r+"))
+    attached.detach()
+    return file
+
+
+@stored
+def Queue(indices: list[int]) -> queue.Queue[Any]:
+    channel = Channel.attach([descriptors.take(index) for index in indices])
+    return queue.Queue._of(channel, Reducers(), "numpy")
+
+
+# A half is a queue with one end closed.
+Sender = Receiver = Queue

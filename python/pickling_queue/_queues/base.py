@@ -1,0 +1,244 @@
+"""What all three queues have in common."""
+
+from __future__ import annotations
+
+import multiprocessing
+import operator
+import weakref
+from collections.abc import Iterable
+from multiprocessing import context, reduction
+from pickle import loads
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+from .._adapters import Tensors
+from .._errors import DecodeError, ShutDown, TooManyDescriptors
+from .._native import Channel, Tasks
+from .._pickling import descriptors
+from .._pickling.decoder import decode
+from .._pickling.encoder import Encoder
+from .._pickling.reducers import Reducer, Reducers, Table
+from .._stored import stored
+from . import interrupts
+from .deadline import deadline_of
+from .stdlib import Reader, ReadLock, Writer
+
+if TYPE_CHECKING:
+    from .._native import _Incoming
+
+T = TypeVar("T")
+
+
+@stored
+class Stats(NamedTuple):
+    """A queue and its arena at about one moment."""
+
+    #: The messages that wait in this queue.
+    messages: int
+    #: The arena's bytes that some process or unread message holds.
+    bytes_in_use: int
+    #: The arena's other bytes: its tables, padding, and free pages that are kept for reuse.
+    bytes_cached: int
+    #: The most bytes that may be in use.
+    bytes_limit: int
+    #: The live processes that are attached to the arena.
+    processes: int
+    #: How often a lock was taken over from a dead holder.
+    recoveries: int
+
+
+@stored
+class BaseQueue(Generic[T]):
+    """The base of `Queue`, `JoinableQueue` and `SimpleQueue`."""
+
+    def _open(self, channel: Channel, reducers: Reducers, tensors: Tensors = "numpy") -> None:
+        self._channel, self._reducers, self._tensors = channel, reducers, tensors
+        self._closed = False
+        self._has_put = False
+        self._lends = False
+        self._tasks: Tasks | None = None
+        # One encoder for each put that is under way, on other threads or further up this one.
+        self._spare: list[Encoder] = []
+        self._ends: weakref.WeakValueDictionary[type, Any] | None = None
+        # The threads that have asked for the descriptor, with the writers that had died by then.
+        self._watchers: dict[int, int] = {}
+        self._is_read_locked = False
+        self._reserved: list[_Incoming] = []
+
+    def register(self, kind: type | str, reducer: Reducer) -> None:
+        """Pickles objects of exactly this type with `reducer`, which works as `__reduce__` does.
+
+        A name such as `"pandas.DataFrame"` imports nothing. This affects the puts of this process,
+        and of those that it passes the queue to afterwards.
+        """
+        self._reducers.register(kind, reducer)
+
+    def get(self, block: bool = True, timeout: float | None = None) -> T:
+        """Takes the oldest message. Raises `Empty` if none comes in time."""
+        if self._closed:
+            self._check_open()
+        deadline = None if block and timeout is None else deadline_of(block, timeout)
+        taken: list[_Incoming] = []
+        at = -1
+        try:
+            self._channel.get(taken, 1, deadline)
+            message, at = taken[0], 0
+            obj: T = loads(message) if type(message) is bytes else decode(message, self._tensors)
+            return obj
+        except BaseException as error:
+            interrupts.give_back(self._channel, taken, [], at, error)
+            raise
+
+    get.__qualname__ = "Queue.get"  # The name that released pickles and digests have for it.
+
+    #: For `_reader.recv`, which must not go through a subclass's `get`.
+    _get = get
+
+    def put_many(self, objs: Iterable[T], block: bool = True, timeout: float | None = None) -> None:
+        """Puts each of `objs` in order, taking the lock once if there is room for all.
+
+        If one cannot be pickled, none is put. After any other error, such as `Full`, the
+        exception's `sent` says how many are in the queue.
+        """
+        self._check_open()
+        objs, deadline, encoder = list(objs), deadline_of(block, timeout), self._new_encoder()
+        unsent = [encoder.encode(obj, deadline) for obj in objs]
+        try:
+            try:
+                self._channel.put_many(unsent, deadline)
+            except TooManyDescriptors:
+                encoder.attaches = False
+                rest = objs[len(objs) - len(unsent) :]
+                unsent = [encoder.encode(obj, deadline) for obj in rest]
+                self._channel.put_many(unsent, deadline)
+        except Exception as error:
+            vars(error)["sent"] = len(objs) - len(unsent)
+            raise
+
+    def get_many(
+        self, limit: int = 1024, block: bool = True, timeout: float | None = None
+    ) -> list[T]:
+        """Waits for a message as `get` does, and then takes up to `limit` under one lock.
+
+        If some do not decode, the others are in the `items` of a `DecodeError`.
+        """
+        self._check_open()
+        if operator.index(limit) < 1:
+            raise ValueError(f"limit must be at least 1, not {limit}")
+        taken: list[_Incoming] = []
+        items: list[T] = []
+        errors: list[Exception] = []
+        at, tensors = -1, self._tensors
+        while True:
+            try:
+                if not errors:
+                    self._channel.get(taken, limit, deadline_of(block, timeout))
+                for at in range(len(items), len(taken)):
+                    one = taken[at]
+                    items.append(loads(one) if type(one) is bytes else decode(one, tensors))
+                if not errors:
+                    return items
+                break
+            except BaseException as error:
+                if at < 0 or not isinstance(error, Exception) or interrupts.is_interrupt(error):
+                    interrupts.give_back(self._channel, taken, items, at, error)
+                    raise
+                errors.append(error)
+                del taken[at]
+        count = f"{len(errors)} of {len(errors) + len(items)}"
+        raise DecodeError(f"{count} messages do not decode: {errors[0]!r}", items) from errors[0]
+
+    def shutdown(self, immediate: bool = False) -> None:
+        """Makes `put` raise `ShutDown` in every process, and `get` too once the queue is empty.
+
+        If `immediate`, the messages that wait are thrown away.
+        """
+        self._check_open()
+        self._channel.shutdown()
+        while immediate:
+            try:
+                self._channel.discard(self._tasks)
+            except ShutDown:
+                return
+
+    def stats(self) -> Stats:
+        """Figures about the queue and its arena. Getting them frees what dead processes held."""
+        self._check_open()
+        return Stats(*self._channel.stats())
+
+    @property
+    def id(self) -> int:
+        """The number that stands for this queue in `pq.stats()`, and in errors."""
+        self._check_open()
+        return self._channel.id()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ValueError(f"Queue {self!r} is closed")
+
+    def _new_encoder(self) -> Encoder:
+        encoder = Encoder(self._channel, self._reducers)
+        encoder.lends = self._lends
+        return encoder
+
+    def _put(self, obj: T, deadline: float | None, urgent: bool) -> None:
+        try:
+            encoder = self._spare.pop()
+        except IndexError:
+            encoder = self._new_encoder()
+        self._has_put, message = True, encoder.encode(obj, deadline)
+        # Only an encoder that has got to the end is sure to hold nothing of its message.
+        self._spare.append(encoder)
+        try:
+            self._channel.put(message, deadline, urgent)
+        except TooManyDescriptors:
+            fetched = self._new_encoder()
+            fetched.attaches = False
+            self._channel.put(fetched.encode(obj, deadline), deadline)
+
+    def _end(self, kind: type[Any]) -> Any:
+        """The same object for as long as anyone has it, without a cycle that would outlast us."""
+        if self._ends is None:
+            self._ends = weakref.WeakValueDictionary()
+        return self._ends.setdefault(kind, kind(self))
+
+    @property
+    def _reader(self) -> Reader:
+        reader: Reader = self._end(Reader)
+        return reader
+
+    @property
+    def _writer(self) -> Writer:
+        writer: Writer = self._end(Writer)
+        return writer
+
+    @property
+    def _rlock(self) -> ReadLock:
+        return ReadLock(self)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        context.assert_spawning(self)
+        self._check_open()
+        handles = [reduction.DupFd(fd) for fd in self._channel.lend()]
+        # The pickler at work may be the standard one, which takes no lambda.
+        reducers = Encoder(None, Reducers()).dumps(self._reducers) if self._reducers else None
+        return handles, reducers, self._tensors
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        handles, reducers, tensors = state
+        channel = Channel.attach(descriptors.claim(handles))
+        if getattr(multiprocessing.current_process(), "_inheriting", False):
+            channel.adopt_arena()
+        self._open(channel, loads(reducers) if reducers else Reducers(), tensors)
+
+    def _reduce_in_message(self, encoder: Encoder) -> Any:
+        return encoder.attaching(lambda: self.__reduce_ex__(5))
+
+
+def reducers_of(ctx: object, table: Table | None) -> Reducers:
+    return Reducers(table, getattr(ctx, "_reducers", None))
+
+
+def channel_of(maxsize: int, capacity_bytes: int | None, name: str | None = None) -> Channel:
+    if capacity_bytes is not None and operator.index(capacity_bytes) < 1:
+        raise ValueError(f"capacity_bytes must be at least 1 or None, not {capacity_bytes}")
+    return Channel(maxsize if maxsize > 0 else None, capacity_bytes, name)

@@ -1,0 +1,52 @@
+"""An event with no lock.
+
+A loader's workers ask the standard one before every batch. One that is killed as it asks leaves
+that event locked, and the main process then hangs as it shuts the others down.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+from .._native import Block, Flag
+from .._pickling import handover
+from .._pickling.encoder import Encoder
+from .._stored import stored
+from .deadline import deadline_of
+
+
+@stored
+class Event:
+    """Does what `multiprocessing.Event` does."""
+
+    def __init__(self) -> None:
+        block = Block.shared(4)
+        memoryview(block)[:] = bytes(4)
+        self._block, self._flag = block, Flag(block)
+
+    def is_set(self) -> bool:
+        return self._flag.is_set()
+
+    def set(self) -> None:
+        self._flag.set()
+
+    def clear(self) -> None:
+        self._flag.clear()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        return self._flag.wait(deadline_of(True, timeout))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__qualname__} at {id(self):#x} {'set' if self.is_set() else 'unset'}>"
+
+    def __reduce__(self) -> Any:
+        return handover.reduce(self)
+
+    def _reduce_in_message(self, encoder: Encoder) -> Any:
+        return (self._on, (encoder.handle(self._block),)) if encoder.channel else NotImplemented
+
+    @classmethod
+    def _on(cls, block: Block) -> Self:
+        event = cls.__new__(cls)
+        event._block, event._flag = block, Flag(block)
+        return event

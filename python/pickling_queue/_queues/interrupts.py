@@ -1,0 +1,98 @@
+"""Keeping the messages of a `get` that a signal handler's exception cuts short.
+
+They go back to the queue object, in front of all others, for this process's next `get`.
+"""
+
+from __future__ import annotations
+
+import dis
+import io
+import pickle
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from .._native import Channel
+
+if TYPE_CHECKING:
+    from .._native import _Incoming
+
+# What these make of a message's arrays, they make without writing to them.
+_READ_ONLY_PACKAGES = "builtins collections copyreg datetime numpy pathlib pickling_queue torch"
+
+
+def give_back(
+    channel: Channel, taken: list[_Incoming], decoded: list[Any], at: int, error: BaseException
+) -> None:
+    """Returns `taken` to `channel` after `error`, but for a message that is itself the cause.
+
+    The first few have been `decoded`. `at` is the last whose decoding was begun; if that was not
+    finished, it starts again from its pickle.
+    """
+    if not taken:
+        return
+    kept: list[_Incoming] = []
+    for index, message in enumerate(taken):
+        if index < len(decoded):
+            kept.append([decoded[index]])
+        elif index > at or (is_interrupt(error) and _can_start_again(message)):
+            kept.append(message)
+    channel.give_back(kept)
+    # The traceback would keep their blocks alive.
+    taken.clear()
+
+
+def is_interrupt(error: BaseException) -> bool:
+    """Whether a signal handler raised it, and not the code that was running."""
+    trace = last = error.__traceback__
+    while trace is not None:
+        # The first frame holds the error, and a look at its variables would tie the two in a cycle.
+        if trace is not error.__traceback__ and _is_handler(trace.tb_frame):
+            return True
+        last, trace = trace, trace.tb_next
+    # Python's own handler for Ctrl-C has no frame.
+    if last is None or not isinstance(error, KeyboardInterrupt):
+        return False
+    return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] != "RAISE_VARARGS"
+
+
+def _is_handler(frame: FrameType) -> bool:
+    """A handler is given the frame that it interrupts, which is also its caller's."""
+    given = [it for value in frame.f_locals.values() for it in _parts(value)]
+    return frame.f_back is not None and any(value is frame.f_back for value in given)
+
+
+def _parts(value: object) -> tuple[object, ...]:
+    return value[:3] if type(value) is tuple else (value,)
+
+
+def _can_start_again(message: _Incoming) -> bool:
+    """False if decoding it may have closed its descriptors, or changed its arrays in place."""
+    if not isinstance(message, tuple):
+        return True
+    data, blocks, descriptors, _ = message
+    if descriptors:
+        return False
+    try:
+        if blocks:
+            _Rehearsal(io.BytesIO(data), buffers=blocks).load()
+    except Exception:
+        return False
+    return True
+
+
+class _Rehearsal(pickle.Unpickler):
+    """Fails if the pickle would run any code of the user's."""
+
+    def find_class(self, module: str, name: str, /) -> Any:
+        found = super().find_class(module, name)
+        if module.partition(".")[0] in _READ_ONLY_PACKAGES.split() or _only_holds_fields(found):
+            return found
+        raise pickle.UnpicklingError(f"{module}.{name} may write to what it is given")
+
+
+def _only_holds_fields(kind: Any) -> bool:
+    if not isinstance(kind, type) or hasattr(kind, "__setstate__"):
+        return False
+    is_named_tuple = issubclass(kind, tuple) and "_fields" in vars(kind)
+    inherited = ("__reduce__", "__reduce_ex__", *(() if is_named_tuple else ("__new__",)))
+    return all(getattr(kind, name) is getattr(object, name) for name in inherited)

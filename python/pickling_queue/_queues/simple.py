@@ -1,0 +1,51 @@
+"""`SimpleQueue`, on which the standard pool runs."""
+
+from __future__ import annotations
+
+from multiprocessing import context
+from typing import TypeVar
+
+from .._pickling.reducers import Table
+from .._stored import stored
+from .base import BaseQueue, channel_of, reducers_of
+
+T = TypeVar("T")
+
+# The standard SimpleQueue is a pipe of 64 KiB, and its shortest message takes 8 bytes.
+_SIMPLE_MESSAGES = 8192
+SIMPLE_BYTES = 16 << 20
+
+
+@stored
+class SimpleQueue(BaseQueue[T]):
+    """A `multiprocessing.SimpleQueue`, with the strengths of `Queue`.
+
+    `put` waits while 8,192 messages, or `capacity_bytes` of them, are unread.
+    """
+
+    __module__ = "pickling_queue"
+
+    def __init__(
+        self,
+        *,
+        ctx: context.BaseContext | None = None,
+        capacity_bytes: int | None = SIMPLE_BYTES,
+        reducers: Table | None = None,
+    ) -> None:
+        self._open(channel_of(_SIMPLE_MESSAGES, capacity_bytes), reducers_of(ctx, reducers))
+
+    def put(self, obj: T) -> None:
+        """Adds a snapshot of `obj`. `None`, the usual signal to stop, never waits for room."""
+        # A pool that is terminating puts it when nobody may be left to read.
+        self._put(obj, None, obj is None)
+
+    def get(self) -> T:  # type: ignore[override]
+        """Takes the oldest message, waiting for one if need be."""
+        return self._get()
+
+    def empty(self) -> bool:
+        return self._channel.waiting() == 0
+
+    def close(self) -> None:
+        """Gives up the queue in this process. What it has put stays there for the others."""
+        self._channel.close(send=True, receive=True)
