@@ -74,7 +74,12 @@
 
 #![warn(missing_docs)]
 
+#[doc(hidden)]
+#[path = "binding/mod.rs"]
+pub mod __binding;
 pub mod data;
+#[cfg(feature = "fingerprint")]
+mod fingerprint;
 #[cfg(feature = "files")]
 pub mod formats;
 pub mod pickle;
@@ -86,7 +91,7 @@ mod tensor;
 
 pub use data::DataLoader;
 #[cfg(feature = "fingerprint")]
-pub use formats::fingerprint;
+pub use fingerprint::fingerprint;
 #[cfg(feature = "files")]
 pub use formats::{load, save};
 pub use pickle::{Context, Reduced, ReducerError, ReducerSet, Reducers, Standard, reduce};
@@ -96,8 +101,6 @@ pub use process::{
     Cause, JobError, JobHandle, JoinError, JoinHandle, Map, Pool, PoolBuilder, SpawnBuilder,
     SpawnError, init, spawn,
 };
-#[doc(hidden)]
-pub use queue::binding as __binding;
 pub use queue::{
     ArenaStats, Connection, ConnectionError, GetError, IntoIter, Iter, NameError, PicklingQueue,
     PutError, QueueBuilder, QueueStats, Receiver, Select, Sender, Stats, Transport, TryIter, stats,

@@ -130,12 +130,12 @@ fn run_with<M: Message>(Shape { load, writers, readers, capacity }: Shape) -> Ou
     let hear_from = |count: usize| (0..count).for_each(|_| ready.get().unwrap());
 
     hear_from(writers.len() + readers.len());
-    let (before, start) = (counter.lock_counts(), Instant::now());
+    let (before, start) = (counter.status().lock_counts(), Instant::now());
     go.put_many(writers.iter().map(drop)).unwrap();
     hear_from(writers.len());
     queue.shutdown();
     hear_from(readers.len());
-    let (seconds, after) = (start.elapsed().as_secs_f64(), counter.lock_counts());
+    let (seconds, after) = (start.elapsed().as_secs_f64(), counter.status().lock_counts());
 
     let total = each * writers.len() as u64;
     let sum: u64 = readers.into_iter().map(|reader| reader.join().unwrap()).sum();

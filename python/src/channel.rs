@@ -70,12 +70,12 @@ fn take(
     deadline: Option<f64>,
 ) -> PyResult<Messages> {
     let mut messages = Messages::default();
-    let is_quick = handle.has_message() && !handle.needs_settling();
+    let is_quick = handle.status().has_message() && !handle.needs_settling();
     if !is_quick || handle.get(&mut messages, limit, at_once(py)).is_err() {
         let deadline = wait::deadline(deadline);
         let attempt = |messages: &mut Messages, turn| {
             handle.get(messages, limit, turn).inspect(|()| {
-                if handle.needs_settling() && handle.waiting() == 0 {
+                if handle.needs_settling() && handle.status().waiting() == 0 {
                     handle.settle(deadline);
                 }
             })
@@ -231,7 +231,7 @@ impl Channel {
     /// A descriptor that is readable while a message is pending.
     fn fileno(&self, py: Python<'_>) -> PyResult<RawFd> {
         let handle = self.handle_if(py, core::Channel::can_receive)?;
-        Ok(py.detach(|| handle.watch().as_raw_fd()))
+        Ok(py.detach(|| handle.readiness_fd().as_raw_fd()))
     }
 
     /// Gives up these ends in this process.
@@ -256,7 +256,7 @@ impl Channel {
 
     fn shutdown(&self, py: Python<'_>) -> PyResult<()> {
         let handle = self.handle_if(py, |handle| handle.can_send() && handle.can_receive())?;
-        wait::for_locks(py, Deadline::Never, |turn| handle.shut_down(turn))
+        wait::for_locks(py, Deadline::Never, |turn| handle.shutdown(turn))
     }
 
     /// Throws away some messages, as `get` would take them, and counts each as one of `tasks` done.
@@ -269,11 +269,11 @@ impl Channel {
     }
 
     fn id(&self, py: Python<'_>) -> PyResult<u64> {
-        self.handle(py).map(|handle| handle.id())
+        self.handle(py).map(|handle| handle.status().id())
     }
 
     fn lock_counts(&self, py: Python<'_>) -> PyResult<[u64; 4]> {
-        self.handle(py).map(|handle| handle.lock_counts())
+        self.handle(py).map(|handle| handle.status().lock_counts())
     }
 
     fn unlink(&self, py: Python<'_>) {
@@ -286,19 +286,19 @@ impl Channel {
 
     fn waiting(&self, py: Python<'_>) -> PyResult<u64> {
         let returned = lock(py, &self.0).returned_here() as u64;
-        self.handle(py).map(|handle| handle.waiting() + returned)
+        self.handle(py).map(|handle| handle.status().waiting() + returned)
     }
 
     fn dead_writers(&self, py: Python<'_>) -> PyResult<u64> {
-        self.handle(py).map(|handle| handle.dead_writers())
+        self.handle(py).map(|handle| handle.status().dead_writers())
     }
 
     fn is_full(&self, py: Python<'_>) -> PyResult<bool> {
-        self.handle(py).map(|handle| handle.is_full())
+        self.handle(py).map(|handle| handle.status().is_full())
     }
 
     fn capacity(&self, py: Python<'_>) -> PyResult<Option<u64>> {
-        self.handle(py).map(|handle| handle.capacity())
+        self.handle(py).map(|handle| handle.status().capacity())
     }
 
     fn stats(&self, py: Python<'_>) -> PyResult<(usize, u64, u64, u64, usize, u64)> {

@@ -73,27 +73,20 @@ impl Flag {
     }
 }
 
-/// A queue's unfinished tasks: the messages ever put, less a tally of those that are done. So a
-/// task is counted by the very store that publishes it.
+/// The unfinished tasks of a `JoinableQueue`.
 #[pyclass(frozen, module = "pickling_queue._native")]
 pub(crate) struct Tasks(pub core::Channel);
-
-impl Tasks {
-    fn total(&self) -> u32 {
-        self.0.sent() as u32
-    }
-}
 
 #[pymethods]
 impl Tasks {
     /// Counts one as done, unless all are.
     pub(crate) fn finish_one(&self, py: Python<'_>) -> PyResult<bool> {
-        let attempt = |turn| self.0.tally().add_one(|| self.total(), turn);
+        let attempt = |turn| self.0.finish_task(turn);
         attempt(wait::at_once(py)).or_else(|_| wait::for_locks(py, Deadline::Never, attempt))
     }
 
     fn wait(&self, py: Python<'_>) -> PyResult<()> {
-        wait_until(py, self.0.tally().word(), Deadline::Never, |done| done == self.total())
+        wait_until(py, self.0.tasks_done(), Deadline::Never, |done| done == self.0.tasks_begun())
             .map(drop)
     }
 }

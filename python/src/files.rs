@@ -3,11 +3,9 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
+use pickling_queue::__binding::{self as core, FileSource, Loaded, LoadedMemory};
 use pickling_queue::MemoryError;
-use pickling_queue::formats::binding::{Loaded, LoadedMemory, Source};
-use pickling_queue::formats::{
-    self, Canonical, Compression, ErrorKind, Format, Loader, Saver, binding,
-};
+use pickling_queue::formats::{self, Canonical, Compression, ErrorKind, Format, Loader, Saver};
 use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::import_exception;
 use pyo3::prelude::*;
@@ -77,13 +75,13 @@ pub(crate) fn load<'py>(
     }
     let path: PathBuf;
     let source = if let Ok(bytes) = source.cast::<PyBytes>() {
-        Source::Bytes(bytes.as_bytes())
+        FileSource::Bytes(bytes.as_bytes())
     } else {
         path = source.extract()?;
-        Source::Path(&path)
+        FileSource::Path(&path)
     };
     let Loaded { pickle, memories, order } = loop {
-        match py.detach(|| binding::load(loader, source, trusts, shares)) {
+        match py.detach(|| core::load(loader, source, trusts, shares)) {
             Err(error) if matches!(error.memory_error(), Some(MemoryError::Busy)) => {
                 py.check_signals()?;
             }
@@ -104,7 +102,7 @@ pub(crate) fn load<'py>(
 
 /// An object that has been pickled, with its arrays still where they lie.
 #[pyclass(frozen, module = "pickling_queue._native")]
-pub(crate) struct Pickled(binding::Pickled);
+pub(crate) struct Pickled(core::Pickled);
 
 #[pymethods]
 impl Pickled {
@@ -112,7 +110,7 @@ impl Pickled {
     fn new(py: Python<'_>, pickle: &[u8], buffers: Vec<Bound<'_, PyAny>>) -> PyResult<Self> {
         let export = |buffer| Ok(Box::new(Exported::new(buffer)?) as _);
         let buffers = buffers.iter().map(export).collect::<PyResult<_>>()?;
-        py.detach(|| binding::Pickled::new(pickle, buffers)).map(Self).map_err(raise)
+        py.detach(|| core::Pickled::new(pickle, buffers)).map(Self).map_err(raise)
     }
 
     /// `target` is a path, or a function that writes bytes.

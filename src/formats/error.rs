@@ -35,7 +35,7 @@ pub enum ErrorKind {
     Io,
 }
 
-pub(super) type Result<T, E = Error> = std::result::Result<T, E>;
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// An error of some kind, with a message as for `format!`.
 macro_rules! error {
@@ -56,7 +56,7 @@ impl Error {
         self.0.memory.as_ref()
     }
 
-    pub(super) fn in_file(mut self, path: &Path) -> Self {
+    pub(crate) fn in_file(mut self, path: &Path) -> Self {
         self.0.path = Some(path.into());
         self
     }

@@ -1,8 +1,8 @@
 //! Middlebury optical flow: `PIEH`, a width, a height, and then each pixel's two floats.
 
+use super::arrays::{Element, View};
 use super::error::{Result, error};
 use super::input::Input;
-use super::view::{Element, View};
 use crate::pickle::Value;
 
 /// 2 x height x width.

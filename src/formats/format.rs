@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
+use super::compress::Compression;
 use super::error::{Result, error};
-use super::{Compression, mat};
+use super::{joblib, mat};
 
 /// A kind of file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -35,7 +36,7 @@ impl Format {
         Ok(Some(match head {
             [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => Self::Torch,
             [b'P', b'I', b'E', b'H', ..] => Self::Flo,
-            [b'Z', b'F', b'0', b'x', ..] => return Err(super::joblib::too_old()),
+            [b'Z', b'F', b'0', b'x', ..] => return Err(joblib::too_old()),
             _ if head.starts_with(b"\x93NUMPY") => return refuse("a .npy file", "use numpy.load"),
             _ if head.starts_with(b"\x89HDF") => return refuse("an HDF5 file", "use h5py"),
             _ if head.starts_with(b"version https://git-lfs") => {

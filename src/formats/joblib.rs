@@ -5,11 +5,12 @@
 
 use std::io::{Read, Write};
 
-use super::arrays::{self, element_of, item_size};
+use super::arrays::numpy::{self, element_of, item_size};
+use super::arrays::{ARRAY, View};
 use super::error::{Error, Result, error};
 use super::input::{Budget, Input};
-use super::normal::{Normaliser, malformed};
-use super::view::{ARRAY, View, number, numbers};
+use super::parts::{malformed, number, numbers};
+use super::torch::Normaliser;
 use crate::pickle::{Kind, Pause, Piecewise, Value};
 
 const MODULES: [&str; 2] = ["joblib.numpy_pickle", "sklearn.externals.joblib.numpy_pickle"];
@@ -81,7 +82,7 @@ fn read_array(input: &mut Input<'_>, state: &Value) -> Result<Value> {
     let Some((element, is_big)) = element_of(&dtype).filter(|_| is_plain) else {
         let class = if is_plain { Value::global(ARRAY) } else { class };
         let data = input.storage((count, size), |_| ())?;
-        return Ok(arrays::reconstruct(class, shape, dtype, is_fortran, data.into()));
+        return Ok(numpy::reconstruct(class, shape, dtype, is_fortran, data.into()));
     };
     let data = input.storage((count, element.size), |part| {
         if is_big {
@@ -99,7 +100,7 @@ pub(super) fn wrap(view: &View) -> Result<Value> {
         ("subclass", Value::global(ARRAY)),
         ("shape", Value::tuple(view.shape.iter().copied())),
         ("order", if is_fortran { "F" } else { "C" }.into()),
-        ("dtype", arrays::dtype_of(view.element)),
+        ("dtype", numpy::dtype_of(view.element)),
         ("allow_mmap", true.into()),
         ("numpy_array_alignment_bytes", ALIGNMENT.into()),
     ]);

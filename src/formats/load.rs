@@ -6,11 +6,12 @@ use std::path::Path;
 
 use serde::de::DeserializeOwned;
 
+use super::compress::Compression;
 use super::error::{Error, Result, error};
-use super::format::HEAD;
+use super::format::{Format, HEAD};
 use super::input::{Budget, Input, Whole};
 use super::joblib::{self, Spliced};
-use super::{Compression, Format, categories, flo, mat, torch};
+use super::{categories, flo, mat, torch};
 use crate::pickle::{Decoder, ReducerSet, Value};
 
 /// By default, a file may expand to this many bytes, and to `FACTOR` times its size on top.
@@ -83,11 +84,11 @@ impl Loader {
     }
 
     /// Like `load::<Value>`, without the copy that a trip through serde would make.
-    pub(super) fn value_of_file(self, path: &Path) -> Result<Value> {
+    pub(crate) fn value_of_file(self, path: &Path) -> Result<Value> {
         self.with_file(path, |contents, _| contents.into_value())
     }
 
-    pub(super) fn value_of_bytes(self, bytes: &[u8]) -> Result<Value> {
+    pub(crate) fn value_of_bytes(self, bytes: &[u8]) -> Result<Value> {
         self.read(Whole::Bytes(bytes), None)?.into_value()
     }
 

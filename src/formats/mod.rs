@@ -16,33 +16,39 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod arrays;
-#[doc(hidden)]
-pub mod binding;
-mod categories;
-mod compression;
-mod deflate;
+// Each group uses only those above it.
 mod error;
-#[cfg(feature = "fingerprint")]
-mod fingerprint;
-mod flo;
-mod format;
-mod input;
-mod joblib;
-mod load;
-mod loaded;
-mod mat;
-mod normal;
 mod parallel;
-mod plain;
-mod save;
-mod torch;
-mod view;
 
-pub use compression::Compression;
-pub use error::{Error, ErrorKind};
+mod compress;
+mod input;
+pub(crate) mod output;
+mod parts;
+
+pub(crate) mod arrays;
+
+mod categories;
+mod flo;
+mod mat;
+pub(crate) mod torch;
+
+pub(crate) mod plain;
+
+mod joblib;
+
+mod format;
+
+mod load;
+mod save;
+
+pub use compress::Compression;
 #[cfg(feature = "fingerprint")]
-pub use fingerprint::{Canonical, Fingerprint, fingerprint};
+pub(crate) use error::Result;
+pub use error::{Error, ErrorKind};
 pub use format::Format;
 pub use load::{Loader, load};
 pub use save::{Saver, save};
+
+// A higher layer's, but this is their public path.
+#[cfg(feature = "fingerprint")]
+pub use crate::fingerprint::{Canonical, Fingerprint, fingerprint};

@@ -1,15 +1,17 @@
 //! Saving.
 
-use std::io::{self, BufWriter, Write};
+use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use serde::Serialize;
 
+use super::compress::Compression;
 use super::error::{Error, Result, error};
-use super::input::{BUFFER, Budget};
-use super::normal::Normaliser;
-use super::plain::{self, Pieces};
-use super::{Compression, Format, torch};
+use super::format::Format;
+use super::input::BUFFER;
+use super::output::{Pieces, WriteJob};
+use super::torch::Normaliser;
+use super::{plain, torch};
 use crate::pickle::{Decoder, Encoder, Piecewise, ReducerSet, Value};
 use crate::sys::replace::Replacement;
 use crate::tensor::SHARED_FROM;
@@ -40,11 +42,8 @@ pub struct Saver {
     protocol: Option<u8>,
     syncs: bool,
     /// Whether NumPy's arrays stay so in torch's files. Rust has one type for both.
-    pub(super) keeps_arrays: bool,
+    pub(crate) keeps_arrays: bool,
 }
-
-/// A file whose contents are known to be in order, so that only writing it can fail.
-pub(super) type Job = Box<dyn FnOnce(&mut dyn Write) -> io::Result<()>>;
 
 impl Saver {
     /// The options that [`save`] uses.
@@ -101,10 +100,10 @@ impl Saver {
         self.write(&mut writer, self.prepare(value)?)
     }
 
-    pub(super) fn save_with(
+    pub(crate) fn save_with(
         self,
         path: &Path,
-        prepare: impl FnOnce(Self) -> Result<Job>,
+        prepare: impl FnOnce(Self) -> Result<WriteJob>,
     ) -> Result<()> {
         let (format, compression) = Format::of_name(path);
         let format = self.format.or(format).or(compression.map(|_| Format::Joblib));
@@ -118,7 +117,7 @@ impl Saver {
         save().map_err(|error| error.in_file(path))
     }
 
-    pub(super) fn write(self, out: &mut dyn Write, job: Job) -> Result<()> {
+    pub(crate) fn write(self, out: &mut dyn Write, job: WriteJob) -> Result<()> {
         let (compression, level) =
             (self.compression.unwrap_or(Compression::None), self.level.unwrap_or(3));
         compression.check(level)?;
@@ -127,7 +126,7 @@ impl Saver {
         out.flush().map_err(Error::of_stream)
     }
 
-    fn prepare<T: Serialize + ?Sized>(self, value: &T) -> Result<Job> {
+    fn prepare<T: Serialize + ?Sized>(self, value: &T) -> Result<WriteJob> {
         let (pickle, buffers) = self.encoder.to_vec_with_buffers(value, SHARED_FROM)?;
         let is_pickle = matches!(self.format, None | Some(Format::Pickle | Format::Joblib));
         if is_pickle
@@ -140,8 +139,8 @@ impl Saver {
         self.prepare_value(&Decoder::new().buffers(&buffers).from_slice(&pickle)?)
     }
 
-    pub(super) fn prepare_value(self, value: &Value) -> Result<Job> {
-        let value = Normaliser::saving(&Budget::new(u64::MAX)).run(value)?;
+    pub(crate) fn prepare_value(self, value: &Value) -> Result<WriteJob> {
+        let value = Normaliser::saving().run(value)?;
         let for_torch = self.protocol.unwrap_or(2);
         match self.format.unwrap_or(Format::Pickle) {
             Format::Torch => torch::zip::prepare(&value, for_torch, self.keeps_arrays),

@@ -52,7 +52,7 @@ impl Error {
     }
 
     #[cold]
-    pub(super) fn too_deep() -> Self {
+    pub(crate) fn too_deep() -> Self {
         let message =
             format_args!("containers nest deeper than {MAX_DEPTH} levels, or one contains itself");
         Self::new(ErrorKind::Limit, message)

@@ -1,7 +1,7 @@
 //! Integers of any size, in the little-endian two's complement that pickles use.
 
 /// The shortest spelling of the same number.
-pub(super) fn trim(mut bytes: &[u8]) -> &[u8] {
+pub(crate) fn trim(mut bytes: &[u8]) -> &[u8] {
     while let [.., next, last] = *bytes
         && last == sign_fill(next)
     {

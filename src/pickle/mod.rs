@@ -31,7 +31,7 @@ mod context;
 mod decoder;
 mod encoder;
 mod error;
-mod int;
+pub(crate) mod int;
 pub(crate) mod object;
 mod opcode;
 mod persistent;
@@ -65,7 +65,7 @@ pub use reduced::Reduced;
 pub use reducers::{ReducerError, ReducerSet, Reducers, Standard};
 pub use stream::Stream;
 #[cfg(feature = "fingerprint")]
-pub(crate) use value::canonical;
+pub(crate) use value::graph;
 pub use value::{Kind, Value};
 #[cfg(feature = "files")]
 pub(crate) use write::Hole;

@@ -24,7 +24,7 @@ const MAX_LEASES: usize = (1 << 24) - 1;
 
 /// Messages in order, with their parts end to end.
 #[derive(Default)]
-pub(super) struct Batch {
+pub(crate) struct Batch {
     pub envelopes: VecDeque<Envelope>,
     /// The pickles, of which the first starts at `start`.
     pub bytes: Vec<u8>,
@@ -35,7 +35,7 @@ pub(super) struct Batch {
 
 /// How much of each part is one message's.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Envelope {
+pub(crate) struct Envelope {
     pub len: usize,
     pub leases: usize,
     pub descriptors: usize,
@@ -50,7 +50,7 @@ pub(super) struct Envelope {
 impl Envelope {
     /// Fails if a ticket cannot hold this much.
     #[inline]
-    pub(super) fn checked(self) -> Result<Self, PutError> {
+    pub(crate) fn checked(self) -> Result<Self, PutError> {
         if self.descriptors > MAX_DESCRIPTORS || self.leases > MAX_LEASES {
             return Err(too_many(self.descriptors));
         }
@@ -61,13 +61,13 @@ impl Envelope {
 impl Batch {
     /// An empty batch that this thread keeps, so that a message needs no allocation.
     #[inline]
-    pub(super) fn borrow() -> Borrowed {
-        Borrowed(Some(SPARE.try_with(Cell::take).ok().flatten().unwrap_or_default()))
+    pub(crate) fn borrow() -> SpareBatch {
+        SpareBatch(Some(SPARE.try_with(Cell::take).ok().flatten().unwrap_or_default()))
     }
 
     /// Adds a message, with its large buffers in `arena`. After an error the batch is of no use.
     #[inline]
-    pub(super) fn encode<T: Serialize + ?Sized>(
+    pub(crate) fn encode<T: Serialize + ?Sized>(
         &mut self,
         value: &T,
         encoder: Encoder,
@@ -102,14 +102,14 @@ impl Batch {
 
     /// Takes the first message's pickle off the front.
     #[inline]
-    pub(super) fn take_bytes(&mut self, len: usize) -> &[u8] {
+    pub(crate) fn take_bytes(&mut self, len: usize) -> &[u8] {
         self.start += len;
         &self.bytes[self.start - len..self.start]
     }
 
     /// Decodes the first message. Decoded or not, it is gone afterwards.
     #[inline]
-    pub(super) fn decode<T: DeserializeOwned, R: ReducerSet>(&mut self) -> Result<T, GetError> {
+    pub(crate) fn decode<T: DeserializeOwned, R: ReducerSet>(&mut self) -> Result<T, GetError> {
         let envelope = self.envelopes.pop_front().ok_or(GetError::Empty)?;
         if envelope.leases + envelope.descriptors == 0
             && let Some(value) = pickle::read_plain(&self.bytes[self.start..][..envelope.len])
@@ -142,16 +142,17 @@ thread_local! {
     static SPARE: Cell<Option<Box<Batch>>> = const { Cell::new(None) };
 }
 
-pub(super) struct Borrowed(Option<Box<Batch>>);
+/// A batch that goes back to its thread when it is dropped.
+pub(crate) struct SpareBatch(Option<Box<Batch>>);
 
-impl Borrowed {
+impl SpareBatch {
     #[inline]
-    pub(super) fn get(&mut self) -> &mut Batch {
+    pub(crate) fn get(&mut self) -> &mut Batch {
         self.0.get_or_insert_default()
     }
 }
 
-impl Drop for Borrowed {
+impl Drop for SpareBatch {
     #[inline]
     fn drop(&mut self) {
         let Some(mut batch) = self.0.take() else { return };

@@ -23,10 +23,10 @@ use super::crowd;
 use super::log::LogState;
 use super::protocol::Control;
 use super::spin::Spinner;
-use super::tally::Tally;
 use crate::shm::{Anchor, Line, OpenEnd};
 use crate::sys::checked::Checked;
 use crate::sys::mutex::RobustMutex;
+use crate::sys::tally::Tally;
 use crate::sys::{epoll, fork, poll, time};
 
 /// All of a queue that lies in the arena, but for its ledger and the log's segments.
@@ -38,12 +38,17 @@ pub(super) struct State {
     departures: [AtomicU64; 2],
     /// How often the room bell has been rung. Each of its packets holds its number.
     pub room_rings: Line<AtomicU64>,
-    /// Set if Python made the queue without a name, so that no Rust program can have it.
-    pub is_for_python: AtomicU64,
-    /// A count for the queue's users, which the queue itself never touches.
-    pub tally: Tally,
+    pub for_users: ForUsers,
     pub places: Line<[AtomicU64; crowd::PLACES]>,
     pub log: LogState,
+}
+
+/// What all of a queue's handles share, for a higher layer to use. The queue never reads it.
+#[repr(C)]
+#[derive(Zeroable)]
+pub(crate) struct ForUsers {
+    pub flag: AtomicU64,
+    pub tally: Tally,
 }
 
 const ALL_GONE: u64 = 1 << 63;

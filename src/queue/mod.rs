@@ -5,14 +5,14 @@
 //! - [`log`] stores the messages' tickets in each [`segment`], and sends some parts [`outside`].
 //! - [`ends`] holds the descriptors, and [`bells`] rings and listens to them.
 //! - [`raw`] joins those into a queue of bytes, which moves a [`batch`] at a time.
-//! - [`typed`] and [`halves`] pickle values into it, and [`binding`] lets Python do so.
+//! - [`typed`] and [`halves`] pickle values into it.
 
 mod batch;
 mod bells;
-pub mod binding;
 mod builder;
 mod connection;
 mod crowd;
+mod encoded;
 mod ends;
 mod error;
 mod halves;
@@ -27,8 +27,8 @@ mod segment;
 mod select;
 mod spin;
 mod stats;
-mod tagged;
-mod tally;
+mod status;
+mod stepwise;
 #[cfg(test)]
 pub(crate) mod tests;
 #[cfg(feature = "tokio")]
@@ -44,5 +44,10 @@ pub use halves::{IntoIter, Iter, Receiver, Sender, TryIter};
 pub use named::NameError;
 pub use select::Select;
 pub use stats::{ArenaStats, QueueStats, Stats, stats};
-pub(crate) use tagged::{Sealed, Tagged};
 pub use typed::PicklingQueue;
+
+// The queue of bytes, on which the pool and the binding put messages of their own making.
+pub(crate) use batch::{Batch, Envelope, SpareBatch};
+pub(crate) use encoded::EncodedMessage;
+pub(crate) use raw::{Options, RawQueue};
+pub use {batch::MAX_INLINE, status::Status, stepwise::Waiting};

@@ -69,7 +69,7 @@ struct Server {
 
 impl Published {
     /// Frees the name. A forked child has neither the name nor the thread.
-    pub(super) fn withdraw(&self) {
+    fn withdraw(&self) {
         if self.generation == fork::generation() {
             let server = self.server.lock().unwrap_or_else(PoisonError::into_inner).take();
             // If the program has closed the listener, nothing can wake the thread but a caller.
@@ -101,7 +101,7 @@ fn address(name: &str) -> Result<Name<'static>, NameError> {
 }
 
 impl RawQueue {
-    pub(super) fn publish(self, name: &str) -> Result<Self, NameError> {
+    pub(crate) fn publish(self, name: &str) -> Result<Self, NameError> {
         let listener = Arc::new(listen(name)?);
         self.common.anchor.label.set_name(name);
         let (theirs, queue) = (listener.clone(), self.clone());
@@ -113,7 +113,12 @@ impl RawQueue {
         })
     }
 
-    pub(super) fn open(name: &str, goes_on: &mut dyn FnMut() -> bool) -> Result<Self, NameError> {
+    /// Gives up the queue's name, if this process created it with one.
+    pub(crate) fn unlink(&self) {
+        self.name.iter().for_each(|name| name.withdraw());
+    }
+
+    pub(crate) fn open(name: &str, goes_on: &mut dyn FnMut() -> bool) -> Result<Self, NameError> {
         let stream = Stream::connect(address(name)?).map_err(|error| match error.kind() {
             io::ErrorKind::ConnectionRefused => NameError::NotFound(name.into()),
             _ => error.into(),

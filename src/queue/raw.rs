@@ -6,28 +6,28 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::batch::Batch;
-use super::ends::{Common, Origin, ReceiveEnd, SendEnd, State};
+use super::ends::{Common, ForUsers, Origin, ReceiveEnd, SendEnd, State};
 use super::named::Published;
 use super::protocol::{Bell, Host, Protocol, Reading, Stop, Writing};
 use super::wait::{Blocking, SleepHost};
 use super::{GetError, PutError, Transport, log, segment};
-use crate::shm::{self, Anchor, Arena, MemoryError};
+use crate::shm::{self, Anchor, Arena, MemoryError, Voucher};
 use crate::sys::time::{self, Deadline};
 use crate::sys::{fork, pipe, socket, timerfd};
 
 /// A handle with one end of a queue, or both. The typed handles see to it that each end is used
 /// only where it is held.
 #[derive(Clone)]
-pub(super) struct RawQueue {
-    pub common: Arc<Common>,
-    pub send: Option<Arc<SendEnd>>,
-    pub receive: Option<Arc<ReceiveEnd>>,
+pub(crate) struct RawQueue {
+    pub(super) common: Arc<Common>,
+    pub(super) send: Option<Arc<SendEnd>>,
+    pub(super) receive: Option<Arc<ReceiveEnd>>,
     /// Only the handles of a named queue's creator have this.
-    pub name: Option<Arc<Published>>,
+    pub(super) name: Option<Arc<Published>>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Options {
+pub(crate) struct Options {
     pub capacity: Option<usize>,
     pub capacity_bytes: Option<usize>,
     pub transport: Transport,
@@ -35,7 +35,7 @@ pub(super) struct Options {
 
 impl RawQueue {
     /// The deadline is for the arena's lock.
-    pub(super) fn new(options: Options, deadline: Deadline) -> Result<Self, MemoryError> {
+    pub(crate) fn new(options: Options, deadline: Deadline) -> Result<Self, MemoryError> {
         // Read first. A fork that it counts already holds up `home` until that fork is over.
         let origin = Origin::Made { forks: fork::count() };
         let (segment, start) = segment::first_segment(&shm::home()?, deadline)?;
@@ -46,7 +46,7 @@ impl RawQueue {
             state.control.capacity_bytes = limit(options.capacity_bytes);
             state.control.write.lock.init();
             state.control.read.lock.init();
-            state.tally.init();
+            state.for_users.tally.init();
             state.log.piped = u64::from(options.transport == Transport::Pipe).into();
             new.ledger.tail.set(start);
             new.ledger.head.set(start);
@@ -75,12 +75,17 @@ impl RawQueue {
     /// The first keeps the queue alive on the way.
     pub(super) fn export(&self) -> Result<Vec<OwnedFd>, MemoryError> {
         let copies = self.lend_descriptors()?.into_iter().map(|one| Ok(one.try_clone_to_owned()?));
-        std::iter::once(Ok(self.common.anchor.export()?.into_fd())).chain(copies).collect()
+        std::iter::once(Ok(self.voucher()?.into_fd())).chain(copies).collect()
+    }
+
+    /// The first of those.
+    pub(crate) fn voucher(&self) -> Result<Voucher, MemoryError> {
+        self.common.anchor.export()
     }
 
     /// All of those but the first, which the handle has anyway: the alarm, one end of the pipe, and
     /// a socket for each end of the queue.
-    pub(super) fn lend_descriptors(&self) -> io::Result<Vec<BorrowedFd<'_>>> {
+    pub(crate) fn lend_descriptors(&self) -> io::Result<Vec<BorrowedFd<'_>>> {
         let pipe = self.send.as_ref().map_or(&self.common.pipe, |end| &end.pipe);
         let mut descriptors = vec![self.common.alarm()?, pipe.get()?];
         if let Some(end) = &self.send {
@@ -94,7 +99,7 @@ impl RawQueue {
         Ok(descriptors)
     }
 
-    pub(super) fn import(descriptors: Vec<OwnedFd>) -> Result<Self, MemoryError> {
+    pub(crate) fn import(descriptors: Vec<OwnedFd>) -> Result<Self, MemoryError> {
         let (count, mut rest) = (descriptors.len(), descriptors.into_iter());
         let (Some(voucher), Some(alarm), Some(pipe), 4..=5) =
             (rest.next(), rest.next(), rest.next(), count)
@@ -113,8 +118,35 @@ impl RawQueue {
         (Self { receive: None, ..self.clone() }, Self { send: None, ..self })
     }
 
+    /// A handle with only these of the ends that this one has. With neither, it holds no name.
+    pub(crate) fn with_ends(&self, send: bool, receive: bool) -> Self {
+        let Self { common, send: sender, receive: receiver, name } = self.clone();
+        let (send, receive) = (sender.filter(|_| send), receiver.filter(|_| receive));
+        let name = name.filter(|_| send.is_some() || receive.is_some());
+        Self { common, send, receive, name }
+    }
+
     #[inline]
-    pub(super) fn arena(&self) -> &Arc<Arena> {
+    pub(crate) fn can_send(&self) -> bool {
+        self.send.is_some()
+    }
+
+    #[inline]
+    pub(crate) fn can_receive(&self) -> bool {
+        self.receive.is_some()
+    }
+
+    pub(crate) fn for_users(&self) -> &ForUsers {
+        &self.common.anchor.state.for_users
+    }
+
+    /// Refuses further puts, and wakes everyone. It takes both ends.
+    pub(crate) fn shutdown(&self, deadline: Deadline) -> Result<(), PutError> {
+        Ok(self.shut_down(deadline)?)
+    }
+
+    #[inline]
+    pub(crate) fn arena(&self) -> &Arc<Arena> {
         self.common.anchor.arena()
     }
 
@@ -137,17 +169,21 @@ impl RawQueue {
     /// Publishes the messages of `batch` in order, under one lock if there is room for all.
     /// After an error, those that were not published are still in it.
     #[inline]
-    pub(super) fn put(&self, batch: &mut Batch, deadline: Deadline) -> Result<(), PutError> {
+    pub(crate) fn put(&self, batch: &mut Batch, deadline: Deadline) -> Result<(), PutError> {
         self.put_with(batch, deadline, |weight| self.begin_put(weight, deadline))
     }
 
-    /// Like [`put`](Self::put), but it waits only for locks, and else fails with `Full`.
+    /// Like [`put`](Self::put), but it waits only for locks, and else fails with `Full`. It is
+    /// for a caller whose program may close any descriptor, so it checks the pipe every time.
     #[inline]
-    pub(super) fn put_if_room(
+    pub(crate) fn put_if_room(
         &self,
         batch: &mut Batch,
         deadline: Deadline,
     ) -> Result<(), PutError> {
+        if self.is_piped() {
+            self.send_end().pipe.get().map_err(MemoryError::Os)?;
+        }
         let begin = |weight| self.try_begin_put(weight, deadline)?.ok_or(Stop::WouldWait);
         self.put_with(batch, deadline, begin)
     }
@@ -187,7 +223,7 @@ impl RawQueue {
 
     /// Waits for a message, and moves up to `limit` into `batch` under one lock.
     #[inline]
-    pub(super) fn get(
+    pub(crate) fn get(
         &self,
         batch: &mut Batch,
         limit: usize,
@@ -196,14 +232,18 @@ impl RawQueue {
         self.take(self.begin_get(deadline)?, batch, limit, deadline)
     }
 
-    /// Like [`get`](Self::get), but it waits only for locks, and else fails with `Empty`.
+    /// Like [`get`](Self::get), but it waits only for locks, and else fails with `Empty`. It too
+    /// checks the pipe every time.
     #[inline]
-    pub(super) fn get_if_any(
+    pub(crate) fn get_if_any(
         &self,
         batch: &mut Batch,
         limit: usize,
         deadline: Deadline,
     ) -> Result<(), GetError> {
+        if self.is_piped() {
+            self.common.pipe.get().map_err(MemoryError::Os)?;
+        }
         self.take(self.try_begin_get(deadline)?.ok_or(GetError::Empty)?, batch, limit, deadline)
     }
 

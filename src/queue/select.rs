@@ -1,6 +1,7 @@
 //! Waiting on several queues at once.
 
 use std::fmt;
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use super::protocol::{Bell, Host, Protocol};
@@ -106,7 +107,7 @@ impl<'a> Select<'a> {
                 return None;
             }
             let queues = self.queues.iter().flatten();
-            let turn = || Deadline::after(deadline.slice(TURN));
+            let turn = || deadline.within(TURN);
             let is_busy =
                 |queue: &&&RawQueue| queue.tidy() || queue.silence_messages(turn()) != Ok(true);
             if queues.clone().filter(is_busy).count() == 0 {
@@ -122,6 +123,24 @@ impl<'a> Select<'a> {
     fn find(&self, ready: impl Fn(&RawQueue) -> bool) -> Option<usize> {
         let mut in_turn = (self.next..self.queues.len()).chain(0..self.next);
         in_turn.find(|&index| self.queues[index].is_some_and(&ready))
+    }
+}
+
+impl<T, R> Receiver<T, R> {
+    /// Waits for a message, or for one of `others` to be readable. It may return for nothing.
+    pub(crate) fn wait_with<'a>(
+        &'a self,
+        others: impl Iterator<Item = BorrowedFd<'a>>,
+        deadline: Deadline,
+    ) {
+        let raw = &self.0.raw;
+        if !raw.spin(Bell::Message, deadline, || raw.has_message())
+            && !raw.tidy()
+            && raw.silence_messages(Deadline::after(deadline.slice(TURN))) == Ok(true)
+        {
+            let all = others.chain([raw.bell(Bell::Message)]);
+            raw.receive_end().spinner.sleep(|| poll::wait(all, deadline));
+        }
     }
 }
 

@@ -102,7 +102,7 @@ pub fn stats() -> Result<ArenaStats, MemoryError> {
 }
 
 impl RawQueue {
-    pub(super) fn stats(&self) -> Stats {
+    pub(crate) fn stats(&self) -> Stats {
         let (usage, control) = (self.arena().usage(), self.control());
         Stats {
             messages: self.len() as usize,

@@ -112,7 +112,7 @@ macro_rules! handle_basics {
 
             /// Gives up the queue's name, if this process created it with one.
             pub fn unlink(&self) {
-                self.0.raw.name.iter().for_each(|name| name.withdraw());
+                self.0.raw.unlink();
             }
         }
 

@@ -25,6 +25,7 @@ pub(crate) mod process;
 pub(crate) mod replace;
 #[allow(unsafe_code)]
 pub(crate) mod socket;
+pub(crate) mod tally;
 pub(crate) mod time;
 #[allow(unsafe_code)]
 pub(crate) mod timerfd;

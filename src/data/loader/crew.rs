@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use crate::data::Result;
 use crate::pickle::ReducerSet;
 use crate::process::{Finished, Pool, PoolBuilder, Reply, SpawnError};
-use crate::queue::Sealed;
+use crate::queue::EncodedMessage;
 
 /// Who makes the batches.
 pub(super) enum Maker<H, W> {
@@ -40,8 +40,8 @@ where
         setup: fn(A) -> Result<S>,
         work: fn(&mut S, J) -> O,
     ) -> Result<Self, SpawnError> {
-        let args = Arc::new(Sealed::new::<A, R>(args).map_err(SpawnError::Arguments)?);
-        let start = Box::new(move || builder.clone().build_sealed(args.clone(), setup, work));
+        let args = Arc::new(EncodedMessage::new::<A, R>(args).map_err(SpawnError::Arguments)?);
+        let start = Box::new(move || builder.clone().build_encoded(args.clone(), setup, work));
         let mut crew = Self { start, count, is_kept, pools: Vec::new() };
         if is_kept {
             crew.shift()?;

@@ -6,9 +6,9 @@ mod v4;
 mod v5;
 
 use self::numbers::Numbers;
+use super::arrays::{Element, View};
 use super::error::{Result, error};
 use super::input::Budget;
-use super::view::{Element, View};
 use crate::pickle::Value;
 
 /// What one list, string or dict counts for, against the limit.

@@ -1,7 +1,7 @@
 //! Numbers as they are stored, which is often in a narrower type than their class.
 
+use crate::formats::arrays::Element;
 use crate::formats::error::{Error, Result};
-use crate::formats::view::Element;
 use crate::pickle::Buffer;
 use crate::tensor::Storage;
 

@@ -2,9 +2,9 @@
 
 use super::numbers::{Number, Numbers};
 use super::{array, count_of, sparse, take, text};
+use crate::formats::arrays::Element;
 use crate::formats::error::{Result, error};
 use crate::formats::input::Budget;
-use crate::formats::view::Element;
 use crate::pickle::Value;
 
 const HEADER: usize = 20;

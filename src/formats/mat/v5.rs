@@ -6,9 +6,9 @@
 
 use super::numbers::{Number, Numbers};
 use super::{ITEM_COST, array, count_of, nest, sparse, take, text};
+use crate::formats::arrays::Element;
 use crate::formats::error::{Result, error};
 use crate::formats::input::Budget;
-use crate::formats::view::Element;
 use crate::pickle::Value;
 
 pub(super) const HEADER: usize = 128;

@@ -7,11 +7,12 @@
 use std::collections::HashMap;
 
 use super::lower::storage_class;
+use super::normaliser::{Normaliser, Stored};
 use super::{storage_element, window};
+use crate::formats::arrays::{Element, View};
 use crate::formats::error::{Result, error};
 use crate::formats::input::{Budget, Input};
-use crate::formats::normal::{Normaliser, Stored, malformed};
-use crate::formats::view::{Element, View, number, parts};
+use crate::formats::parts::{malformed, number, parts};
 use crate::pickle::{self, Buffer, Encoder, Kind, Piecewise, Value};
 
 const MAGIC: i128 = 0x1950_a86a_20f9_469c_fc6c;

@@ -2,12 +2,9 @@
 
 use std::collections::HashMap;
 
-use super::{FROM_BYTES, Subclass, legacy, no_hooks};
+use super::{FROM_BYTES, Normaliser, Subclass, legacy, no_hooks};
+use crate::formats::arrays::{Element, Form, View, WritableArrays, identity};
 use crate::formats::error::{Result, error};
-use crate::formats::input::Budget;
-use crate::formats::normal::{Form, Normaliser};
-use crate::formats::plain::{Arrays, identity};
-use crate::formats::view::{Element, View};
 use crate::pickle::Value;
 
 /// Where storages go.
@@ -52,11 +49,10 @@ impl Lowering {
                 "torch's files cannot hold persistent ids other than their own"
             ));
         }
-        let budget = Budget::new(u64::MAX);
-        let (mut forms, mut arrays) = (Normaliser::saving(&budget), Arrays::default());
-        value.rewrite(&mut |object| match forms.form(object)? {
+        let (mut normaliser, mut arrays) = (Normaliser::saving(), WritableArrays::default());
+        value.rewrite(&mut |object| match normaliser.forms.form(object)? {
             Some(Form::Array(view)) if keeps_arrays => Ok(Some(arrays.lower(&view))),
-            form => self.lower(form, object, &mut forms),
+            form => self.lower(form, object, &mut normaliser),
         })
     }
 
@@ -64,14 +60,14 @@ impl Lowering {
         &mut self,
         form: Option<Form>,
         object: &Value,
-        forms: &mut Normaliser<'_>,
+        normaliser: &mut Normaliser<'_>,
     ) -> Result<Option<Value>> {
         let (view, requires_grad) = match form {
             Some(Form::Array(view)) => (view, false),
             Some(Form::Tensor(view, requires_grad)) => (view, requires_grad),
             Some(Form::Storage(view)) => return Ok(Some(self.storage(&view)?.1)),
             None => {
-                let Some(subclass) = Subclass::of(object, forms)? else { return Ok(None) };
+                let Some(subclass) = Subclass::of(object, normaliser)? else { return Ok(None) };
                 let (function, args) = self.call(&subclass.view, subclass.requires_grad)?;
                 return Ok(Some(subclass.made_by(function, Value::tuple(args))));
             }

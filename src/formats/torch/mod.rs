@@ -2,17 +2,20 @@
 
 pub(super) mod legacy;
 mod lower;
+mod normaliser;
 pub(super) mod tar;
 pub(super) mod zip;
 
 pub(super) use lower::{Lowering, Storages};
+pub(crate) use normaliser::Normaliser;
 
 use std::collections::hash_map::Entry;
 
+use self::normaliser::Stored;
+use super::arrays::{Element, Form, View};
 use super::error::{Result, error};
 use super::input::Whole;
-use super::normal::{Form, Normaliser, Stored, malformed};
-use super::view::{Element, View, number, numbers, parts};
+use super::parts::{malformed, number, numbers, parts};
 use crate::pickle::Value;
 use crate::tensor::{FROM_TORCH, Storage};
 
@@ -37,7 +40,7 @@ fn window(storage: &View, start: usize, count: usize) -> Result<View> {
 }
 
 /// A tensor of a subclass, or one with attributes, in its normal form.
-pub(super) struct Subclass {
+pub(crate) struct Subclass {
     pub view: View,
     requires_grad: bool,
     class: Value,
@@ -46,7 +49,7 @@ pub(super) struct Subclass {
 
 impl Subclass {
     /// Nothing if `object` is something else, or wraps something other than a dense tensor.
-    pub(super) fn of(object: &Value, normaliser: &mut Normaliser<'_>) -> Result<Option<Self>> {
+    pub(crate) fn of(object: &Value, normaliser: &mut Normaliser<'_>) -> Result<Option<Self>> {
         let args = object.args().filter(|_| object.name() == Some(FROM_TYPE));
         let Some([function, class, args, state]) = args.as_ref().and_then(parts) else {
             return Ok(None);
@@ -56,7 +59,7 @@ impl Subclass {
     }
 
     /// The same, with `view` as its elements.
-    pub(super) fn on(&self, view: &View) -> Value {
+    pub(crate) fn on(&self, view: &View) -> Value {
         self.made_by(FROM_TORCH, Value::tuple(view.to_arguments(self.requires_grad)))
     }
 
@@ -69,18 +72,14 @@ impl Subclass {
     }
 }
 
-pub(super) fn normalise(normaliser: &mut Normaliser<'_>, object: &Value) -> Result<Option<Value>> {
+fn normalise(normaliser: &mut Normaliser<'_>, object: &Value) -> Result<Option<Value>> {
     if let Some((view, requires_grad)) = tensor(normaliser, object)? {
         return Ok(Some(view.to_tensor(requires_grad)));
     }
     match stored(normaliser, object)? {
         Some(Stored::Class(class)) => return Ok(Some(class)),
         Some(Stored::Storage(view) | Stored::Tensor(view)) => {
-            normaliser.budget.spend(if view.is_dense(false) {
-                0
-            } else {
-                view.byte_len() as u64
-            })?;
+            normaliser.spend(if view.is_dense(false) { 0 } else { view.byte_len() })?;
             return Ok(Some(view.compact()?.to_storage()));
         }
         None => {}
@@ -115,7 +114,7 @@ fn stored(normaliser: &mut Normaliser<'_>, object: &Value) -> Result<Option<Stor
     if let Some(id) = object.persistent_id() {
         return normaliser.resolve.map(|resolve| resolve(&id)).transpose();
     }
-    if let Some(Form::Storage(view)) = normaliser.form(object)? {
+    if let Some(Form::Storage(view)) = normaliser.forms.form(object)? {
         return Ok(Some(Stored::Storage(view)));
     }
     let Some(args) = object.args().filter(|_| object.name() == Some(FROM_BYTES)) else {
@@ -163,7 +162,7 @@ fn rebuild(
     let flags_at = match name.strip_prefix("torch._utils._rebuild_tensor") {
         Some("" | "_v2") => 6,
         Some("_v3") => 7,
-        _ => return (name == FROM_TORCH).then(|| normaliser.tensor(args)).transpose(),
+        _ => return (name == FROM_TORCH).then(|| normaliser.forms.tensor(args)).transpose(),
     };
     let arg = |place| args.item(place).unwrap_or_default();
     let storage = match stored(normaliser, &arg(0))? {
@@ -182,7 +181,7 @@ fn rebuild(
     let mut view = View::new(element, layout().ok_or_else(|| malformed(name))?, storage.data)?;
     let is_set = |flag| arg(flags_at).get(flag).and_then(|flag| flag.as_bool()) == Some(true);
     if is_set("conj") || is_set("neg") {
-        normaliser.budget.spend(view.data.len() as u64)?;
+        normaliser.spend(view.data.len())?;
         view = flip_signs(view, [is_set("neg"), is_set("neg") != is_set("conj")])?;
     }
     Ok(Some((view, arg(4).as_bool() == Some(true))))

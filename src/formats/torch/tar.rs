@@ -12,13 +12,13 @@ use std::io::{self, Read};
 
 use super::legacy::{about_the_system, key_of};
 use super::lower::storage_class;
+use super::normaliser::{Normaliser, Stored};
 use super::{Lowering, Storages, element_of, storage_element, window};
+use crate::formats::arrays::View;
 use crate::formats::error::{Result, error};
 use crate::formats::input::{Budget, Input, Whole};
-use crate::formats::normal::{Normaliser, Stored, malformed};
-use crate::formats::plain::Pieces;
-use crate::formats::save::Job;
-use crate::formats::view::{View, number, parts};
+use crate::formats::output::{Pieces, WriteJob};
+use crate::formats::parts::{malformed, number, parts};
 use crate::pickle::{Buffer, Encoder, Kind, Piecewise, Value};
 
 type Table = HashMap<String, Stored>;
@@ -143,7 +143,11 @@ fn read_tensors(input: &mut Input<'_>, is_big: bool, table: &mut Table) -> Resul
     })
 }
 
-pub(in crate::formats) fn prepare(value: &Value, protocol: u8, keeps_arrays: bool) -> Result<Job> {
+pub(in crate::formats) fn prepare(
+    value: &Value,
+    protocol: u8,
+    keeps_arrays: bool,
+) -> Result<WriteJob> {
     let mut lowering = Lowering::new(Storages::Tar);
     let object = Pieces::new(&lowering.run(value, keeps_arrays)?, protocol)?.to_vec();
     let pickle = |value: Value| Encoder::new().protocol(protocol).to_vec(&value);

@@ -7,15 +7,14 @@ use zip::result::ZipError;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
+use super::Normaliser;
 use super::legacy::Id;
 use super::{Lowering, Storages};
+use crate::formats::arrays::Element;
 use crate::formats::error::{Error, Result, error};
 use crate::formats::input::{Budget, Input, Whole};
-use crate::formats::normal::Normaliser;
+use crate::formats::output::{Pieces, WriteJob};
 use crate::formats::parallel::in_parallel;
-use crate::formats::plain::Pieces;
-use crate::formats::save::Job;
-use crate::formats::view::Element;
 use crate::pickle::{Buffer, Value};
 
 impl From<ZipError> for Error {
@@ -155,7 +154,11 @@ fn untyped_elements(object: &Value) -> HashMap<String, &'static Element> {
     object.objects().filter_map(typed).collect()
 }
 
-pub(in crate::formats) fn prepare(value: &Value, protocol: u8, keeps_arrays: bool) -> Result<Job> {
+pub(in crate::formats) fn prepare(
+    value: &Value,
+    protocol: u8,
+    keeps_arrays: bool,
+) -> Result<WriteJob> {
     let mut lowering = Lowering::new(Storages::Zip);
     let pickle = Pieces::new(&lowering.run(value, keeps_arrays)?, protocol)?.to_vec();
     Ok(Box::new(move |out| {

@@ -44,7 +44,7 @@ pub(in crate::pickle) enum Data {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::pickle) enum Container {
+pub(crate) enum Container {
     List,
     Tuple,
     Set,
@@ -77,7 +77,7 @@ pub(in crate::pickle) struct Chain {
 
 /// How an object is made from its class and arguments.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(in crate::pickle) enum Making {
+pub(crate) enum Making {
     /// `class(*args)`
     #[default]
     Call,

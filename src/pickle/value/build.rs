@@ -1,8 +1,6 @@
 //! Making values.
 
-use std::sync::Arc;
-
-use super::{Graph, Index, Node, Object, Value};
+use super::{Index, Node, Object, Value};
 use crate::pickle::read::tape::{Container, Making};
 use crate::pickle::{Buffer, int, object};
 
@@ -25,7 +23,8 @@ impl Builder {
 
     pub(super) fn finish(mut self, root: Node) -> Value {
         self.0.push(root);
-        Value { index: self.0.len() as Index - 1, graph: Arc::new(Graph(self.0)) }
+        let index = self.0.len() as Index - 1;
+        Value::of_nodes(self.0, index)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::{Index, Node, Value, View};
+use super::{Index, Node, NodeRef, Value};
 
 /// Values are equal if they have the same kinds, contents and order. So `1`, `1.0` and `True` all
 /// differ, as do dicts with their keys in another order. Floats compare by their bits, so a NaN
@@ -15,7 +15,7 @@ impl PartialEq for Value {
 
 impl Eq for Value {}
 
-impl PartialEq for View<'_> {
+impl PartialEq for NodeRef<'_> {
     fn eq(&self, other: &Self) -> bool {
         let (mut pending, mut seen) = (Vec::new(), HashSet::new());
         let mut next = Some((*self, *other));
@@ -30,14 +30,18 @@ impl PartialEq for View<'_> {
     }
 }
 
-impl View<'_> {
+impl NodeRef<'_> {
     pub(super) fn holds_others(self) -> bool {
         matches!(self.node(), Node::Container(..) | Node::Object(_) | Node::Persistent(_))
     }
 }
 
 /// Compares two nodes, and leaves their children in `pending`.
-fn alike<'a>(a: View<'a>, b: View<'a>, pending: &mut Vec<(View<'a>, View<'a>)>) -> bool {
+fn alike<'a>(
+    a: NodeRef<'a>,
+    b: NodeRef<'a>,
+    pending: &mut Vec<(NodeRef<'a>, NodeRef<'a>)>,
+) -> bool {
     let mut pair = |ours: &[Index], theirs: &[Index]| {
         pending.extend(ours.iter().zip(theirs).map(|(&x, &y)| (a.child(x), b.child(y))));
         ours.len() == theirs.len()

@@ -5,7 +5,7 @@ use std::fmt::{self, Debug, Formatter};
 use num_bigint::BigInt;
 
 use super::expansion::Expansion;
-use super::{Index, Kind, Node, Value, View};
+use super::{Index, Kind, Node, NodeRef, Value};
 
 impl Debug for Value {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -15,14 +15,14 @@ impl Debug for Value {
 
 #[derive(Clone, Copy)]
 struct Shown<'a> {
-    view: View<'a>,
+    view: NodeRef<'a>,
     outer: Option<&'a Shown<'a>>,
     depth: usize,
     limits: &'a Expansion,
 }
 
 impl<'a> Shown<'a> {
-    fn inner(&'a self, view: View<'a>) -> Self {
+    fn inner(&'a self, view: NodeRef<'a>) -> Self {
         Self { view, outer: Some(self), depth: self.depth + 1, limits: self.limits }
     }
 

@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 
-use super::View;
+use super::NodeRef;
 use crate::pickle::decoder::{EXPANSION_FACTOR, EXPANSION_FLOOR};
 use crate::pickle::read::ITEM_COST;
 use crate::pickle::write::Identity;
@@ -19,7 +19,7 @@ pub(super) struct Expansion {
 
 impl Expansion {
     /// Accounts for a visit to `view`, which lies inside `depth` others.
-    pub(super) fn visit(&self, view: View<'_>, depth: usize) -> Result<(), Error> {
+    pub(super) fn visit(&self, view: NodeRef<'_>, depth: usize) -> Result<(), Error> {
         let size = match view.raw() {
             Some(bytes) => bytes.len() as u64,
             None if !view.holds_others() => 0,

@@ -4,11 +4,10 @@
 //! cannot leak. A value that is built from others links to their graphs instead of copying them.
 
 mod build;
-#[cfg(feature = "fingerprint")]
-pub(crate) mod canonical;
 mod compare;
 mod debug;
 mod expansion;
+pub(crate) mod graph;
 mod read;
 #[cfg(feature = "files")]
 mod rewrite;
@@ -22,9 +21,8 @@ use std::sync::Arc;
 pub(super) use read::read;
 pub(super) use write::write;
 
-use super::read::tape::{Container, Making};
-use super::write::Identity;
-use super::{Buffer, int};
+use self::graph::{Graph, Index, Node, NodeRef, Object};
+use super::int;
 
 /// Anything that a pickle can hold. It is immutable, and cheap to clone.
 ///
@@ -87,179 +85,14 @@ pub enum Kind {
     PersistentId,
 }
 
-type Index = u32;
-
-struct Graph(Vec<Node>);
-
-#[derive(Clone)]
-enum Node {
-    None,
-    Bool(bool),
-    Int(i64),
-    /// Beyond `i64`, in the shortest little-endian two's complement.
-    Big(Box<[u8]>),
-    Float(f64),
-    Str(Box<str>),
-    /// Text with lone surrogates, which Rust has no type for.
-    Surrogates(Box<[u8]>),
-    /// Python 2's `str`, when it is valid UTF-8 and when it is not.
-    LegacyStr(Box<str>),
-    LegacyBytes(Box<[u8]>),
-    Bytes(Box<[u8]>),
-    Buffer(Buffer),
-    ByteArray(Box<[u8]>),
-    /// A dict has each key followed by its value.
-    Container(Container, Box<[Index]>),
-    /// `module.name`, and the length of the module.
-    Global(Box<str>, u32),
-    Object(Box<Object>),
-    Persistent(Index),
-    Link(Value),
-}
-
-#[derive(Clone, Default)]
-struct Object {
-    making: Making,
-    class: Index,
-    args: Index,
-    kwargs: Option<Index>,
-    items: Box<[Index]>,
-    entries: Box<[Index]>,
-    state: Option<Index>,
-    /// Bytes that follow its `BUILD`, outside the pickle, as an array's do in joblib's files.
-    trailer: Option<Buffer>,
-}
-
-impl Drop for Graph {
-    /// Unlinks graphs in a loop, since a chain of them may be longer than the stack.
-    fn drop(&mut self) {
-        let mut nodes = std::mem::take(&mut self.0);
-        while let Some(node) = nodes.pop() {
-            if let Node::Link(value) = node
-                && let Some(mut graph) = Arc::into_inner(value.graph)
-            {
-                nodes.append(&mut graph.0);
-            }
-        }
-    }
-}
-
-/// A borrowed [`Value`].
-#[derive(Clone, Copy)]
-struct View<'a> {
-    graph: &'a Arc<Graph>,
-    index: Index,
-}
-
-impl<'a> View<'a> {
-    fn node(self) -> &'a Node {
-        &self.graph.0[self.index as usize]
-    }
-
-    fn child(self, index: Index) -> Self {
-        match &self.graph.0[index as usize] {
-            Node::Link(value) => value.view(),
-            _ => Self { index, ..self },
-        }
-    }
-
-    fn children(self, indices: &'a [Index]) -> impl ExactSizeIterator<Item = Self> + Clone {
-        indices.iter().map(move |&index| self.child(index))
-    }
-
-    fn pairs(self, indices: &'a [Index]) -> impl ExactSizeIterator<Item = (Self, Self)> + Clone {
-        indices.chunks_exact(2).map(move |pair| (self.child(pair[0]), self.child(pair[1])))
-    }
-
-    fn identity(self) -> Identity {
-        // No run of bytes has this length, so it is no buffer's identity.
-        (std::ptr::from_ref(self.node()).addr(), usize::MAX)
-    }
-
-    fn to_value(self) -> Value {
-        Value { graph: self.graph.clone(), index: self.index }
-    }
-
-    fn kind(self) -> Kind {
-        match self.node() {
-            Node::None => Kind::None,
-            Node::Bool(_) => Kind::Bool,
-            Node::Int(_) | Node::Big(_) => Kind::Int,
-            Node::Float(_) => Kind::Float,
-            Node::Str(_) | Node::Surrogates(_) | Node::LegacyStr(_) => Kind::Str,
-            Node::LegacyBytes(_) | Node::Bytes(_) | Node::Buffer(_) => Kind::Bytes,
-            Node::ByteArray(_) => Kind::ByteArray,
-            Node::Container(Container::List, _) => Kind::List,
-            Node::Container(Container::Tuple, _) => Kind::Tuple,
-            Node::Container(Container::Set, _) => Kind::Set,
-            Node::Container(Container::FrozenSet, _) => Kind::FrozenSet,
-            Node::Container(Container::Dict, _) => Kind::Dict,
-            Node::Global(..) => Kind::Global,
-            Node::Object(_) => Kind::Object,
-            Node::Persistent(_) => Kind::PersistentId,
-            Node::Link(value) => value.kind(),
-        }
-    }
-
-    /// The bytes of anything that is kept as a run of them.
-    fn raw(self) -> Option<&'a [u8]> {
-        match self.node() {
-            Node::Str(text) | Node::LegacyStr(text) | Node::Global(text, _) => {
-                Some(text.as_bytes())
-            }
-            Node::Big(bytes)
-            | Node::Surrogates(bytes)
-            | Node::LegacyBytes(bytes)
-            | Node::Bytes(bytes)
-            | Node::ByteArray(bytes) => Some(bytes),
-            Node::Buffer(buffer) => Some(buffer),
-            _ => None,
-        }
-    }
-
-    fn object(self) -> Option<&'a Object> {
-        if let Node::Object(object) = self.node() { Some(object) } else { None }
-    }
-
-    fn items(self) -> &'a [Index] {
-        match self.node() {
-            Node::Container(Container::Dict, _) => &[],
-            Node::Container(_, items) => items,
-            _ => self.object().map_or(&[], |object| &object.items),
-        }
-    }
-
-    fn entries(self) -> &'a [Index] {
-        match self.node() {
-            Node::Container(Container::Dict, entries) => entries,
-            _ => self.object().map_or(&[], |object| &object.entries),
-        }
-    }
-
-    fn global(self) -> Option<&'a str> {
-        if let Node::Global(name, _) = self.node() { Some(name) } else { None }
-    }
-
-    /// An object's class, and its arguments if it has any. Protocols 0 and 1 hide both in a call
-    /// to a helper.
-    fn class_and_args(self) -> Option<(Self, Option<Self>)> {
-        let object = self.object()?;
-        let (class, args) = (self.child(object.class), self.child(object.args));
-        if let (Some("copyreg._reconstructor"), &[class, _, base]) = (class.global(), args.items())
-        {
-            match args.child(base).kind() {
-                Kind::None => return Some((args.child(class), None)),
-                Kind::Tuple => return Some((args.child(class), Some(args.child(base)))),
-                _ => {}
-            }
-        }
-        Some((class, Some(args)))
-    }
-}
-
 impl Value {
-    fn view(&self) -> View<'_> {
-        View { graph: &self.graph, index: self.index }
+    /// The value at `index` among `nodes`, whose edges must all lead to each other.
+    pub(crate) fn of_nodes(nodes: Vec<Node>, index: Index) -> Self {
+        Self { graph: Arc::new(Graph(nodes)), index }
+    }
+
+    pub(crate) fn view(&self) -> NodeRef<'_> {
+        NodeRef { graph: &self.graph, index: self.index }
     }
 
     fn node(&self) -> &Node {
@@ -330,7 +163,7 @@ impl Value {
 
     /// The items of a list, tuple or set, or those appended to an object. Anything else has none.
     pub fn items(&self) -> impl ExactSizeIterator<Item = Self> {
-        self.view().children(self.view().items()).map(View::to_value)
+        self.view().children(self.view().items()).map(NodeRef::to_value)
     }
 
     /// The item at `index` of [`items`](Self::items).
@@ -365,7 +198,7 @@ impl Value {
     /// An object's tuple of arguments.
     pub fn args(&self) -> Option<Self> {
         let (_, args) = self.view().class_and_args()?;
-        Some(args.map_or_else(|| Self::tuple::<Self>([]), View::to_value))
+        Some(args.map_or_else(|| Self::tuple::<Self>([]), NodeRef::to_value))
     }
 
     /// An object's dict of keyword arguments, if it has one.

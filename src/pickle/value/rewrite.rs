@@ -1,10 +1,9 @@
 //! Copying a value with some of its objects replaced.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use super::build::Builder;
-use super::{Graph, Index, Kind, Node, Object, Value, View};
+use super::{Index, Kind, Node, NodeRef, Object, Value};
 use crate::pickle::read::tape::Making;
 use crate::pickle::write::Identity;
 use crate::pickle::{Buffer, Error, MAX_DEPTH};
@@ -50,7 +49,7 @@ impl Value {
         let (nodes, known, kept) = Default::default();
         let mut copier = Copier { nodes, known, kept, replace, is_modern };
         let index = copier.copy(self.view(), 0)?;
-        Ok(Self { graph: Arc::new(Graph(copier.nodes)), index })
+        Ok(Self::of_nodes(copier.nodes, index))
     }
 
     /// Each object and persistent id of a value that was read or rewritten, once.
@@ -112,7 +111,7 @@ struct Copier<'a, 'b, E> {
 }
 
 impl<E: From<Error>> Copier<'_, '_, E> {
-    fn copy(&mut self, view: View<'_>, depth: usize) -> Result<Index, E> {
+    fn copy(&mut self, view: NodeRef<'_>, depth: usize) -> Result<Index, E> {
         let index = self.nodes.len() as Index;
         let is_shared = match view.node() {
             Node::Container(..) | Node::Object(_) | Node::Persistent(_) | Node::ByteArray(_) => {
@@ -149,7 +148,7 @@ impl<E: From<Error>> Copier<'_, '_, E> {
 
 impl Node {
     /// A copy whose edges lead where `follow` says.
-    pub(super) fn map<E>(
+    pub(crate) fn map<E>(
         &self,
         mut follow: impl FnMut(Index) -> Result<Index, E>,
     ) -> Result<Self, E> {
@@ -173,7 +172,7 @@ impl Node {
         })
     }
 
-    pub(super) fn modern(self) -> Self {
+    pub(crate) fn modern(self) -> Self {
         match self {
             Self::LegacyStr(text) => Self::Str(text),
             Self::LegacyBytes(bytes) => Self::Bytes(bytes),

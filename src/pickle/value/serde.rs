@@ -6,7 +6,7 @@ use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde::ser::{self, Serialize, SerializeMap, Serializer};
 
 use super::expansion::Expansion;
-use super::{Index, Kind, Node, Value, View};
+use super::{Index, Kind, Node, NodeRef, Value};
 use crate::pickle::int;
 use crate::pickle::object::{
     ARGS, CLASS, Dual, ENTRIES, ITEMS, KWARGS, PARCEL, PERSISTENT_ID, STATE,
@@ -32,7 +32,7 @@ impl Dual for Value {
 
 #[derive(Clone, Copy)]
 struct Tree<'a> {
-    view: View<'a>,
+    view: NodeRef<'a>,
     depth: usize,
     limits: &'a Expansion,
 }
@@ -42,7 +42,7 @@ struct Items<'a>(Tree<'a>);
 struct Entries<'a>(Tree<'a>);
 
 impl<'a> Tree<'a> {
-    fn inner(self, view: View<'a>) -> Self {
+    fn inner(self, view: NodeRef<'a>) -> Self {
         Self { view, depth: self.depth + 1, ..self }
     }
 

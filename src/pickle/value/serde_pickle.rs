@@ -3,7 +3,7 @@
 use serde_pickle::{HashableValue, Value as Theirs};
 
 use super::expansion::Expansion;
-use super::{Kind, Node, Value, View};
+use super::{Kind, Node, NodeRef, Value};
 use crate::pickle::Error;
 
 impl From<Theirs> for Value {
@@ -36,7 +36,7 @@ impl TryFrom<Value> for Theirs {
     }
 }
 
-fn convert(view: View<'_>, depth: usize, limits: &Expansion) -> Result<Theirs, Error> {
+fn convert(view: NodeRef<'_>, depth: usize, limits: &Expansion) -> Result<Theirs, Error> {
     limits.visit(view, depth)?;
     if !matches!(view.node(), Node::Container(..)) {
         return leaf(view);
@@ -65,7 +65,7 @@ fn container(kind: Kind, items: Vec<Theirs>) -> Result<Theirs, Error> {
     })
 }
 
-fn leaf(view: View<'_>) -> Result<Theirs, Error> {
+fn leaf(view: NodeRef<'_>) -> Result<Theirs, Error> {
     Ok(match (view.node(), view.kind()) {
         (Node::None, _) => Theirs::None,
         (Node::Bool(value), _) => Theirs::Bool(*value),

@@ -1,6 +1,6 @@
 //! From a value to opcodes, with what is shared written once.
 
-use super::{Index, Node, Object, Value, View};
+use super::{Index, Node, NodeRef, Object, Value};
 use crate::pickle::Error;
 use crate::pickle::opcode::*;
 use crate::pickle::read::tape::{Container, Making};
@@ -13,7 +13,7 @@ pub(in crate::pickle) fn write(pickler: &mut Pickler<'_>, value: &Value) -> Resu
     any(pickler, value.view())
 }
 
-fn any(pickler: &mut Pickler<'_>, view: View<'_>) -> Result<(), Error> {
+fn any(pickler: &mut Pickler<'_>, view: NodeRef<'_>) -> Result<(), Error> {
     if !matches!(view.node(), Node::Container(..) | Node::Object(_) | Node::Persistent(_)) {
         return leaf(pickler, view);
     }
@@ -36,7 +36,7 @@ fn any(pickler: &mut Pickler<'_>, view: View<'_>) -> Result<(), Error> {
 }
 
 #[inline(never)]
-fn leaf(pickler: &mut Pickler<'_>, view: View<'_>) -> Result<(), Error> {
+fn leaf(pickler: &mut Pickler<'_>, view: NodeRef<'_>) -> Result<(), Error> {
     let shared = match view.node() {
         Node::ByteArray(_) => true,
         Node::Buffer(_) => false, // The pickler has its own way of sharing these.
@@ -70,7 +70,7 @@ fn leaf(pickler: &mut Pickler<'_>, view: View<'_>) -> Result<(), Error> {
 
 fn container(
     pickler: &mut Pickler<'_>,
-    view: View<'_>,
+    view: NodeRef<'_>,
     kind: Container,
     items: &[Index],
 ) -> Result<(), Error> {
@@ -88,7 +88,7 @@ fn container(
 /// Writes a container that can be referred to only once its items are written.
 fn made_from_items(
     pickler: &mut Pickler<'_>,
-    view: View<'_>,
+    view: NodeRef<'_>,
     kind: Container,
     items: &[Index],
 ) -> Result<(), Error> {
@@ -111,7 +111,7 @@ fn made_from_items(
     Ok(())
 }
 
-fn object(pickler: &mut Pickler<'_>, view: View<'_>, object: &Object) -> Result<(), Error> {
+fn object(pickler: &mut Pickler<'_>, view: NodeRef<'_>, object: &Object) -> Result<(), Error> {
     let parts = [object.class, object.args, object.kwargs.unwrap_or_default()];
     match (object.making, object.kwargs) {
         (Making::Call, _) => each(pickler, view, &parts[..2]).map(|()| pickler.op(REDUCE))?,
@@ -145,7 +145,7 @@ fn object(pickler: &mut Pickler<'_>, view: View<'_>, object: &Object) -> Result<
 
 /// Remembers a value that was just made from its parts. If one of those led back to it, it has
 /// been written in full on the way: then that one takes its place, and the answer is false.
-fn settle(pickler: &mut Pickler<'_>, view: View<'_>) -> bool {
+fn settle(pickler: &mut Pickler<'_>, view: NodeRef<'_>) -> bool {
     let first = pickler.knows(view.identity()).is_none();
     if first {
         pickler.memoize(view.identity());
@@ -156,7 +156,12 @@ fn settle(pickler: &mut Pickler<'_>, view: View<'_>) -> bool {
     first
 }
 
-fn add(pickler: &mut Pickler<'_>, view: View<'_>, items: &[Index], fill: u8) -> Result<(), Error> {
+fn add(
+    pickler: &mut Pickler<'_>,
+    view: NodeRef<'_>,
+    items: &[Index],
+    fill: u8,
+) -> Result<(), Error> {
     if !items.is_empty() {
         pickler.op(MARK);
         each(pickler, view, items)?;
@@ -165,7 +170,7 @@ fn add(pickler: &mut Pickler<'_>, view: View<'_>, items: &[Index], fill: u8) -> 
     Ok(())
 }
 
-fn each(pickler: &mut Pickler<'_>, view: View<'_>, items: &[Index]) -> Result<(), Error> {
+fn each(pickler: &mut Pickler<'_>, view: NodeRef<'_>, items: &[Index]) -> Result<(), Error> {
     for &item in items {
         any(pickler, view.child(item))?;
     }

@@ -72,7 +72,7 @@ pub(crate) struct Hole {
     pub is_trailer: bool,
 }
 
-pub(super) type Identity = (usize, usize);
+pub(crate) type Identity = (usize, usize);
 
 impl<'a> Pickler<'a> {
     #[inline]

@@ -17,7 +17,7 @@ use super::supervisor::{Seat, Start, Supervisor, Worker};
 use super::table::Shared;
 use crate::pickle::{ReducerError, ReducerSet, Standard};
 use crate::process::{SpawnBuilder, SpawnError};
-use crate::queue::{PicklingQueue, Sealed, Transport};
+use crate::queue::{EncodedMessage, PicklingQueue, Transport};
 use crate::shm::MemoryError;
 use crate::sys::fork;
 use crate::tensor::TensorError;
@@ -146,15 +146,15 @@ impl<R: ReducerSet> PoolBuilder<R> {
         J: Serialize + DeserializeOwned + Send + 'static,
         O: Serialize + DeserializeOwned + Send + 'static,
     {
-        let sealed = Sealed::new::<A, R>(&args).map_err(SpawnError::Arguments)?;
+        let encoded = EncodedMessage::new::<A, R>(&args).map_err(SpawnError::Arguments)?;
         drop(args);
-        self.build_sealed(Arc::new(sealed), setup, work)
+        self.build_encoded(Arc::new(encoded), setup, work)
     }
 
     /// Like [`build_with`](Self::build_with), for an `A` that is encoded already.
-    pub(crate) fn build_sealed<A, S, J, O>(
+    pub(crate) fn build_encoded<A, S, J, O>(
         self,
-        args: Arc<Sealed>,
+        args: Arc<EncodedMessage>,
         setup: fn(A) -> Result<S, ReducerError>,
         work: fn(&mut S, J) -> O,
     ) -> Result<Pool<J, O, R>, SpawnError>

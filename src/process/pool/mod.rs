@@ -8,6 +8,7 @@
 mod board;
 mod builder;
 mod error;
+mod framing;
 mod map;
 mod serve;
 mod supervisor;

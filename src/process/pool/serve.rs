@@ -6,11 +6,12 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::board::{Board, Tag};
+use super::framing::Tagged;
 use crate::pickle::{ReducerError, ReducerSet};
 use crate::process::launch::{Setup, Step};
 use crate::process::panics::{Panic, catch};
 use crate::process::worker::Entry;
-use crate::queue::{GetError, Receiver, Sender, Tagged};
+use crate::queue::{GetError, Receiver, Sender};
 use crate::sys::time::Deadline;
 
 /// Set in the tag of a result that is a [`Failure`].

@@ -11,12 +11,13 @@ use serde::de::DeserializeOwned;
 
 use super::Cause;
 use super::board::Tag;
+use super::framing::Tagged;
 use super::serve::{FAILED, Failure, Served};
 use super::table::{Job, Shared, Stage};
 use crate::pickle::ReducerSet;
 use crate::process::panics::{Panic, catch};
 use crate::process::{JoinError, JoinHandle, SpawnError};
-use crate::queue::{GetError, PicklingQueue, Receiver, Tagged};
+use crate::queue::{GetError, PicklingQueue, Receiver};
 use crate::sys::time::Deadline;
 
 /// How often a supervisor that is busy with results looks at its workers.
@@ -217,12 +218,12 @@ impl<J: Serialize, O: DeserializeOwned, R: ReducerSet> Supervisor<J, O, R> {
         }
 
         // Each job that has left the queue and is not claimed: it may have died with the worker.
-        let taken = self.shared.jobs.taken();
+        let taken = self.shared.jobs.raw().status().taken();
         let in_doubt =
             table.jobs().filter(|job| job.after < taken && board.holder(job.tag).is_none());
         for tag in in_doubt.map(|job| job.tag).collect::<Vec<_>>() {
             let Some(job) = table.get_mut(tag) else { continue };
-            job.after = self.shared.jobs.sent();
+            job.after = self.shared.jobs.raw().status().sent();
             let send =
                 || Tagged::encode(&job.job, &self.shared.jobs)?.send(tag.0, &self.shared.jobs);
             let sent = catch(|| send().map_err(|error| error.to_string()));

@@ -10,9 +10,10 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use serde::Serialize;
 
 use super::board::{Board, Tag};
+use super::framing::Tagged;
 use super::{Cause, JobError};
 use crate::pickle::ReducerSet;
-use crate::queue::{Sender, Tagged};
+use crate::queue::Sender;
 
 /// A job's number, and how it ended.
 pub(crate) type Finished<J, O> = (u64, Result<O, JobError<J>>);
@@ -227,7 +228,7 @@ impl<J: Serialize, O, R: ReducerSet> Shared<J, O, R> {
             table.slots.len() - 1
         });
         table.serial += 1;
-        let (tag, after) = (Tag::new(table.serial, slot), self.jobs.sent());
+        let (tag, after) = (Tag::new(table.serial, slot), self.jobs.raw().status().sent());
         table.slots[slot] = Some(Job { job, tag, tries: 0, after, number, reply });
         self.board.offer(tag);
         drop(table);

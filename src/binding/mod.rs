@@ -1,28 +1,33 @@
-//! The queue of bytes, for the Python package. This is no part of the API, and any release may
-//! change it.
+//! All that the Python package uses of this crate, besides its public API. This is no part of that
+//! API, and any release may change it.
 //!
-//! The binding brings its own pickler, so a message here is a finished pickle with the blocks and
+//! The package brings its own pickler, so a message here is a finished pickle with the blocks and
 //! descriptors that it refers to. Nothing in this module writes to a block that another can see:
-//! it hands out addresses, and the binding answers for what is done with them.
+//! it hands out addresses, and the package answers for what is done with them.
 
 mod block;
 mod channel;
+#[cfg(feature = "fingerprint")]
+mod files;
+#[cfg(feature = "fingerprint")]
+mod loaded;
 mod messages;
-mod waiting;
+mod tasks;
 
 pub use block::{Block, OwnMemory, Voucher};
 pub use channel::Channel;
+#[cfg(feature = "fingerprint")]
+pub use files::{FileSource, Pickled, load};
+#[cfg(feature = "fingerprint")]
+pub use loaded::{Loaded, LoadedMemory};
 pub use messages::{Message, Messages, Pickle};
-pub use waiting::Waiting;
 
+pub use crate::queue::{MAX_INLINE, Status, Waiting};
 pub use crate::sys::fork::generation as fork_generation;
 pub use crate::sys::futex;
 pub use crate::sys::socket::MAX_DESCRIPTORS;
 pub use crate::sys::time::{Deadline, now};
 pub use crate::tensor::{RawView, SHARED_FROM};
-
-pub use super::batch::MAX_INLINE;
-pub use super::tally::Tally;
 
 /// Like [`trim`](crate::trim), with a deadline for the arena's lock.
 pub fn trim(deadline: Deadline) -> Result<u64, crate::MemoryError> {

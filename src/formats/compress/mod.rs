@@ -1,12 +1,14 @@
 //! The compressors that may wrap a whole file.
 
+mod deflate;
+
 use std::io::{self, BufRead, Read, Write};
 use std::ops::RangeInclusive;
 
 use liblzma::stream::{LzmaOptions, Stream};
 use lz4_flex::frame::FrameDecoder;
 
-use super::deflate::{Deflater, Wrapper};
+use self::deflate::{Deflater, Wrapper};
 use super::error::{Error, Result, error};
 
 /// A compressor around a whole file, as joblib has them.

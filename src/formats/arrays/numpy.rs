@@ -1,15 +1,15 @@
 //! NumPy's own pickle forms.
 //!
-//! A plain array of numbers or bools gets its [one form](super::view). Any other keeps the form
+//! A plain array of numbers or bools gets its [one form](super). Any other keeps the form
 //! `_reconstruct(class, (0,), b"b")` with the state `(1, shape, dtype, is_fortran, data)`.
 
-use super::error::{Result, error};
-use super::normal::{Normaliser, malformed};
-use super::view::{ARRAY, Element, View, number, numbers, parts};
+use super::{ARRAY, Element, Forms, View};
+use crate::formats::error::{Result, error};
+use crate::formats::parts::{malformed, number, numbers, parts};
 use crate::pickle::{Kind, Value};
 
 /// A function's name within NumPy's core, which has had two names.
-pub(super) fn in_core(name: &str) -> Option<&str> {
+pub(crate) fn in_core(name: &str) -> Option<&str> {
     name.strip_prefix("numpy.core.").or_else(|| name.strip_prefix("numpy._core."))
 }
 
@@ -19,7 +19,7 @@ fn code_and_state(dtype: &Value) -> Option<(Value, Value)> {
 }
 
 /// The element that a dtype names, and whether it is big-endian.
-pub(super) fn element_of(dtype: &Value) -> Option<(&'static Element, bool)> {
+pub(crate) fn element_of(dtype: &Value) -> Option<(&'static Element, bool)> {
     if let Some(spelled) = dtype.as_str() {
         let element = Element::of_code(spelled.trim_start_matches(['<', '>', '|', '=']))?;
         return Some((element, spelled.starts_with('>')));
@@ -34,7 +34,7 @@ pub(super) fn element_of(dtype: &Value) -> Option<(&'static Element, bool)> {
 }
 
 /// The bytes in an element of any dtype, or nothing if it holds Python objects.
-pub(super) fn item_size(dtype: &Value) -> Result<Option<usize>> {
+pub(crate) fn item_size(dtype: &Value) -> Result<Option<usize>> {
     if dtype.name().is_some_and(|name| name.ends_with("_convert_to_stringdtype_kwargs")) {
         return Ok(None);
     }
@@ -55,7 +55,7 @@ fn as_binary(data: Value) -> Value {
 }
 
 /// An array of any class and dtype, with `data` in its order. For objects, that is a list.
-pub(super) fn reconstruct(
+pub(crate) fn reconstruct(
     class: Value,
     shape: Value,
     dtype: Value,
@@ -67,7 +67,7 @@ pub(super) fn reconstruct(
     Value::object("numpy.core.multiarray._reconstruct", args, Some(state))
 }
 
-pub(super) fn normalise(normaliser: &mut Normaliser<'_>, object: &Value) -> Result<Option<Value>> {
+pub(crate) fn normalise(forms: &mut Forms, object: &Value) -> Result<Option<Value>> {
     let (Some(name), Some(args)) = (object.name(), object.args()) else { return Ok(None) };
     let bad = || malformed(name);
     let (class, shape, dtype, is_fortran, data, axes) = match in_core(name) {
@@ -113,7 +113,7 @@ pub(super) fn normalise(normaliser: &mut Normaliser<'_>, object: &Value) -> Resu
         };
         return Ok(axes.is_none().then(|| reconstruct(class, shape, dtype, is_fortran, data)));
     };
-    let data = normaliser.buffer(&data, is_big.then_some(element))?;
+    let data = forms.buffer(&data, is_big.then_some(element))?;
     let mut view = View::dense(element, lengths, is_fortran, data)?;
     if let Some(axes) = axes {
         let (axes, count) = (numbers::<usize>(&axes).ok_or_else(bad)?, view.shape.len());
@@ -127,7 +127,7 @@ pub(super) fn normalise(normaliser: &mut Normaliser<'_>, object: &Value) -> Resu
 }
 
 /// A real `numpy.dtype`, as NumPy pickles it. The element must have a code.
-pub(super) fn dtype_of(element: &Element) -> Value {
+pub(crate) fn dtype_of(element: &Element) -> Value {
     let (none, order) = (Value::none, if element.size == 1 { "|" } else { "<" });
     let state =
         [3.into(), order.into(), none(), none(), none(), (-1).into(), (-1).into(), 0.into()];

@@ -1,12 +1,12 @@
-//! Files and fingerprints for the Python package. This is no part of the API.
+//! Files and fingerprints.
 
 use std::io::Write;
 use std::path::Path;
 
-use super::error::{Error, Result};
-pub use super::loaded::{Loaded, LoadedMemory};
-use super::view::ARRAY;
-use super::{Loader, Saver};
+use super::Loaded;
+use crate::fingerprint::{Canonical, Fingerprint};
+use crate::formats::arrays::ARRAY;
+use crate::formats::{Error, Loader, Result, Saver};
 use crate::pickle::{Buffer, Decoder, Value};
 use crate::tensor::Placement;
 
@@ -37,21 +37,19 @@ impl Pickled {
     }
 
     /// Its fingerprint.
-    #[cfg(feature = "fingerprint")]
-    pub fn fingerprint(&self, options: super::Canonical) -> Result<super::Fingerprint, Error> {
+    pub fn fingerprint(&self, options: Canonical) -> Result<Fingerprint, Error> {
         Placement::Private.apply(|| options.digest(&self.0))
     }
 
     /// Its canonical pickle.
-    #[cfg(feature = "fingerprint")]
-    pub fn canonical(&self, options: super::Canonical) -> Result<Vec<u8>, Error> {
+    pub fn canonical(&self, options: Canonical) -> Result<Vec<u8>, Error> {
         Placement::Private.apply(|| options.pickle(&self.0))
     }
 }
 
 /// What a file is loaded from.
 #[derive(Clone, Copy, Debug)]
-pub enum Source<'a> {
+pub enum FileSource<'a> {
     /// A file.
     Path(&'a Path),
     /// A file's contents.
@@ -62,17 +60,17 @@ pub enum Source<'a> {
 /// [`memory_error`](Error::memory_error) of `Busy` if the arena stays locked for a second.
 pub fn load(
     loader: Loader,
-    source: Source<'_>,
+    source: FileSource<'_>,
     trusts: bool,
     shares: bool,
 ) -> Result<Loaded, Error> {
     let for_python = |value| Loaded::of(with_package_calls(value, trusts)?, shares);
     let placement = if shares { Placement::ArenaOrBusy } else { Placement::Private };
     placement.apply(|| match source {
-        Source::Path(path) => {
+        FileSource::Path(path) => {
             for_python(loader.value_of_file(path)?).map_err(|it| it.in_file(path))
         }
-        Source::Bytes(bytes) => for_python(loader.value_of_bytes(bytes)?),
+        FileSource::Bytes(bytes) => for_python(loader.value_of_bytes(bytes)?),
     })
 }
 

@@ -6,58 +6,58 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use bytemuck::Zeroable;
 
-use super::PutError;
-use crate::sys::futex::{self, Change};
-use crate::sys::mutex::RobustMutex;
-use crate::sys::time::Deadline;
+use super::futex::{self, Change};
+use super::mutex::RobustMutex;
+use super::time::Deadline;
 
 /// It lies in shared memory. The count and the target wrap around, and the target only rises.
 #[repr(C)]
 #[derive(Zeroable)]
-pub struct Tally {
+pub(crate) struct Tally {
     /// Held for the step that reaches the target, which the kernel takes without comparing.
     lock: RobustMutex,
     count: AtomicU32,
 }
 
 impl Tally {
-    pub(super) fn init(&mut self) {
+    pub(crate) fn init(&mut self) {
         self.lock.init();
     }
 
     /// The count, which is a futex.
-    pub fn word(&self) -> &AtomicU32 {
+    pub(crate) fn word(&self) -> &AtomicU32 {
         &self.count
     }
 
-    /// Adds one, unless the count is at the target. Returns whether it did.
+    /// Adds one, unless the count is at the target. Returns whether it did, or `None` if the lock
+    /// stayed held past the deadline.
     ///
     /// The last step and the waking are one system call, so no kill leaves anyone asleep.
-    pub fn add_one(&self, target: impl Fn() -> u32, deadline: Deadline) -> Result<bool, PutError> {
+    pub(crate) fn add_one(
+        &self,
+        target: impl Fn() -> u32,
+        deadline: Deadline,
+    ) -> io::Result<Option<bool>> {
         let mut guard = None;
         loop {
             let count = self.count.load(SeqCst);
             match target().wrapping_sub(count) {
-                0 => return Ok(false),
+                0 => return Ok(Some(false)),
                 1 if guard.is_some() => break,
-                1 => guard = Some(self.lock.lock(deadline, || true).ok_or(PutError::Busy)?),
+                1 => match self.lock.lock(deadline, || true) {
+                    None => return Ok(None),
+                    held => guard = held,
+                },
                 _ if self
                     .count
                     .compare_exchange(count, count.wrapping_add(1), SeqCst, SeqCst)
                     .is_ok() =>
                 {
-                    return Ok(true);
+                    return Ok(Some(true));
                 }
                 _ => {}
             }
         }
-        let added: io::Result<()> = futex::change_and_wake_all(&self.count, Change::Increment);
-        added.map(|()| true).map_err(PutError::Io)
-    }
-}
-
-impl std::fmt::Debug for Tally {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("Tally").field(&self.count).finish()
+        futex::change_and_wake_all(&self.count, Change::Increment).map(|()| Some(true))
     }
 }

@@ -5,14 +5,13 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use super::{Block, Channel};
-use crate::queue::PutError;
-use crate::queue::batch::{self, Batch, Borrowed, Envelope};
+use crate::queue::{Batch, Envelope, MAX_INLINE, PutError, SpareBatch};
 use crate::shm::MemoryError;
 
 /// Where a message's pickle lies.
 #[derive(Debug)]
 pub enum Pickle<'a> {
-    /// In its ticket, which takes up to [`MAX_INLINE`](super::MAX_INLINE) bytes.
+    /// In its ticket, which takes up to [`MAX_INLINE`] bytes.
     Inline(&'a [u8]),
     /// In a block of its own.
     Spilled(Block),
@@ -33,7 +32,7 @@ pub struct Message<'a> {
 }
 
 /// Messages in order.
-pub struct Messages(pub(super) Borrowed);
+pub struct Messages(pub(super) SpareBatch);
 
 impl Default for Messages {
     #[inline]
@@ -58,7 +57,7 @@ impl Messages {
                 (&[][..], true)
             }
         };
-        assert!(inline.len() <= batch::MAX_INLINE, "a long pickle is spilled");
+        assert!(inline.len() <= MAX_INLINE, "a long pickle is spilled");
         if !blocks.iter().all(|block| Arc::ptr_eq(block.0.arena(), channel.raw.arena())) {
             let cause = "memory that is shared on purpose travels only on queues of its own \
                          arena if Rust may read them; open a named queue before sharing \
@@ -97,6 +96,12 @@ impl Messages {
         let spill = envelope.spilled.then(|| blocks.pop()).flatten();
         let pickle = spill.map_or(Pickle::Inline(batch.take_bytes(envelope.len)), Pickle::Spilled);
         Some(Message { pickle, blocks, descriptors, given: envelope.given })
+    }
+
+    /// What the first counts for against a capacity in bytes.
+    #[inline]
+    pub(super) fn first_weight(&mut self) -> Option<u64> {
+        self.0.get().envelopes.front().map(|first| first.weight)
     }
 
     /// How many there are.

@@ -1,15 +1,17 @@
 //! Canonical pickles, and their digests.
 
+mod sorted;
+mod summary;
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::error::{Error, Result};
-use super::input::Budget;
-use super::normal::{Form, Normaliser};
-use super::plain::{self, Pieces};
-use super::torch;
-use crate::pickle::{Encoder, ReducerSet, Value, canonical};
+use crate::formats::arrays::Form;
+use crate::formats::output::Pieces;
+use crate::formats::torch::{Normaliser, Subclass};
+use crate::formats::{Error, Result, plain};
+use crate::pickle::{Encoder, ReducerSet, Value};
 
 /// A digest that equal values share, in any process and in every release.
 ///
@@ -90,28 +92,26 @@ impl Canonical {
         self.pickle(&self.encoder.telling_sets().to_value(value)?)
     }
 
-    pub(super) fn digest(self, value: &Value) -> Result<Fingerprint> {
-        Ok(Fingerprint(canonical::digest(&compact(value)?, self.keeps_order)?))
+    pub(crate) fn digest(self, value: &Value) -> Result<Fingerprint> {
+        Ok(Fingerprint(summary::digest(&compact(value)?, self.keeps_order)?))
     }
 
-    pub(super) fn pickle(self, value: &Value) -> Result<Vec<u8>> {
-        let sorted = canonical::canonical(&compact(value)?, self.keeps_order)?;
+    pub(crate) fn pickle(self, value: &Value) -> Result<Vec<u8>> {
+        let sorted = sorted::sorted(&compact(value)?, self.keeps_order)?;
         Ok(Pieces::new(&plain::lower(&sorted, false)?, 5)?.to_vec())
     }
 }
 
 /// Gives each array and tensor one layout, and nothing but its own elements.
 fn compact(value: &Value) -> Result<Value> {
-    let budget = Budget::new(u64::MAX);
-    let (normal, mut forms) =
-        (Normaliser::saving(&budget).run(value)?, Normaliser::saving(&budget));
+    let (normal, mut normaliser) = (Normaliser::saving().run(value)?, Normaliser::saving());
     normal.rewrite(&mut |object| {
-        Ok(match forms.form(object)? {
+        Ok(match normaliser.forms.form(object)? {
             Some(Form::Array(view)) => Some(view.compact()?.to_array()),
             Some(Form::Tensor(view, requires_grad)) => {
                 Some(view.compact()?.to_tensor(requires_grad))
             }
-            _ => match torch::Subclass::of(object, &mut forms)? {
+            _ => match Subclass::of(object, &mut normaliser)? {
                 Some(subclass) => Some(subclass.on(&subclass.view.compact()?)),
                 None => None,
             },

@@ -6,10 +6,10 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Block, Messages, Tally, Voucher};
-use crate::queue::protocol::{Bell, Host, Protocol};
-use crate::queue::raw::{Options, RawQueue};
-use crate::queue::{GetError, NameError, PutError, Stats, Transport};
+use super::{Block, Messages, Voucher};
+use crate::queue::{
+    GetError, NameError, Options, PutError, RawQueue, Stats, Status, Transport, Waiting,
+};
 use crate::shm::{self, MemoryError};
 use crate::sys::time::Deadline;
 
@@ -29,7 +29,8 @@ impl Channel {
     ) -> Result<Self, NameError> {
         let options = Options { capacity, capacity_bytes, transport: Transport::Ring };
         let raw = RawQueue::new(options, deadline)?;
-        raw.common.anchor.state.is_for_python.store(name.is_none().into(), Relaxed);
+        // The flag says that only Python can have the queue, since Rust could only open it by name.
+        raw.for_users().flag.store(name.is_none().into(), Relaxed);
         Ok(Self { raw: if let Some(name) = name { raw.publish(name)? } else { raw } })
     }
 
@@ -40,12 +41,12 @@ impl Channel {
 
     /// Gives up the queue's name, if this process created it with one.
     pub fn unlink(&self) {
-        self.raw.name.iter().for_each(|name| name.withdraw());
+        self.raw.unlink();
     }
 
     /// A descriptor that keeps the queue alive on its way to another process.
     pub fn voucher(&self) -> Result<Voucher, MemoryError> {
-        self.raw.common.anchor.export().map(Voucher)
+        self.raw.voucher().map(Voucher)
     }
 
     /// The descriptors that must follow a voucher there.
@@ -67,27 +68,24 @@ impl Channel {
     /// understands that, can be reading.
     pub fn needs_voucher_for(&self, block: &Block) -> bool {
         !Arc::ptr_eq(block.0.arena(), self.raw.arena())
-            && self.raw.common.anchor.state.is_for_python.load(Relaxed) != 0
+            && self.raw.for_users().flag.load(Relaxed) != 0
     }
 
     /// A handle with only these of the ends that this one has. With neither, it holds no name.
     pub fn with_ends(&self, send: bool, receive: bool) -> Self {
-        let RawQueue { common, send: sender, receive: receiver, name } = self.raw.clone();
-        let (send, receive) = (sender.filter(|_| send), receiver.filter(|_| receive));
-        let name = name.filter(|_| send.is_some() || receive.is_some());
-        Self { raw: RawQueue { common, send, receive, name } }
+        Self { raw: self.raw.with_ends(send, receive) }
     }
 
     /// Whether it has the sending end.
     #[inline]
     pub fn can_send(&self) -> bool {
-        self.raw.send.is_some()
+        self.raw.can_send()
     }
 
     /// Whether it has the receiving end.
     #[inline]
     pub fn can_receive(&self) -> bool {
-        self.raw.receive.is_some()
+        self.raw.can_receive()
     }
 
     /// A block that can be sent on this queue, as `fill` leaves it.
@@ -104,9 +102,6 @@ impl Channel {
     /// rest are still in it.
     #[inline]
     pub fn put(&self, messages: &mut Messages, deadline: Deadline) -> Result<(), PutError> {
-        if self.raw.is_piped() {
-            self.raw.send_end().pipe.get().map_err(MemoryError::Os)?;
-        }
         self.raw.put_if_room(messages.0.get(), deadline)
     }
 
@@ -118,88 +113,54 @@ impl Channel {
         limit: usize,
         deadline: Deadline,
     ) -> Result<(), GetError> {
-        if self.raw.is_piped() {
-            self.raw.common.pipe.get().map_err(MemoryError::Os)?;
-        }
         self.raw.get_if_any(messages.0.get(), limit, deadline)
     }
 
     /// Whether the first of `messages` would fit. A peer may change that at any moment.
     #[inline]
     pub fn has_room_for(&self, messages: &mut Messages) -> bool {
-        let first = messages.0.get().envelopes.front();
-        !self.raw.is_bounded() || first.is_none_or(|first| self.raw.likely_has_room(first.weight))
+        messages.first_weight().is_none_or(|weight| self.status().has_room_for(weight))
     }
 
-    /// Whether a message waits. A peer may change that at any moment.
-    #[inline]
-    pub fn has_message(&self) -> bool {
-        self.raw.likely_has_message()
+    /// A wait for a message, which the caller will try to take unless it `only_looks`.
+    pub fn wait_for_message(&self, only_looks: bool, deadline: Deadline) -> Waiting<'_, GetError> {
+        self.raw.wait_for_message(only_looks, deadline)
+    }
+
+    /// A wait for room for the first of `messages`.
+    pub fn wait_for_room(
+        &self,
+        messages: &mut Messages,
+        deadline: Deadline,
+    ) -> Waiting<'_, PutError> {
+        self.raw.wait_for_room(messages.first_weight().unwrap_or(0), deadline)
     }
 
     /// A descriptor that is readable while a message is pending.
-    pub fn watch(&self) -> BorrowedFd<'_> {
-        self.raw.watch();
-        self.raw.bell(Bell::Message)
+    pub fn readiness_fd(&self) -> BorrowedFd<'_> {
+        self.raw.readiness_fd()
     }
 
     /// Whether taking the last message must be followed by [`settle`](Self::settle).
     #[inline]
     pub fn needs_settling(&self) -> bool {
-        self.raw.wants_prompt_silence()
+        self.raw.needs_settling()
     }
 
     /// Makes sure that nobody is woken for nothing, which a get in a hurry can fail to do.
     pub fn settle(&self, deadline: Deadline) {
-        let _ = self.raw.silence_messages(deadline.one_turn());
-    }
-
-    /// How many messages wait. A peer may change that at any moment.
-    #[inline]
-    pub fn waiting(&self) -> u64 {
-        self.raw.len()
-    }
-
-    /// How many messages have ever been put.
-    pub fn sent(&self) -> u64 {
-        self.raw.ledger().tail.number()
-    }
-
-    /// The most messages that may wait.
-    pub fn capacity(&self) -> Option<u64> {
-        Some(self.raw.control().capacity.load(Relaxed)).filter(|&limit| limit != u64::MAX)
-    }
-
-    /// Whether even the shortest message would have to wait.
-    pub fn is_full(&self) -> bool {
-        !self.raw.has_room(1)
-    }
-
-    /// How many writers have been found dead with the lock.
-    pub fn dead_writers(&self) -> u64 {
-        self.raw.control().write.lock.recoveries()
-    }
-
-    /// A count that all handles share, and that the queue itself never touches.
-    pub fn tally(&self) -> &Tally {
-        &self.raw.common.anchor.state.tally
+        self.raw.settle(deadline);
     }
 
     /// Refuses further puts, and wakes everyone. It takes both ends.
-    pub fn shut_down(&self, deadline: Deadline) -> Result<(), PutError> {
-        Ok(self.raw.shut_down(deadline)?)
+    pub fn shutdown(&self, deadline: Deadline) -> Result<(), PutError> {
+        self.raw.shutdown(deadline)
     }
 
-    /// The number that stands for the queue in [`stats`](crate::stats).
-    pub fn id(&self) -> u64 {
-        self.raw.common.anchor.label.id
-    }
-
-    /// How often the write lock, the read lock and the arena's lock had to be waited for, and how
-    /// many blocks were made under the last. The benchmarks count these.
-    pub fn lock_counts(&self) -> [u64; 4] {
-        let (control, (waits, blocks)) = (self.raw.control(), self.raw.arena().lock_counts());
-        [control.write.lock.contentions(), control.read.lock.contentions(), waits, blocks]
+    /// The queue's counts.
+    #[inline]
+    pub fn status(&self) -> Status<'_> {
+        self.raw.status()
     }
 
     /// Figures about the queue and its arena.
@@ -210,6 +171,6 @@ impl Channel {
 
 impl fmt::Debug for Channel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Channel").field("waiting", &self.waiting()).finish_non_exhaustive()
+        f.debug_struct("Channel").field("waiting", &self.status().waiting()).finish_non_exhaustive()
     }
 }

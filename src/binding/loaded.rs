@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::error::{Error, Result};
+use super::{Block, OwnMemory};
+use crate::formats::{Error, Result};
 use crate::pickle::{self, Buffer, Encoder, OutOfBand, Value};
-use crate::queue::binding::{Block, OwnMemory};
 use crate::tensor::{SHARED_FROM, Storage};
 
 /// A loaded file.

@@ -1,72 +1,40 @@
-//! Giving every array and tensor in a value its [one form](super::view).
+//! Reading an array or a tensor that has its [one form](super) already.
 
 use std::collections::HashMap;
 
-use super::error::{Result, error};
-use super::input::Budget;
-use super::view::{ARRAY, Element, View, number, numbers, parts};
-use super::{arrays, torch};
+use super::{ARRAY, Element, View, numpy};
+use crate::formats::error::{Error, Result, error};
+use crate::formats::parts::{malformed, number, numbers, parts};
 use crate::pickle::{Buffer, Value};
 use crate::tensor::{FROM_TORCH, Storage, TORCH_STORAGE};
 
-/// What a persistent id stands for.
-#[derive(Clone)]
-pub(super) enum Stored {
-    /// A storage, or a window on one, as a view with one axis.
-    Storage(View),
-    Tensor(View),
-    Class(Value),
-}
-
-pub(super) type Resolve<'a> = &'a dyn Fn(&Value) -> Result<Stored>;
-
-pub(super) struct Normaliser<'a> {
-    pub budget: &'a Budget,
-    /// Nothing if persistent ids are to stay as they are.
-    pub resolve: Option<Resolve<'a>>,
+/// Recognises the three forms, and gives each run of bytes in them one buffer.
+pub(crate) struct Forms {
     /// Whether data goes to shared memory, rather than staying where it is.
     is_loading: bool,
     /// The buffer for each run of bytes, by its address, its length, and how it was swapped.
     buffers: HashMap<(usize, usize, usize), (Value, Buffer)>,
-    /// The storage in each blob, by its address.
-    pub blobs: HashMap<usize, (Value, View)>,
 }
 
 /// A value in one of the three forms.
-pub(super) enum Form {
+pub(crate) enum Form {
     Array(View),
     /// With `requires_grad`.
     Tensor(View, bool),
     Storage(View),
 }
 
-impl<'a> Normaliser<'a> {
-    pub(super) fn loading(budget: &'a Budget, resolve: Option<Resolve<'a>>) -> Self {
-        Self { budget, resolve, is_loading: true, buffers: HashMap::new(), blobs: HashMap::new() }
+impl Forms {
+    pub(crate) fn loading() -> Self {
+        Self { is_loading: true, buffers: HashMap::new() }
     }
 
-    pub(super) fn saving(budget: &'a Budget) -> Self {
-        Self { is_loading: false, ..Self::loading(budget, None) }
-    }
-
-    pub(super) fn run(mut self, value: &Value) -> Result<Value> {
-        value.rewrite(&mut |object| self.replace(object))
-    }
-
-    pub(super) fn replace(&mut self, object: &Value) -> Result<Option<Value>> {
-        Ok(match self.form(object)? {
-            Some(Form::Array(view)) => Some(view.to_array()),
-            Some(Form::Tensor(view, requires_grad)) => Some(view.to_tensor(requires_grad)),
-            Some(Form::Storage(view)) => Some(view.to_storage()),
-            None if object.name().is_some_and(|name| name.starts_with("numpy")) => {
-                arrays::normalise(self, object)?
-            }
-            None => torch::normalise(self, object)?.or_else(|| object.as_modern_ordered_dict()),
-        })
+    pub(crate) fn saving() -> Self {
+        Self { is_loading: false, ..Self::loading() }
     }
 
     /// What `object` is, if it has one of the forms already.
-    pub(super) fn form(&mut self, object: &Value) -> Result<Option<Form>> {
+    pub(crate) fn form(&mut self, object: &Value) -> Result<Option<Form>> {
         let (Some(name @ (ARRAY | FROM_TORCH | TORCH_STORAGE)), Some(args)) =
             (object.name(), object.args())
         else {
@@ -89,7 +57,7 @@ impl<'a> Normaliser<'a> {
         else {
             return Ok(None);
         };
-        let Some((element, false)) = arrays::element_of(&dtype) else { return Ok(None) };
+        let Some((element, false)) = numpy::element_of(&dtype) else { return Ok(None) };
         let size = element.size as isize;
         let whole = |bytes: isize| (bytes % size == 0).then_some(bytes / size);
         let layout = || {
@@ -101,7 +69,7 @@ impl<'a> Normaliser<'a> {
     }
 
     /// Reads the arguments of a tensor's form.
-    pub(super) fn tensor(&mut self, args: &Value) -> Result<(View, bool)> {
+    pub(crate) fn tensor(&mut self, args: &Value) -> Result<(View, bool)> {
         let read = || {
             let [shape, dtype, data, offset, strides, requires_grad] = parts(args)?;
             Some((
@@ -117,7 +85,7 @@ impl<'a> Normaliser<'a> {
     }
 
     /// The buffer for `bytes`, with its elements `swapped` if there are any to swap.
-    pub(super) fn buffer(&mut self, bytes: &Value, swapped: Option<&Element>) -> Result<Buffer> {
+    pub(crate) fn buffer(&mut self, bytes: &Value, swapped: Option<&Element>) -> Result<Buffer> {
         if let Some(buffer) = bytes.as_buffer().filter(|_| swapped.is_none()) {
             return Ok(buffer.clone());
         }
@@ -130,7 +98,7 @@ impl<'a> Normaliser<'a> {
         let fill = |out: &mut [u8]| {
             out.copy_from_slice(raw);
             swapped.into_iter().for_each(|element| element.swap(out));
-            Ok::<_, super::Error>(())
+            Ok::<_, Error>(())
         };
         let buffer = if self.is_loading {
             Storage::filled(raw.len(), fill)?
@@ -141,8 +109,4 @@ impl<'a> Normaliser<'a> {
         self.buffers.insert(key, (bytes.clone(), buffer.clone()));
         Ok(buffer)
     }
-}
-
-pub(super) fn malformed(name: &str) -> super::Error {
-    error!(Damaged, "{name} has arguments of the wrong kind")
 }

@@ -1,20 +1,14 @@
-//! The one form that each array and tensor has in a loaded [`Value`], whatever file it came from.
-//!
-//! | What was saved | Its form |
-//! | --- | --- |
-//! | A NumPy array of numbers or bools | `numpy.ndarray(shape, code, data, offset, strides)`, in bytes |
-//! | A torch tensor | `pickling_queue._torch.rebuild(shape, dtype, data, offset, strides, requires_grad)` |
-//! | A torch storage | `pickling_queue._torch.storage(dtype, data)` |
+//! Elements at strides in a buffer, and the calls that stand for them.
 
-use super::error::{Result, error};
+use crate::formats::error::{Error, Result, error};
 use crate::pickle::{Buffer, Value};
 use crate::tensor::{FROM_TORCH, RawView, Storage, TORCH_STORAGE};
 
-pub(super) const ARRAY: &str = "numpy.ndarray";
+pub(crate) const ARRAY: &str = "numpy.ndarray";
 
 /// A type of element. There are more than a [`Tensor`](crate::Tensor) can hold.
 #[derive(PartialEq, Eq)]
-pub(super) struct Element {
+pub(crate) struct Element {
     /// What torch calls it.
     pub name: &'static str,
     pub size: usize,
@@ -43,36 +37,36 @@ elements! {
 }
 
 impl Element {
-    pub(super) const BYTE: &'static Self = &ELEMENTS[0];
+    pub(crate) const BYTE: &'static Self = &ELEMENTS[0];
 
     fn find(wanted: &str, field: fn(&Self) -> &str) -> Option<&'static Self> {
         ELEMENTS.iter().find(|element| !wanted.is_empty() && field(element) == wanted)
     }
 
-    pub(super) fn named(name: &str) -> Result<&'static Self> {
+    pub(crate) fn named(name: &str) -> Result<&'static Self> {
         Self::find(name, |element| element.name)
             .ok_or_else(|| error!(Unsupported, "the dtype {name} is unknown"))
     }
 
-    pub(super) fn of_class(class: &str) -> Option<&'static Self> {
+    pub(crate) fn of_class(class: &str) -> Option<&'static Self> {
         Self::find(class, |element| element.class)
     }
 
-    pub(super) fn of_code(code: &str) -> Option<&'static Self> {
+    pub(crate) fn of_code(code: &str) -> Option<&'static Self> {
         Self::find(code, |element| element.code)
     }
 
     /// The bytes in each number, of which a complex element has two.
-    pub(super) fn word(&self) -> usize {
+    pub(crate) fn word(&self) -> usize {
         if self.name.starts_with("complex") { self.size / 2 } else { self.size }
     }
 
-    pub(super) fn swap(&self, bytes: &mut [u8]) {
+    pub(crate) fn swap(&self, bytes: &mut [u8]) {
         bytes.chunks_exact_mut(self.word()).for_each(<[u8]>::reverse);
     }
 
     /// Its dtype in an array's form.
-    pub(super) fn spelled(&self) -> Value {
+    pub(crate) fn spelled(&self) -> Value {
         match self.code {
             "" => Value::list([Value::tuple([self.name, "<u2"])]),
             code => format!("{}{code}", if self.size == 1 { '|' } else { '<' }).into(),
@@ -82,32 +76,12 @@ impl Element {
 
 /// Little-endian elements at strides, which are known to lie inside `data`.
 #[derive(Clone)]
-pub(super) struct View {
+pub(crate) struct View {
     pub element: &'static Element,
     pub shape: Vec<usize>,
     pub strides: Vec<isize>,
     pub offset: usize,
     pub data: Buffer,
-}
-
-/// The items of a tuple or list that has exactly `N`.
-pub(super) fn parts<const N: usize>(tuple: &Value) -> Option<[Value; N]> {
-    (tuple.items().len() == N)
-        .then(|| std::array::from_fn(|place| tuple.item(place).unwrap_or_default()))
-}
-
-pub(super) fn number<T: TryFrom<i64>>(value: &Value) -> Option<T> {
-    value.as_i64()?.try_into().ok()
-}
-
-/// A shape or its strides. An old `torch.Size` is a call with the tuple.
-pub(super) fn numbers<T: TryFrom<i64>>(value: &Value) -> Option<Vec<T>> {
-    let tuple =
-        if value.name() == Some("torch.Size") { value.args()?.item(0)? } else { value.clone() };
-    let is_sequence =
-        matches!(tuple.kind(), crate::pickle::Kind::Tuple | crate::pickle::Kind::List);
-    (is_sequence && tuple.items().len() <= 64)
-        .then(|| tuple.items().map(|item| number(&item)).collect())?
 }
 
 fn dense_strides<'a>(shape: impl Iterator<Item = &'a usize>) -> Vec<isize> {
@@ -118,7 +92,7 @@ fn dense_strides<'a>(shape: impl Iterator<Item = &'a usize>) -> Vec<isize> {
 }
 
 impl View {
-    pub(super) fn new(
+    pub(crate) fn new(
         element: &'static Element,
         (shape, strides, offset): (Vec<usize>, Vec<isize>, usize),
         data: Buffer,
@@ -131,7 +105,7 @@ impl View {
     }
 
     /// All of `data`, in row-major order, or in column-major if `is_fortran`.
-    pub(super) fn dense(
+    pub(crate) fn dense(
         element: &'static Element,
         shape: Vec<usize>,
         is_fortran: bool,
@@ -161,12 +135,12 @@ impl View {
         }
     }
 
-    pub(super) fn byte_len(&self) -> usize {
+    pub(crate) fn byte_len(&self) -> usize {
         self.shape.iter().product::<usize>() * self.element.size
     }
 
     /// Whether it is all of its data, in that order.
-    pub(super) fn is_dense(&self, is_fortran: bool) -> bool {
+    pub(crate) fn is_dense(&self, is_fortran: bool) -> bool {
         let dense = Self::dense(self.element, self.shape.clone(), is_fortran, self.data.clone());
         let agrees = |(axis, &len): (usize, &usize), dense: &Self| {
             len < 2 || self.strides[axis] == dense.strides[axis]
@@ -175,8 +149,8 @@ impl View {
     }
 
     /// The same elements in row-major order with nothing else, copied if need be.
-    pub(super) fn compact(&self) -> Result<Self> {
-        let gather = |out: &mut [u8]| Ok::<_, super::Error>(self.raw().gather(&self.data, out)?);
+    pub(crate) fn compact(&self) -> Result<Self> {
+        let gather = |out: &mut [u8]| Ok::<_, Error>(self.raw().gather(&self.data, out)?);
         let data = if self.is_dense(false) {
             self.data.clone()
         } else {
@@ -185,12 +159,12 @@ impl View {
         Self::dense(self.element, self.shape.clone(), false, data)
     }
 
-    pub(super) fn to_array(&self) -> Value {
+    pub(crate) fn to_array(&self) -> Value {
         self.to_array_on(self.data.clone().into())
     }
 
     /// With `data` in the place of its own.
-    pub(super) fn to_array_on(&self, data: Value) -> Value {
+    pub(crate) fn to_array_on(&self, data: Value) -> Value {
         let size = self.element.size;
         let strides =
             Value::tuple(self.strides.iter().map(|&stride| stride.wrapping_mul(size as isize)));
@@ -203,7 +177,7 @@ impl View {
     }
 
     /// The arguments of a tensor's form.
-    pub(super) fn to_arguments(&self, requires_grad: bool) -> [Value; 6] {
+    pub(crate) fn to_arguments(&self, requires_grad: bool) -> [Value; 6] {
         let (shape, strides) = (self.shape.iter().copied(), self.strides.iter().copied());
         let (dtype, data) = (self.element.name.into(), self.data.clone().into());
         [
@@ -216,12 +190,12 @@ impl View {
         ]
     }
 
-    pub(super) fn to_tensor(&self, requires_grad: bool) -> Value {
+    pub(crate) fn to_tensor(&self, requires_grad: bool) -> Value {
         Value::object(FROM_TORCH, self.to_arguments(requires_grad), None)
     }
 
     /// It must be all of its data.
-    pub(super) fn to_storage(&self) -> Value {
+    pub(crate) fn to_storage(&self) -> Value {
         Value::object(
             TORCH_STORAGE,
             [Value::from(self.element.name), self.data.clone().into()],

@@ -7,7 +7,7 @@ use std::io::{self, Write};
 
 use flate2::{Compress, Compression, FlushCompress};
 
-use super::parallel::in_parallel;
+use crate::formats::parallel::in_parallel;
 
 const BLOCK: usize = 1 << 20;
 const BLOCKS_AT_ONCE: usize = 32;

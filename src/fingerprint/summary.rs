@@ -1,4 +1,4 @@
-//! One form for all values that are equal, and its digest. Both are stored formats.
+//! The digest that equal values share. It is a stored format.
 //!
 //! A value's *summary* is its tag and contents, in which each part stands as its own summary. One of
 //! over 64 bytes is replaced by `#` and its BLAKE3 hash, so a part that is shared is hashed once.
@@ -7,12 +7,9 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
-use std::sync::Arc;
 
-use super::{Graph, Index, Node, Value, View};
-use crate::pickle::read::tape::{Container, Making};
-use crate::pickle::write::Identity;
-use crate::pickle::{Error, ErrorKind, MAX_DEPTH, int};
+use crate::pickle::graph::{Container, Identity, Index, Making, Node, NodeRef};
+use crate::pickle::{Error, ErrorKind, MAX_DEPTH, Value, int};
 
 const LONGEST_SUMMARY: usize = 64;
 
@@ -20,34 +17,16 @@ const LONGEST_SUMMARY: usize = 64;
 /// that depends on the way there, and so cannot be kept.
 const MAX_REVISITS: usize = 1 << 24;
 
-/// How many parts a canonical form may have, with 256 bytes counting as one. A value that is
-/// shared stands there in full each time.
-const MAX_PARTS: usize = 1 << 26;
-
 /// Sorts no dict if `keeps_order`.
-pub(crate) fn digest(value: &Value, keeps_order: bool) -> Result<[u8; 32], Error> {
-    let mut summariser = Summariser { keeps_order, ..Summariser::default() };
+pub(super) fn digest(value: &Value, keeps_order: bool) -> Result<[u8; 32], Error> {
+    let mut summariser = Summariser::new(keeps_order);
     summariser.summarise(value.view(), Order::Free)?;
     Ok(blake3::derive_key("pickling-queue fingerprint 1", &summariser.out))
 }
 
-/// A value that shares nothing except to close a cycle, with its dicts and sets sorted.
-pub(crate) fn canonical(value: &Value, keeps_order: bool) -> Result<Value, Error> {
-    let summariser = Summariser { keeps_order, ..Summariser::default() };
-    let mut sorter = Sorter { summariser, nodes: Vec::new(), indices: Vec::new() };
-    // Measured first, so that an endless one is refused before it takes any memory.
-    if sorter.summariser.summarise(value.view(), Order::Free)?.parts > MAX_PARTS {
-        let message =
-            "shared references expand to too large a canonical pickle; take a fingerprint";
-        return Err(Error::new(ErrorKind::Limit, message));
-    }
-    let index = sorter.copy(value.view(), Order::Free)?;
-    Ok(Value { graph: Arc::new(Graph(sorter.nodes)), index })
-}
-
 /// What a dict's place says about it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Order {
+pub(super) enum Order {
     Free,
     /// A torch module runs its layers, and lists its parameters, in this order.
     Kept,
@@ -55,10 +34,10 @@ enum Order {
 
 /// What summarising a value found.
 #[derive(Clone, Copy)]
-struct Reach {
+pub(super) struct Reach {
     /// The least depth to which something in it leads back.
     back_to: usize,
-    parts: usize,
+    pub parts: usize,
 }
 
 impl Reach {
@@ -73,17 +52,21 @@ impl Reach {
 }
 
 #[derive(Default)]
-struct Summariser {
-    keeps_order: bool,
-    out: Vec<u8>,
+pub(super) struct Summariser {
+    pub keeps_order: bool,
+    pub out: Vec<u8>,
     /// The values around the one at hand, outermost first.
-    path: Vec<Identity>,
+    pub path: Vec<Identity>,
     hashes: HashMap<(Identity, Order), ([u8; 32], usize)>,
     cyclic: HashSet<Identity>,
     revisits: usize,
 }
 
 impl Summariser {
+    pub(super) fn new(keeps_order: bool) -> Self {
+        Self { keeps_order, ..Self::default() }
+    }
+
     fn head(&mut self, tag: u8, len: usize) {
         match u8::try_from(len) {
             Ok(len @ ..=254) => self.out.extend([tag, len]),
@@ -92,7 +75,7 @@ impl Summariser {
     }
 
     /// Appends the summary of `view`.
-    fn summarise(&mut self, view: View<'_>, order: Order) -> Result<Reach, Error> {
+    pub(super) fn summarise(&mut self, view: NodeRef<'_>, order: Order) -> Result<Reach, Error> {
         let (tag, bytes): (u8, &[u8]) = match view.node() {
             Node::None => (b'N', &[]),
             Node::Bool(value) => (b'?', &[u8::from(*value)]),
@@ -132,7 +115,7 @@ impl Summariser {
     }
 
     #[inline(never)]
-    fn compound(&mut self, view: View<'_>, order: Order) -> Result<Reach, Error> {
+    fn compound(&mut self, view: NodeRef<'_>, order: Order) -> Result<Reach, Error> {
         let (identity, depth, start) = (view.identity(), self.path.len(), self.out.len());
         if let Some(back_to) = self.path.iter().rposition(|&outer| outer == identity) {
             self.head(b'^', depth - back_to);
@@ -172,9 +155,9 @@ impl Summariser {
     }
 
     /// Appends the summaries of `group`, sorted in runs of `run` if there is one. Returns the order.
-    fn group(
+    pub(super) fn group(
         &mut self,
-        view: View<'_>,
+        view: NodeRef<'_>,
         group: &[Index],
         run: Option<usize>,
     ) -> Result<(Reach, Vec<Span>), Error> {
@@ -211,21 +194,24 @@ impl Summariser {
 }
 
 /// The summary of an entry or an item.
-struct Span {
+pub(super) struct Span {
     /// Its first bytes, which decide nearly every comparison without a trip to the rest.
     prefix: u128,
     bytes: Range<usize>,
-    place: usize,
+    pub place: usize,
 }
 
-fn one_nan(value: f64) -> f64 {
+pub(super) fn one_nan(value: f64) -> f64 {
     if value.is_nan() { f64::from_bits(0x7ff8 << 48) } else { value }
 }
 
 /// A tag, its parts, and how many of those make a run if the runs are sorted.
 type Group<'a> = (u8, &'a [Index], Option<usize>);
 
-fn groups<'a>(view: View<'a>, keeps_order: bool) -> smallvec::SmallVec<[Group<'a>; 1]> {
+pub(super) fn groups<'a>(
+    view: NodeRef<'a>,
+    keeps_order: bool,
+) -> smallvec::SmallVec<[Group<'a>; 1]> {
     let pairs = |is_free: bool| (is_free && !keeps_order).then_some(2);
     let one = |group: Group<'a>| smallvec::smallvec![group];
     match view.node() {
@@ -257,67 +243,15 @@ fn groups<'a>(view: View<'a>, keeps_order: bool) -> smallvec::SmallVec<[Group<'a
 
 const MODULE_TABLES: [&[u8]; 3] = [b"_parameters", b"_buffers", b"_modules"];
 
-fn is_module_state(view: View<'_>) -> bool {
+pub(super) fn is_module_state(view: NodeRef<'_>) -> bool {
     let has = |name: &&[u8]| view.pairs(view.entries()).any(|(key, _)| key.raw() == Some(name));
     matches!(view.node(), Node::Container(..))
         && view.entries().len() < 4096
         && MODULE_TABLES.iter().all(has)
 }
 
-fn order_of(view: View<'_>, group: &[Index], place: usize, is_module: bool) -> Order {
+pub(super) fn order_of(view: NodeRef<'_>, group: &[Index], place: usize, is_module: bool) -> Order {
     let is_table =
         || view.child(group[place - 1]).raw().is_some_and(|key| MODULE_TABLES.contains(&key));
     if is_module && place % 2 == 1 && is_table() { Order::Kept } else { Order::Free }
-}
-
-struct Sorter {
-    summariser: Summariser,
-    nodes: Vec<Node>,
-    /// The copy of each value on the summariser's path.
-    indices: Vec<Index>,
-}
-
-impl Sorter {
-    fn copy(&mut self, view: View<'_>, order: Order) -> Result<Index, Error> {
-        let (path, index) = (&mut self.summariser.path, self.nodes.len() as Index);
-        let groups = groups(view, self.summariser.keeps_order || order == Order::Kept);
-        if groups.is_empty() {
-            self.nodes.push(match view.node() {
-                Node::Float(value) => Node::Float(one_nan(*value)),
-                Node::Buffer(buffer) => Node::Bytes(buffer[..].into()),
-                leaf => leaf.clone().modern(),
-            });
-            return Ok(index);
-        }
-        if let Some(depth) = path.iter().rposition(|&outer| outer == view.identity()) {
-            return Ok(self.indices[depth]);
-        }
-        path.push(view.identity());
-        self.indices.push(index);
-        self.nodes.push(Node::None);
-
-        let (is_module, mut edges) = (is_module_state(view), Vec::new());
-        for (_, group, run) in groups {
-            let places: Vec<usize> = match run {
-                None => (0..group.len()).collect(),
-                Some(run) => {
-                    self.summariser.out.clear();
-                    let (_, spans) = self.summariser.group(view, group, Some(run))?;
-                    spans.into_iter().flat_map(|span| span.place..span.place + run).collect()
-                }
-            };
-            for place in places {
-                edges.push(
-                    self.copy(view.child(group[place]), order_of(view, group, place, is_module))?,
-                );
-            }
-        }
-        // The groups are in the order in which a node lists its edges.
-        let mut edges = edges.into_iter();
-        self.nodes[index as usize] =
-            view.node().map(|edge| Ok::<_, Error>(edges.next().unwrap_or(edge)))?;
-        self.summariser.path.pop();
-        self.indices.pop();
-        Ok(index)
-    }
 }

@@ -1,0 +1,16 @@
+//! The one form that each array and tensor has in a loaded [`Value`], whatever file it came from.
+//!
+//! | What was saved | Its form |
+//! | --- | --- |
+//! | A NumPy array of numbers or bools | `numpy.ndarray(shape, code, data, offset, strides)`, in bytes |
+//! | A torch tensor | `pickling_queue._torch.rebuild(shape, dtype, data, offset, strides, requires_grad)` |
+//! | A torch storage | `pickling_queue._torch.storage(dtype, data)` |
+
+mod forms;
+pub(super) mod numpy;
+mod view;
+mod writable;
+
+pub(crate) use forms::{Form, Forms};
+pub(crate) use view::{ARRAY, Element, View};
+pub(super) use writable::{WritableArrays, identity};
