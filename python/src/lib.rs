@@ -14,6 +14,7 @@ mod channel;
 mod copy;
 #[allow(unsafe_code)]
 mod descriptor;
+mod dtypes;
 mod error;
 mod events;
 mod files;
@@ -41,6 +42,8 @@ mod _native {
     use crate::copy::gather;
     #[pymodule_export]
     use crate::descriptor::Descriptor;
+    #[pymodule_export]
+    use crate::dtypes::element_types;
     #[pymodule_export]
     use crate::events::{Flag, Tasks};
     #[pymodule_export]

@@ -4,11 +4,13 @@ use std::io::Write;
 use std::path::Path;
 
 use super::Loaded;
+#[cfg(feature = "fingerprint")]
 use crate::fingerprint::{Canonical, Fingerprint};
-use crate::formats::arrays::ARRAY;
-use crate::formats::{Error, Loader, Result, Saver};
+use crate::formats::{Error, ErrorKind, Loader, Result, Saver};
 use crate::pickle::{Buffer, Decoder, Value};
 use crate::tensor::Placement;
+use crate::tensor::numpy::ARRAY;
+use crate::tensor::numpy::values::AnyDType;
 
 /// A pickle that Python made, with its out-of-band buffers. Nothing done with it needs the arena.
 #[derive(Debug)]
@@ -37,11 +39,13 @@ impl Pickled {
     }
 
     /// Its fingerprint.
+    #[cfg(feature = "fingerprint")]
     pub fn fingerprint(&self, options: Canonical) -> Result<Fingerprint, Error> {
         Placement::Private.apply(|| options.digest(&self.0))
     }
 
     /// Its canonical pickle.
+    #[cfg(feature = "fingerprint")]
     pub fn canonical(&self, options: Canonical) -> Result<Vec<u8>, Error> {
         Placement::Private.apply(|| options.pickle(&self.0))
     }
@@ -77,7 +81,7 @@ pub fn load(
 /// Each array becomes a call that the package answers, with the kind of array that was asked for.
 ///
 /// A dtype's state can claim that bytes are pointers to objects, or the reverse. So unless the file
-/// is trusted, the state becomes an argument, which the package checks.
+/// is trusted, the state is turned into a description, which NumPy's constructor checks.
 fn with_package_calls(value: Value, trusts: bool) -> Result<Value> {
     value.modernise(&mut |object| {
         if let (Some(ARRAY), Some(args)) = (object.name(), object.args()) {
@@ -87,8 +91,8 @@ fn with_package_calls(value: Value, trusts: bool) -> Result<Value> {
                 object.state(),
             )));
         }
-        let state = object.state().filter(|_| !trusts && object.name() == Some("numpy.dtype"));
-        let code = object.args().and_then(|args| args.item(0)).unwrap_or_default();
-        Ok::<_, Error>(state.map(|state| Value::object("numpy.dtype", [code, state], None)))
+        let Some(dtype) = AnyDType::read(object).filter(|_| !trusts) else { return Ok(None) };
+        let damaged = || Error::new(ErrorKind::Damaged, "a dtype's state is damaged".into());
+        dtype.ok().and_then(|dtype| dtype.without_state()).map(Some).ok_or_else(damaged)
     })
 }

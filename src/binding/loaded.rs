@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{Block, OwnMemory};
 use crate::formats::{Error, Result};
 use crate::pickle::{self, Buffer, Encoder, OutOfBand, Value};
-use crate::tensor::{SHARED_FROM, Storage};
+use crate::tensor::{SHARED_FROM, Storage, views_its_buffer};
 
 /// A loaded file.
 #[derive(Debug)]
@@ -47,7 +47,8 @@ impl Loaded {
             }));
             Ok(())
         };
-        let out_of_band = Some(OutOfBand { threshold: SHARED_FROM, keeps_type: true, place });
+        let out_of_band =
+            Some(OutOfBand { threshold: SHARED_FROM, keeps_type: true, views_its_buffer, place });
         let encoded = Encoder::new().encode(&value, &mut pickle, out_of_band, None);
         encoded.map_err(|error| failure.map_or_else(|| Error::from(error), Error::from))?;
         drop(value);

@@ -7,18 +7,18 @@
 
 mod block;
 mod channel;
-#[cfg(feature = "fingerprint")]
+#[cfg(feature = "files")]
 mod files;
-#[cfg(feature = "fingerprint")]
+#[cfg(feature = "files")]
 mod loaded;
 mod messages;
 mod tasks;
 
 pub use block::{Block, OwnMemory, Voucher};
 pub use channel::Channel;
-#[cfg(feature = "fingerprint")]
+#[cfg(feature = "files")]
 pub use files::{FileSource, Pickled, load};
-#[cfg(feature = "fingerprint")]
+#[cfg(feature = "files")]
 pub use loaded::{Loaded, LoadedMemory};
 pub use messages::{Message, Messages, Pickle};
 
@@ -27,7 +27,7 @@ pub use crate::sys::fork::generation as fork_generation;
 pub use crate::sys::futex;
 pub use crate::sys::socket::MAX_DESCRIPTORS;
 pub use crate::sys::time::{Deadline, now};
-pub use crate::tensor::{RawView, SHARED_FROM};
+pub use crate::tensor::{ELEMENT_TYPES, ElementType, RawView, SHARED_FROM};
 
 /// Like [`trim`](crate::trim), with a deadline for the arena's lock.
 pub fn trim(deadline: Deadline) -> Result<u64, crate::MemoryError> {

@@ -98,7 +98,7 @@ impl Canonical {
 
     pub(crate) fn pickle(self, value: &Value) -> Result<Vec<u8>> {
         let sorted = sorted::sorted(&compact(value)?, self.keeps_order)?;
-        Ok(Pieces::new(&plain::lower(&sorted, false)?, 5)?.to_vec())
+        Ok(Pieces::new(&plain::lower(&sorted)?, 5)?.to_vec())
     }
 }
 

@@ -47,7 +47,7 @@ pub(super) use error;
 
 impl Error {
     #[cold]
-    pub(super) fn new(kind: ErrorKind, message: String) -> Self {
+    pub(crate) fn new(kind: ErrorKind, message: String) -> Self {
         Self(Box::new(Details { kind, message, path: None, io: None, memory: None }))
     }
 

@@ -1,6 +1,6 @@
 //! Middlebury optical flow: `PIEH`, a width, a height, and then each pixel's two floats.
 
-use super::arrays::{Element, View};
+use super::arrays::{View, element_named};
 use super::error::{Result, error};
 use super::input::Input;
 use crate::pickle::Value;
@@ -18,5 +18,5 @@ pub(super) fn read(input: &mut Input<'_>) -> Result<Value> {
     let data = input.storage((rows * columns, 8), |_| ())?;
     input.end()?;
     let layout = (vec![2, rows, columns], vec![1, 2 * columns as isize, 2], 0);
-    Ok(View::new(Element::named("float32")?, layout, data)?.compact()?.to_array())
+    Ok(View::new(element_named("float32")?, layout, data)?.compact()?.to_array())
 }

@@ -42,7 +42,6 @@ mod load;
 mod save;
 
 pub use compress::Compression;
-#[cfg(feature = "fingerprint")]
 pub(crate) use error::Result;
 pub use error::{Error, ErrorKind};
 pub use format::Format;

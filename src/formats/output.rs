@@ -3,37 +3,40 @@
 use std::io::{self, Write};
 
 use super::error::Result;
-use super::joblib;
-use crate::pickle::{Encoder, Hole, Value};
+use crate::pickle::{Buffer, Encoder, Hole, Value};
 
 /// A file whose contents are known to be in order, so that only writing it can fail.
 pub(crate) type WriteJob = Box<dyn FnOnce(&mut dyn Write) -> io::Result<()>>;
 
-/// A pickle, and the large buffers that belong in it.
-pub(crate) struct Pieces(pub Vec<u8>, pub Vec<Hole>);
+/// A pickle whose large buffers have not been copied into it.
+pub(crate) struct Pieces {
+    pub pickle: Vec<u8>,
+    /// In order, each run of bytes that was left out, with the offset at which it belongs.
+    pub inserts: Vec<(usize, Buffer)>,
+}
 
 impl Pieces {
     pub(crate) fn new(value: &Value, protocol: u8) -> Result<Self> {
-        let (pickle, holes) = Encoder::new().protocol(protocol).to_pieces(value)?;
-        Ok(Self(pickle, holes))
+        let (pickle, holes) = Encoder::new().protocol(protocol).to_pieces(value, None)?;
+        let inserts = holes.into_iter().filter_map(|(at, hole)| match hole {
+            Hole::Bytes(bytes) => Some((at, bytes)),
+            Hole::AfterStandIn(_) => None,
+        });
+        Ok(Self { pickle, inserts: inserts.collect() })
     }
 
-    /// Without any padding.
     pub(crate) fn len(&self) -> usize {
-        self.0.len() + self.1.iter().map(|hole| hole.bytes.len()).sum::<usize>()
+        self.pickle.len() + self.inserts.iter().map(|(_, bytes)| bytes.len()).sum::<usize>()
     }
 
     pub(crate) fn write(&self, out: &mut dyn Write) -> io::Result<()> {
-        let (mut done, mut added) = (0, 0);
-        for Hole { at, bytes, is_trailer } in &self.1 {
-            out.write_all(&self.0[done..*at])?;
-            if *is_trailer {
-                added += joblib::pad(out, at + added)?;
-            }
+        let mut done = 0;
+        for (at, bytes) in &self.inserts {
+            out.write_all(&self.pickle[done..*at])?;
             out.write_all(bytes)?;
-            (done, added) = (*at, added + bytes.len());
+            done = *at;
         }
-        out.write_all(&self.0[done..])
+        out.write_all(&self.pickle[done..])
     }
 
     pub(crate) fn to_vec(&self) -> Vec<u8> {

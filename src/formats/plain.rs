@@ -1,31 +1,24 @@
-//! Writing a plain pickle, or joblib's variant of one.
+//! Writing a plain pickle.
 
-use std::collections::HashMap;
-
-use super::arrays::{Form, WritableArrays, identity};
+use super::arrays::{Form, View, WritableArrays};
 use super::error::Result;
-use super::torch::Normaliser;
-use super::{joblib, torch};
+use super::torch::{Lowering, Normaliser, Storages};
 use crate::pickle::Value;
 
-/// Turns a normal value into one that needs only NumPy and torch to load, or joblib too.
-pub(crate) fn lower(value: &Value, is_joblib: bool) -> Result<Value> {
-    let (mut normaliser, mut uses) = (Normaliser::saving(), HashMap::<_, usize>::new());
-    for object in value.objects().filter(|_| is_joblib) {
-        if let Some(Form::Array(view)) = normaliser.forms.form(&object)? {
-            *uses.entry(identity(&view.data)).or_default() += 1;
-        }
-    }
-    let mut arrays = WritableArrays::default();
-    let mut tensors = torch::Lowering::new(torch::Storages::Blobs);
+/// Turns a normalised value into one that needs only NumPy and torch to load.
+pub(crate) fn lower(value: &Value) -> Result<Value> {
+    lower_with(value, |_| Ok(None))
+}
+
+/// Like [`lower`], but `own_form` may say what is to stand for an array.
+pub(super) fn lower_with(
+    value: &Value,
+    own_form: impl Fn(&View) -> Result<Option<Value>>,
+) -> Result<Value> {
+    let (mut normaliser, mut arrays) = (Normaliser::saving(), WritableArrays::default());
+    let mut tensors = Lowering::new(Storages::Blobs);
     value.rewrite(&mut |object| match normaliser.forms.form(object)? {
-        // joblib's own form cannot share a storage, and has no bfloat16.
-        Some(Form::Array(view))
-            if uses.get(&identity(&view.data)) == Some(&1) && !view.element.code.is_empty() =>
-        {
-            joblib::wrap(&view).map(Some)
-        }
-        Some(Form::Array(view)) => Ok(Some(arrays.lower(&view))),
+        Some(Form::Array(view)) => Ok(own_form(&view)?.or_else(|| Some(arrays.lower(&view)))),
         form => tensors.lower(form, object, &mut normaliser),
     })
 }

@@ -11,7 +11,7 @@ use super::format::Format;
 use super::input::BUFFER;
 use super::output::{Pieces, WriteJob};
 use super::torch::Normaliser;
-use super::{plain, torch};
+use super::{joblib, plain, torch};
 use crate::pickle::{Decoder, Encoder, Piecewise, ReducerSet, Value};
 use crate::sys::replace::Replacement;
 use crate::tensor::SHARED_FROM;
@@ -146,8 +146,11 @@ impl Saver {
             Format::Torch => torch::zip::prepare(&value, for_torch, self.keeps_arrays),
             Format::TorchTar => torch::tar::prepare(&value, for_torch, self.keeps_arrays),
             format @ (Format::Pickle | Format::Joblib) => {
-                let lowered = plain::lower(&value, format == Format::Joblib)?;
-                let pieces = Pieces::new(&lowered, self.protocol.unwrap_or(5))?;
+                let protocol = self.protocol.unwrap_or(5);
+                let pieces = match format {
+                    Format::Joblib => joblib::prepare(&value, protocol)?,
+                    _ => Pieces::new(&plain::lower(&value)?, protocol)?,
+                };
                 Ok(Box::new(move |out| pieces.write(out)))
             }
             format => Err(error!(Unsupported, "{format:?} files can be loaded, but not saved")),

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::encoder::SHARED_FROM;
+use super::encoder::UNCOPIED_FROM;
 use super::read::{self, Source, Tape};
 use super::reducers::Table;
 use super::scope::{self, Extras, Reading, Scope};
@@ -79,7 +79,7 @@ impl<'b> Decoder<'b> {
 
     /// Like [`from_value`](super::from_value).
     pub fn from_value<T: DeserializeOwned>(self, value: Value) -> Result<T, Error> {
-        let (pickle, buffers) = Encoder::new().to_vec_with_buffers(&value, SHARED_FROM)?;
+        let (pickle, buffers) = Encoder::new().to_vec_with_buffers(&value, UNCOPIED_FROM)?;
         let decoder = Decoder { buffers: &buffers, ..self };
         decoder.from_slice(&pickle).map_err(|error| error.map_offset(|_| None))
     }

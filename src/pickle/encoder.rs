@@ -70,7 +70,7 @@ impl Encoder {
 
     /// Like [`to_value`](super::to_value).
     pub fn to_value<T: Serialize + ?Sized>(self, value: &T) -> Result<Value, Error> {
-        let (pickle, buffers) = self.protocol(5).to_vec_with_buffers(value, SHARED_FROM)?;
+        let (pickle, buffers) = self.protocol(5).to_vec_with_buffers(value, UNCOPIED_FROM)?;
         Decoder::new().buffers(&buffers).from_slice(&pickle)
     }
 
@@ -88,7 +88,12 @@ impl Encoder {
             buffers.push(frozen.cloned().unwrap_or_else(|| bytes.to_vec().into()));
             Ok(())
         };
-        let out_of_band = OutOfBand { threshold, keeps_type: false, place: &mut place };
+        let out_of_band = OutOfBand {
+            threshold,
+            keeps_type: false,
+            views_its_buffer: |_, _| false,
+            place: &mut place,
+        };
         self.encode(value, &mut pickle, Some(out_of_band), None)?;
         Ok((pickle, buffers))
     }
@@ -104,9 +109,11 @@ impl Encoder {
     pub(crate) fn to_pieces(
         self,
         value: &Value,
-    ) -> Result<(Vec<u8>, Vec<super::write::Hole>), Error> {
+        stand_in: Option<super::write::StandIn>,
+    ) -> Result<(Vec<u8>, super::write::Holes), Error> {
         let (_scope, mut pickle) = (Scope::enter(self.table, false, None), Vec::new());
-        let holes = Pickler::new(&mut pickle, self.protocol, None).dump_with_holes(value)?;
+        let holes =
+            Pickler::new(&mut pickle, self.protocol, None).dump_with_holes(value, stand_in)?;
         Ok((pickle, holes))
     }
 
@@ -134,4 +141,4 @@ impl Encoder {
 }
 
 /// Going to and from a [`Value`] shares buffers of this size rather than copying them.
-pub(super) const SHARED_FROM: usize = 1024;
+pub(super) const UNCOPIED_FROM: usize = 1024;

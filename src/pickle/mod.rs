@@ -41,6 +41,7 @@ mod read;
 pub mod reduce;
 mod reduced;
 mod reducers;
+mod scan;
 pub(crate) mod scope;
 mod stream;
 mod value;

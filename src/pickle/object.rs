@@ -16,6 +16,8 @@ pub(crate) const NATIVE: &str = "$pickle::Native";
 pub(super) const PARCEL: &str = "$pickle::Parcel";
 /// The name of a newtype around bytes that the reader will share rather than copy.
 pub(super) const BUFFER: &str = "$pickle::Buffer";
+/// The name of an [`AnyBuffer`].
+pub(super) const ANY_BUFFER: &str = "$pickle::AnyBuffer";
 
 /// The keys, in the order in which they come. Only the first two are always there.
 pub(crate) const CLASS: &str = "__class__";
@@ -44,6 +46,15 @@ impl<A: Serialize + ?Sized, S: Serialize + ?Sized> Serialize for Call<'_, A, S> 
             object.serialize_field(STATE, state)?;
         }
         object.end()
+    }
+}
+
+/// Bytes for which Python may be given any kind of buffer, and need not have a copy as `bytes`.
+pub(crate) struct AnyBuffer<'a, D>(pub &'a D);
+
+impl<D: Serialize> Serialize for AnyBuffer<'_, D> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_newtype_struct(ANY_BUFFER, self.0)
     }
 }
 

@@ -1,17 +1,15 @@
 //! Reading one pickle from the middle of a file, with a pause after each `BUILD`.
 //!
-//! Nothing is read past the pause or the end, so the caller can read what lies there itself: torch
-//! follows pickles with raw data, and joblib splices it in between their opcodes.
+//! Nothing is read past the pause or the end, so the caller can read what lies there itself.
 
-use std::io::{self, BufRead, Read};
+use std::io::BufRead;
 
-use super::opcode::{self, APPEND, Argument, BININT, BUILD, FRAME, STOP};
-use super::opcode::{BINPERSID, GLOBAL, INST, PERSID, STACK_GLOBAL};
+use super::opcode::{APPEND, BININT, BINPERSID, BUILD, FRAME, GLOBAL, INST, PERSID, STACK_GLOBAL};
 use super::read::tape::{Data, Id};
 use super::read::{self, Progress, Source, Tape};
+use super::scan::{self, End};
 use super::scope::{self, Reading};
 use super::{Decoder, Error, Value, value};
-use crate::sys::private::NoMemory;
 
 #[derive(Default)]
 pub(crate) struct Piecewise {
@@ -45,71 +43,18 @@ impl Piecewise {
         all.gather(&mut pickle).is_ok() && !all.has_names
     }
 
+    /// Reads on to the next pause.
     pub(crate) fn gather(&mut self, reader: &mut impl BufRead) -> Result<Pause, Error> {
-        // Where the next opcode starts, which may be past what has been taken.
-        let (start, mut next) = (self.pickle.len(), self.pickle.len());
-        loop {
-            let (taken, buffer) = (self.pickle.len(), reader.fill_buf()?);
-            if buffer.is_empty() {
-                return Ok(Pause::Ended);
-            }
-            // A pause may be near, so little is taken at first.
-            let wanted = buffer.len().min(256.max(taken - start));
-            self.pickle.extend_from_slice(&buffer[..wanted]);
-            let pause = self.scan(&mut next);
-            if pause.is_some() {
-                self.pickle.truncate(next);
-            }
-            reader.consume(self.pickle.len() - taken);
-            if let Some(pause) = pause {
-                return Ok(pause);
-            }
-            if self.pickle.get(next).is_some_and(|&code| is_line(code)) {
-                reader.read_until(b'\n', &mut self.pickle)?;
-            } else if let Some(missing) = next.checked_sub(self.pickle.len()) {
-                // Memory grows with the bytes that really come, not with the length that was claimed.
-                match reader.take(missing as u64).read_to_end(&mut self.pickle) {
-                    Err(error) if error.kind() == io::ErrorKind::OutOfMemory => {
-                        return Err(io::Error::from(NoMemory(next as u64)).into());
-                    }
-                    read => read?,
-                };
-            }
-        }
-    }
-
-    /// Moves `next` over the opcodes whose length can be told.
-    fn scan(&mut self, next: &mut usize) -> Option<Pause> {
-        while let Some((&mut code, rest)) = self.pickle.get_mut(*next..)?.split_first_mut() {
-            let len = match opcode::argument(code) {
-                Some(Argument::Fixed(0)) | None => 0,
-                Some(Argument::Fixed(8)) if code == FRAME => {
-                    // A frame's length would count what has not been gathered yet.
-                    rest.get_mut(..8)?.fill(0);
-                    8
-                }
-                Some(Argument::Fixed(size)) => size.into(),
-                Some(Argument::Counted(1)) => 1 + usize::from(*rest.first()?),
-                Some(Argument::Counted(size)) => {
-                    let digits = rest.get(..size.into())?.iter().rev();
-                    digits
-                        .fold(0, |len, &digit| len << 8 | usize::from(digit))
-                        .saturating_add(size.into())
-                }
-                Some(Argument::Lines(lines)) => {
-                    let mut ends = rest.iter().enumerate().filter(|&(_, &byte)| byte == b'\n');
-                    ends.nth(usize::from(lines) - 1)?.0 + 1
-                }
-            };
-            *next = next.saturating_add(1).saturating_add(len);
+        let end = scan::copy_opcodes(reader, &mut self.pickle, |code, argument| {
             match code {
-                BUILD => return Some(Pause::Built),
+                // A frame's length would count what has not been gathered yet.
+                FRAME => argument.fill(0),
                 GLOBAL | STACK_GLOBAL | INST | PERSID | BINPERSID => self.has_names = true,
-                _ if code == STOP || opcode::argument(code).is_none() => return Some(Pause::Ended),
                 _ => {}
             }
-        }
-        None
+            code == BUILD
+        })?;
+        Ok(if end == End::Paused { Pause::Built } else { Pause::Ended })
     }
 
     /// The state of the object that was just built, if `is_wanted` holds for its class's module and name.
@@ -128,7 +73,7 @@ impl Piecewise {
     }
 
     /// Appends `number` to the object that was just built, by which it can be told later.
-    pub(crate) fn mark(&mut self, number: u32) {
+    pub(crate) fn append_to_built(&mut self, number: u32) {
         self.pickle.push(BININT);
         self.pickle.extend(number.to_le_bytes().into_iter().chain([APPEND]));
     }
@@ -153,8 +98,4 @@ impl Piecewise {
         self.spent += allowance - scope::allowance_left();
         value
     }
-}
-
-fn is_line(code: u8) -> bool {
-    matches!(opcode::argument(code), Some(Argument::Lines(_)))
 }

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 
 use serde::de::DeserializeOwned;
 
-use super::opcode::{self, Argument, STOP};
+use super::scan::{self, End};
 use super::{Decoder, Error};
 
 /// The pickles in a reader, one after another. [`Decoder::stream`] makes one.
@@ -66,39 +66,7 @@ impl<'b, R: Read, T: DeserializeOwned> Stream<'b, R, T> {
     /// Copies opcodes up to `STOP`. Returns false if it stops short; decoding then says why.
     fn gather(&mut self) -> Result<bool, Error> {
         self.pickle.clear();
-        while let Some(code) = self.peek()? {
-            self.reader.consume(1);
-            self.pickle.push(code);
-            match opcode::argument(code) {
-                _ if code == STOP => return Ok(true),
-                None => break,
-                Some(Argument::Fixed(size)) => self.copy(size.into())?,
-                Some(Argument::Lines(lines)) => {
-                    for _ in 0..lines {
-                        self.reader.read_until(b'\n', &mut self.pickle)?;
-                    }
-                }
-                Some(Argument::Counted(size)) => {
-                    let start = self.pickle.len();
-                    self.copy(size.into())?;
-                    let digits = self.pickle[start..].iter().rev();
-                    self.copy(digits.fold(0, |len, &digit| len << 8 | u64::from(digit)))?;
-                }
-            }
-        }
-        Ok(false)
-    }
-
-    /// Memory grows with the bytes that really come, not with the length that was claimed.
-    fn copy(&mut self, len: u64) -> Result<(), Error> {
-        match self.reader.buffer().get(..len as usize) {
-            Some(bytes) => {
-                self.pickle.extend_from_slice(bytes);
-                self.reader.consume(len as usize);
-            }
-            None => drop((&mut self.reader).take(len).read_to_end(&mut self.pickle)?),
-        }
-        Ok(())
+        Ok(scan::copy_opcodes(&mut self.reader, &mut self.pickle, |_, _| false)? == End::Stop)
     }
 
     fn read_next(&mut self) -> Result<Option<T>, Error> {

@@ -14,7 +14,7 @@ use crate::pickle::{self, Buffer, Decoder, Encoder, OutOfBand, ReducerSet};
 use crate::shm::{Arena, Lease, MemoryError, WaitFor};
 use crate::sys::socket::MAX_DESCRIPTORS;
 use crate::sys::time::Deadline;
-use crate::tensor::{SHARED_FROM, Storage};
+use crate::tensor::{SHARED_FROM, Storage, views_its_buffer};
 
 /// A longer pickle gets a block of its own, so that it is copied outside the locks.
 pub const MAX_INLINE: usize = 16 << 10;
@@ -78,7 +78,8 @@ impl Batch {
         let mut placer = Placer::new(arena, deadline, &mut self.leases);
         let mut descriptors = Vec::new();
         let place = &mut |bytes: &[u8], owner: Option<&Buffer>| placer.place(bytes, owner);
-        let out_of_band = Some(OutOfBand { threshold: SHARED_FROM, keeps_type: true, place });
+        let out_of_band =
+            Some(OutOfBand { threshold: SHARED_FROM, keeps_type: true, views_its_buffer, place });
         if let Err(error) =
             encoder.encode(value, &mut self.bytes, out_of_band, Some(&mut descriptors))
         {

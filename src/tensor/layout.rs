@@ -5,17 +5,17 @@ use std::ops::{Bound, Range, RangeBounds};
 use smallvec::SmallVec;
 
 use super::error::bad_shape;
-use super::{DType, TensorError};
+use super::{DType, ElementType, TensorError};
 
 /// As in NumPy.
 const MAX_AXES: usize = 64;
 
-pub(super) type Shape = SmallVec<[usize; 4]>;
-pub(super) type Strides = SmallVec<[isize; 4]>;
+pub(crate) type Shape = SmallVec<[usize; 4]>;
+pub(crate) type Strides = SmallVec<[isize; 4]>;
 
 /// A view whose every element is known to lie inside its storage. It counts in elements.
 #[derive(Clone, Debug)]
-pub(super) struct Layout {
+pub(crate) struct Layout {
     dtype: DType,
     shape: Shape,
     strides: Strides,
@@ -92,15 +92,15 @@ impl Layout {
         self.dtype
     }
 
-    pub(super) fn shape(&self) -> &[usize] {
+    pub(crate) fn shape(&self) -> &[usize] {
         &self.shape
     }
 
-    pub(super) fn strides(&self) -> &[isize] {
+    pub(crate) fn strides(&self) -> &[isize] {
         &self.strides
     }
 
-    pub(super) fn offset(&self) -> usize {
+    pub(crate) fn offset(&self) -> usize {
         self.offset
     }
 
@@ -287,8 +287,8 @@ pub struct RawView<'a> {
 
 impl RawView<'_> {
     fn layout(self, storage: usize) -> Result<Layout, TensorError> {
-        let like = DType::ALL.iter().find(|dtype| dtype.size() == self.size);
-        let dtype = *like.ok_or_else(|| bad_shape!("no element has {} bytes", self.size))?;
+        let like = ElementType::find(|it| it.size == self.size).and_then(|it| it.dtype);
+        let dtype = like.ok_or_else(|| bad_shape!("no element has {} bytes", self.size))?;
         Layout::strided(dtype, self.shape, self.strides, self.offset, storage)
     }
 

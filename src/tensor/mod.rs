@@ -10,26 +10,28 @@ mod frozen;
 mod layout;
 #[cfg(feature = "ndarray-0_17")]
 mod ndarray;
-mod numpy;
+pub(crate) mod numpy;
 #[cfg(feature = "named-segments")]
 #[allow(unsafe_code)]
 mod segment;
 #[allow(unsafe_code)]
 mod shared;
 mod storage;
+mod torch;
 mod view;
 mod wire;
 
-pub use dtype::DType;
+pub use dtype::{DType, ELEMENT_TYPES, ElementType};
 pub use element::Element;
 pub use error::TensorError;
 pub use exclusive::TensorMut;
 pub use frozen::Tensor;
 pub use layout::RawView;
-#[cfg(feature = "files")]
-pub(crate) use numpy::{FROM_TORCH, TORCH_STORAGE};
 pub use shared::SharedTensor;
 #[cfg(feature = "files")]
 pub(crate) use storage::Placement;
 pub use storage::SHARED_FROM;
 pub(crate) use storage::{Storage, private_copy};
+#[cfg(feature = "files")]
+pub(crate) use torch::{FROM_TORCH, TORCH_STORAGE};
+pub(crate) use wire::views_its_buffer;

@@ -3,13 +3,14 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use serde::de::{self, MapAccess, SeqAccess, Visitor};
+use serde::de::{self, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::ser::SerializeStruct;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::layout::{Layout, Shape, Strides};
+use super::numpy::{ARRAY, Array, Maker, NumpyType};
 use super::storage::Received;
-use super::{DType, SharedTensor, Tensor, TensorError, TensorMut, numpy};
+use super::{DType, SharedTensor, Tensor, TensorError, TensorMut, numpy, torch};
 use crate::pickle::object::{self, CLASS, Dual, NATIVE};
 use crate::pickle::{Buffer, Memory, ReducerError, scope};
 
@@ -54,7 +55,7 @@ impl<D: AsRef<[u8]>> Incoming<D> {
     pub(super) fn gather(&self, out: &mut [u8]) {
         self.layout.gather(self.data.as_ref(), out);
         if self.big_endian {
-            out.chunks_exact_mut(self.layout.dtype().word()).for_each(<[u8]>::reverse);
+            self.layout.dtype().element_type().swap(out);
         }
     }
 
@@ -76,6 +77,34 @@ fn from_fields<D: AsRef<[u8]>>(fields: Fields<D>) -> Result<Incoming<D>, TensorE
     let (dtype, shape, strides, offset, data) = fields;
     let layout = Layout::strided(dtype, &shape, &strides, offset, data.as_ref().len())?;
     Ok(Incoming { layout, data, big_endian: false })
+}
+
+/// Reads the rest of an object that `class` makes.
+fn read_call<'de, D, M>(class: &str, map: M) -> Result<Incoming<D>, M::Error>
+where
+    D: Deserialize<'de> + AsRef<[u8]>,
+    M: MapAccess<'de>,
+{
+    let Some(maker) = Maker::named(class) else {
+        return torch::read(class, map)?.ok_or_else(|| {
+            let found = format!("object `{class}`");
+            de::Error::invalid_type(de::Unexpected::Other(&found), &"a tensor")
+        });
+    };
+    let Array { dtype, data, shape, arrangement, .. } =
+        maker.read::<NumpyType, D, IgnoredAny, M>(map)?;
+    let layout = arrangement.layout(dtype.dtype, &shape, data.as_ref().len());
+    Ok(Incoming {
+        layout: layout.map_err(de::Error::custom)?,
+        data,
+        big_endian: dtype.is_big_endian,
+    })
+}
+
+/// Whether Python's `module.name` makes an array of whatever buffer it is given, without a copy.
+pub(crate) fn views_its_buffer(module: &str, name: &str) -> bool {
+    matches!(module, "pickling_queue._numpy" | "pickling_queue._torch")
+        || Some((module, name)) == ARRAY.split_once('.')
 }
 
 struct AnyForm<D>(PhantomData<D>);
@@ -100,7 +129,7 @@ impl<'de, D: Deserialize<'de> + AsRef<[u8]>> Visitor<'de> for AnyForm<D> {
         let (mut dtype, mut shape, mut strides, mut offset, mut data) = Default::default();
         while let Some(key) = object::next_key(&mut map)? {
             match &*key {
-                CLASS => return numpy::read(&map.next_value::<String>()?, map),
+                CLASS => return read_call(&map.next_value::<String>()?, map),
                 "dtype" => dtype = Some(map.next_value()?),
                 "shape" => shape = Some(map.next_value()?),
                 "strides" => strides = Some(map.next_value()?),

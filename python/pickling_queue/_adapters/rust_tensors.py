@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from .._native import Block
+from .._native import Block, element_types
 from .torch import view
 
-_KINDS = {"u": "uint", "i": "int", "f": "float", "c": "complex"}
+_NAMES = {code: name for name, _, code in element_types() if code}
 
 
 def loads(data: bytes | Block, buffers: list[Block]) -> Any:
@@ -62,8 +62,5 @@ def tensor_on(
 
 def _dtype(code: str | list[tuple[str, str]]) -> torch.dtype:
     """Reads a code such as `<f4`, or the record that stands for bfloat16."""
-    if not isinstance(code, str):
-        return torch.bfloat16
-    name = "bool" if code[1] == "b" else f"{_KINDS[code[1]]}{8 * int(code[2:])}"
-    dtype: torch.dtype = getattr(torch, name)
+    dtype: torch.dtype = getattr(torch, _NAMES[code] if isinstance(code, str) else code[0][0])
     return dtype

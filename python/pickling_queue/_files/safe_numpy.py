@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from .._native import element_types
 from .unknown import name_of
 
 _CLASSES: dict[str | None, type] = {
@@ -21,7 +22,7 @@ _CLASSES: dict[str | None, type] = {
     "numpy.recarray": np.recarray,
     "numpy.rec.recarray": np.recarray,
 }
-_UNITS = "Y", "M", "W", "D", "h", "m", "s", "ms", "us", "ns", "ps", "fs", "as"
+_SIZES = {name: size for name, size, _ in element_types()}
 
 
 def find(name: str) -> Callable[..., Any] | None:
@@ -41,43 +42,20 @@ def array_on(memory: Any, shape: Any, code: Any, offset: int, strides: Any) -> A
 
 def array_of_tensor(memory: Any, shape: Any, dtype: str, offset: int, strides: Any) -> Any:
     """What NumPy has no dtype for, such as bfloat16, is a record with one field of that name."""
-    if dtype in np.sctypeDict:
-        kind = np.dtype(dtype)
-    else:
-        size = 4 if dtype.endswith("32") else 2 if dtype.endswith("16") else 1
-        kind = np.dtype([(dtype, f"<u{size}")])
+    kind = np.dtype(dtype if dtype in np.sctypeDict else [(dtype, f"<u{_SIZES[dtype]}")])
     shape = (len(memory) // kind.itemsize,) if shape is None else shape
     steps = [stride * kind.itemsize for stride in strides]
     return array_on(memory, shape, kind, offset * kind.itemsize, steps)
 
 
-def _dtype(code: Any, state: Any = None, *_: Any) -> Any:
-    """Builds what `state` describes through NumPy's own checks, rather than setting it."""
-    if not isinstance(state, tuple):
-        return np.dtype(code)
-    _, order, subarray, names, fields, size, _, flags, *extra = state
-    metadata = extra[0] if extra else None
-    described: Any
-    if names is not None:
-        parts = [fields[name] for name in names]
-        described = {
-            "names": names,
-            "formats": [part[0] for part in parts],
-            "offsets": [part[1] for part in parts],
-            "titles": [part[2] if len(part) > 2 else None for part in parts],
-            "itemsize": size,
-            "aligned": bool(flags & 128),
-        }
-        described = (np.record, np.dtype(described)) if name_of(code) else described
-    elif subarray is not None:
-        described = subarray
-    elif code[0] in "Mm" and metadata:
-        metadata, (unit, multiple, *_) = metadata
-        unit = unit.decode() if isinstance(unit, bytes) else unit
-        described = order + code + (f"[{multiple}{unit}]" if unit in _UNITS else "")
-    else:
-        described = "O" if code[0] == "O" else order + code
-    return np.dtype(described, metadata=metadata) if metadata else np.dtype(described)
+def _dtype(description: Any, options: Any = None, *_: Any) -> Any:
+    """Rust has turned a dtype's state into these arguments, so that NumPy checks all of it."""
+    if not isinstance(options, dict):
+        return np.dtype(description)
+    if options["class"] is not None:
+        description = np.record, np.dtype(description)
+    metadata = options["metadata"]
+    return np.dtype(description, metadata=metadata) if metadata else np.dtype(description)
 
 
 def _reconstruct(kind: Any, *_: Any) -> Any:

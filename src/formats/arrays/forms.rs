@@ -2,11 +2,13 @@
 
 use std::collections::HashMap;
 
-use super::{ARRAY, Element, View, numpy};
+use super::{View, element_named};
 use crate::formats::error::{Error, Result, error};
 use crate::formats::parts::{malformed, number, numbers, parts};
 use crate::pickle::{Buffer, Value};
-use crate::tensor::{FROM_TORCH, Storage, TORCH_STORAGE};
+use crate::tensor::numpy::values::AnyArray;
+use crate::tensor::numpy::{ARRAY, Array, NumpyType};
+use crate::tensor::{ElementType, FROM_TORCH, Storage, TORCH_STORAGE};
 
 /// Recognises the three forms, and gives each run of bytes in them one buffer.
 pub(crate) struct Forms {
@@ -48,24 +50,17 @@ impl Forms {
         if name == TORCH_STORAGE {
             let [dtype, data] = parts(&args).ok_or_else(|| malformed(name))?;
             let (element, data) =
-                (Element::named(dtype.as_str().unwrap_or("?"))?, self.buffer(&data, None)?);
+                (element_named(dtype.as_str().unwrap_or("?"))?, self.buffer(&data, None)?);
             return View::dense(element, vec![data.len() / element.size], false, data)
                 .map(|all| Some(Form::Storage(all)));
         }
-        let Some([shape, dtype, data, offset, strides]) =
-            parts(&args).filter(|_| object.state().is_none())
-        else {
+        let Some((_, array)) = AnyArray::read(object) else { return Ok(None) };
+        let Array { dtype, data, shape, arrangement, .. } = array.map_err(|_| malformed(name))?;
+        let Some(plain) = NumpyType::read(&dtype).filter(|it| !it.is_big_endian) else {
             return Ok(None);
         };
-        let Some((element, false)) = numpy::element_of(&dtype) else { return Ok(None) };
-        let size = element.size as isize;
-        let whole = |bytes: isize| (bytes % size == 0).then_some(bytes / size);
-        let layout = || {
-            let strides = numbers(&strides)?.into_iter().map(whole).collect::<Option<_>>()?;
-            Some((numbers(&shape)?, strides, whole(number(&offset)?)?.try_into().ok()?))
-        };
-        let layout = layout().ok_or_else(|| malformed(name))?;
-        View::new(element, layout, self.buffer(&data, None)?).map(|view| Some(Form::Array(view)))
+        let view = View::arranged(plain.dtype, &shape, &arrangement, self.buffer(&data, None)?)?;
+        Ok(Some(Form::Array(view)))
     }
 
     /// Reads the arguments of a tensor's form.
@@ -80,18 +75,22 @@ impl Forms {
             ))
         };
         let (dtype, layout, data, requires_grad) = read().ok_or_else(|| malformed(FROM_TORCH))?;
-        let element = Element::named(dtype.as_str().unwrap_or("?"))?;
+        let element = element_named(dtype.as_str().unwrap_or("?"))?;
         Ok((View::new(element, layout, self.buffer(&data, None)?)?, requires_grad))
     }
 
     /// The buffer for `bytes`, with its elements `swapped` if there are any to swap.
-    pub(crate) fn buffer(&mut self, bytes: &Value, swapped: Option<&Element>) -> Result<Buffer> {
+    pub(crate) fn buffer(
+        &mut self,
+        bytes: &Value,
+        swapped: Option<&ElementType>,
+    ) -> Result<Buffer> {
         if let Some(buffer) = bytes.as_buffer().filter(|_| swapped.is_none()) {
             return Ok(buffer.clone());
         }
         let raw =
             bytes.as_bytes().ok_or_else(|| error!(Damaged, "an array's data is not bytes"))?;
-        let key = (raw.as_ptr().addr(), raw.len(), swapped.map_or(0, Element::word));
+        let key = (raw.as_ptr().addr(), raw.len(), swapped.map_or(0, ElementType::number_size));
         if let Some((_, known)) = self.buffers.get(&key) {
             return Ok(known.clone());
         }

@@ -7,10 +7,10 @@
 //! | A torch storage | `pickling_queue._torch.storage(dtype, data)` |
 
 mod forms;
-pub(super) mod numpy;
+mod numpy;
 mod view;
 mod writable;
 
 pub(crate) use forms::{Form, Forms};
-pub(crate) use view::{ARRAY, Element, View};
+pub(crate) use view::{View, element_named};
 pub(super) use writable::{WritableArrays, identity};

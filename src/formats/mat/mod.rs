@@ -6,7 +6,7 @@ mod v4;
 mod v5;
 
 use self::numbers::Numbers;
-use super::arrays::{Element, View};
+use super::arrays::{View, element_named};
 use super::error::{Result, error};
 use super::input::Budget;
 use crate::pickle::Value;
@@ -57,12 +57,12 @@ fn array(
         ("float32", _) => ("complex64", class),
         _ => ("complex128", "float64"),
     };
-    let (element, count) = (Element::named(class)?, count_of(&shape)?);
+    let (element, count) = (element_named(class)?, count_of(&shape)?);
     if real.len() != count || imaginary.is_some_and(|imaginary| imaginary.len() != count) {
         return Err(error!(Damaged, "a matrix of shape {shape:?} has {} numbers", real.len()));
     }
     budget.spend((count * element.size) as u64)?;
-    View::dense(element, shape, true, numbers::convert(Element::named(part)?, real, imaginary)?)
+    View::dense(element, shape, true, numbers::convert(element_named(part)?, real, imaginary)?)
 }
 
 /// Nested lists of `item(place)`, where places count in MATLAB's column-major order.
@@ -119,7 +119,7 @@ fn sparse(shape: [usize; 2], data: &View, rows: &[i64], starts: &[i64]) -> Resul
         return Err(error!(Damaged, "a sparse matrix of shape {shape:?} has indices outside it"));
     }
     let indices = |indices: &[i64]| {
-        let long = Element::named("int64")?;
+        let long = element_named("int64")?;
         let stored = Numbers { element: long, bytes: bytemuck::cast_slice(indices), is_big: false };
         Ok::<_, super::Error>(
             View::dense(long, vec![indices.len()], false, numbers::convert(long, stored, None)?)?

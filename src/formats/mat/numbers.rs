@@ -1,13 +1,12 @@
 //! Numbers as they are stored, which is often in a narrower type than their class.
 
-use crate::formats::arrays::Element;
 use crate::formats::error::{Error, Result};
 use crate::pickle::Buffer;
-use crate::tensor::Storage;
+use crate::tensor::{ElementType, Storage};
 
 #[derive(Clone, Copy)]
 pub(super) struct Numbers<'a> {
-    pub element: &'static Element,
+    pub element: &'static ElementType,
     pub bytes: &'a [u8],
     pub is_big: bool,
 }
@@ -50,7 +49,7 @@ impl Numbers<'_> {
     }
 
     pub(super) fn iter(self) -> impl Iterator<Item = Number> {
-        let (size, kind) = (self.element.size, self.element.code.as_bytes()[0]);
+        let (size, kind) = (self.element.size, self.element.name.as_bytes()[0]);
         self.bytes.chunks_exact(size).map(move |bytes| {
             let push = |bits: u64, &byte: &u8| bits << 8 | u64::from(byte);
             let bits = if self.is_big {
@@ -71,7 +70,7 @@ impl Numbers<'_> {
 
 /// Little-endian numbers of the type `to`: the real ones, or both kinds in turn.
 pub(super) fn convert(
-    to: &Element,
+    to: &ElementType,
     real: Numbers<'_>,
     imaginary: Option<Numbers<'_>>,
 ) -> Result<Buffer> {
@@ -88,10 +87,10 @@ pub(super) fn convert(
             for (slot, number) in
                 out.chunks_exact_mut(to.size).skip(part).step_by(parts).zip(numbers.iter())
             {
-                let bits = match to.code {
-                    "f8" => number.float().to_bits(),
-                    "f4" => (number.float() as f32).to_bits().into(),
-                    "b1" => (number.float() != 0.0).into(),
+                let bits = match to.name {
+                    "float64" => number.float().to_bits(),
+                    "float32" => (number.float() as f32).to_bits().into(),
+                    "bool" => (number.float() != 0.0).into(),
                     _ => number.whole() as u64,
                 };
                 slot.copy_from_slice(&bits.to_le_bytes()[..to.size]);

@@ -2,10 +2,11 @@
 
 use super::numbers::{Number, Numbers};
 use super::{array, count_of, sparse, take, text};
-use crate::formats::arrays::Element;
+use crate::formats::arrays::element_named;
 use crate::formats::error::{Result, error};
 use crate::formats::input::Budget;
 use crate::pickle::Value;
+use crate::tensor::ElementType;
 
 const HEADER: usize = 20;
 const TYPES: [&str; 6] = ["float64", "float32", "int32", "int16", "uint16", "uint8"];
@@ -14,7 +15,7 @@ const SPARSE: u32 = 2;
 
 pub(super) struct Header {
     is_big: bool,
-    element: &'static Element,
+    element: &'static ElementType,
     kind: u32,
     shape: [usize; 2],
     is_complex: bool,
@@ -38,8 +39,7 @@ impl Header {
                     && is_complex <= 1
                     && is_named =>
             {
-                let (element, shape) =
-                    (Element::named(element)?, [rows as usize, columns as usize]);
+                let (element, shape) = (element_named(element)?, [rows as usize, columns as usize]);
                 Ok(Self {
                     is_big,
                     element,
@@ -102,7 +102,7 @@ fn triplets([rows, columns]: [usize; 2], table: Numbers<'_>, budget: &Budget) ->
     let starts: Vec<i64> = (0..=shape[1] as i64).map(start).collect();
     let values = |column: &&[Number]| entries.iter().map(|&entry| column[entry].float()).collect();
     let (parts, element): (Vec<Vec<f64>>, _) =
-        (table[2..].iter().map(values).collect(), Element::named("float64")?);
+        (table[2..].iter().map(values).collect(), element_named("float64")?);
     let mut parts = parts.iter().map(|part| Numbers {
         element,
         bytes: bytemuck::cast_slice(part),

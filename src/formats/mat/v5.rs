@@ -6,10 +6,11 @@
 
 use super::numbers::{Number, Numbers};
 use super::{ITEM_COST, array, count_of, nest, sparse, take, text};
-use crate::formats::arrays::Element;
+use crate::formats::arrays::element_named;
 use crate::formats::error::{Result, error};
 use crate::formats::input::Budget;
 use crate::pickle::Value;
+use crate::tensor::DType;
 
 pub(super) const HEADER: usize = 128;
 
@@ -98,7 +99,7 @@ impl<'a> Elements<'a> {
 
     fn numbers(&mut self) -> Result<Numbers<'a>> {
         let (kind, bytes) = self.next()?;
-        let element = TYPES.get(kind as usize).and_then(|name| Element::named(name).ok());
+        let element = TYPES.get(kind as usize).and_then(|name| element_named(name).ok());
         let element =
             element.ok_or_else(|| error!(Damaged, "numbers are due, and type {kind} is not"))?;
         Ok(Numbers { element, bytes, is_big: self.is_big })
@@ -121,7 +122,7 @@ impl<'a> Elements<'a> {
         };
         self.budget.spend(ITEM_COST)?;
         if bytes.is_empty() {
-            let nothing = Numbers { element: Element::BYTE, bytes, is_big: false };
+            let nothing = Numbers { element: DType::U8.element_type(), bytes, is_big: false };
             return Ok((
                 String::new(),
                 array("float64", vec![0, 0], nothing, None, self.budget)?.to_array(),
@@ -220,7 +221,7 @@ impl<'a> Elements<'a> {
         let (mut real, imaginary) = self.parts(flags)?;
         // MATLAB tags the bytes of a logical one as doubles.
         if flags & LOGICAL != 0 && real.len() < count {
-            real.element = Element::BYTE;
+            real.element = DType::U8.element_type();
         }
         let (class, imaginary) = (
             if flags & LOGICAL == 0 { "float64" } else { "bool" },

@@ -9,11 +9,12 @@ use std::collections::HashMap;
 use super::lower::storage_class;
 use super::normaliser::{Normaliser, Stored};
 use super::{storage_element, window};
-use crate::formats::arrays::{Element, View};
+use crate::formats::arrays::View;
 use crate::formats::error::{Result, error};
 use crate::formats::input::{Budget, Input};
 use crate::formats::parts::{malformed, number, parts};
 use crate::pickle::{self, Buffer, Encoder, Kind, Piecewise, Value};
+use crate::tensor::ElementType;
 
 const MAGIC: i128 = 0x1950_a86a_20f9_469c_fc6c;
 const VERSION: i64 = 1001;
@@ -25,7 +26,12 @@ pub(in crate::formats) fn is_magic(pickle: &[u8]) -> bool {
 /// A persistent id, as both this and the zip have them.
 pub(super) enum Id {
     Class(Value),
-    Storage { key: String, element: &'static Element, count: usize, window: Option<(usize, usize)> },
+    Storage {
+        key: String,
+        element: &'static ElementType,
+        count: usize,
+        window: Option<(usize, usize)>,
+    },
 }
 
 /// Keys are decimal strings, or in a tar's tables the numbers themselves.
@@ -54,7 +60,9 @@ impl Id {
     }
 
     /// The storages that `object` names, each once and in order of first use.
-    pub(super) fn storages_in(object: &Value) -> Result<Vec<(String, &'static Element, usize)>> {
+    pub(super) fn storages_in(
+        object: &Value,
+    ) -> Result<Vec<(String, &'static ElementType, usize)>> {
         let (mut storages, mut seen) = (Vec::new(), std::collections::HashSet::new());
         for id in object.objects().filter_map(|object| object.persistent_id()) {
             if let Self::Storage { key, element, count, .. } = Self::read(&id)?

@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 
 use super::{FROM_BYTES, Normaliser, Subclass, legacy, no_hooks};
-use crate::formats::arrays::{Element, Form, View, WritableArrays, identity};
+use crate::formats::arrays::{Form, View, WritableArrays, identity};
 use crate::formats::error::{Result, error};
 use crate::pickle::Value;
+use crate::tensor::{DType, ElementType};
 
 /// Where storages go.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,10 +30,10 @@ pub(in crate::formats) struct Lowering {
     known: HashMap<Typed, (usize, Value)>,
 }
 
-pub(super) fn storage_class(element: &Element) -> Value {
-    match element.class {
-        "" => Value::global("torch.storage.UntypedStorage"),
-        class => Value::global(&format!("torch.{class}Storage")),
+pub(super) fn storage_class(element: &ElementType) -> Value {
+    match element.torch_class {
+        None => Value::global("torch.storage.UntypedStorage"),
+        Some(class) => Value::global(&format!("torch.{class}Storage")),
     }
 }
 
@@ -72,7 +73,7 @@ impl Lowering {
                 return Ok(Some(subclass.made_by(function, Value::tuple(args))));
             }
         };
-        if self.place == Storages::Tar && !requires_grad && !view.element.class.is_empty() {
+        if self.place == Storages::Tar && !requires_grad && view.element.torch_class.is_some() {
             let view = forwards(&view)?;
             let (storage, _) = self.storage(&view)?;
             self.tensors.push((view, storage));
@@ -87,7 +88,7 @@ impl Lowering {
         let [shape, _, _, offset, strides, requires_grad] = view.to_arguments(requires_grad);
         let mut args =
             vec![self.storage(&view)?.1, offset, shape, strides, requires_grad, no_hooks()];
-        if !view.element.class.is_empty() {
+        if view.element.torch_class.is_some() {
             return Ok(("torch._utils._rebuild_tensor_v2", args));
         }
         args.push(Value::global(&format!("torch.{}", view.element.name)));
@@ -97,8 +98,8 @@ impl Lowering {
     /// The place of the storage under `view`, and what stands for it in the pickle.
     fn storage(&mut self, view: &View) -> Result<(usize, Value)> {
         // Outside a zip, torch cannot read the untyped storages that it writes. Bytes do as well.
-        let is_untyped = view.element.class.is_empty();
-        let element = if is_untyped { Element::BYTE } else { view.element };
+        let is_untyped = view.element.torch_class.is_none();
+        let element = if is_untyped { DType::U8.element_type() } else { view.element };
         let key = (identity(&view.data), view.element.name);
         if let Some(known) = self.known.get(&key) {
             return Ok(known.clone());

@@ -12,23 +12,27 @@ pub(crate) use normaliser::Normaliser;
 use std::collections::hash_map::Entry;
 
 use self::normaliser::Stored;
-use super::arrays::{Element, Form, View};
+use super::arrays::{Form, View, element_named};
 use super::error::{Result, error};
 use super::input::Whole;
 use super::parts::{malformed, number, numbers, parts};
 use crate::pickle::Value;
-use crate::tensor::{FROM_TORCH, Storage};
+use crate::tensor::{DType, ElementType, FROM_TORCH, Storage};
 
 const FROM_TYPE: &str = "torch._tensor._rebuild_from_type_v2";
 const FROM_BYTES: &str = "torch.storage._load_from_bytes";
 
 /// The element of a class such as `torch.cuda.FloatStorage`, given its ending.
-fn element_of(class: &Value, ending: &str) -> Option<&'static Element> {
+fn element_of(class: &Value, ending: &str) -> Option<&'static ElementType> {
     let name = class.name()?.strip_prefix("torch.")?.rsplit('.').next()?.strip_suffix(ending)?;
-    if name == "Untyped" { Some(Element::BYTE) } else { Element::of_class(name) }
+    if name == "Untyped" {
+        Some(DType::U8.element_type())
+    } else {
+        ElementType::find(|element| element.torch_class == Some(name))
+    }
 }
 
-fn storage_element(class: &Value) -> Result<&'static Element> {
+fn storage_element(class: &Value) -> Result<&'static ElementType> {
     let unknown =
         || error!(Unsupported, "{} is no known storage", class.name().unwrap_or("a value"));
     element_of(class, "Storage").ok_or_else(unknown)
@@ -171,7 +175,7 @@ fn rebuild(
         _ => return Err(malformed(name)),
     };
     let element = match flags_at {
-        7 => Element::named(arg(6).name().unwrap_or_default().trim_start_matches("torch."))?,
+        7 => element_named(arg(6).name().unwrap_or_default().trim_start_matches("torch."))?,
         _ => storage.element,
     };
     let layout = || {
@@ -195,9 +199,9 @@ fn flip_signs(view: View, flips: [bool; 2]) -> Result<View> {
     }
     let data = Storage::filled(view.data.len(), |out| {
         out.copy_from_slice(&view.data);
-        let flips = flips.into_iter().take(element.size / element.word()).cycle();
-        for (number, flips) in out.chunks_exact_mut(element.word()).zip(flips) {
-            number[element.word() - 1] ^= u8::from(flips) << 7;
+        let flips = flips.into_iter().take(element.size / element.number_size()).cycle();
+        for (number, flips) in out.chunks_exact_mut(element.number_size()).zip(flips) {
+            number[element.number_size() - 1] ^= u8::from(flips) << 7;
         }
         Ok::<_, super::Error>(())
     })?;

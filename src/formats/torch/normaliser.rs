@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 
-use crate::formats::arrays::{Form, Forms, View, numpy};
+use crate::formats::arrays::{Form, Forms, View};
 use crate::formats::error::Result;
 use crate::formats::input::Budget;
 use crate::pickle::Value;
@@ -54,7 +54,7 @@ impl<'a> Normaliser<'a> {
             Some(Form::Tensor(view, requires_grad)) => Some(view.to_tensor(requires_grad)),
             Some(Form::Storage(view)) => Some(view.to_storage()),
             None if object.name().is_some_and(|name| name.starts_with("numpy")) => {
-                numpy::normalise(&mut self.forms, object)?
+                self.forms.normalise_numpy(object)?
             }
             None => super::normalise(self, object)?.or_else(|| object.as_modern_ordered_dict()),
         })

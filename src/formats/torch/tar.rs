@@ -155,7 +155,8 @@ pub(in crate::formats) fn prepare(
     let mut tensors = pickle(lowering.tensors.len().into())?;
     for (place, (view, storage)) in lowering.tensors.iter().enumerate() {
         // torch has no such class for complex tensors, and reads none of them.
-        let class = if view.element.word() < view.element.size { "" } else { view.element.class };
+        let is_real = view.element.number_size() == view.element.size;
+        let class = view.element.torch_class.filter(|_| is_real).unwrap_or_default();
         let class = Value::global(&format!("torch.{class}Tensor"));
         tensors.extend(pickle(Value::tuple([
             (2 * place + 1).into(),

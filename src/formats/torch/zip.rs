@@ -10,12 +10,13 @@ use zip::{CompressionMethod, ZipArchive, ZipWriter};
 use super::Normaliser;
 use super::legacy::Id;
 use super::{Lowering, Storages};
-use crate::formats::arrays::Element;
+use crate::formats::arrays::element_named;
 use crate::formats::error::{Error, Result, error};
 use crate::formats::input::{Budget, Input, Whole};
 use crate::formats::output::{Pieces, WriteJob};
 use crate::formats::parallel::in_parallel;
 use crate::pickle::{Buffer, Value};
+use crate::tensor::ElementType;
 
 impl From<ZipError> for Error {
     fn from(cause: ZipError) -> Self {
@@ -83,7 +84,7 @@ impl Entry {
         self.checked(bytes, crc)
     }
 
-    fn storage(&self, whole: Whole<'_>, swapped: Option<&Element>) -> Result<Buffer> {
+    fn storage(&self, whole: Whole<'_>, swapped: Option<&ElementType>) -> Result<Buffer> {
         let mut crc = crc32fast::Hasher::new();
         let storage = self.open(whole).storage((self.len as usize, 1), |part| {
             crc.update(part);
@@ -142,14 +143,14 @@ pub(in crate::formats) fn read(whole: Whole<'_>, budget: &Budget) -> Result<Valu
 }
 
 /// What the untyped storages hold, which only their tensors say.
-fn untyped_elements(object: &Value) -> HashMap<String, &'static Element> {
+fn untyped_elements(object: &Value) -> HashMap<String, &'static ElementType> {
     let typed = |tensor: Value| {
         let args =
             tensor.args().filter(|_| tensor.name() == Some("torch._utils._rebuild_tensor_v3"))?;
         let Id::Storage { key, .. } = Id::read(&args.item(0)?.persistent_id()?).ok()? else {
             return None;
         };
-        Some((key, Element::named(args.item(6)?.name()?.strip_prefix("torch.")?).ok()?))
+        Some((key, element_named(args.item(6)?.name()?.strip_prefix("torch.")?).ok()?))
     };
     object.objects().filter_map(typed).collect()
 }

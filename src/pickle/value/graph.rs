@@ -47,8 +47,6 @@ pub(crate) struct Object {
     pub items: Box<[Index]>,
     pub entries: Box<[Index]>,
     pub state: Option<Index>,
-    /// Bytes that follow its `BUILD`, outside the pickle, as an array's do in joblib's files.
-    pub trailer: Option<Buffer>,
 }
 
 impl Drop for Graph {

@@ -8,6 +8,8 @@ mod compare;
 mod debug;
 mod expansion;
 pub(crate) mod graph;
+#[cfg(feature = "files")]
+mod in_place;
 mod read;
 #[cfg(feature = "files")]
 mod rewrite;

@@ -75,7 +75,6 @@ impl Reader<'_> {
             items: self.chain(object.items, depth)?,
             entries: self.chain(object.entries, depth)?,
             state: object.state.map(|state| self.copy(state, depth)).transpose()?,
-            trailer: None,
         })))
     }
 

@@ -86,15 +86,14 @@ impl Value {
         Some(builder.finish(Node::Object(Box::new(object))))
     }
 
-    /// An instance that is made without a call, and whose `BUILD` is followed by `trailer`'s bytes.
-    pub(crate) fn with_trailer(name: &str, state: Self, trailer: Buffer) -> Self {
+    /// An instance that is made by `__new__`, and then given `state`.
+    pub(crate) fn instance(name: &str, state: Self) -> Self {
         let mut builder = Builder::default();
         let object = Object {
             making: Making::New,
             class: builder.add(Self::global(name)),
             args: builder.add(Self::tuple::<Self>([])),
             state: Some(builder.add(state)),
-            trailer: Some(trailer),
             ..Object::default()
         };
         builder.finish(Node::Object(Box::new(object)))
@@ -166,7 +165,6 @@ impl Node {
                 items: all(&object.items, &mut follow)?,
                 entries: all(&object.entries, &mut follow)?,
                 state: object.state.map(&mut follow).transpose()?,
-                trailer: object.trailer.clone(),
             })),
             leaf => leaf.clone(),
         })

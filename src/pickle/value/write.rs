@@ -4,7 +4,7 @@ use super::{Index, Node, NodeRef, Object, Value};
 use crate::pickle::Error;
 use crate::pickle::opcode::*;
 use crate::pickle::read::tape::{Container, Making};
-use crate::pickle::write::Pickler;
+use crate::pickle::write::{Hole, Pickler};
 
 /// Shorter text and bytes are written again wherever they occur.
 const WORTH_SHARING: usize = 8;
@@ -23,7 +23,14 @@ fn any(pickler: &mut Pickler<'_>, view: NodeRef<'_>) -> Result<(), Error> {
     pickler.descend()?;
     match view.node() {
         Node::Container(kind, items) => container(pickler, view, *kind, items)?,
-        Node::Object(parts) => object(pickler, view, parts)?,
+        Node::Object(parts) => match pickler.stand_in_for(|| view.to_value()) {
+            None => object(pickler, view, parts)?,
+            Some(stand_in) => {
+                write(pickler, &stand_in)?;
+                pickler.leave_hole(Hole::AfterStandIn(view.to_value()));
+                pickler.memoize(view.identity());
+            }
+        },
         Node::Persistent(id) => {
             any(pickler, view.child(*id))?;
             pickler.op(BINPERSID);
@@ -126,13 +133,7 @@ fn object(pickler: &mut Pickler<'_>, view: NodeRef<'_>, object: &Object) -> Resu
             pickler.op(REDUCE);
         }
     }
-    if let (Some(trailer), Some(state)) = (&object.trailer, object.state) {
-        any(pickler, view.child(state))?;
-        pickler.op(BUILD);
-        pickler.leave_hole(trailer, true);
-        // Only now, when joblib has put the array in the object's place.
-        pickler.memoize(view.identity());
-    } else if settle(pickler, view) {
+    if settle(pickler, view) {
         add(pickler, view, &object.items, APPENDS)?;
         add(pickler, view, &object.entries, SETITEMS)?;
         if let Some(state) = object.state {

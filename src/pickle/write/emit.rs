@@ -1,6 +1,6 @@
 //! The opcodes for each kind of value, in each protocol.
 
-use super::{Identity, Pickler};
+use super::{Hole, Identity, Pickler};
 use crate::pickle::opcode::*;
 use crate::pickle::scope::{self, Parcel};
 use crate::pickle::{Buffer, Error};
@@ -115,9 +115,9 @@ impl Pickler<'_> {
 
     #[inline]
     pub(in crate::pickle) fn bytes(&mut self, bytes: &[u8]) -> Result<(), Error> {
-        let in_array = std::mem::take(&mut self.in_array);
+        let takes_any_buffer = std::mem::take(&mut self.takes_any_buffer);
         if self.leaves_out(bytes) {
-            if in_array {
+            if takes_any_buffer {
                 return self.next_buffer(bytes, None);
             }
             // Python would otherwise get a buffer for long bytes, and `bytes` for short ones.
@@ -157,10 +157,10 @@ impl Pickler<'_> {
 
     /// Writes a buffer out of band, or else as bytes that later mentions refer to.
     pub(in crate::pickle) fn buffer(&mut self, buffer: &Buffer) -> Result<(), Error> {
-        let in_array = std::mem::take(&mut self.in_array);
+        let takes_any_buffer = std::mem::take(&mut self.takes_any_buffer);
         let keeps_type =
             self.out_of_band.as_ref().is_some_and(|out_of_band| out_of_band.keeps_type);
-        if keeps_type && !in_array && self.leaves_out(buffer) && buffer.is_frozen() {
+        if keeps_type && !takes_any_buffer && self.leaves_out(buffer) && buffer.is_frozen() {
             return self.call("builtins", "bytes", |this| this.next_buffer(buffer, Some(buffer)));
         }
         if self.leaves_out(buffer) || (self.out_of_band.is_some() && !buffer.is_frozen()) {
@@ -170,7 +170,7 @@ impl Pickler<'_> {
         if !self.refer_to(identity) {
             if self.protocol >= 3 && buffer.len() >= 1 << 16 {
                 self.long_count(BINBYTES, self.since(4, BINBYTES8), buffer.len())?;
-                self.leave_hole(buffer, false);
+                self.leave_hole(Hole::Bytes(buffer.clone()));
             } else {
                 self.bytes_in_band(buffer)?;
             }
@@ -197,10 +197,8 @@ impl Pickler<'_> {
     }
 
     pub(in crate::pickle) fn global(&mut self, module: &str, name: &str) -> Result<(), Error> {
-        self.in_array |= matches!(
-            (module, name),
-            ("numpy", "ndarray") | ("pickling_queue._numpy" | "pickling_queue._torch", _)
-        );
+        self.takes_any_buffer |=
+            self.out_of_band.as_ref().is_some_and(|it| (it.views_its_buffer)(module, name));
         if self.protocol >= 4 {
             self.text(module.as_bytes())?;
             self.text(name.as_bytes())?;

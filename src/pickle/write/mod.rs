@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::opcode::{PROTO, STOP};
 use super::scope::Parcel;
-use super::{Buffer, Error, MAX_DEPTH};
+use super::{Buffer, Error, MAX_DEPTH, Value};
 
 /// Takes bytes that are left out of a pickle, and the buffer that owns them if there is one.
 type Place<'a> = dyn FnMut(&[u8], Option<&Buffer>) -> Result<(), Error> + 'a;
@@ -21,6 +21,9 @@ pub(crate) struct OutOfBand<'a> {
     pub threshold: usize,
     /// Whether Python must get `bytes` for a [`Buffer`] on both sides of the threshold.
     pub keeps_type: bool,
+    /// Which functions, by module and name, take any kind of buffer as their first run of bytes.
+    /// Python is then given the buffer itself, and not a copy of it as `bytes`.
+    pub views_its_buffer: fn(&str, &str) -> bool,
     pub place: &'a mut Place<'a>,
 }
 
@@ -30,7 +33,8 @@ impl<'a> OutOfBand<'a> {
     where
         'a: 'b,
     {
-        OutOfBand { threshold: self.threshold, keeps_type: self.keeps_type, place: self.place }
+        let Self { threshold, keeps_type, views_its_buffer, place } = self;
+        OutOfBand { threshold, keeps_type, views_its_buffer, place }
     }
 }
 
@@ -46,8 +50,8 @@ pub(super) struct Pickler<'a> {
     pub tells_sets: bool,
     /// The next string is the name of a global.
     naming: bool,
-    /// The next bytes are an array's storage, for which any buffer will do.
-    in_array: bool,
+    /// Any kind of buffer will do for the next bytes.
+    takes_any_buffer: bool,
     /// Where the tuple that was closed last lies in `out`.
     last_tuple: Range<usize>,
     memo: Option<Box<Memo>>,
@@ -60,16 +64,23 @@ struct Memo {
     /// An identity is an address, so its owner must outlive the pickler.
     owners: Vec<Parcel>,
     /// If there is a list, large buffers go on it instead of being copied into the pickle.
-    holes: Option<Vec<Hole>>,
+    holes: Option<Holes>,
+    stand_in: Option<StandIn>,
 }
 
-/// Bytes that belong at an offset of the pickle.
+/// Says what is to be written in an object's place, if anything.
+pub(crate) type StandIn = fn(&Value) -> Option<Value>;
+
+/// Holes in order, each with its offset in the pickle.
+pub(crate) type Holes = Vec<(usize, Hole)>;
+
+/// A place in a pickle where the caller has something to add.
 #[cfg_attr(not(feature = "files"), allow(dead_code))]
-pub(crate) struct Hole {
-    pub at: usize,
-    pub bytes: Buffer,
-    /// Whether they lie between two opcodes, rather than being one's argument.
-    pub is_trailer: bool,
+pub(crate) enum Hole {
+    /// These bytes belong there.
+    Bytes(Buffer),
+    /// The opcodes of this object's stand-in end there. The next one memoizes the object.
+    AfterStandIn(Value),
 }
 
 pub(crate) type Identity = (usize, usize);
@@ -89,7 +100,7 @@ impl<'a> Pickler<'a> {
             in_key: false,
             tells_sets: false,
             naming: false,
-            in_array: false,
+            takes_any_buffer: false,
             last_tuple: 0..0,
             memo: None,
         }
@@ -126,18 +137,28 @@ impl<'a> Pickler<'a> {
 
     /// Like [`dump`](Self::dump), but returns the large buffers rather than copy them.
     #[cfg(feature = "files")]
-    pub(super) fn dump_with_holes(&mut self, value: &super::Value) -> Result<Vec<Hole>, Error> {
-        self.memo.get_or_insert_default().holes = Some(Vec::new());
+    pub(super) fn dump_with_holes(
+        &mut self,
+        value: &Value,
+        stand_in: Option<StandIn>,
+    ) -> Result<Holes, Error> {
+        self.memo = Some(Box::new(Memo { holes: Some(Vec::new()), stand_in, ..Memo::default() }));
         self.dump(value)?;
         Ok(self.memo.take().and_then(|memo| memo.holes).unwrap_or_default())
     }
 
-    pub(super) fn leave_hole(&mut self, bytes: &Buffer, is_trailer: bool) {
-        match self.memo.as_mut().and_then(|memo| memo.holes.as_mut()) {
-            Some(holes) => {
-                holes.push(Hole { at: self.out.len(), bytes: bytes.clone(), is_trailer })
-            }
-            None => self.out.extend_from_slice(bytes),
+    /// What is to be written in the place of the object that `object` gives, if anything.
+    pub(super) fn stand_in_for(&mut self, object: impl FnOnce() -> Value) -> Option<Value> {
+        let stand_in = self.memo.as_ref()?.stand_in?(&object())?;
+        self.keep(Parcel::Value(stand_in.clone()));
+        Some(stand_in)
+    }
+
+    pub(super) fn leave_hole(&mut self, hole: Hole) {
+        match (self.memo.as_mut().and_then(|memo| memo.holes.as_mut()), hole) {
+            (Some(holes), hole) => holes.push((self.out.len(), hole)),
+            (None, Hole::Bytes(bytes)) => self.out.extend_from_slice(&bytes),
+            (None, Hole::AfterStandIn(_)) => {}
         }
     }
 

@@ -5,7 +5,7 @@ use serde::{Serialize, Serializer};
 
 use super::Pickler;
 use super::compound::Compound;
-use crate::pickle::object::{self, NATIVE, OBJECT, PARCEL};
+use crate::pickle::object::{self, ANY_BUFFER, NATIVE, OBJECT, PARCEL};
 use crate::pickle::opcode::{ADDITEMS, DUP, EMPTY_SET, FROZENSET, MARK, NONE, POP};
 use crate::pickle::scope::{self, Parcel};
 use crate::pickle::{Error, int, value};
@@ -161,6 +161,8 @@ impl<'p, 'a> Serializer for &'p mut Pickler<'a> {
     {
         if name == NATIVE {
             scope::set_native(true);
+        } else if name == ANY_BUFFER {
+            self.takes_any_buffer = true;
         }
         value.serialize(self)
     }

@@ -1,0 +1,63 @@
+//! The calls that make a torch tensor, as the Python package sends them and a loaded file has them.
+
+use std::marker::PhantomData;
+
+use serde::Deserialize;
+use serde::de::{self, IgnoredAny, MapAccess};
+
+use super::layout::{Layout, Shape, Strides};
+use super::wire::Incoming;
+use super::{DType, TensorError};
+use crate::pickle::object::{self, ARGS};
+
+/// How the Python package sends a torch tensor, and how a loaded file holds one: as a view in
+/// elements, and `requires_grad`.
+pub(crate) const FROM_TORCH: &str = "pickling_queue._torch.rebuild";
+/// How a loaded file holds a bare storage: as its dtype and its bytes.
+pub(crate) const TORCH_STORAGE: &str = "pickling_queue._torch.storage";
+
+/// Reads the rest of an object that `class` makes. Nothing if that is not one of these calls.
+pub(super) fn read<'de, D, M>(class: &str, mut map: M) -> Result<Option<Incoming<D>>, M::Error>
+where
+    D: Deserialize<'de> + AsRef<[u8]>,
+    M: MapAccess<'de>,
+{
+    let incoming = match class {
+        FROM_TORCH => {
+            object::part::<_, PhantomData<FromTorch<D>>>(&mut map, ARGS, PhantomData)?.view()
+        }
+        TORCH_STORAGE => {
+            let (dtype, data): (DType, D) = object::part(&mut map, ARGS, PhantomData)?;
+            let len = data.as_ref().len();
+            let all =
+                Layout::row_major(dtype, &[len / dtype.size()]).and_then(|it| it.filling(len));
+            all.map(|layout| Incoming { layout, data, big_endian: false })
+        }
+        "torch._tensor._rebuild_from_type_v2" => {
+            let (IgnoredAny, IgnoredAny, args, IgnoredAny) =
+                object::part(&mut map, ARGS, PhantomData)?;
+            FromTorch::view(args)
+        }
+        _ if class.starts_with("torch._utils._rebuild_parameter") => {
+            Ok(object::part::<_, PhantomData<Parameter<D>>>(&mut map, ARGS, PhantomData)?.0)
+        }
+        _ => return Ok(None),
+    };
+    incoming.map(Some).map_err(de::Error::custom)
+}
+
+/// Its tensor, `requires_grad`, its hooks, and perhaps its attributes.
+#[derive(Deserialize)]
+#[serde(bound = "D: Deserialize<'de> + AsRef<[u8]>")]
+struct Parameter<D>(Incoming<D>, IgnoredAny, IgnoredAny, #[serde(default)] IgnoredAny);
+
+#[derive(Deserialize)]
+struct FromTorch<D>(Shape, DType, D, usize, Strides, IgnoredAny);
+
+impl<D: AsRef<[u8]>> FromTorch<D> {
+    fn view(self) -> Result<Incoming<D>, TensorError> {
+        let Self(shape, dtype, data, offset, strides, _) = self;
+        let layout = Layout::strided(dtype, &shape, &strides, offset, data.as_ref().len())?;
+        Ok(Incoming { layout, data, big_endian: false })
+    }
+}
