@@ -40,6 +40,7 @@ FORMS = {
     "read-only": read_only,
     "unaligned": lambda a: np.frombuffer(b"?" + a.tobytes(), a.dtype, offset=1),
     "big-endian": lambda a: a.astype(">f4"),
+    "big-endian, read-only": lambda a: read_only(a.astype(">f4")),
     "bool": lambda a: a > 7,
     "half": lambda a: a.astype("f2"),
     "long double": lambda a: a.astype(np.clongdouble),
@@ -70,6 +71,9 @@ def describe(array):
 def test_an_array_equals_its_plain_pickle(form, side):
     array = FORMS[form](np.arange(side**3, dtype="f4").reshape(side, side, side))
     expected = pickle.loads(pickle.dumps(array, 4))
+    if not array.dtype.isnative:
+        # Protocol 5, the default from Python 3.14, keeps the byte order, and protocol 4 does not.
+        expected = pickle.loads(pickle.dumps(array.copy()))
     assert describe(through({"deep": [(array,)]})["deep"][0][0]) == describe(expected)
 
 

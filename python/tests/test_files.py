@@ -157,7 +157,8 @@ def test_torch_loads_our_tar(tmp_path):
 def test_a_whole_checkpoint_under_an_odd_extension(tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
     optimiser = torch.optim.Adam(model.parameters())
-    model(torch.rand(4, 3)).sum().backward()
+    for parameter in model.parameters():
+        parameter.grad = torch.rand_like(parameter)
     optimiser.step()
     value = {
         "model": model.state_dict(),

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from common import MB, PATIENCE, finish, in_use, start, through
+from common import MB, PATIENCE, finish, fork, in_use, start, through
 
 import pickling_queue as pq
 
@@ -110,6 +110,7 @@ def train_one_step(model):
     torch.set_num_threads(1)
     model(torch.arange(32.0).reshape(8, 4).sin()).pow(3).sum().backward()
     torch.optim.SGD(model.parameters(), lr=0.1).step()
+    return model
 
 
 def test_a_child_trains_a_shared_module_for_its_parent(ctx):
@@ -117,8 +118,8 @@ def test_a_child_trains_a_shared_module_for_its_parent(ctx):
     expected, weight = copy.deepcopy(model), model[0].weight
     assert pq.share(model) is model and model[1].weight is weight
     finish(start(train_one_step, model, ctx=ctx))
-    threads = torch.get_num_threads()
-    train_one_step(expected)
-    torch.set_num_threads(threads)
+    # In a child too: after a `backward` here, torch may refuse one in any process that is forked.
+    with fork.Pool(1) as pool:
+        expected = pool.apply(train_one_step, [expected])
     assert model[2].num_batches_tracked == 1
     torch.testing.assert_close(model.state_dict(), expected.state_dict())

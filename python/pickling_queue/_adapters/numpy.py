@@ -34,8 +34,10 @@ def reduce_array(array: NDArray[Any], encoder: MessageWriter) -> Any:
         offset, strides = plain.ctypes.data - block.address, plain.strides
         writable = plain.flags.writeable
     elif not dtype.isnative:
-        # Whether its bytes are swapped on the way depends on the protocol.
-        return array.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        # As on a standard queue, the default protocol decides whether its bytes are swapped on the
+        # way. Protocol 5 would also keep it read-only, so such an array is copied first.
+        source = array if plain.flags.writeable else array.copy("A")
+        return source.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
     else:
         offset, strides = 0, _dense_strides(plain)
         data = encoder.snapshot(array, plain.nbytes, lambda memory: _copy(plain, memory, strides))
