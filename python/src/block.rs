@@ -15,21 +15,19 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 
 use crate::error::Failure;
-use crate::{lock, wait};
-
-/// From this size, mapping a block's pages takes long enough to let other threads run.
-const SLOW_FROM: usize = 256 << 10;
+use crate::lock;
+use crate::wait::{self, SLOW_FROM};
 
 enum Memory {
     /// Rust may be reading it.
-    ReadOnly(core::Block),
+    ReadOnly(core::HeldBlock),
     /// The pickle or a buffer of a message that is being made or read, with the generation of the
     /// process that is doing so.
-    Passing(core::Block, u32),
+    Passing(core::HeldBlock, u32),
     /// Nobody else uses it, until it is handed on without a copy.
-    Loan(core::Block),
+    Loan(core::HeldBlock),
     /// All its holders may write it.
-    Shared(core::Block),
+    Shared(core::HeldBlock),
     /// The program's own, which behaves as ordinary memory does.
     Own(core::OwnMemory),
 }
@@ -88,7 +86,7 @@ impl Block {
         }))
     }
 
-    pub(crate) fn passing(block: core::Block) -> Self {
+    pub(crate) fn passing(block: core::HeldBlock) -> Self {
         Self(Arc::new(Memory::Passing(block, core::fork_generation())))
     }
 
@@ -97,7 +95,7 @@ impl Block {
     }
 
     /// A block that has arrived, whose sender has `given` it up or may still be reading it.
-    pub(crate) fn received(py: Python<'_>, block: core::Block, given: bool) -> PyResult<Self> {
+    pub(crate) fn received(py: Python<'_>, block: core::HeldBlock, given: bool) -> PyResult<Self> {
         Ok(match (block.is_shared(), given) {
             (true, _) => Self::new(py, Memory::Shared(block)),
             (false, true) => Self::own(block.into_own().map_err(Failure::raise)?),
@@ -106,7 +104,7 @@ impl Block {
     }
 
     /// The block, if a message may carry it.
-    pub(crate) fn in_arena(&self) -> PyResult<&core::Block> {
+    pub(crate) fn in_arena(&self) -> PyResult<&core::HeldBlock> {
         match &*self.0 {
             Memory::Loan(block) | Memory::Shared(block) => Ok(block),
             Memory::Passing(block, generation) if *generation == core::fork_generation() => {
@@ -133,14 +131,14 @@ pub(crate) fn allocate(
     py: Python<'_>,
     len: usize,
     deadline: Deadline,
-    attempt: impl Fn(Deadline) -> Result<core::Block, MemoryError> + Send + Sync,
-) -> PyResult<core::Block> {
+    attempt: impl Fn(Deadline) -> Result<core::HeldBlock, MemoryError> + Send + Sync,
+) -> PyResult<core::HeldBlock> {
     let quick = (len < SLOW_FROM).then(|| attempt(wait::at_once(py)).ok()).flatten();
     quick.map_or_else(|| wait::for_locks(py, deadline, &attempt), Ok)
 }
 
-fn allocate_at_home(py: Python<'_>, len: usize, shared: bool) -> PyResult<core::Block> {
-    allocate(py, len, Deadline::Never, |turn| core::Block::new(len, shared, turn))
+fn allocate_at_home(py: Python<'_>, len: usize, shared: bool) -> PyResult<core::HeldBlock> {
+    allocate(py, len, Deadline::Never, |turn| core::HeldBlock::new(len, shared, turn))
 }
 
 #[pymethods]

@@ -95,7 +95,7 @@ fn publish(
 ) -> PyResult<()> {
     if handle.has_room_for(messages) {
         match handle.put(messages, at_once(py)) {
-            Err(error) if error.awaited().is_some() => {}
+            Err(error) if error.obstacle().is_some() => {}
             outcome => return outcome.map_err(Failure::raise),
         }
     }

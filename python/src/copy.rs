@@ -8,7 +8,7 @@ use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-const SLOW_FROM: usize = 256 << 10;
+use crate::wait::SLOW_FROM;
 
 /// The bytes of a buffer, in the order in which they lie.
 pub(crate) fn bytes_of(buffer: &PyUntypedBuffer) -> PyResult<&[u8]> {

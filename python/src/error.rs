@@ -18,7 +18,7 @@ import_exception!(pickling_queue._errors, TooManyDescriptors);
 
 /// What an attempt would have had to wait for.
 #[derive(PartialEq, Eq)]
-pub(crate) enum Awaited {
+pub(crate) enum Obstacle {
     Lock,
     /// A message, or room for one.
     Peer,
@@ -26,7 +26,7 @@ pub(crate) enum Awaited {
 
 pub(crate) trait Failure: Send {
     /// `None` if more time would not help.
-    fn awaited(&self) -> Option<Awaited> {
+    fn obstacle(&self) -> Option<Obstacle> {
         None
     }
 
@@ -34,10 +34,10 @@ pub(crate) trait Failure: Send {
 }
 
 impl Failure for PutError {
-    fn awaited(&self) -> Option<Awaited> {
+    fn obstacle(&self) -> Option<Obstacle> {
         match self {
-            Self::Busy => Some(Awaited::Lock),
-            Self::Full => Some(Awaited::Peer),
+            Self::Busy => Some(Obstacle::Lock),
+            Self::Full => Some(Obstacle::Peer),
             _ => None,
         }
     }
@@ -58,11 +58,11 @@ impl Failure for PutError {
 }
 
 impl Failure for GetError {
-    fn awaited(&self) -> Option<Awaited> {
+    fn obstacle(&self) -> Option<Obstacle> {
         match self {
-            Self::Busy => Some(Awaited::Lock),
-            Self::Empty => Some(Awaited::Peer),
-            Self::Memory(error) => error.awaited(),
+            Self::Busy => Some(Obstacle::Lock),
+            Self::Empty => Some(Obstacle::Peer),
+            Self::Memory(error) => error.obstacle(),
             _ => None,
         }
     }
@@ -81,8 +81,8 @@ impl Failure for GetError {
 }
 
 impl Failure for MemoryError {
-    fn awaited(&self) -> Option<Awaited> {
-        matches!(self, Self::Busy).then_some(Awaited::Lock)
+    fn obstacle(&self) -> Option<Obstacle> {
+        matches!(self, Self::Busy).then_some(Obstacle::Lock)
     }
 
     fn raise(self) -> PyErr {
@@ -96,8 +96,8 @@ impl Failure for MemoryError {
 }
 
 impl Failure for NameError {
-    fn awaited(&self) -> Option<Awaited> {
-        if let Self::Memory(error) = self { error.awaited() } else { None }
+    fn obstacle(&self) -> Option<Obstacle> {
+        if let Self::Memory(error) = self { error.obstacle() } else { None }
     }
 
     fn raise(self) -> PyErr {

@@ -6,7 +6,10 @@ use std::time::{Duration, Instant};
 use pickling_queue::__binding::{Deadline, Waiting, now};
 use pyo3::prelude::*;
 
-use crate::error::{Awaited, Failure};
+use crate::error::{Failure, Obstacle};
+
+/// From this many bytes, mapping or copying them takes long enough to let other threads run.
+pub(crate) const SLOW_FROM: usize = 256 << 10;
 
 /// A lock is waited for through signals, so it is given no more than this at a time.
 const TURN: Duration = Duration::from_millis(10);
@@ -35,7 +38,7 @@ pub(crate) fn for_locks<T: Send, E: Failure>(
 ) -> PyResult<T> {
     loop {
         match py.detach(|| attempt(deadline.within(TURN))) {
-            Err(error) if error.awaited() == Some(Awaited::Lock) && !deadline.has_passed() => {}
+            Err(error) if error.obstacle() == Some(Obstacle::Lock) && !deadline.has_passed() => {}
             outcome => return outcome.map_err(E::raise),
         }
         py.check_signals()?;
@@ -57,8 +60,8 @@ pub(crate) fn for_peer<'a, S: Send, E: Failure>(
         let attempted = py.detach(|| Ok(waiting.step(turn)?.then(|| attempt(state, turn()))));
         match attempted.map_err(E::raise)? {
             None => {}
-            Some(Err(error)) if error.awaited() == Some(Awaited::Peer) => waiting = begin(state),
-            Some(Err(error)) if error.awaited().is_some() && !deadline.has_passed() => {}
+            Some(Err(error)) if error.obstacle() == Some(Obstacle::Peer) => waiting = begin(state),
+            Some(Err(error)) if error.obstacle().is_some() && !deadline.has_passed() => {}
             Some(outcome) => return outcome.map_err(E::raise),
         }
         py.check_signals()?;

@@ -12,9 +12,9 @@ use crate::sys::time::Deadline;
 use crate::tensor::private_copy;
 
 /// This process's hold on a block.
-pub struct Block(pub(crate) Lease);
+pub struct HeldBlock(pub(crate) Lease);
 
-impl Block {
+impl HeldBlock {
     /// A block in this process's own arena, with whatever was there before. All who come to hold
     /// it may write it if it is `shared`.
     pub fn new(len: usize, shared: bool, deadline: Deadline) -> Result<Self, MemoryError> {
@@ -106,7 +106,7 @@ pub struct Voucher(pub(super) shm::Voucher);
 
 impl Voucher {
     /// One for the arena that `block` lies in.
-    pub fn new(block: &Block) -> Result<Self, MemoryError> {
+    pub fn new(block: &HeldBlock) -> Result<Self, MemoryError> {
         shm::Voucher::new(&block.0).map(Self)
     }
 
@@ -122,19 +122,19 @@ impl Voucher {
 
     /// Makes it and its copies hold `block`, and gives the number to [`redeem`](Self::redeem) that
     /// by. There is none if the block lies in another arena.
-    pub fn add(&self, block: &Block) -> Result<Option<u32>, MemoryError> {
+    pub fn add(&self, block: &HeldBlock) -> Result<Option<u32>, MemoryError> {
         Ok(self.0.add(&block.0)?.then(|| block.0.block()))
     }
 
     /// A hold on one of its shared blocks.
-    pub fn redeem(&self, number: u32) -> Result<Block, MemoryError> {
-        self.0.redeem_writable(number).map(Block)
+    pub fn redeem(&self, number: u32) -> Result<HeldBlock, MemoryError> {
+        self.0.redeem_writable(number).map(HeldBlock)
     }
 }
 
-impl fmt::Debug for Block {
+impl fmt::Debug for HeldBlock {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Block({} bytes)", self.0.len())
+        write!(f, "HeldBlock({} bytes)", self.0.len())
     }
 }
 

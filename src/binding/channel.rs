@@ -6,9 +6,9 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Block, Messages, Voucher};
+use super::{HeldBlock, Messages, Voucher};
 use crate::queue::{
-    GetError, NameError, Options, PutError, RawQueue, Stats, Status, Transport, Waiting,
+    GetError, NameError, PutError, QueueOptions, RawQueue, Stats, Status, Transport, Waiting,
 };
 use crate::shm::{self, MemoryError};
 use crate::sys::time::Deadline;
@@ -27,7 +27,7 @@ impl Channel {
         name: Option<&str>,
         deadline: Deadline,
     ) -> Result<Self, NameError> {
-        let options = Options { capacity, capacity_bytes, transport: Transport::Ring };
+        let options = QueueOptions { capacity, capacity_bytes, transport: Transport::Ring };
         let raw = RawQueue::new(options, deadline)?;
         // The flag says that only Python can have the queue, since Rust could only open it by name.
         raw.for_users().flag.store(name.is_none().into(), Relaxed);
@@ -66,7 +66,7 @@ impl Channel {
 
     /// Whether `block` must travel by a voucher: it lies in another arena, and only Python, which
     /// understands that, can be reading.
-    pub fn needs_voucher_for(&self, block: &Block) -> bool {
+    pub fn needs_voucher_for(&self, block: &HeldBlock) -> bool {
         !Arc::ptr_eq(block.0.arena(), self.raw.arena())
             && self.raw.for_users().flag.load(Relaxed) != 0
     }
@@ -94,8 +94,8 @@ impl Channel {
         len: usize,
         deadline: Deadline,
         fill: impl FnOnce(&mut [u8]),
-    ) -> Result<Block, MemoryError> {
-        Block::filled(self.raw.arena(), len, deadline, fill)
+    ) -> Result<HeldBlock, MemoryError> {
+        HeldBlock::filled(self.raw.arena(), len, deadline, fill)
     }
 
     /// Publishes `messages` in order, waiting only for locks. After an error, such as `Full`, the

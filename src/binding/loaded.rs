@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::{Block, OwnMemory};
+use super::{HeldBlock, OwnMemory};
 use crate::formats::{Error, Result};
 use crate::pickle::{self, Buffer, Encoder, OutOfBand, Value};
 use crate::tensor::{SHARED_FROM, Storage, views_its_buffer};
@@ -25,7 +25,7 @@ pub enum LoadedMemory {
     /// Ordinary memory.
     Own(OwnMemory),
     /// A block that all its holders may write.
-    Shared(Block),
+    Shared(HeldBlock),
 }
 
 impl Loaded {
@@ -64,7 +64,7 @@ fn take_over(buffer: Buffer, shares: bool) -> Result<LoadedMemory> {
     };
     drop(buffer);
     Ok(if shares {
-        LoadedMemory::Shared(Block(storage.into_writable_block()?))
+        LoadedMemory::Shared(HeldBlock(storage.into_writable_block()?))
     } else {
         LoadedMemory::Own(storage.into_private()?.into())
     })

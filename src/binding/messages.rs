@@ -4,8 +4,8 @@ use std::fmt;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use super::{Block, Channel};
-use crate::queue::{Batch, Envelope, MAX_INLINE, PutError, SpareBatch};
+use super::{Channel, HeldBlock};
+use crate::queue::{Envelope, MAX_INLINE, MessageBatch, PutError, SpareBatch};
 use crate::shm::MemoryError;
 
 /// Where a message's pickle lies.
@@ -14,7 +14,7 @@ pub enum Pickle<'a> {
     /// In its ticket, which takes up to [`MAX_INLINE`] bytes.
     Inline(&'a [u8]),
     /// In a block of its own.
-    Spilled(Block),
+    Spilled(HeldBlock),
 }
 
 /// A pickle, and what it refers to.
@@ -23,7 +23,7 @@ pub struct Message<'a> {
     /// The pickle.
     pub pickle: Pickle<'a>,
     /// Its out-of-band buffers, in order.
-    pub blocks: Vec<Block>,
+    pub blocks: Vec<HeldBlock>,
     /// The descriptors that travel with it.
     pub descriptors: Vec<OwnedFd>,
     /// Whether the sender gives up those blocks that are not shared, so that the receiver may write
@@ -37,7 +37,7 @@ pub struct Messages(pub(super) SpareBatch);
 impl Default for Messages {
     #[inline]
     fn default() -> Self {
-        Self(Batch::borrow())
+        Self(MessageBatch::borrow())
     }
 }
 
@@ -90,7 +90,7 @@ impl Messages {
         let envelope = batch.envelopes.pop_front()?;
         let (mut blocks, mut descriptors) = (Vec::new(), Vec::new());
         if envelope.leases + envelope.descriptors > 0 {
-            blocks.extend(batch.leases.drain(..envelope.leases).map(Block));
+            blocks.extend(batch.leases.drain(..envelope.leases).map(HeldBlock));
             descriptors.extend(batch.descriptors.drain(..envelope.descriptors));
         }
         let spill = envelope.spilled.then(|| blocks.pop()).flatten();

@@ -14,7 +14,7 @@ mod loaded;
 mod messages;
 mod tasks;
 
-pub use block::{Block, OwnMemory, Voucher};
+pub use block::{HeldBlock, OwnMemory, Voucher};
 pub use channel::Channel;
 #[cfg(feature = "files")]
 pub use files::{FileSource, Pickled, load};

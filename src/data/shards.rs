@@ -99,10 +99,10 @@ impl<T> PickledShards<T> {
         let files = order.into_iter();
         let Some(counts) = &self.counts else {
             // With fewer files than shards, several shards split each file between them.
-            let lanes = shards.min(files.len()).max(1);
-            let sharers = (shards - index % lanes).div_ceil(lanes);
-            let own = files.skip(index % lanes).step_by(lanes).filter(|_| index < shards);
-            return own.map(|file| (file, index / lanes..usize::MAX, sharers)).collect();
+            let groups = shards.min(files.len()).max(1);
+            let sharers = (shards - index % groups).div_ceil(groups);
+            let own = files.skip(index % groups).step_by(groups).filter(|_| index < shards);
+            return own.map(|file| (file, index / groups..usize::MAX, sharers)).collect();
         };
         let total: usize = counts.iter().sum();
         // The longer parts come first, as they do when items are dealt out in turn.

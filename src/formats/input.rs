@@ -27,10 +27,10 @@ impl<'a> Whole<'a> {
         }
     }
 
-    pub(super) fn cursor(self, position: u64) -> BufReader<Cursor<'a>> {
+    pub(super) fn cursor(self, position: u64) -> BufReader<SeekableReader<'a>> {
         BufReader::with_capacity(
             BUFFER.min(self.len() as usize + 1),
-            Cursor { whole: self, position },
+            SeekableReader { whole: self, position },
         )
     }
 
@@ -41,12 +41,12 @@ impl<'a> Whole<'a> {
     }
 }
 
-pub(super) struct Cursor<'a> {
+pub(super) struct SeekableReader<'a> {
     whole: Whole<'a>,
     position: u64,
 }
 
-impl Read for Cursor<'_> {
+impl Read for SeekableReader<'_> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
         let read = match self.whole {
             Whole::File(file, _) => loop {
@@ -64,7 +64,7 @@ impl Read for Cursor<'_> {
     }
 }
 
-impl Seek for Cursor<'_> {
+impl Seek for SeekableReader<'_> {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
         let position = match to {
             SeekFrom::Start(position) => Some(position),

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::launch::Task;
 use super::lifeline::Lifeline;
-use super::worker::{self, Call, Entry, Order, Outcome, Typed};
+use super::worker::{self, Entry, Instruction, Outcome, SingleCall, Typed};
 use super::{JoinHandle, SpawnError};
 use crate::pickle::{ReducerSet, Standard};
 use crate::queue::PicklingQueue;
@@ -114,7 +114,7 @@ impl<R: ReducerSet> SpawnBuilder<R> {
         A: Serialize + DeserializeOwned,
         O: Serialize + DeserializeOwned,
     {
-        self.enter::<Call<A, O>>(function, args)
+        self.enter::<SingleCall<A, O>>(function, args)
     }
 
     pub(super) fn enter<E: Entry>(
@@ -127,11 +127,12 @@ impl<R: ReducerSet> SpawnBuilder<R> {
         }
         let (report, outcomes) =
             PicklingQueue::<Outcome<E::Output>>::builder().reducers::<R>().build()?.split();
-        let (order, orders) = PicklingQueue::<Order<E::Args, E::Output, R>>::builder()
+        let (order, orders) = PicklingQueue::<Instruction<E::Args, E::Output, R>>::builder()
             .reducers::<R>()
             .build()?
             .split();
-        let sent = order.send_many([Order::<_, _, R>::ReportTo(report), Order::Arguments(args)]);
+        let sent = order
+            .send_many([Instruction::<_, _, R>::ReportTo(report), Instruction::Arguments(args)]);
         sent.map_err(SpawnError::Arguments)?;
 
         // Only the worker will hold the orders, so if it dies they go, and any halves in them.

@@ -103,7 +103,7 @@ pub(super) enum Outcome<O> {
 /// arguments that do not decode.
 #[derive(Serialize, Deserialize)]
 #[serde(bound(serialize = "A: Serialize", deserialize = "A: Deserialize<'de>"))]
-pub(super) enum Order<A, O, R> {
+pub(super) enum Instruction<A, O, R> {
     ReportTo(Sender<Outcome<O>, R>),
     Arguments(A),
 }
@@ -118,9 +118,9 @@ pub(super) trait Entry {
 }
 
 /// Calls one function once.
-pub(super) struct Call<A, O>(PhantomData<(A, O)>);
+pub(super) struct SingleCall<A, O>(PhantomData<(A, O)>);
 
-impl<A: Serialize + DeserializeOwned, O: Serialize + DeserializeOwned> Entry for Call<A, O> {
+impl<A: Serialize + DeserializeOwned, O: Serialize + DeserializeOwned> Entry for SingleCall<A, O> {
     type Code = fn(A) -> O;
     type Args = A;
     type Output = O;
@@ -136,21 +136,23 @@ impl<E: Entry, R: ReducerSet> Runner for Typed<E, R> {
     type Code = E::Code;
 
     fn run(code: E::Code, queue: Vec<OwnedFd>) -> i32 {
-        let orders = match Receiver::<Order<E::Args, E::Output, R>, R>::import(queue) {
+        let orders = match Receiver::<Instruction<E::Args, E::Output, R>, R>::import(queue) {
             Ok(orders) => orders,
             Err(error) => return cannot_start(error),
         };
         let report = match orders.recv() {
-            Ok(Order::ReportTo(report)) => report,
-            Ok(Order::Arguments(_)) => return cannot_start("its orders are out of order"),
+            Ok(Instruction::ReportTo(report)) => report,
+            Ok(Instruction::Arguments(_)) => return cannot_start("its orders are out of order"),
             Err(error) => return cannot_start(error),
         };
         let last_words = report.retyped::<Outcome<()>>();
         panics::watch(move |panic| drop(last_words.send(Outcome::Panicked(panic))));
         let failure = catch(|| {
             let args = match orders.recv() {
-                Ok(Order::Arguments(args)) => args,
-                Ok(Order::ReportTo(_)) => return Some(Outcome::BadArguments("none came".into())),
+                Ok(Instruction::Arguments(args)) => args,
+                Ok(Instruction::ReportTo(_)) => {
+                    return Some(Outcome::BadArguments("none came".into()));
+                }
                 Err(error) => return Some(Outcome::BadArguments(error.to_string())),
             };
             drop(orders);

@@ -24,7 +24,7 @@ const MAX_LEASES: usize = (1 << 24) - 1;
 
 /// Messages in order, with their parts end to end.
 #[derive(Default)]
-pub(crate) struct Batch {
+pub(crate) struct MessageBatch {
     pub envelopes: VecDeque<Envelope>,
     /// The pickles, of which the first starts at `start`.
     pub bytes: Vec<u8>,
@@ -58,7 +58,7 @@ impl Envelope {
     }
 }
 
-impl Batch {
+impl MessageBatch {
     /// An empty batch that this thread keeps, so that a message needs no allocation.
     #[inline]
     pub(crate) fn borrow() -> SpareBatch {
@@ -140,15 +140,15 @@ impl Batch {
 }
 
 thread_local! {
-    static SPARE: Cell<Option<Box<Batch>>> = const { Cell::new(None) };
+    static SPARE: Cell<Option<Box<MessageBatch>>> = const { Cell::new(None) };
 }
 
 /// A batch that goes back to its thread when it is dropped.
-pub(crate) struct SpareBatch(Option<Box<Batch>>);
+pub(crate) struct SpareBatch(Option<Box<MessageBatch>>);
 
 impl SpareBatch {
     #[inline]
-    pub(crate) fn get(&mut self) -> &mut Batch {
+    pub(crate) fn get(&mut self) -> &mut MessageBatch {
         self.0.get_or_insert_default()
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::ends::TurnListener;
 use super::protocol::{Alarm, Bell, Control, Host, Lock, Protocol, Stop};
 use super::raw::RawQueue;
-use super::wait::{Manner, SleepHost};
+use super::wait::{SleepHost, WakeRule};
 use super::{crowd, log, outside};
 use crate::shm::Ledger;
 use crate::sys::checked::Checked;
@@ -156,11 +156,13 @@ impl Host for RawQueue {
 impl SleepHost for RawQueue {
     type Listener = Listener;
 
-    fn listen(&self, bell: Bell, manner: Manner) -> Listener {
-        match manner {
-            Manner::WithAll => Listener::Bell,
-            Manner::InTurn => self.common.turn_listener().map_or(Listener::Bell, Listener::InTurn),
-            Manner::ForNextRing => epoll::Listener::for_next(self.bell(bell))
+    fn listen(&self, bell: Bell, rule: WakeRule) -> Listener {
+        match rule {
+            WakeRule::WithAll => Listener::Bell,
+            WakeRule::InTurn => {
+                self.common.turn_listener().map_or(Listener::Bell, Listener::InTurn)
+            }
+            WakeRule::ForNextRing => epoll::Listener::for_next(self.bell(bell))
                 .map_or(Listener::Deaf, Listener::ForNextRing),
         }
     }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use super::raw::{Options, RawQueue};
+use super::raw::{QueueOptions, RawQueue};
 use super::typed::Handle;
 use super::{NameError, PicklingQueue};
 use crate::pickle::{ReducerSet, Standard};
@@ -25,30 +25,30 @@ pub enum Transport {
 /// Options for a new queue. [`PicklingQueue::builder`] makes one.
 #[must_use]
 pub struct QueueBuilder<T, R = Standard> {
-    options: Options,
+    options: QueueOptions,
     types: PhantomData<fn() -> (T, R)>,
 }
 
 impl<T, R> QueueBuilder<T, R> {
-    pub(super) fn new(options: Options) -> Self {
+    pub(super) fn new(options: QueueOptions) -> Self {
         Self { options, types: PhantomData }
     }
 
     /// Makes `put` wait while this many messages are unread. An empty queue always takes one, so
     /// zero acts as one.
     pub fn capacity(self, messages: usize) -> Self {
-        Self::new(Options { capacity: Some(messages), ..self.options })
+        Self::new(QueueOptions { capacity: Some(messages), ..self.options })
     }
 
     /// Makes `put` wait while its message would take the unread ones past this many bytes. A
     /// message counts as its pickle and the storage of its tensors. An empty queue takes any size.
     pub fn capacity_bytes(self, bytes: usize) -> Self {
-        Self::new(Options { capacity_bytes: Some(bytes), ..self.options })
+        Self::new(QueueOptions { capacity_bytes: Some(bytes), ..self.options })
     }
 
     /// Sets how short messages travel.
     pub fn transport(self, transport: Transport) -> Self {
-        Self::new(Options { transport, ..self.options })
+        Self::new(QueueOptions { transport, ..self.options })
     }
 
     /// Sets the reducer table.

@@ -17,13 +17,13 @@ use std::time::Duration;
 
 use bytemuck::Zeroable;
 
-use super::batch::{Batch, Envelope};
+use super::batch::{Envelope, MessageBatch};
 use super::ends::{Common, ReceiveEnd, SendEnd, State};
 use super::outside::{self, MAX_PIPED, SLOTS, Slots};
 use super::protocol::{Host, Reading, Writing};
 use super::segment::{Ring, WORD, new_segment};
 use super::{GetError, PutError};
-use crate::shm::{Anchor, Arena, Block, Lease, Line, Mark, MemoryError};
+use crate::shm::{Anchor, Arena, BlockId, Lease, Line, Mark, MemoryError};
 use crate::sys::time::{self, Deadline};
 use crate::sys::{crash, mmap, socket};
 
@@ -60,7 +60,7 @@ pub(super) struct LogState {
 pub(super) fn append<H: Host>(
     writing: &mut Writing<'_, H>,
     (common, end): (&Common, &SendEnd),
-    batch: &mut Batch,
+    batch: &mut MessageBatch,
     now: u64,
     deadline: Deadline,
 ) -> Result<(), PutError> {
@@ -170,7 +170,7 @@ pub(super) fn prefetch_next(common: &Common) {
 pub(super) fn take<H: Host>(
     reading: &mut Reading<'_, H>,
     (common, end): (&Common, &ReceiveEnd),
-    batch: &mut Batch,
+    batch: &mut MessageBatch,
     deadline: Deadline,
 ) -> Result<(), GetError> {
     let (arena, mut head) = (common.anchor.arena(), reading.head);
@@ -210,7 +210,7 @@ pub(super) fn take<H: Host>(
     let mut envelope = Envelope { len, leases, descriptors: 0, spilled, given, weight };
     if leases > 0 || flags & ATTACHED != 0 {
         let blocks =
-            (position..position + leases as u64).map(|at| ring.word(at).load(Relaxed) as Block);
+            (position..position + leases as u64).map(|at| ring.word(at).load(Relaxed) as BlockId);
         let attached = (flags & ATTACHED != 0).then_some((end, serial));
         // SAFETY: the ticket holds these blocks until we consume it.
         envelope.descriptors = unsafe { take_parts(arena, blocks, attached, batch, deadline) }?;
@@ -248,7 +248,7 @@ unsafe fn ring_of_first<'a>(arena: &'a Arena, head: &mut Mark) -> Result<Ring<'a
     if ring.word(head.position).load(Relaxed) != JUMP {
         return Ok(ring);
     }
-    head.segment = ring.word(head.position + 1).load(Relaxed) as Block;
+    head.segment = ring.word(head.position + 1).load(Relaxed) as BlockId;
     head.position += JUMP_WORDS;
     // SAFETY: as above, for the segment that the head is about to enter.
     unsafe { Ring::at(arena, head.segment) }
@@ -274,9 +274,9 @@ pub(super) fn age_of_oldest(queue: &Anchor<State>, deadline: Deadline) -> Option
 #[inline(never)]
 unsafe fn take_parts(
     arena: &Arc<Arena>,
-    blocks: impl Iterator<Item = Block>,
+    blocks: impl Iterator<Item = BlockId>,
     attached: Option<(&ReceiveEnd, u64)>,
-    batch: &mut Batch,
+    batch: &mut MessageBatch,
     deadline: Deadline,
 ) -> Result<usize, GetError> {
     let mut descriptors = Vec::new();

@@ -47,7 +47,7 @@ pub use stats::{ArenaStats, QueueStats, Stats, stats};
 pub use typed::PicklingQueue;
 
 // The queue of bytes, on which the pool and the binding put messages of their own making.
-pub(crate) use batch::{Batch, Envelope, SpareBatch};
+pub(crate) use batch::{Envelope, MessageBatch, SpareBatch};
 pub(crate) use encoded::EncodedMessage;
-pub(crate) use raw::{Options, RawQueue};
+pub(crate) use raw::{QueueOptions, RawQueue};
 pub use {batch::MAX_INLINE, status::Status, stepwise::Waiting};

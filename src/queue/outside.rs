@@ -14,7 +14,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::PutError;
-use super::batch::Batch;
+use super::batch::MessageBatch;
 use super::ends::{Common, SendEnd};
 use super::log::LogState;
 use super::segment::WORD;
@@ -45,7 +45,7 @@ pub(super) fn send_descriptors(
     state: &LogState,
     end: &SendEnd,
     serial: u64,
-    batch: &mut Batch,
+    batch: &mut MessageBatch,
     count: usize,
 ) -> Result<(), PutError> {
     state.attachments.store(1, Relaxed);

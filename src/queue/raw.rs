@@ -5,7 +5,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::batch::Batch;
+use super::batch::MessageBatch;
 use super::ends::{Common, ForUsers, Origin, ReceiveEnd, SendEnd, State};
 use super::named::Published;
 use super::protocol::{Bell, Host, Protocol, Reading, Stop, Writing};
@@ -27,7 +27,7 @@ pub(crate) struct RawQueue {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Options {
+pub(crate) struct QueueOptions {
     pub capacity: Option<usize>,
     pub capacity_bytes: Option<usize>,
     pub transport: Transport,
@@ -35,7 +35,7 @@ pub(crate) struct Options {
 
 impl RawQueue {
     /// The deadline is for the arena's lock.
-    pub(crate) fn new(options: Options, deadline: Deadline) -> Result<Self, MemoryError> {
+    pub(crate) fn new(options: QueueOptions, deadline: Deadline) -> Result<Self, MemoryError> {
         // Read first. A fork that it counts already holds up `home` until that fork is over.
         let origin = Origin::Made { forks: fork::count() };
         let (segment, start) = segment::first_segment(&shm::home()?, deadline)?;
@@ -169,7 +169,7 @@ impl RawQueue {
     /// Publishes the messages of `batch` in order, under one lock if there is room for all.
     /// After an error, those that were not published are still in it.
     #[inline]
-    pub(crate) fn put(&self, batch: &mut Batch, deadline: Deadline) -> Result<(), PutError> {
+    pub(crate) fn put(&self, batch: &mut MessageBatch, deadline: Deadline) -> Result<(), PutError> {
         self.put_with(batch, deadline, |weight| self.begin_put(weight, deadline))
     }
 
@@ -178,7 +178,7 @@ impl RawQueue {
     #[inline]
     pub(crate) fn put_if_room(
         &self,
-        batch: &mut Batch,
+        batch: &mut MessageBatch,
         deadline: Deadline,
     ) -> Result<(), PutError> {
         if self.is_piped() {
@@ -191,7 +191,7 @@ impl RawQueue {
     #[inline]
     fn put_with<'a>(
         &'a self,
-        batch: &mut Batch,
+        batch: &mut MessageBatch,
         deadline: Deadline,
         begin: impl Fn(u64) -> Result<Writing<'a, Self>, Stop>,
     ) -> Result<(), PutError> {
@@ -225,7 +225,7 @@ impl RawQueue {
     #[inline]
     pub(crate) fn get(
         &self,
-        batch: &mut Batch,
+        batch: &mut MessageBatch,
         limit: usize,
         deadline: Deadline,
     ) -> Result<(), GetError> {
@@ -237,7 +237,7 @@ impl RawQueue {
     #[inline]
     pub(crate) fn get_if_any(
         &self,
-        batch: &mut Batch,
+        batch: &mut MessageBatch,
         limit: usize,
         deadline: Deadline,
     ) -> Result<(), GetError> {
@@ -251,7 +251,7 @@ impl RawQueue {
     fn take(
         &self,
         mut reading: Reading<'_, Self>,
-        batch: &mut Batch,
+        batch: &mut MessageBatch,
         limit: usize,
         deadline: Deadline,
     ) -> Result<(), GetError> {

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::shm::{Arena, Block, Lease, Mark, MemoryError, WaitFor};
+use crate::shm::{Arena, BlockId, Lease, Mark, MemoryError, WaitFor};
 use crate::sys::time::Deadline;
 
 pub(super) const WORD: usize = size_of::<u64>();
@@ -31,7 +31,7 @@ impl<'a> Ring<'a> {
     ///
     /// `segment` must be a segment of `arena` that stays allocated for as long as the ring is used.
     #[inline]
-    pub(super) unsafe fn at(arena: &'a Arena, segment: Block) -> Result<Self, MemoryError> {
+    pub(super) unsafe fn at(arena: &'a Arena, segment: BlockId) -> Result<Self, MemoryError> {
         let place = arena.start_of(segment);
         let start = arena.address(place)?.cast::<AtomicU64>().as_ptr();
         // SAFETY: a segment starts with these two words, which never change.

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::batch::Batch;
+use super::batch::MessageBatch;
 use super::bells::Listener;
 use super::protocol::{Host, Stop};
 use super::raw::RawQueue;
@@ -76,7 +76,7 @@ impl<T: Serialize, R: ReducerSet> Handle<T, R> {
         &'a self,
         value: &T,
     ) -> impl Future<Output = Result<(), PutError>> + Send + use<'a, T, R> {
-        let (raw, mut batch) = (&self.raw, Batch::default());
+        let (raw, mut batch) = (&self.raw, MessageBatch::default());
         let encoded = self.encode(&mut batch, [value], Deadline::Now);
         async move {
             encoded?;

@@ -8,9 +8,9 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::batch::Batch;
+use super::batch::MessageBatch;
 use super::protocol::{Bell, Protocol};
-use super::raw::{Options, RawQueue};
+use super::raw::{QueueOptions, RawQueue};
 use super::{GetError, NameError, PutError, QueueBuilder, Receiver, Sender};
 use crate::pickle::{Encoder, ReducerSet, Standard};
 use crate::shm::MemoryError;
@@ -38,7 +38,7 @@ impl<T: Serialize, R: ReducerSet> Handle<T, R> {
     #[inline]
     pub(super) fn encode(
         &self,
-        batch: &mut Batch,
+        batch: &mut MessageBatch,
         values: impl IntoIterator<Item: Borrow<T>>,
         deadline: Deadline,
     ) -> Result<(), PutError> {
@@ -54,7 +54,7 @@ impl<T: Serialize, R: ReducerSet> Handle<T, R> {
         values: impl IntoIterator<Item: Borrow<T>>,
         deadline: Deadline,
     ) -> Result<(), PutError> {
-        let mut batch = Batch::borrow();
+        let mut batch = MessageBatch::borrow();
         self.encode(batch.get(), values, deadline)?;
         self.raw.put(batch.get(), deadline)
     }
@@ -63,7 +63,7 @@ impl<T: Serialize, R: ReducerSet> Handle<T, R> {
 impl<T: DeserializeOwned, R: ReducerSet> Handle<T, R> {
     #[inline]
     pub(super) fn get(&self, deadline: Deadline) -> Result<T, GetError> {
-        let mut batch = Batch::borrow();
+        let mut batch = MessageBatch::borrow();
         self.raw.get(batch.get(), 1, deadline)?;
         batch.get().decode::<T, R>()
     }
@@ -72,7 +72,7 @@ impl<T: DeserializeOwned, R: ReducerSet> Handle<T, R> {
         if limit == 0 {
             return Ok(0);
         }
-        let mut batch = Batch::borrow();
+        let mut batch = MessageBatch::borrow();
         self.raw.get(batch.get(), limit, Deadline::Never)?;
         let count = batch.get().envelopes.len();
         let mut outcome = Ok(count);
@@ -161,7 +161,7 @@ impl<T> PicklingQueue<T> {
 
     /// Starts on a queue with a capacity, another transport or a reducer table.
     pub fn builder() -> QueueBuilder<T> {
-        QueueBuilder::new(Options::default())
+        QueueBuilder::new(QueueOptions::default())
     }
 }
 
@@ -182,7 +182,7 @@ impl<T, R> PicklingQueue<T, R> {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn create(name: &str) -> Result<Self, NameError> {
-        QueueBuilder::new(Options::default()).create(name)
+        QueueBuilder::new(QueueOptions::default()).create(name)
     }
 
     /// Joins the queue that a running program of the same user made with [`create`](Self::create).

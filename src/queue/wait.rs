@@ -13,7 +13,7 @@ use crate::sys::time::Deadline;
 pub(super) trait SleepHost: Host {
     type Listener;
 
-    fn listen(&self, bell: Bell, manner: Manner) -> Self::Listener;
+    fn listen(&self, bell: Bell, rule: WakeRule) -> Self::Listener;
     fn sleep(&self, bell: Bell, listener: Self::Listener, deadline: Deadline) -> Woken;
     /// Watches `ready` for a moment, if that has been paying.
     fn spin(&self, bell: Bell, deadline: Deadline, ready: impl Fn() -> bool) -> bool;
@@ -41,7 +41,7 @@ pub(super) trait SleepHost: Host {
 
 /// How a sleeper listens to its bell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Manner {
+pub(super) enum WakeRule {
     /// It wakes while the bell is rung, like all the others.
     WithAll,
     /// Each ring wakes one such sleeper, and the alarm wakes them all.
@@ -173,17 +173,17 @@ impl<'a, H: SleepHost> Wait<'a, H> {
     fn silence(&self, turn: Deadline) -> Result<Option<Sleeper<'a, H>>, Stop> {
         let (host, bell) = (self.host, self.awaited.bell());
         if let Awaited::Room(weight) = self.awaited {
-            let manner =
-                if host.has_byte_capacity() { Manner::ForNextRing } else { Manner::WithAll };
+            let rule =
+                if host.has_byte_capacity() { WakeRule::ForNextRing } else { WakeRule::WithAll };
             // Made first, so that it hears any ring that follows the draining.
-            let sleeper = Sleeper { listener: host.listen(bell, manner), place: None };
+            let sleeper = Sleeper { listener: host.listen(bell, rule), place: None };
             return Ok(host.silence_room(weight, turn)?.then_some(sleeper));
         }
         let take_place = || (self.awaited == Awaited::Message).then(|| Place::take(host))?;
         Ok(host.silence_messages_and(turn, take_place)?.map(|place| {
             let is_in_turn = place.as_ref().is_some_and(|place| place.is_in_turn);
-            let manner = if is_in_turn { Manner::InTurn } else { Manner::WithAll };
-            Sleeper { listener: host.listen(bell, manner), place }
+            let rule = if is_in_turn { WakeRule::InTurn } else { WakeRule::WithAll };
+            Sleeper { listener: host.listen(bell, rule), place }
         }))
     }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
-use super::holds::{AtFaceValue, Block, Holds, Kind, Tables};
+use super::holds::{BlockId, Holds, Kind, Tables, TrustAllHolds};
 use super::layout::PAGE;
 use super::runs::LEAF;
 use super::tuning::{REUSE_LOOKS, TICK_MILLIS};
@@ -60,7 +60,7 @@ impl Arena {
     /// Takes over garbage that is large enough, and at most an eighth larger.
     #[inline]
     fn reuse(self: &Arc<Self>, len: u64, size: u64) -> Option<Exclusive> {
-        let fits = |block: Block| {
+        let fits = |block: BlockId| {
             let has = self.record(block).size.load(Relaxed);
             (has - has / 8..=has).contains(&size)
         };
@@ -69,7 +69,7 @@ impl Arena {
             return None;
         }
         self.suspects().take(REUSE_LOOKS).filter(|&block| fits(block)).find_map(|block| {
-            let old = self.examine(block, &AtFaceValue)?;
+            let old = self.examine(block, &TrustAllHolds)?;
             // The size is looked at again, now that it belongs to a known state.
             if !matches!(old.kind(), Kind::Data | Kind::Writable) || !fits(block) {
                 return None;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use bytemuck::Zeroable;
 
-use super::holds::{Block, Record, TILE, Tables};
+use super::holds::{BlockId, Record, TILE, Tables};
 use super::layout::{
     self, FIRST_GROUPS, FIRST_PIECE, Group, Header, MAGIC, Member, Notices, Offsets, PAGE, Preamble,
 };
@@ -228,7 +228,7 @@ impl Arena {
 
     /// Where in the heap a block starts. The caller keeps it from being freed.
     #[inline]
-    pub(crate) fn start_of(&self, block: Block) -> u64 {
+    pub(crate) fn start_of(&self, block: BlockId) -> u64 {
         self.record(block).start.load(Relaxed)
     }
 
@@ -239,7 +239,7 @@ impl Arena {
     }
 
     /// The ledger in an anchor, which the caller keeps alive by a lease or the arena's lock.
-    pub(super) fn ledger(&self, anchor: Block) -> Result<&Ledger<AtomicU64>, MemoryError> {
+    pub(super) fn ledger(&self, anchor: BlockId) -> Result<&Ledger<AtomicU64>, MemoryError> {
         // SAFETY: an anchor starts with a ledger, and is never reused without being freed.
         Ok(unsafe { self.address(self.start_of(anchor))?.cast().as_ref() })
     }
@@ -249,7 +249,7 @@ impl Tables for Arena {
     type Word = AtomicU64;
 
     #[inline]
-    fn record(&self, block: Block) -> &Record<AtomicU64> {
+    fn record(&self, block: BlockId) -> &Record<AtomicU64> {
         // SAFETY: the layout puts this table here.
         let records = unsafe { self.table(self.at.records, self.layout.blocks) };
         &records[block as usize]

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use super::heap::Heap;
 use super::holds::{
-    Block, Claim, Holds, Judge, Kind, TILE, Tables, UNRECORDED, bit_of, blocks_in, group_of,
+    BlockId, Claim, HoldCheck, Holds, Kind, TILE, Tables, UNRECORDED, bit_of, blocks_in, group_of,
 };
 use super::tuning::{GROUPS_PER_STEP, REUSE_LOOKS, TURN};
 use super::word::{Word, ones};
@@ -19,7 +19,7 @@ use crate::sys::time::Deadline;
 
 impl Arena {
     #[inline]
-    pub(crate) fn suspect(&self, block: Block) {
+    pub(crate) fn suspect(&self, block: BlockId) {
         self.suspect_all(group_of(block), bit_of(block));
     }
 
@@ -34,7 +34,7 @@ impl Arena {
 
     /// For a block that the caller holds, and so will mark again.
     #[inline]
-    pub(super) fn clear_suspicion(&self, block: Block) {
+    pub(super) fn clear_suspicion(&self, block: BlockId) {
         self.groups()[group_of(block)].suspects.fetch_and(!bit_of(block), SeqCst);
     }
 
@@ -50,7 +50,7 @@ impl Arena {
 
     /// The suspects in the first few groups that may have any.
     #[inline]
-    pub(super) fn suspects(&self) -> impl Iterator<Item = Block> {
+    pub(super) fn suspects(&self) -> impl Iterator<Item = BlockId> {
         let groups = self.suspect_groups(0).take(REUSE_LOOKS);
         groups.flat_map(|group| blocks_in(group, self.groups()[group].suspects.load(Relaxed)))
     }
@@ -62,13 +62,7 @@ impl Arena {
             heap.hurry_sweep();
         })?;
         let mut group = 0;
-        self.in_turns(deadline, |heap| {
-            let is_sweeping = heap.sweep_if_due();
-            if is_sweeping {
-                group = 0;
-            }
-            is_sweeping || heap.collect_next_group(&mut group)
-        })
+        self.in_turns(deadline, |heap| heap.sweep_or_collect(&mut group))
     }
 
     /// Repeats `step` until it returns false, and lets others have the lock now and then.
@@ -98,13 +92,13 @@ impl Arena {
     }
 }
 
-/// The judge for the holder of the arena's lock, under which no anchor is freed.
+/// The check for the holder of the arena's lock, under which no anchor is freed.
 struct Collector<'a> {
     arena: &'a Arena,
-    block: Block,
+    block: BlockId,
 }
 
-impl Judge for Collector<'_> {
+impl HoldCheck for Collector<'_> {
     const FOLLOWS_LINKS: bool = true;
 
     fn claim_counts(&self, claim: Claim) -> bool {
@@ -131,6 +125,16 @@ impl Heap<'_> {
         false
     }
 
+    /// One step of a whole collection. A sweep may make suspects in any group, so collecting then
+    /// starts again from the first. Returns false if there is nothing left to do.
+    pub(super) fn sweep_or_collect(&self, next_group: &mut usize) -> bool {
+        let is_sweeping = self.sweep_if_due();
+        if is_sweeping {
+            *next_group = 0;
+        }
+        is_sweeping || self.collect_next_group(next_group)
+    }
+
     /// Examines the suspects of the first group from `next` on that has any, and moves `next` past
     /// it. Returns false if there is none.
     pub(super) fn collect_next_group(&self, next: &mut usize) -> bool {
@@ -146,12 +150,12 @@ impl Heap<'_> {
         true
     }
 
-    fn free_if_garbage(&self, block: Block) -> Result<(), MemoryError> {
+    fn free_if_garbage(&self, block: BlockId) -> Result<(), MemoryError> {
         let arena = self.arena;
         match arena.state(block).kind() {
             Kind::Free => {}
             Kind::Link => {
-                let owner = arena.start_of(block) as Block;
+                let owner = arena.start_of(block) as BlockId;
                 // A kill may have left it out of its owner's chain, or behind after its owner.
                 let is_orphan = matches!(arena.state(owner).kind(), Kind::Free | Kind::Link)
                     || arena.chain(owner).all(|(link, _)| link != block);
@@ -163,7 +167,8 @@ impl Heap<'_> {
                 let Some(state) = arena.examine(block, &Collector { arena, block }) else {
                     return Ok(());
                 };
-                let links: Vec<Block> = arena.chain(block).skip(1).map(|(link, _)| link).collect();
+                let links: Vec<BlockId> =
+                    arena.chain(block).skip(1).map(|(link, _)| link).collect();
                 if self.free(block, state)? {
                     links
                         .into_iter()

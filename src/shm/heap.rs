@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::cells::is_small;
-use super::holds::{Block, Holds, Kind, Record, State, Tables, bit_of, group_of};
+use super::holds::{BlockId, Holds, Kind, Record, State, Tables, bit_of, group_of};
 use super::layout::{FIRST_GROUPS, HeapState, PAGE};
 use super::runs::{LEAF, runs_of};
 use super::word::Word;
@@ -17,7 +17,7 @@ use crate::sys::mutex::Guard;
 use crate::sys::time::{self, Deadline};
 use crate::sys::{crash, limits};
 
-const RECORD: u64 = size_of::<Record<u64>>() as u64;
+const RECORD_BYTES: u64 = size_of::<Record<u64>>() as u64;
 
 /// The arena, locked.
 pub(super) struct Heap<'a> {
@@ -51,7 +51,7 @@ impl Arena {
     /// What counts against the limit: the pages that blocks lie in, and their records.
     pub(super) fn bytes_charged(&self) -> u64 {
         let state = &self.header().heap.0;
-        state.pages.used.load(Relaxed) * PAGE + state.records.used.load(Relaxed) * RECORD
+        state.pages.used.load(Relaxed) * PAGE + state.records.used.load(Relaxed) * RECORD_BYTES
     }
 }
 
@@ -81,7 +81,7 @@ impl Heap<'_> {
     }
 
     /// Gives `owner`, which the caller holds, room for one more claim.
-    pub(super) fn add_link(&self, owner: Block) -> Result<(), MemoryError> {
+    pub(super) fn add_link(&self, owner: BlockId) -> Result<(), MemoryError> {
         let (link, _, new) = self.begin_block(owner.into(), 0, Kind::Link)?;
         self.arena.record(link).state.store(new.0, Release);
         self.finish_change()?;
@@ -115,11 +115,11 @@ impl Heap<'_> {
         start: u64,
         size: u64,
         kind: Kind,
-    ) -> Result<(Block, State, State), MemoryError> {
+    ) -> Result<(BlockId, State, State), MemoryError> {
         let (arena, records) = (self.arena, self.arena.record_runs());
         let number = records.find(1);
         let number = number.ok_or(MemoryError::Leases { leases: arena.layout.blocks as usize })?;
-        let (block, record) = (number as Block, arena.record(number as Block));
+        let (block, record) = (number as BlockId, arena.record(number as BlockId));
         arena.notices().groups_used.fetch_max(group_of(block) as u64 + 1, Release);
         for (field, value) in [
             (&record.len, 0),
@@ -143,7 +143,7 @@ impl Heap<'_> {
     }
 
     /// Frees a block, unless it has left the state in which it was found to be garbage.
-    pub(super) fn free(&self, block: Block, state: State) -> Result<bool, MemoryError> {
+    pub(super) fn free(&self, block: BlockId, state: State) -> Result<bool, MemoryError> {
         let record = self.arena.record(block);
         if (1..PAGE).contains(&record.size.load(Relaxed)) {
             // Freeing cells writes to their page, which this process may be unable to map.
@@ -158,7 +158,7 @@ impl Heap<'_> {
     /// Gives up all that the changing block has taken, unless it lives. This may be repeated.
     fn finish_change(&self) -> Result<(), MemoryError> {
         let (arena, number) = (self.arena, self.state.changing.load(Relaxed));
-        let (block, group) = (number as Block, group_of(number as Block));
+        let (block, group) = (number as BlockId, group_of(number as BlockId));
         let is_freed = block != 0 && arena.state(block).kind() == Kind::Free;
         if is_freed {
             let (record, now) = (arena.record(block), time::coarse_millis());
@@ -174,8 +174,9 @@ impl Heap<'_> {
         let is_unused = || arena.record_runs().leaves[group].used.load(Relaxed) == 0;
         if is_freed && group >= FIRST_GROUPS && is_unused() {
             // The records would otherwise keep a sixty-fourth of a burst of small tensors.
-            let _ =
-                arena.file.punch(arena.at.records + group as u64 * LEAF * RECORD, LEAF * RECORD);
+            let _ = arena
+                .file
+                .punch(arena.at.records + group as u64 * LEAF * RECORD_BYTES, LEAF * RECORD_BYTES);
         }
         Ok(())
     }

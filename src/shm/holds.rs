@@ -25,7 +25,7 @@ use super::word::Word;
 use crate::sys::crash;
 
 /// A block's number. Zero stands for none.
-pub(crate) type Block = u32;
+pub(crate) type BlockId = u32;
 
 /// The members whose words for one group share a cache line.
 pub(super) const TILE: usize = 8;
@@ -33,18 +33,18 @@ pub(super) const TILE: usize = 8;
 pub(super) const BLOCK_BITS: u32 = 22;
 
 #[inline]
-pub(super) fn group_of(block: Block) -> usize {
+pub(super) fn group_of(block: BlockId) -> usize {
     block as usize / 64
 }
 
 #[inline]
-pub(super) fn bit_of(block: Block) -> u64 {
+pub(super) fn bit_of(block: BlockId) -> u64 {
     1 << (block % 64)
 }
 
 #[inline]
-pub(super) fn blocks_in(group: usize, bits: u64) -> impl Iterator<Item = Block> {
-    super::word::ones(bits).map(move |place| (group * 64 + place) as Block)
+pub(super) fn blocks_in(group: usize, bits: u64) -> impl Iterator<Item = BlockId> {
+    super::word::ones(bits).map(move |place| (group * 64 + place) as BlockId)
 }
 
 #[repr(C, align(64))]
@@ -127,13 +127,13 @@ pub(super) struct Claim(u64);
 
 impl Claim {
     #[inline]
-    pub(super) fn new(anchor: Block, ticket: u64) -> Self {
+    pub(super) fn new(anchor: BlockId, ticket: u64) -> Self {
         Self(ticket << BLOCK_BITS | u64::from(anchor))
     }
 
     #[inline]
-    pub(super) fn anchor(self) -> Block {
-        (self.0 % (1 << BLOCK_BITS)) as Block
+    pub(super) fn anchor(self) -> BlockId {
+        (self.0 % (1 << BLOCK_BITS)) as BlockId
     }
 
     /// Whether its ticket comes before `ticket`. Only the low bits are kept, so they wrap around.
@@ -149,7 +149,7 @@ pub(super) const UNRECORDED_FOR_GOOD: u64 = 2;
 const FORK: u64 = 4;
 
 /// Which of the holds that an examination finds are real. By default, all are.
-pub(super) trait Judge {
+pub(super) trait HoldCheck {
     /// Whether the block's links stay as they are, because the caller holds the block or the
     /// arena's lock. Otherwise a block that has any is taken to be held.
     const FOLLOWS_LINKS: bool;
@@ -167,10 +167,10 @@ pub(super) trait Judge {
     }
 }
 
-/// The judge that needs no lock and no system call.
-pub(super) struct AtFaceValue;
+/// The check that needs no lock and no system call.
+pub(super) struct TrustAllHolds;
 
-impl Judge for AtFaceValue {
+impl HoldCheck for TrustAllHolds {
     const FOLLOWS_LINKS: bool = false;
 }
 
@@ -178,7 +178,7 @@ impl Judge for AtFaceValue {
 pub(super) trait Tables {
     type Word: Word;
 
-    fn record(&self, block: Block) -> &Record<Self::Word>;
+    fn record(&self, block: BlockId) -> &Record<Self::Word>;
     /// No member has ever had this number, or a higher one.
     fn members_used(&self) -> usize;
     /// The words for `group` of one tile of members, if this process can map them.
@@ -189,7 +189,7 @@ pub(super) trait Tables {
 /// The protocol's steps. Only one thread at a time may take them for any one member.
 pub(super) trait Holds: Tables {
     #[inline]
-    fn state(&self, block: Block) -> State {
+    fn state(&self, block: BlockId) -> State {
         State(self.record(block).state.load(Acquire))
     }
 
@@ -201,7 +201,7 @@ pub(super) trait Holds: Tables {
 
     /// Makes `member` a holder of a block that a claim or a voucher holds throughout.
     #[inline]
-    fn join(&self, member: usize, block: Block) {
+    fn join(&self, member: usize, block: BlockId) {
         self.bits(member, group_of(block)).fetch_or(bit_of(block), AcqRel);
         crash::point("lease: bit set");
         self.record(block).state.fetch_add(State::STAMP, AcqRel);
@@ -210,14 +210,14 @@ pub(super) trait Holds: Tables {
     /// Makes `member` a holder of a block that nothing may be holding, if it is still in state
     /// `old`. After a failure, the caller must [`leave`](Self::leave) unless it held the block.
     #[inline]
-    fn seize(&self, member: usize, block: Block, old: State, new: State) -> bool {
+    fn seize(&self, member: usize, block: BlockId, old: State, new: State) -> bool {
         self.bits(member, group_of(block)).fetch_or(bit_of(block), AcqRel);
         crash::point("allocate: bit set");
         self.record(block).state.replace(old.0, new.0)
     }
 
     #[inline]
-    fn leave(&self, member: usize, block: Block) {
+    fn leave(&self, member: usize, block: BlockId) {
         self.bits(member, group_of(block)).fetch_and(!bit_of(block), AcqRel);
         crash::point("release: bit cleared");
     }
@@ -235,23 +235,23 @@ pub(super) trait Holds: Tables {
     }
 
     /// Notes that a block, which the caller holds, has been given a voucher.
-    fn vouch(&self, block: Block) {
+    fn vouch(&self, block: BlockId) {
         self.record(block).state.fetch_or(State::VOUCHED, AcqRel);
     }
 
     /// The record of `block`, and then its links.
     #[inline]
-    fn chain(&self, block: Block) -> impl Iterator<Item = (Block, &Record<Self::Word>)> {
+    fn chain(&self, block: BlockId) -> impl Iterator<Item = (BlockId, &Record<Self::Word>)> {
         let with_record = move |block| (block, self.record(block));
         std::iter::successors(Some(with_record(block)), move |(_, record)| {
-            Some(record.next.load(Acquire) as Block).filter(|&next| next != 0).map(with_record)
+            Some(record.next.load(Acquire) as BlockId).filter(|&next| next != 0).map(with_record)
         })
     }
 
     /// Enters `claim` on a block that the caller holds, in place of any earlier one of its queue,
     /// whose write lock the caller has. Returns false if the block needs another link.
     #[inline]
-    fn claim(&self, block: Block, claim: Claim) -> bool {
+    fn claim(&self, block: BlockId, claim: Claim) -> bool {
         loop {
             let places = || self.chain(block).map(|(_, at)| (&at.claim, at.claim.load(Acquire)));
             let own = places().find(|&(_, old)| Claim(old).anchor() == claim.anchor());
@@ -267,7 +267,7 @@ pub(super) trait Holds: Tables {
     /// The caller holds the block. Without this the claim is void too, but only a collector, which
     /// may read ledgers, can tell.
     #[inline]
-    fn unclaim(&self, block: Block, claim: Claim) {
+    fn unclaim(&self, block: BlockId, claim: Claim) {
         let is_it =
             |place: &Self::Word| place.load(Relaxed) == claim.0 && place.replace(claim.0, 0);
         self.chain(block).any(|(_, record)| is_it(&record.claim));
@@ -275,22 +275,22 @@ pub(super) trait Holds: Tables {
 
     /// The block's state, if nothing holds it. That stays so for as long as the state does.
     #[inline]
-    fn examine<J: Judge>(&self, block: Block, judge: &J) -> Option<State> {
+    fn examine<J: HoldCheck>(&self, block: BlockId, check: &J) -> Option<State> {
         loop {
             let (state, forks) = (self.state(block), self.forks().load(Acquire));
             let record = self.record(block);
-            let is_claimed = |(_, record): (Block, &Record<Self::Word>)| {
+            let is_claimed = |(_, record): (BlockId, &Record<Self::Word>)| {
                 let claim = record.claim.load(Acquire);
-                claim != 0 && judge.claim_counts(Claim(claim))
+                claim != 0 && check.claim_counts(Claim(claim))
             };
             let is_held = forks % FORK != 0
-                || self.is_leased(block, judge)
+                || self.is_leased(block, check)
                 || if J::FOLLOWS_LINKS {
                     self.chain(block).any(is_claimed)
                 } else {
                     is_claimed((block, record)) || record.next.load(Acquire) != 0
                 }
-                || (state.is_vouched() && judge.voucher_counts());
+                || (state.is_vouched() && check.voucher_counts());
             if is_held {
                 return None;
             }
@@ -301,12 +301,12 @@ pub(super) trait Holds: Tables {
     }
 
     #[inline]
-    fn is_leased(&self, block: Block, judge: &impl Judge) -> bool {
+    fn is_leased(&self, block: BlockId, check: &impl HoldCheck) -> bool {
         let members = self.members_used();
         (0..members.div_ceil(TILE)).any(|tile| {
             self.tile(tile, group_of(block)).is_none_or(|words| {
                 (tile * TILE..members).zip(words).any(|(member, word)| {
-                    word.load(Acquire) & bit_of(block) != 0 && judge.member_counts(member)
+                    word.load(Acquire) & bit_of(block) != 0 && check.member_counts(member)
                 })
             })
         })

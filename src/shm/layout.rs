@@ -117,7 +117,7 @@ impl Preamble {
 
     /// The first piece of the members' bits, which holds the first tiles.
     pub(super) fn first_bits(&self) -> u64 {
-        (self.groups() * FEWEST_MEMBERS * size_of::<AtomicU64>() as u64).max(mmap::PAGE)
+        (self.groups() * FEWEST_MEMBERS * size_of::<AtomicU64>() as u64).max(mmap::LARGEST_PAGE)
     }
 
     pub(super) fn offsets(&self) -> Offsets {
@@ -141,8 +141,8 @@ impl Preamble {
                 place(leaves, size_of::<Leaf>(), ALIGN),
                 place(2 * leaves, size_of::<Node>(), ALIGN),
             ),
-            bits: place(self.members / TILE as u64, self.tile_size() as usize, mmap::PAGE),
-            heap: place(0, 0, mmap::PAGE),
+            bits: place(self.members / TILE as u64, self.tile_size() as usize, mmap::LARGEST_PAGE),
+            heap: place(0, 0, mmap::LARGEST_PAGE),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
-use super::holds::{Block, Holds, Judge, Kind, State, Tables};
+use super::holds::{BlockId, HoldCheck, Holds, Kind, State, Tables};
 use super::{Arena, MemoryError};
 use crate::sys::mmap::CopyOnWrite;
 use crate::sys::time::Deadline;
@@ -12,7 +12,7 @@ use crate::sys::time::Deadline;
 /// This process's hold on a block. The block stays as it is while any hold on it stands.
 pub(crate) struct Lease {
     arena: Arc<Arena>,
-    block: Block,
+    block: BlockId,
     data: NonNull<u8>,
     len: usize,
 }
@@ -33,7 +33,7 @@ impl Lease {
     #[inline]
     pub(crate) unsafe fn take(
         arena: &Arc<Arena>,
-        block: Block,
+        block: BlockId,
         deadline: Deadline,
     ) -> Result<Self, MemoryError> {
         let data = arena.address(arena.start_of(block))?;
@@ -45,7 +45,7 @@ impl Lease {
     /// A lease on `block`, if it is of a `kind` that is never exclusive. Nothing need hold it.
     pub(super) fn if_live(
         arena: &Arc<Arena>,
-        block: Block,
+        block: BlockId,
         kind: Kind,
     ) -> Result<Option<Self>, MemoryError> {
         assert!(matches!(kind, Kind::Anchor | Kind::Writable));
@@ -63,7 +63,7 @@ impl Lease {
     #[inline]
     fn seize(
         arena: &Arc<Arena>,
-        block: Block,
+        block: BlockId,
         len: u64,
         old: State,
         new: State,
@@ -86,7 +86,7 @@ impl Lease {
     }
 
     #[inline]
-    pub(crate) fn block(&self) -> Block {
+    pub(crate) fn block(&self) -> BlockId {
         self.block
     }
 
@@ -125,7 +125,7 @@ impl Lease {
         /// For whom neither this process nor a dead one counts.
         struct Others<'a>(&'a Arena, usize);
 
-        impl Judge for Others<'_> {
+        impl HoldCheck for Others<'_> {
             const FOLLOWS_LINKS: bool = true;
 
             fn member_counts(&self, member: usize) -> bool {
@@ -169,7 +169,7 @@ impl Exclusive {
     #[inline]
     pub(super) fn seize(
         arena: &Arc<Arena>,
-        block: Block,
+        block: BlockId,
         len: u64,
         old: State,
         new: State,
@@ -189,7 +189,7 @@ impl Exclusive {
         unsafe { std::slice::from_raw_parts_mut(self.0.as_ptr(), self.0.len) }
     }
 
-    pub(super) fn block(&self) -> Block {
+    pub(super) fn block(&self) -> BlockId {
         self.0.block
     }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use bytemuck::Zeroable;
 
-use super::holds::{Block, Claim};
+use super::holds::{BlockId, Claim};
 use super::word::{Line, Word};
 use crate::sys::crash;
 
@@ -21,7 +21,7 @@ pub(crate) struct Mark {
     /// The bytes of the messages before it.
     pub weight: u64,
     /// The block that the log goes on in.
-    pub segment: Block,
+    pub segment: BlockId,
 }
 
 /// A [`Mark`] that moves with a single store.
@@ -49,7 +49,7 @@ impl<W: Word> Cursor<W> {
         let number = self.number();
         let [position, weight, segment] =
             self.rest.0[number as usize % 2].each_ref().map(|word| word.load(Acquire));
-        Mark { number, position, weight, segment: segment as Block }
+        Mark { number, position, weight, segment: segment as BlockId }
     }
 
     /// The mark, for anyone. A mover that is stopped cannot hold this up.
@@ -102,7 +102,7 @@ impl<W: Word> Ledger<W> {
     /// Whether this queue's `claim` on `block` still holds it. When in doubt, it does.
     pub(super) fn honours(
         &self,
-        block: Block,
+        block: BlockId,
         claim: Claim,
         is_alive: impl Fn(usize) -> bool,
     ) -> bool {

@@ -18,7 +18,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use super::holds::{
-    Block, Holds, Kind, State, TILE, Tables, UNRECORDED, UNRECORDED_FOR_GOOD, bit_of, group_of,
+    BlockId, Holds, Kind, State, TILE, Tables, UNRECORDED, UNRECORDED_FOR_GOOD, bit_of, group_of,
 };
 use super::layout::Member;
 use super::registry::{self, Registry};
@@ -88,13 +88,13 @@ impl Member {
 }
 
 impl Local {
-    fn count(&self, block: Block) -> u32 {
+    fn count(&self, block: BlockId) -> u32 {
         let group = self.leases.get(group_of(block)).and_then(Option::as_ref);
         group.map_or(0, |group| group.counts[block as usize % 64])
     }
 
     #[inline]
-    fn set_count(&mut self, block: Block, count: u32) {
+    fn set_count(&mut self, block: BlockId, count: u32) {
         if self.leases.len() <= group_of(block) {
             self.leases.resize_with(group_of(block) + 1, || None);
         }
@@ -208,7 +208,7 @@ impl Arena {
 
     /// Counts one more lease on a block that something holds throughout.
     #[inline]
-    pub(super) fn add_lease(&self, block: Block) -> Result<(), MemoryError> {
+    pub(super) fn add_lease(&self, block: BlockId) -> Result<(), MemoryError> {
         self.with_local(|local| {
             let count = local.count(block);
             if count == 0 {
@@ -224,7 +224,7 @@ impl Arena {
     #[inline]
     pub(super) fn seize_lease(
         &self,
-        block: Block,
+        block: BlockId,
         old: State,
         new: State,
     ) -> Result<bool, MemoryError> {
@@ -244,7 +244,7 @@ impl Arena {
     }
 
     #[inline]
-    pub(super) fn drop_lease(&self, block: Block) {
+    pub(super) fn drop_lease(&self, block: BlockId) {
         // Read first, since the record may be someone else's afterwards.
         let is_writable = self.state(block).kind() == Kind::Writable;
         let gives_back = self.with_local(|local| {
@@ -267,7 +267,7 @@ impl Arena {
     }
 
     /// This process's place, if it has exactly one lease on `block`.
-    pub(super) fn number_if_one_lease(&self, block: Block) -> Option<usize> {
+    pub(super) fn number_if_one_lease(&self, block: BlockId) -> Option<usize> {
         self.with_local(|local| local.number.filter(|_| local.count(block) == 1))
     }
 

@@ -58,7 +58,7 @@ pub(crate) use allocate::WaitFor;
 pub(crate) use anchor::{Anchor, MAX_NAME};
 pub(crate) use arena::Arena;
 pub use error::MemoryError;
-pub(crate) use holds::Block;
+pub(crate) use holds::BlockId;
 pub(crate) use layout::LAYOUT_VERSION;
 #[cfg(test)]
 pub(crate) use layout::describe_layout;

@@ -73,11 +73,7 @@ impl Arena {
     pub(super) fn give_back_now(&self) {
         let (mut group, mut below) = (0, u64::MAX);
         let _ = self.in_turns(Deadline::after(Duration::ZERO), |heap| {
-            let is_sweeping = heap.sweep_if_due();
-            if is_sweeping {
-                group = 0;
-            }
-            is_sweeping || heap.collect_next_group(&mut group) || heap.trim_next(&mut below, 0)
+            heap.sweep_or_collect(&mut group) || heap.trim_next(&mut below, 0)
         });
     }
 

@@ -6,7 +6,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use super::holds::{Block, Holds, Kind};
+use super::holds::{BlockId, Holds, Kind};
 use super::{Arena, Lease, MemoryError, registry};
 use crate::sys::checked::Checked;
 use crate::sys::memfd::Memfd;
@@ -51,16 +51,16 @@ impl Voucher {
     }
 
     /// A lease on one of the writable blocks that it holds.
-    pub(crate) fn redeem_writable(&self, block: Block) -> Result<Lease, MemoryError> {
+    pub(crate) fn redeem_writable(&self, block: BlockId) -> Result<Lease, MemoryError> {
         self.redeem(block.into(), Kind::Writable)
     }
 
     fn redeem(&self, number: u64, kind: Kind) -> Result<Lease, MemoryError> {
         let arena: Arc<Arena> = registry::attach(&self.0)?;
-        if number >= arena.layout.blocks || !arena.has_voucher(number as Block) {
+        if number >= arena.layout.blocks || !arena.has_voucher(number as BlockId) {
             return Err(refusal());
         }
-        Lease::if_live(&arena, number as Block, kind)?.ok_or_else(refusal)
+        Lease::if_live(&arena, number as BlockId, kind)?.ok_or_else(refusal)
     }
 }
 
@@ -70,7 +70,7 @@ fn refusal() -> MemoryError {
 
 impl Arena {
     /// Asks the kernel. In doubt, it has.
-    pub(super) fn has_voucher(&self, block: Block) -> bool {
+    pub(super) fn has_voucher(&self, block: BlockId) -> bool {
         self.file.is_locked_elsewhere(FIRST_BYTE + u64::from(block))
     }
 }

@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use nix::sys::stat::fstat;
 
 /// A device and an inode: the same for every descriptor of one file.
-pub(crate) type Identity = (u64, u64);
+pub(crate) type FileIdentity = (u64, u64);
 
 /// The error for a descriptor that is no longer ours.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
@@ -30,7 +30,7 @@ impl From<Closed> for io::Error {
 pub struct Checked {
     /// Only dropping or giving it up takes it.
     fd: Option<OwnedFd>,
-    identity: Identity,
+    identity: FileIdentity,
 }
 
 impl Checked {
@@ -38,7 +38,7 @@ impl Checked {
         Ok(Self { identity: identity(&fd)?, fd: Some(fd) })
     }
 
-    pub(crate) fn identity(&self) -> Identity {
+    pub(crate) fn identity(&self) -> FileIdentity {
         self.identity
     }
 
@@ -71,10 +71,10 @@ impl Drop for Checked {
     }
 }
 
-pub(super) fn identity(fd: &impl AsFd) -> io::Result<Identity> {
+pub(super) fn identity(fd: &impl AsFd) -> io::Result<FileIdentity> {
     Ok(fstat(fd).map(|about| (about.st_dev, about.st_ino))?)
 }
 
-pub(super) fn stands_for(fd: &impl AsFd, file: Identity) -> bool {
+pub(super) fn stands_for(fd: &impl AsFd, file: FileIdentity) -> bool {
     identity(fd).is_ok_and(|found| found == file)
 }

@@ -7,12 +7,12 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::checked::{self, Closed, Identity};
+use super::checked::{self, Closed, FileIdentity};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
-type Descriptors = Vec<(RawFd, Identity)>;
+type Descriptors = Vec<(RawFd, FileIdentity)>;
 
 /// The descriptors that a forked child closes.
 static UNINHERITED: Mutex<Descriptors> = Mutex::new(Vec::new());
@@ -97,7 +97,7 @@ fn uninherited() -> MutexGuard<'static, Descriptors> {
 /// A descriptor that is closed in a forked child, once forks are [watched](watch).
 pub(crate) struct Uninherited<T: AsFd> {
     owner: ManuallyDrop<T>,
-    identity: Identity,
+    identity: FileIdentity,
     generation: u32,
 }
 

@@ -9,7 +9,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::stat::fstat;
 use nix::unistd::{Whence, ftruncate, lseek};
 
-use super::checked::{Checked, Identity};
+use super::checked::{Checked, FileIdentity};
 use super::uninterrupted;
 
 const NO_OFD_LOCKS: &str = "this kernel has no open file description locks (F_OFD_SETLK); \
@@ -53,7 +53,7 @@ impl Memfd {
         Checked::new(File::options().read(true).write(true).open(path)?.into()).map(Self)
     }
 
-    pub(crate) fn identity(&self) -> Identity {
+    pub(crate) fn identity(&self) -> FileIdentity {
         self.0.identity()
     }
 

@@ -14,7 +14,7 @@ use super::fork;
 use super::memfd::Memfd;
 
 /// A multiple of the page size on every architecture.
-pub(crate) const PAGE: u64 = 64 << 10;
+pub(crate) const LARGEST_PAGE: u64 = 64 << 10;
 
 const WRITABLE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
 const PRIVATE: MapFlags = MapFlags::MAP_PRIVATE.union(MapFlags::MAP_NORESERVE);
@@ -77,7 +77,7 @@ pub(crate) struct CopyOnWrite {
 
 impl CopyOnWrite {
     pub(crate) fn new(file: &Memfd, offset: u64, len: usize) -> io::Result<Self> {
-        let lead = offset % PAGE;
+        let lead = offset % LARGEST_PAGE;
         let start = map(file, offset - lead, lead as usize + len, WRITABLE, PRIVATE)?;
         Ok(Self { start: AtomicPtr::new(start.as_ptr()), lead: lead as usize, len })
     }
@@ -139,7 +139,7 @@ impl Detachable {
     /// Frees the copies of the pages that lie wholly in `range`, whose contents nobody needs.
     pub(crate) fn discard(&self, range: Range<usize>) {
         let page = nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE);
-        let page = page.ok().flatten().map_or(PAGE as usize, |size| size as usize);
+        let page = page.ok().flatten().map_or(LARGEST_PAGE as usize, |size| size as usize);
         let (first, end) = (range.start.next_multiple_of(page), range.end / page * page);
         if first < end && end <= self.in_use.len {
             let start = self.start().wrapping_add(first).cast();
@@ -151,7 +151,7 @@ impl Detachable {
 
 /// Enters a range's pages in the page table at once, which costs far less than a fault for each.
 pub(crate) fn populate(start: NonNull<u8>, len: usize) {
-    let lead = start.addr().get() % PAGE as usize;
+    let lead = start.addr().get() % LARGEST_PAGE as usize;
     let start = start.as_ptr().wrapping_sub(lead);
     // Shared memory that is mapped by a read is writable too, and reads map many pages a step.
     // Kernels before 5.14 refuse, and fault page by page instead.

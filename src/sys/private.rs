@@ -4,7 +4,7 @@ use std::alloc::{self, Layout};
 use std::io;
 use std::ptr::NonNull;
 
-use super::mmap::PAGE;
+use super::mmap::LARGEST_PAGE;
 
 /// Enough for any element. Asked for more, the allocator would write every zero itself.
 const ALIGN: usize = 16;
@@ -39,7 +39,7 @@ impl PrivateBytes {
         // SAFETY: the layout's size is not zero.
         let allocation = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?;
         if len >= HUGE_FROM {
-            let lead = allocation.align_offset(PAGE as usize);
+            let lead = allocation.align_offset(LARGEST_PAGE as usize);
             let start = allocation.as_ptr().wrapping_add(lead).cast();
             // SAFETY: the range lies in the allocation, and this advice changes no contents.
             unsafe { libc::madvise(start, len - lead, libc::MADV_HUGEPAGE) };

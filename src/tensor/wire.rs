@@ -8,7 +8,7 @@ use serde::ser::SerializeStruct;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::layout::{Layout, Shape, Strides};
-use super::numpy::{ARRAY, Array, Maker, NumpyType};
+use super::numpy::{ARRAY, Array, ArrayMaker, NumpyType};
 use super::storage::Received;
 use super::{DType, SharedTensor, Tensor, TensorError, TensorMut, numpy, torch};
 use crate::pickle::object::{self, CLASS, Dual, NATIVE};
@@ -85,7 +85,7 @@ where
     D: Deserialize<'de> + AsRef<[u8]>,
     M: MapAccess<'de>,
 {
-    let Some(maker) = Maker::named(class) else {
+    let Some(maker) = ArrayMaker::named(class) else {
         return torch::read(class, map)?.ok_or_else(|| {
             let found = format!("object `{class}`");
             de::Error::invalid_type(de::Unexpected::Other(&found), &"a tensor")

@@ -8,13 +8,13 @@ use crate::process::catch;
 
 /// What a worker sends for a step.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Made<B> {
+pub(super) struct MadeBatch<B> {
     /// Nothing if no sample was good.
     pub batch: Option<Result<B, String>>,
     pub bad: Vec<BadSample>,
 }
 
-impl<B> Made<B> {
+impl<B> MadeBatch<B> {
     /// The batch, with the bad samples either skipped or raised.
     pub(super) fn open(
         self,
@@ -70,7 +70,7 @@ impl<S: Collate> Gathered<S> {
         self.good.clear();
     }
 
-    pub(super) fn finish(self) -> Made<S::Batch> {
+    pub(super) fn finish(self) -> MadeBatch<S::Batch> {
         let Self { shard, good, mut bad } = self;
         let causes = mismatches(&good);
         let mut samples = Vec::with_capacity(good.len());
@@ -80,7 +80,7 @@ impl<S: Collate> Gathered<S> {
                 Some(cause) => bad.push(BadSample { index, shard, cause }),
             }
         }
-        Made { batch: (!samples.is_empty()).then(|| attempt(|| S::collate(samples))), bad }
+        MadeBatch { batch: (!samples.is_empty()).then(|| attempt(|| S::collate(samples))), bad }
     }
 }
 

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use super::indexed::Indexed;
-use super::state::Seat;
+use super::state::Sharding;
 use super::streaming::Streaming;
 use super::{DataLoader, Engine, LoadError, Record, Report, State};
 use crate::data::{Collate, Dataset, Source};
@@ -36,11 +36,11 @@ impl Options {
         self.ranks > 1 && !self.is_evaluation
     }
 
-    pub(super) fn seat(self) -> Seat {
-        Seat { rank: None, ranks: self.ranks, batch_size: self.batch_size }
+    pub(super) fn seat(self) -> Sharding {
+        Sharding { rank: None, ranks: self.ranks, batch_size: self.batch_size }
     }
 
-    pub(super) fn check(self, seat: Seat) -> Result<(), String> {
+    pub(super) fn check(self, seat: Sharding) -> Result<(), String> {
         seat.check(self.rank, self.ranks, self.batch_size)
     }
 }

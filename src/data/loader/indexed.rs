@@ -7,12 +7,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::batch::{Gathered, Made, attempt};
+use super::batch::{Gathered, MadeBatch, attempt};
 use super::builder::Options;
-use super::crew::{Crew, Maker, Shift};
 use super::error::describe;
 use super::schedule::Schedule;
-use super::state::{Progress, Seat};
+use super::state::{Progress, Sharding};
+use super::workers::{BatchMaker, EpochJobs, WorkerPools};
 use super::{BadSample, Engine, LoadError, Run, State};
 use crate::data::random::{Permutation, Purpose};
 use crate::data::{Collate, Dataset, Rng};
@@ -23,7 +23,7 @@ use crate::process::{Cause, JobError, PoolBuilder};
 const INQUIRIES: usize = 3;
 
 type Batch<D> = <<D as Dataset>::Sample as Collate>::Batch;
-type Outcome<D> = Result<Made<Batch<D>>, JobError<Job>>;
+type Outcome<D> = Result<MadeBatch<Batch<D>>, JobError<Job>>;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Job {
@@ -33,7 +33,7 @@ pub(super) struct Job {
     indices: Vec<u64>,
 }
 
-fn make<D: Dataset>(dataset: &mut D, job: Job) -> Made<Batch<D>> {
+fn make<D: Dataset>(dataset: &mut D, job: Job) -> MadeBatch<Batch<D>> {
     let mut samples = Gathered::new(None);
     for index in job.indices {
         let mut rng = Rng::of(job.seed, job.epoch, Purpose::Sample, [index, 0]);
@@ -47,7 +47,7 @@ fn make<D: Dataset>(dataset: &mut D, job: Job) -> Made<Batch<D>> {
 }
 
 pub(super) struct Indexed<D: Dataset, R> {
-    maker: Maker<D, Crew<Job, Made<Batch<D>>, R>>,
+    maker: BatchMaker<D, WorkerPools<Job, MadeBatch<Batch<D>>, R>>,
     len: u64,
     options: Options,
 }
@@ -60,11 +60,11 @@ impl<D: Dataset, R: ReducerSet> Indexed<D, R> {
     ) -> Result<Self, LoadError> {
         let len = dataset.len() as u64;
         if options.workers == 0 {
-            return Ok(Self { maker: Maker::Here(dataset), len, options });
+            return Ok(Self { maker: BatchMaker::Here(dataset), len, options });
         }
         let pool = pool.workers(options.workers).backlog(options.in_flight().saturating_mul(2));
-        let crew = Crew::new((pool, 1, options.keeps_workers), &dataset, Ok, make::<D>)?;
-        Ok(Self { maker: Maker::Workers(crew), len, options })
+        let workers = WorkerPools::new((pool, 1, options.keeps_workers), &dataset, Ok, make::<D>)?;
+        Ok(Self { maker: BatchMaker::Workers(workers), len, options })
     }
 }
 
@@ -102,8 +102,8 @@ impl<D: Dataset, R: ReducerSet> Engine<Batch<D>> for Indexed<D, R> {
         let Self { len, options, .. } = *self;
         let mut run = IndexedRun {
             maker: match &mut self.maker {
-                Maker::Here(dataset) => Maker::Here(dataset),
-                Maker::Workers(crew) => Maker::Workers(crew.shift()?),
+                BatchMaker::Here(dataset) => BatchMaker::Here(dataset),
+                BatchMaker::Workers(workers) => BatchMaker::Workers(workers.begin_epoch()?),
             },
             schedule: Schedule::new(len, remaining.clone(), options),
             order: state.shuffle.then(|| Permutation::new(len as usize, state.seed, state.epoch)),
@@ -127,7 +127,7 @@ impl<D: Dataset, R: ReducerSet> Engine<Batch<D>> for Indexed<D, R> {
 }
 
 struct IndexedRun<'a, D: Dataset, R> {
-    maker: Maker<&'a mut D, Shift<'a, Job, Made<Batch<D>>, R>>,
+    maker: BatchMaker<&'a mut D, EpochJobs<'a, Job, MadeBatch<Batch<D>>, R>>,
     schedule: Schedule,
     order: Option<Permutation>,
     /// With no indices.
@@ -150,32 +150,32 @@ impl<D: Dataset, R: ReducerSet> IndexedRun<'_, D, R> {
     }
 
     fn prefetch(&mut self) {
-        let Maker::Workers(shift) = &self.maker else { return };
+        let BatchMaker::Workers(jobs) = &self.maker else { return };
         let yielded = self.done + self.ahead.len() as u64;
         let end =
             self.schedule.steps().min(yielded.saturating_add(self.options.in_flight() as u64));
         while self.submitted < end {
-            shift.submit(0, self.submitted, self.job(self.schedule.places(self.submitted)));
+            jobs.submit(0, self.submitted, self.job(self.schedule.places(self.submitted)));
             self.submitted += 1;
         }
     }
 
     fn run(&mut self, job: Job) -> Outcome<D> {
         match &mut self.maker {
-            Maker::Here(dataset) => Ok(make(*dataset, job)),
-            Maker::Workers(shift) => shift.pool(0).submit(job).wait(),
+            BatchMaker::Here(dataset) => Ok(make(*dataset, job)),
+            BatchMaker::Workers(jobs) => jobs.pool(0).submit(job).wait(),
         }
     }
 
     fn next_outcome(&mut self) -> (u64, Outcome<D>) {
-        let Maker::Workers(shift) = &self.maker else {
+        let BatchMaker::Workers(jobs) = &self.maker else {
             return (self.done, self.run(self.job(self.schedule.places(self.done))));
         };
         loop {
             if let Some(outcome) = self.ready.remove(&self.done) {
                 return (self.done, outcome);
             }
-            let (step, outcome) = shift.wait();
+            let (step, outcome) = jobs.wait();
             if !self.options.is_ordered {
                 return (step, outcome);
             }
@@ -184,7 +184,7 @@ impl<D: Dataset, R: ReducerSet> IndexedRun<'_, D, R> {
     }
 
     /// If a batch's workers died or hung, tries its samples one by one to find which is to blame.
-    fn inquire(&mut self, mut outcome: Outcome<D>) -> Result<Made<Batch<D>>, LoadError> {
+    fn inquire(&mut self, mut outcome: Outcome<D>) -> Result<MadeBatch<Batch<D>>, LoadError> {
         let is_fatal = |cause: &Cause| {
             matches!(cause, Cause::Died { .. } | Cause::TimedOut(_) | Cause::Panicked { .. })
         };
@@ -193,7 +193,7 @@ impl<D: Dataset, R: ReducerSet> IndexedRun<'_, D, R> {
             let mut job = match outcome {
                 Ok(mut made) => {
                     culprits.append(&mut made.bad);
-                    return Ok(Made { bad: culprits, ..made });
+                    return Ok(MadeBatch { bad: culprits, ..made });
                 }
                 Err(error) if is_fatal(error.cause()) && inquiries < INQUIRIES => error.into_job(),
                 Err(error) => return Err(LoadError::Batch(describe(&error))),
@@ -204,7 +204,7 @@ impl<D: Dataset, R: ReducerSet> IndexedRun<'_, D, R> {
                         let (index, cause) = (index as usize, describe(&error));
                         culprits.push(BadSample { index, shard: None, cause });
                         if !job.skips {
-                            return Ok(Made { batch: None, bad: culprits });
+                            return Ok(MadeBatch { batch: None, bad: culprits });
                         }
                     }
                     _ => job.indices.push(index),
@@ -251,7 +251,7 @@ impl<D: Dataset, R: ReducerSet> Run<Batch<D>> for IndexedRun<'_, D, R> {
     fn progress(&self) -> Progress {
         let remaining = self.schedule.remaining_after(self.done, &self.ahead);
         let only_for =
-            self.is_own.then(|| Seat { rank: Some(self.options.rank), ..self.options.seat() });
+            self.is_own.then(|| Sharding { rank: Some(self.options.rank), ..self.options.seat() });
         Progress::Indexed { len: self.len, remaining, only_for }
     }
 }

@@ -2,13 +2,13 @@
 
 mod batch;
 mod builder;
-mod crew;
 mod error;
 mod indexed;
-mod lane;
 mod schedule;
+mod shard_reader;
 mod state;
 mod streaming;
+mod workers;
 
 use std::fmt;
 use std::iter::FusedIterator;

@@ -26,27 +26,28 @@ pub(super) enum Progress {
         len: u64,
         /// The places in the epoch's order that are still to come, as sorted ranges.
         remaining: Vec<(u64, u64)>,
-        only_for: Option<Seat>,
+        only_for: Option<Sharding>,
     },
     Stream {
         /// For each worker, the batches that are behind it.
         taken: Vec<u64>,
         /// The worker whose turn is next.
         turn: usize,
-        only_for: Option<Seat>,
+        only_for: Option<Sharding>,
     },
 }
 
 /// What a state may be tied to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Seat {
+#[serde(rename = "Seat")] // As stored states have it, in formats that keep the names of structs.
+pub(super) struct Sharding {
     /// Unless any will do.
     pub rank: Option<usize>,
     pub ranks: usize,
     pub batch_size: usize,
 }
 
-impl Seat {
+impl Sharding {
     pub(super) fn check(self, rank: usize, ranks: usize, batch_size: usize) -> Result<(), String> {
         if (self.ranks, self.batch_size) != (ranks, batch_size) {
             let (theirs, size) = (self.ranks, self.batch_size);

@@ -8,18 +8,18 @@ use crate::formats::error::{Result, error};
 use crate::formats::parts::malformed;
 use crate::pickle::{Kind, Value};
 use crate::tensor::numpy::values::{self, AnyArray};
-use crate::tensor::numpy::{ARRAY, Arrangement, Array, Maker, NumpyType};
+use crate::tensor::numpy::{ARRAY, Arrangement, Array, ArrayMaker, NumpyType};
 
 impl Forms {
     /// What is to stand for `object`, if it is an array in a form that NumPy writes.
     pub(crate) fn normalise_numpy(&mut self, object: &Value) -> Result<Option<Value>> {
-        let Some((maker, array)) = AnyArray::read(object).filter(|it| it.0 != Maker::Ndarray)
+        let Some((maker, array)) = AnyArray::read(object).filter(|it| it.0 != ArrayMaker::Ndarray)
         else {
             return Ok(None);
         };
         let Array { dtype, data, class, shape, arrangement } =
             array.map_err(|_| malformed(object.name().unwrap_or_default()))?;
-        if maker == Maker::Scalar {
+        if maker == ArrayMaker::Scalar {
             return Ok(Some(values::scalar(dtype, data)));
         }
         let class = class.unwrap_or_else(|| Value::global(ARRAY));

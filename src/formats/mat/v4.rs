@@ -34,7 +34,7 @@ impl Header {
             name > 0 && bytes.get(name as usize - 1).is_none_or(|&last| last == 0) && name <= 256;
         match element {
             Some(element)
-                if mode / 1000 == is_big.into()
+                if mode / 1000 == u32::from(is_big)
                     && kind <= SPARSE
                     && is_complex <= 1
                     && is_named =>

@@ -15,7 +15,7 @@ use crate::tensor::DType;
 pub(super) const HEADER: usize = 128;
 
 /// Each cell is three levels of lists or more, of the 512 that a value may have.
-const MAX_DEPTH: usize = 128;
+const MAX_MATRIX_DEPTH: usize = 128;
 
 /// The types of data, by number. From 16 they are UTF-8, UTF-16 and UTF-32.
 const TYPES: [&str; 19] = [
@@ -128,8 +128,11 @@ impl<'a> Elements<'a> {
                 array("float64", vec![0, 0], nothing, None, self.budget)?.to_array(),
             ));
         }
-        if self.depth == MAX_DEPTH {
-            return Err(error!(Limit, "cells and structs nest deeper than {MAX_DEPTH} levels"));
+        if self.depth == MAX_MATRIX_DEPTH {
+            return Err(error!(
+                Limit,
+                "cells and structs nest deeper than {MAX_MATRIX_DEPTH} levels"
+            ));
         }
         let mut inside = Self { bytes, depth: self.depth + 1, ..*self };
         let flags = inside.numbers()?.iter().next().map_or(0, Number::whole);

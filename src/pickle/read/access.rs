@@ -240,16 +240,16 @@ impl<'de> MapAccess<'de> for Parts<'_, 'de> {
         match self.parts.pop().ok_or_else(no_value)?.1 {
             Part::Node(id) => self.inside.read(id, seed),
             Part::NoArguments => seed.deserialize(().into_deserializer()),
-            Part::Items(chain) => seed.deserialize(Loose(self.inside, chain, false)),
-            Part::Entries(chain) => seed.deserialize(Loose(self.inside, chain, true)),
+            Part::Items(chain) => seed.deserialize(BareChain(self.inside, chain, false)),
+            Part::Entries(chain) => seed.deserialize(BareChain(self.inside, chain, true)),
         }
     }
 }
 
 /// A chain that has no node of its own, and whether it holds a dict's entries.
-struct Loose<'t, 'de>(Cursor<'t, 'de>, Chain, bool);
+struct BareChain<'t, 'de>(Cursor<'t, 'de>, Chain, bool);
 
-impl<'de> Deserializer<'de> for Loose<'_, 'de> {
+impl<'de> Deserializer<'de> for BareChain<'_, 'de> {
     type Error = Error;
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {

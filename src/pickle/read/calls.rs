@@ -41,7 +41,7 @@ impl Tape {
 }
 
 /// No real name comes near this. It keeps a look at a name cheap, however often it is shared.
-const MAX_NAME: usize = 1024;
+const MAX_GLOBAL_NAME: usize = 1024;
 
 impl Machine<'_> {
     pub(super) fn global_from_lines(&mut self) -> Result<Data, Error> {
@@ -54,7 +54,7 @@ impl Machine<'_> {
     pub(super) fn global(&mut self, module: Id, name: Id) -> Result<Data, Error> {
         let is_name = |id| {
             let text = self.tape.text(self.input.bytes, id);
-            text.is_some_and(|text| text.len() <= MAX_NAME && str::from_utf8(text).is_ok())
+            text.is_some_and(|text| text.len() <= MAX_GLOBAL_NAME && str::from_utf8(text).is_ok())
         };
         if !is_name(module) || !is_name(name) {
             return Err(self.misuse("needs a module and a name, as text of up to 1024 bytes"));

@@ -17,7 +17,7 @@ use crate::pickle::int;
 use crate::pickle::opcode::*;
 
 /// Deeper data is left to the tape, which has the real limit.
-const MAX_DEPTH: u8 = 32;
+const MAX_DIRECT_DEPTH: u8 = 32;
 
 /// The value in `input`, if that is a valid pickle of plain data in its usual spelling.
 #[inline]
@@ -36,24 +36,24 @@ pub(crate) fn read_plain<'de, T: Deserialize<'de>>(input: &'de [u8]) -> Option<T
 
 /// Says nothing, so that it costs nothing. The tape will find the words.
 #[derive(Debug)]
-struct Surprise;
+struct NotPlain;
 
-impl fmt::Display for Surprise {
+impl fmt::Display for NotPlain {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("not plain data")
     }
 }
 
-impl std::error::Error for Surprise {}
+impl std::error::Error for NotPlain {}
 
-impl de::Error for Surprise {
+impl de::Error for NotPlain {
     #[inline]
     fn custom<T: fmt::Display>(_: T) -> Self {
         Self
     }
 }
 
-type Outcome<T> = Result<T, Surprise>;
+type Outcome<T> = Result<T, NotPlain>;
 
 struct Direct<'de> {
     rest: &'de [u8],
@@ -65,7 +65,7 @@ impl<'de> Direct<'de> {
     #[inline]
     fn give_up<T>(&mut self) -> Outcome<T> {
         self.rest = &[];
-        Err(Surprise)
+        Err(NotPlain)
     }
 
     #[inline]
@@ -134,7 +134,7 @@ impl<'de> Direct<'de> {
 
     #[inline]
     fn inside<T>(&mut self, read: impl FnOnce(&mut Self) -> Outcome<T>) -> Outcome<T> {
-        if self.depth == MAX_DEPTH {
+        if self.depth == MAX_DIRECT_DEPTH {
             return self.give_up();
         }
         self.depth += 1;
@@ -155,7 +155,7 @@ impl<'de> Direct<'de> {
             direct.expect_object(empty)?;
             let mut batch = Batch { open: direct.skip(MARK), direct, fill, fields: fields.iter() };
             let value = visit(&mut batch)?;
-            if batch.has_next() { Err(Surprise) } else { Ok(value) }
+            if batch.has_next() { Err(NotPlain) } else { Ok(value) }
         })
     }
 }
@@ -170,7 +170,7 @@ macro_rules! alike {
 }
 
 impl<'de> Deserializer<'de> for &mut Direct<'de> {
-    type Error = Surprise;
+    type Error = NotPlain;
 
     alike!(deserialize_i64: deserialize_i8 deserialize_i16 deserialize_i32 deserialize_i128);
     alike!(deserialize_i64: deserialize_u8 deserialize_u16 deserialize_u32 deserialize_u64);
@@ -265,7 +265,7 @@ impl<'de> Deserializer<'de> for &mut Direct<'de> {
             if items.left == 0 {
                 direct.expect_object(close).map(|()| value)
             } else {
-                Err(Surprise)
+                Err(NotPlain)
             }
         })
     }
@@ -342,7 +342,7 @@ impl Batch<'_, '_> {
 }
 
 impl<'de> SeqAccess<'de> for Batch<'_, 'de> {
-    type Error = Surprise;
+    type Error = NotPlain;
 
     #[inline]
     fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Outcome<Option<S::Value>> {
@@ -367,7 +367,7 @@ impl<'de> SeqAccess<'de> for Batch<'_, 'de> {
 }
 
 impl<'de> MapAccess<'de> for Batch<'_, 'de> {
-    type Error = Surprise;
+    type Error = NotPlain;
 
     #[inline]
     fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Outcome<Option<S::Value>> {
@@ -401,7 +401,7 @@ struct Fixed<'a, 'de> {
 }
 
 impl<'de> SeqAccess<'de> for Fixed<'_, 'de> {
-    type Error = Surprise;
+    type Error = NotPlain;
 
     #[inline]
     fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Outcome<Option<S::Value>> {
@@ -412,7 +412,7 @@ impl<'de> SeqAccess<'de> for Fixed<'_, 'de> {
 }
 
 impl<'de> EnumAccess<'de> for &mut Direct<'de> {
-    type Error = Surprise;
+    type Error = NotPlain;
     type Variant = Self;
 
     #[inline]
@@ -422,7 +422,7 @@ impl<'de> EnumAccess<'de> for &mut Direct<'de> {
 }
 
 impl<'de> VariantAccess<'de> for &mut Direct<'de> {
-    type Error = Surprise;
+    type Error = NotPlain;
 
     fn unit_variant(self) -> Outcome<()> {
         self.expect(NONE)

@@ -117,8 +117,8 @@ pub(in crate::pickle) struct Tape {
 impl Tape {
     /// This thread's tape, emptied, so that its vectors are not allocated for each pickle.
     #[inline]
-    pub(in crate::pickle) fn borrow() -> Borrowed {
-        Borrowed(Some(SPARE.try_with(Cell::take).ok().flatten().unwrap_or_default()))
+    pub(in crate::pickle) fn borrow() -> SpareTape {
+        SpareTape(Some(SPARE.try_with(Cell::take).ok().flatten().unwrap_or_default()))
     }
 
     #[inline]
@@ -187,9 +187,9 @@ thread_local! {
     static SPARE: Cell<Option<Box<Tape>>> = const { Cell::new(None) };
 }
 
-pub(in crate::pickle) struct Borrowed(Option<Box<Tape>>);
+pub(in crate::pickle) struct SpareTape(Option<Box<Tape>>);
 
-impl Deref for Borrowed {
+impl Deref for SpareTape {
     type Target = Tape;
 
     #[inline]
@@ -198,14 +198,14 @@ impl Deref for Borrowed {
     }
 }
 
-impl DerefMut for Borrowed {
+impl DerefMut for SpareTape {
     #[inline]
     fn deref_mut(&mut self) -> &mut Tape {
         self.0.as_mut().expect("taken only on drop")
     }
 }
 
-impl Drop for Borrowed {
+impl Drop for SpareTape {
     #[inline]
     fn drop(&mut self) {
         /// One huge pickle should not leave its thread holding a huge tape.

@@ -9,7 +9,7 @@ use crate::pickle::write::Identity;
 use crate::pickle::{Buffer, Error, MAX_DEPTH};
 
 /// Shorter text and bytes are copied wherever they occur, which is quicker than looking them up.
-const WORTH_SHARING: usize = 32;
+const LOOKED_UP_FROM: usize = 32;
 
 /// Gives what is to stand for an object or a persistent id, if anything.
 type Replace<'a, E> = dyn FnMut(&Value) -> Result<Option<Value>, E> + 'a;
@@ -116,7 +116,7 @@ impl<E: From<Error>> Copier<'_, '_, E> {
             Node::Container(..) | Node::Object(_) | Node::Persistent(_) | Node::ByteArray(_) => {
                 true
             }
-            _ => view.raw().is_some_and(|bytes| bytes.len() >= WORTH_SHARING),
+            _ => view.raw().is_some_and(|bytes| bytes.len() >= LOOKED_UP_FROM),
         };
         if is_shared && *self.known.entry(view.identity()).or_insert(index) != index {
             return Ok(self.known[&view.identity()]);

@@ -7,7 +7,7 @@ use crate::pickle::read::tape::{Container, Making};
 use crate::pickle::write::{Hole, Pickler};
 
 /// Shorter text and bytes are written again wherever they occur.
-const WORTH_SHARING: usize = 8;
+const MEMOIZED_FROM: usize = 8;
 
 pub(in crate::pickle) fn write(pickler: &mut Pickler<'_>, value: &Value) -> Result<(), Error> {
     any(pickler, value.view())
@@ -47,7 +47,7 @@ fn leaf(pickler: &mut Pickler<'_>, view: NodeRef<'_>) -> Result<(), Error> {
     let shared = match view.node() {
         Node::ByteArray(_) => true,
         Node::Buffer(_) => false, // The pickler has its own way of sharing these.
-        _ => view.raw().is_some_and(|bytes| bytes.len() >= WORTH_SHARING),
+        _ => view.raw().is_some_and(|bytes| bytes.len() >= MEMOIZED_FROM),
     };
     if shared && pickler.refer_to(view.identity()) {
         return Ok(());

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 
 use super::Pool;
 use super::board::{Board, MAX_SLOTS};
-use super::serve::{Post, Stateful, Stateless};
+use super::serve::{Stateful, Stateless, WorkerKit};
 use super::supervisor::{Seat, Start, Supervisor, Worker};
 use super::table::Shared;
 use crate::pickle::{ReducerError, ReducerSet, Standard};
@@ -173,7 +173,7 @@ impl<R: ReducerSet> PoolBuilder<R> {
 
     fn launch<J, O>(
         self,
-        spawn: impl Fn(SpawnBuilder<R>, Post<R>) -> Result<Worker<R>, SpawnError> + Send + 'static,
+        spawn: impl Fn(SpawnBuilder<R>, WorkerKit<R>) -> Result<Worker<R>, SpawnError> + Send + 'static,
     ) -> Result<Pool<J, O, R>, SpawnError>
     where
         J: Serialize + Send + 'static,
@@ -198,7 +198,7 @@ impl<R: ReducerSet> PoolBuilder<R> {
             let (board, jobs, results) =
                 (board.clone(), job_receiver.clone(), result_sender.clone());
             let process = configure.iter().fold(SpawnBuilder::new(), |process, with| with(process));
-            spawn(process.reducers(), Post { seat, board, jobs, results, is_timed, quota })
+            spawn(process.reducers(), WorkerKit { seat, board, jobs, results, is_timed, quota })
         });
         // If a start fails, dropping this ends those that came before it.
         let mut supervisor = Supervisor {

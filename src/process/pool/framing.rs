@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::pickle::{Encoder, ReducerSet};
-use crate::queue::{Batch, GetError, PutError, Receiver, Sender, SpareBatch};
+use crate::queue::{GetError, MessageBatch, PutError, Receiver, Sender, SpareBatch};
 use crate::sys::time::Deadline;
 
 const TAG: usize = size_of::<u64>();
@@ -24,7 +24,7 @@ impl Tagged {
         value: &T,
         sender: &Sender<(), R>,
     ) -> Result<Self, PutError> {
-        let mut message = Batch::borrow();
+        let mut message = MessageBatch::borrow();
         let batch = message.get();
         batch.bytes.extend_from_slice(&[0; TAG]);
         let encoder = Encoder::new().reducers::<R>();
@@ -48,7 +48,7 @@ impl Tagged {
         limit: usize,
         deadline: Deadline,
     ) -> Result<Self, GetError> {
-        let mut messages = Batch::borrow();
+        let mut messages = MessageBatch::borrow();
         receiver.raw().get(messages.get(), limit, deadline)?;
         Ok(Self(messages))
     }

@@ -27,7 +27,7 @@ pub(super) enum Failure {
 /// All that a worker is given, but for its code.
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "")]
-pub(super) struct Post<R> {
+pub(super) struct WorkerKit<R> {
     pub seat: usize,
     pub board: Board,
     pub jobs: Receiver<(), R>,
@@ -40,7 +40,7 @@ pub(super) struct Post<R> {
 /// Why a worker ended before its time.
 pub(super) type Served = Result<(), String>;
 
-impl<R: ReducerSet> Post<R> {
+impl<R: ReducerSet> WorkerKit<R> {
     fn serve<J: DeserializeOwned, O: Serialize>(self, mut work: impl FnMut(J) -> O) -> Served {
         self.board.declare_ready(self.seat);
         let mut left = self.quota.unwrap_or(u64::MAX);
@@ -95,10 +95,10 @@ pub(super) struct Stateless<J, O, R>(PhantomData<(J, O, R)>);
 
 impl<J: DeserializeOwned, O: Serialize, R: ReducerSet> Entry for Stateless<J, O, R> {
     type Code = fn(J) -> O;
-    type Args = Post<R>;
+    type Args = WorkerKit<R>;
     type Output = Served;
 
-    fn call(work: Self::Code, post: Post<R>) -> Served {
+    fn call(work: Self::Code, post: WorkerKit<R>) -> Served {
         post.serve(work)
     }
 }
@@ -113,7 +113,7 @@ where
     R: ReducerSet,
 {
     type Code = (Setup<A, S, ReducerError>, Step<S, J, O>);
-    type Args = (Post<R>, Receiver<A, R>);
+    type Args = (WorkerKit<R>, Receiver<A, R>);
     type Output = Served;
 
     fn call((setup, work): Self::Code, (post, args): Self::Args) -> Served {

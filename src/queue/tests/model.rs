@@ -13,7 +13,7 @@ use loom::sync::{Condvar, Mutex, MutexGuard};
 use loom::thread::{self, JoinHandle};
 
 use crate::queue::protocol::{Alarm, Bell, Control, Host, Lock, Protocol, Stop};
-use crate::queue::wait::{Awaited, Blocking, Manner, Next, SleepHost, Wait};
+use crate::queue::wait::{Awaited, Blocking, Next, SleepHost, Wait, WakeRule};
 use crate::shm::{Ledger, Mark};
 use crate::sys::poll::Woken;
 use crate::sys::time::Deadline;
@@ -113,28 +113,28 @@ impl Host for Model {
 
 impl SleepHost for Model {
     /// How it listens, and how many rings there had been when it began to.
-    type Listener = (Manner, u64);
+    type Listener = (WakeRule, u64);
 
-    fn listen(&self, bell: Bell, manner: Manner) -> (Manner, u64) {
-        (manner, if manner == Manner::ForNextRing { self.kernel(bell).rings } else { 0 })
+    fn listen(&self, bell: Bell, rule: WakeRule) -> (WakeRule, u64) {
+        (rule, if rule == WakeRule::ForNextRing { self.kernel(bell).rings } else { 0 })
     }
 
     /// Like the kernel, it looks again when woken, and sleeps on if the bell has been drained since.
-    fn sleep(&self, bell: Bell, (manner, rings): (Manner, u64), _: Deadline) -> Woken {
+    fn sleep(&self, bell: Bell, (rule, rings): (WakeRule, u64), _: Deadline) -> Woken {
         let mut state = self.kernel(bell);
         state.last_number += 1;
         let number = state.last_number;
         let woken = loop {
             let is_in_line = state.in_line.contains(&number);
-            let hears = match manner {
-                Manner::WithAll => state.is_readable,
-                Manner::InTurn => state.has_alarm_gone_off || (state.is_readable && !is_in_line),
-                Manner::ForNextRing => state.rings != rings,
+            let hears = match rule {
+                WakeRule::WithAll => state.is_readable,
+                WakeRule::InTurn => state.has_alarm_gone_off || (state.is_readable && !is_in_line),
+                WakeRule::ForNextRing => state.rings != rings,
             };
             if hears || state.is_hung_up {
                 break if state.is_hung_up { Woken::HungUp } else { Woken::Ready };
             }
-            if manner == Manner::InTurn && !is_in_line {
+            if rule == WakeRule::InTurn && !is_in_line {
                 state.in_line.push_back(number);
             }
             state = self.bells[bell as usize].changed.wait(state).unwrap();

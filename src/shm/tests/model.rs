@@ -12,12 +12,12 @@ use loom::sync::atomic::{AtomicBool, AtomicU64};
 use loom::thread::{self, JoinHandle};
 
 use crate::shm::holds::{
-    AtFaceValue, Block, Claim, Holds, Judge, Kind, Record, State, TILE, Tables, bit_of,
+    BlockId, Claim, HoldCheck, Holds, Kind, Record, State, TILE, Tables, TrustAllHolds, bit_of,
 };
 use crate::shm::{Ledger, Mark, Word};
 
-const BLOCK: Block = 1;
-const ANCHOR: Block = 2;
+const BLOCK: BlockId = 1;
+const ANCHOR: BlockId = 2;
 const MEMBERS: usize = 3;
 
 #[derive(Default)]
@@ -35,7 +35,7 @@ struct Model {
 impl Tables for Model {
     type Word = AtomicU64;
 
-    fn record(&self, _: Block) -> &Record<AtomicU64> {
+    fn record(&self, _: BlockId) -> &Record<AtomicU64> {
         &self.record
     }
 
@@ -53,7 +53,7 @@ impl Tables for Model {
 }
 
 /// As the collector judges.
-impl Judge for Model {
+impl HoldCheck for Model {
     const FOLLOWS_LINKS: bool = true;
 
     fn claim_counts(&self, claim: Claim) -> bool {
@@ -108,7 +108,7 @@ impl Model {
 
     /// Takes the block over if it is garbage, as an allocation does without the lock.
     fn reuse(&self, member: usize) -> bool {
-        let old = self.examine(BLOCK, &AtFaceValue).filter(|old| old.kind() == Kind::Data);
+        let old = self.examine(BLOCK, &TrustAllHolds).filter(|old| old.kind() == Kind::Data);
         let Some(old) = old else { return false };
         let seized = self.seize(member, BLOCK, old, old.becoming(Kind::Data));
         if seized {

@@ -14,7 +14,7 @@ use crate::tensor::layout::{Layout, Shape, Strides};
 
 /// A function or class that a pickle calls to make an array.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Maker {
+pub(crate) enum ArrayMaker {
     /// `numpy.ndarray(shape, dtype, data, offset, strides)`, which is what we write.
     Ndarray,
     /// `_reconstruct(class, (0,), b"b")`, with the state `(1, shape, dtype, is_fortran, data)`.
@@ -48,7 +48,7 @@ pub(crate) enum Arrangement {
     Strided { offset: usize, strides: Strides },
 }
 
-impl Maker {
+impl ArrayMaker {
     pub(crate) fn named(name: &str) -> Option<Self> {
         if name == ARRAY {
             return Some(Self::Ndarray);

@@ -17,7 +17,7 @@ use serde::{Serialize, Serializer};
 
 #[cfg(feature = "files")]
 pub(crate) use array::Arrangement;
-pub(crate) use array::{Array, Maker};
+pub(crate) use array::{Array, ArrayMaker};
 pub(crate) use dtype::NumpyType;
 
 use super::layout::{Layout, Strides};

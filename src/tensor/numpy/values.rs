@@ -1,7 +1,7 @@
 //! NumPy's forms inside a [`Value`], whose parts stay the very values that they are.
 
 use super::dtype::{DTYPE, DTypeState, read_call};
-use super::{Array, Maker, NumpyType};
+use super::{Array, ArrayMaker, NumpyType};
 use crate::pickle::{Error, Value};
 
 /// An array of any dtype and class.
@@ -9,12 +9,12 @@ pub(crate) type AnyArray = Array<Value, Value, Value>;
 
 impl AnyArray {
     /// Nothing if `object` has none of NumPy's forms, or has more to it, as a subclass may.
-    pub(crate) fn read(object: &Value) -> Option<(Maker, Result<Self, Error>)> {
-        let (maker, args) = (Maker::named(object.name()?)?, object.args()?);
+    pub(crate) fn read(object: &Value) -> Option<(ArrayMaker, Result<Self, Error>)> {
+        let (maker, args) = (ArrayMaker::named(object.name()?)?, object.args()?);
         let has_the_form = match (maker, object.state()) {
-            (Maker::Ndarray, state) => args.items().len() == 5 && state.is_none(),
-            (Maker::Reconstruct, state) => state?.items().len() == 5,
-            (Maker::FromBuffer | Maker::Scalar, _) => true,
+            (ArrayMaker::Ndarray, state) => args.items().len() == 5 && state.is_none(),
+            (ArrayMaker::Reconstruct, state) => state?.items().len() == 5,
+            (ArrayMaker::FromBuffer | ArrayMaker::Scalar, _) => true,
         };
         has_the_form.then(|| (maker, object.read_call(|parts| maker.read(parts))))
     }

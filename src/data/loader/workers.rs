@@ -12,7 +12,7 @@ use crate::process::{Finished, Pool, PoolBuilder, Reply, SpawnError};
 use crate::queue::EncodedMessage;
 
 /// Who makes the batches.
-pub(super) enum Maker<H, W> {
+pub(super) enum BatchMaker<H, W> {
     Here(H),
     Workers(W),
 }
@@ -20,14 +20,14 @@ pub(super) enum Maker<H, W> {
 type Start<J, O, R> = Box<dyn Fn() -> Result<Pool<J, O, R>, SpawnError> + Send>;
 
 /// Pools whose workers all have the same dataset, which was encoded once.
-pub(super) struct Crew<J, O, R> {
+pub(super) struct WorkerPools<J, O, R> {
     start: Start<J, O, R>,
     count: usize,
     is_kept: bool,
     pools: Vec<Pool<J, O, R>>,
 }
 
-impl<J, O, R> Crew<J, O, R>
+impl<J, O, R> WorkerPools<J, O, R>
 where
     J: Serialize + DeserializeOwned + Send + 'static,
     O: Serialize + DeserializeOwned + Send + 'static,
@@ -42,32 +42,32 @@ where
     ) -> Result<Self, SpawnError> {
         let args = Arc::new(EncodedMessage::new::<A, R>(args).map_err(SpawnError::Arguments)?);
         let start = Box::new(move || builder.clone().build_encoded(args.clone(), setup, work));
-        let mut crew = Self { start, count, is_kept, pools: Vec::new() };
+        let mut workers = Self { start, count, is_kept, pools: Vec::new() };
         if is_kept {
-            crew.shift()?;
+            workers.begin_epoch()?;
         }
-        Ok(crew)
+        Ok(workers)
     }
 
-    pub(super) fn shift(&mut self) -> Result<Shift<'_, J, O, R>, SpawnError> {
+    pub(super) fn begin_epoch(&mut self) -> Result<EpochJobs<'_, J, O, R>, SpawnError> {
         while self.pools.len() < self.count {
             self.pools.push((self.start)()?);
         }
         let (reply, finished) = crossbeam_channel::unbounded();
-        Ok(Shift { crew: self, reply, finished })
+        Ok(EpochJobs { workers: self, reply, finished })
     }
 }
 
-/// The crew, for one epoch.
-pub(super) struct Shift<'a, J, O, R> {
-    crew: &'a mut Crew<J, O, R>,
+/// The pools, lent to one epoch, and the jobs that it has with them.
+pub(super) struct EpochJobs<'a, J, O, R> {
+    workers: &'a mut WorkerPools<J, O, R>,
     reply: Reply<J, O>,
     finished: Receiver<Finished<J, O>>,
 }
 
-impl<J: Serialize, O, R: ReducerSet> Shift<'_, J, O, R> {
+impl<J: Serialize, O, R: ReducerSet> EpochJobs<'_, J, O, R> {
     pub(super) fn pool(&self, pool: usize) -> &Pool<J, O, R> {
-        &self.crew.pools[pool]
+        &self.workers.pools[pool]
     }
 
     pub(super) fn submit(&self, pool: usize, number: u64, job: J) {
@@ -80,12 +80,12 @@ impl<J: Serialize, O, R: ReducerSet> Shift<'_, J, O, R> {
     }
 }
 
-impl<J, O, R> Drop for Shift<'_, J, O, R> {
+impl<J, O, R> Drop for EpochJobs<'_, J, O, R> {
     fn drop(&mut self) {
-        if self.crew.is_kept {
-            self.crew.pools.iter().for_each(|pool| pool.withdraw(&self.reply));
+        if self.workers.is_kept {
+            self.workers.pools.iter().for_each(|pool| pool.withdraw(&self.reply));
         } else {
-            self.crew.pools.clear();
+            self.workers.pools.clear();
         }
     }
 }

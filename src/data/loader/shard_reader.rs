@@ -5,16 +5,16 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::batch::{Gathered, Made};
+use super::batch::{Gathered, MadeBatch};
 use crate::data::pipes::ShardUnlessMarked;
 use crate::data::{Collate, Plan, Result, Source};
 use crate::process::catch;
 
 pub(super) type Batch<S> = <<S as Source>::Sample as Collate>::Batch;
 
-/// All that decides a lane's batches.
+/// All that decides a shard's batches.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Route {
+pub(super) struct ShardSpec {
     pub seed: u64,
     pub epoch: u64,
     pub shuffle: bool,
@@ -23,22 +23,22 @@ pub(super) struct Route {
     pub batch_size: usize,
     pub drop_last: bool,
     pub skips: bool,
-    /// Exactly how many samples it must give, if all lanes must give the same.
+    /// Exactly how many samples it must give, if all shards must give the same.
     pub quota: Option<usize>,
 }
 
-/// A batch, and whether it is the lane's last.
-pub(super) type Reply<S> = (Made<Batch<S>>, bool);
+/// A batch, and whether it is the shard's last.
+pub(super) type ShardReply<S> = (MadeBatch<Batch<S>>, bool);
 
 type Items<'a, S> = Box<dyn Iterator<Item = Result<<S as Source>::Sample>> + 'a>;
 
-pub(super) struct Lane<'a, S: Source> {
+pub(super) struct ShardReader<'a, S: Source> {
     source: &'a S,
-    pass: Option<Pass<'a, S>>,
+    pass: Option<ShardPass<'a, S>>,
 }
 
-struct Pass<'a, S: Source> {
-    route: Route,
+struct ShardPass<'a, S: Source> {
+    spec: ShardSpec,
     items: Items<'a, S>,
     /// The batches, the items and the good samples that are behind it.
     batches: u64,
@@ -49,43 +49,43 @@ struct Pass<'a, S: Source> {
     ran_out_at: Option<usize>,
 }
 
-impl<'a, S: Source> Lane<'a, S> {
+impl<'a, S: Source> ShardReader<'a, S> {
     pub(super) fn new(source: &'a S) -> Self {
         Self { source, pass: None }
     }
 
-    pub(super) fn make(&mut self, (route, number): (Route, u64)) -> Reply<S> {
-        let pass = self.pass.take().filter(|pass| pass.route == route && pass.batches <= number);
+    pub(super) fn make(&mut self, (spec, number): (ShardSpec, u64)) -> ShardReply<S> {
+        let pass = self.pass.take().filter(|pass| pass.spec == spec && pass.batches <= number);
         // An iterator that has panicked is in no state to go on.
         let made = catch(|| {
-            let mut pass = pass.unwrap_or_else(|| Pass::new(self.source, route));
+            let mut pass = pass.unwrap_or_else(|| ShardPass::new(self.source, spec));
             while pass.batches < number && !pass.is_over {
                 pass.gather(self.source);
             }
             (pass.gather(self.source).finish(), self.pass.insert(pass).is_over)
         });
         made.unwrap_or_else(|panic| {
-            let cause = format!("in shard {}, {panic}", route.shard);
-            (Made { batch: Some(Err(cause)), bad: Vec::new() }, true)
+            let cause = format!("in shard {}, {panic}", spec.shard);
+            (MadeBatch { batch: Some(Err(cause)), bad: Vec::new() }, true)
         })
     }
 }
 
-fn stream<S: Source>(source: &S, route: Route, shards: usize) -> Items<'_, S> {
-    let plan = Plan::new().seeded(route.seed, route.epoch).shuffled(route.shuffle);
-    let plan = plan.sharded(route.shard % shards, shards);
+fn stream<S: Source>(source: &S, spec: ShardSpec, shards: usize) -> Items<'_, S> {
+    let plan = Plan::new().seeded(spec.seed, spec.epoch).shuffled(spec.shuffle);
+    let plan = plan.sharded(spec.shard % shards, shards);
     Box::new(ShardUnlessMarked::new(source.stream(plan.clone()), &plan))
 }
 
-impl<'a, S: Source> Pass<'a, S> {
-    fn new(source: &'a S, route: Route) -> Self {
-        let items = stream(source, route, route.shards);
-        Self { route, items, batches: 0, place: 0, good: 0, is_over: false, ran_out_at: None }
+impl<'a, S: Source> ShardPass<'a, S> {
+    fn new(source: &'a S, spec: ShardSpec) -> Self {
+        let items = stream(source, spec, spec.shards);
+        Self { spec, items, batches: 0, place: 0, good: 0, is_over: false, ran_out_at: None }
     }
 
     fn gather(&mut self, source: &'a S) -> Gathered<S::Sample> {
-        let Route { batch_size, drop_last, skips, quota, .. } = self.route;
-        let mut samples = Gathered::new(Some(self.route.shard));
+        let ShardSpec { batch_size, drop_last, skips, quota, .. } = self.spec;
+        let mut samples = Gathered::new(Some(self.spec.shard));
         self.batches += 1;
         while samples.len() < batch_size && !self.is_over {
             let item = if quota == Some(self.good) { None } else { self.next_item(source) };
@@ -114,12 +114,11 @@ impl<'a, S: Source> Pass<'a, S> {
             // An error that comes round again has been reported, here or by another shard.
             let is_repeat = self.ran_out_at.is_some();
             let item = self.items.find(|item| item.is_ok() || !is_repeat);
-            if item.is_some() || self.route.quota.is_none() || has_borrowed {
+            if item.is_some() || self.spec.quota.is_none() || has_borrowed {
                 return item;
             }
             has_borrowed = self.ran_out_at.replace(self.good).unwrap_or(0) == self.good;
-            self.items =
-                stream(source, self.route, if has_borrowed { 1 } else { self.route.shards });
+            self.items = stream(source, self.spec, if has_borrowed { 1 } else { self.spec.shards });
         }
     }
 }
