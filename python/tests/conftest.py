@@ -1,9 +1,36 @@
 import gc
 import multiprocessing
+import os
 
 import pytest
 
 import pickling_queue as pq
+
+#: The packages that `scripts/test` could not install for this interpreter, by the name of a module.
+ABSENT = (
+    os.environ.get("ABSENT_PACKAGES", "").replace("pillow", "PIL").replace("scikit-", "sk").split()
+)
+
+
+def skipped_if_absent(report, path):
+    """Turns a failure for want of such a package into a skip that names it."""
+    for name in ABSENT:
+        if report.failed and f"No module named '{name}'" in str(report.longrepr):
+            report.outcome, report.longrepr = (
+                "skipped",
+                (str(path), 0, f"this Python has no {name}"),
+            )
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return skipped_if_absent((yield), collector.path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return skipped_if_absent((yield), item.path)
 
 
 @pytest.fixture(params=["fork", "spawn", "forkserver"])

@@ -189,6 +189,8 @@ def test_bare_storages_and_unusual_tensors(tmp_path, dump):
 @pytest.mark.parametrize("level", [1, 9])
 @pytest.mark.parametrize("compressor", ["none", *COMPRESSORS])
 def test_joblib_both_ways(tmp_path, compressor, level):
+    if compressor == "lz4":
+        import lz4  # noqa: F401 (joblib would report its absence as a ValueError)
     path, value = tmp_path / "a.joblib", arrays()
     value["large"] = np.arange(MB) % 1000
     joblib.dump(value, path, compress=0 if compressor == "none" else (compressor, level))

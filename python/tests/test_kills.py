@@ -1,4 +1,4 @@
-"""Peers that are killed, stopped or forked at a bad moment."""
+"""Peers that are killed, stopped or forked at a bad moment. Most of these need no torch."""
 
 import contextlib
 import itertools
@@ -11,7 +11,6 @@ from multiprocessing import connection
 from queue import Empty, Full
 
 import pytest
-import torch
 from common import (
     MB,
     PATIENCE,
@@ -60,6 +59,8 @@ def test_a_message_whose_woken_reader_dies_goes_to_another():
 
 @pytest.mark.parametrize("kind", ["bytes", "tensor"])
 def test_a_writer_killed_within_a_large_message_tears_and_leaks_nothing(kind):
+    import torch
+
     big = bytes(range(250)) * 40_000
     message = big if kind == "bytes" else torch.frombuffer(bytearray(big), dtype=torch.uint8)
     before, queue, numbers = in_use(), pq.Queue(), []
@@ -179,6 +180,8 @@ def test_an_event_survives_the_kill_of_those_who_use_it():
 
 
 def test_a_value_that_cannot_be_pickled_leaves_nothing_behind():
+    import torch
+
     queue = pq.Queue()
     before = in_use()
     with pytest.raises(TypeError, match=r"_thread\.lock") as kept_with_its_frames:
@@ -189,6 +192,8 @@ def test_a_value_that_cannot_be_pickled_leaves_nothing_behind():
 
 
 def test_forking_while_another_thread_puts_harms_nobody():
+    import torch
+
     queue, done, sent = pq.Queue(), threading.Event(), []
     tensor = torch.arange(5000)
     queue.put(tensor)

@@ -1,6 +1,7 @@
 """Imports follow the layers downward, as docs/architecture.md lists them."""
 
 import ast
+import re
 
 from common import ROOT
 
@@ -24,3 +25,35 @@ def test_python_imports_go_downward():
                 names = [node.module] if node.module else [alias.name for alias in node.names]
                 imports += [(path.parent.name, name.partition(".")[0]) for name in names]
     assert_downward(PYTHON, imports)
+
+
+RUST = "sys", "pickle shm", "tensor", "queue", "process", "data formats", "fingerprint", "binding"
+FORMATS = "error parallel", "compress input output parts", "arrays", "categories flo mat torch"
+FORMATS += "plain", "joblib", "format", "load save"
+
+
+def rust_imports(folder, prefixes):
+    """For each module of `folder`, the others that its code names after one of `prefixes(path)`."""
+    modules = {path.stem for path in folder.iterdir()} - {"lib", "mod"}
+    for path in folder.rglob("*.rs"):
+        source = path.relative_to(folder).parts[0].removesuffix(".rs")
+        # Public names are all exported from the root, and one has its path through `formats`.
+        code = re.sub(r"//.*|pub use crate::fingerprint.*", "", path.read_text())
+        for one, several in re.findall(rf"(?:{prefixes(path)})::(?:(\w+)|\{{([^;]*);)", code):
+            for target in modules.intersection(re.findall(r"\w+", one or several)):
+                if source in modules and "tests" not in path.parts[len(folder.parts) :]:
+                    yield source, target
+
+
+def test_rust_imports_go_downward():
+    assert_downward(RUST, rust_imports(ROOT / "src", lambda path: "crate"))
+
+
+def test_the_formats_have_no_circle_among_them():
+    folder = ROOT / "src" / "formats"
+
+    def prefixes(path):
+        is_child = path.parent == folder or path.name == "mod.rs"
+        return "formats|super" if is_child else "formats"
+
+    assert_downward(FORMATS, rust_imports(folder, prefixes))

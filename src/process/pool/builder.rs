@@ -111,7 +111,7 @@ impl<R: ReducerSet> PoolBuilder<R> {
         J: Serialize + DeserializeOwned + Send + 'static,
         O: Serialize + DeserializeOwned + Send + 'static,
     {
-        self.launch(move |process, post| process.enter::<Stateless<J, O, R>>(work, post))
+        self.launch(move |process, kit| process.enter::<Stateless<J, O, R>>(work, kit))
     }
 
     /// Like [`build`](Self::build), for workers that each have a state.
@@ -164,10 +164,10 @@ impl<R: ReducerSet> PoolBuilder<R> {
         J: Serialize + DeserializeOwned + Send + 'static,
         O: Serialize + DeserializeOwned + Send + 'static,
     {
-        self.launch(move |process, post| {
+        self.launch(move |process, kit| {
             let (sender, receiver) = queue::<A, R>()?.split();
             args.send(&sender).map_err(SpawnError::Arguments)?;
-            process.enter::<Stateful<A, S, J, O, R>>((setup, work), (post, receiver))
+            process.enter::<Stateful<A, S, J, O, R>>((setup, work), (kit, receiver))
         })
     }
 

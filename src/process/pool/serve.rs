@@ -98,8 +98,8 @@ impl<J: DeserializeOwned, O: Serialize, R: ReducerSet> Entry for Stateless<J, O,
     type Args = WorkerKit<R>;
     type Output = Served;
 
-    fn call(work: Self::Code, post: WorkerKit<R>) -> Served {
-        post.serve(work)
+    fn call(work: Self::Code, kit: WorkerKit<R>) -> Served {
+        kit.serve(work)
     }
 }
 
@@ -116,10 +116,10 @@ where
     type Args = (WorkerKit<R>, Receiver<A, R>);
     type Output = Served;
 
-    fn call((setup, work): Self::Code, (post, args): Self::Args) -> Served {
+    fn call((setup, work): Self::Code, (kit, args): Self::Args) -> Served {
         let given = args.recv().map_err(|error| error.to_string())?;
         drop(args);
         let mut state = setup(given).map_err(|error| error.to_string())?;
-        post.serve(|job| work(&mut state, job))
+        kit.serve(|job| work(&mut state, job))
     }
 }
