@@ -25,7 +25,7 @@ use super::segment::{Ring, WORD, new_segment};
 use super::{GetError, PutError};
 use crate::shm::{Anchor, Arena, BlockId, Lease, Line, Mark, MemoryError};
 use crate::sys::time::{self, Deadline};
-use crate::sys::{crash, mmap, socket};
+use crate::sys::{crash, mmap};
 
 const JUMP: u64 = 1 << 63;
 const PIPED: u64 = 1 << 62;
@@ -282,8 +282,7 @@ unsafe fn take_parts(
     let mut descriptors = Vec::new();
     if let Some((end, serial)) = attached {
         let socket = end.socket.get().map_err(GetError::Io)?;
-        outside::discard_packets(socket, serial);
-        descriptors = socket::peek_descriptors(&socket, &mut [0; WORD]).map_err(GetError::Io)?;
+        descriptors = outside::peek_descriptors(socket, serial).map_err(GetError::Io)?;
         crash::point("get: descriptors peeked");
     }
     let earlier = batch.leases.len();

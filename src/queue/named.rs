@@ -8,7 +8,8 @@
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -64,6 +65,7 @@ pub(super) struct Published {
 
 struct Server {
     listener: Arc<Uninherited<UnixListener>>,
+    is_withdrawn: Arc<AtomicBool>,
     thread: JoinHandle<()>,
 }
 
@@ -73,11 +75,14 @@ impl Published {
         if self.generation == fork::generation() {
             let server = self.server.lock().unwrap_or_else(PoisonError::into_inner).take();
             // If the program has closed the listener, nothing can wake the thread but a caller.
-            if let Some(Server { listener, thread }) = server
+            if let Some(Server { listener, is_withdrawn, thread }) = server
                 && let Ok(listener) = listener.get()
             {
-                socket::stop_listening(listener);
-                let _ = thread.join();
+                is_withdrawn.store(true, SeqCst);
+                let call = || UnixStream::connect_addr(&listener.local_addr()?).map(drop);
+                if socket::stop_listening(listener).or_else(|_| call()).is_ok() {
+                    let _ = thread.join();
+                }
             }
         }
     }
@@ -104,9 +109,12 @@ impl RawQueue {
     pub(crate) fn publish(self, name: &str) -> Result<Self, NameError> {
         let listener = Arc::new(listen(name)?);
         self.common.anchor.label.set_name(name);
-        let (theirs, queue) = (listener.clone(), self.clone());
-        let thread = process::spawn_deaf_thread("queue name", move || serve(&theirs, &queue))?;
-        let server = Mutex::new(Some(Server { listener, thread }));
+        let is_withdrawn = Arc::new(AtomicBool::new(false));
+        let theirs = (listener.clone(), is_withdrawn.clone(), self.clone());
+        let thread = process::spawn_deaf_thread("queue name", move || {
+            serve(&theirs.0, &theirs.1, &theirs.2)
+        })?;
+        let server = Mutex::new(Some(Server { listener, is_withdrawn, thread }));
         Ok(Self {
             name: Some(Arc::new(Published { generation: fork::generation(), server })),
             ..self
@@ -145,9 +153,10 @@ fn listen(name: &str) -> Result<Uninherited<UnixListener>, NameError> {
     }
 }
 
-fn serve(listener: &Uninherited<UnixListener>, queue: &RawQueue) {
+fn serve(listener: &Uninherited<UnixListener>, is_withdrawn: &AtomicBool, queue: &RawQueue) {
     while let Ok(listener) = listener.get() {
         match listener.accept() {
+            _ if is_withdrawn.load(SeqCst) => return,
             // The caller sees a failure for itself, and the name goes on.
             Ok((caller, _)) => drop(admit(&caller.into(), queue)),
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,

@@ -10,7 +10,7 @@
 //! records that this one did not consume, by choice or by being killed.
 
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::PutError;
@@ -39,6 +39,10 @@ pub(super) fn send_record(pipe: BorrowedFd<'_>, serial: u64, pickle: &[u8]) -> b
     sent
 }
 
+/// What is sent with descriptors: the serial, and how many they are.
+type Packet = [u64; PACKET_WORDS];
+const PACKET_WORDS: usize = 2;
+
 /// Sends copies of the first `count` descriptors of `batch`.
 #[cold]
 pub(super) fn send_descriptors(
@@ -51,15 +55,16 @@ pub(super) fn send_descriptors(
     state.attachments.store(1, Relaxed);
     let descriptors = &batch.descriptors.make_contiguous()[..count];
     let socket = end.socket.get().map_err(PutError::Io)?;
-    socket::send(&socket, &serial.to_le_bytes(), descriptors).map_err(|error| {
-        match error.raw_os_error() {
-            Some(libc::EPIPE | libc::ECONNRESET) => PutError::Disconnected,
-            Some(libc::EAGAIN | libc::ETOOMANYREFS) => PutError::Io(io::Error::new(
-                io::ErrorKind::QuotaExceeded,
-                "too many wait unread; receive some, or give the queue a capacity",
-            )),
-            _ => PutError::Io(error),
-        }
+    let packet: Packet = [serial, count as u64];
+    socket::send(&socket, bytemuck::bytes_of(&packet), descriptors).map_err(|error| match error
+        .raw_os_error()
+    {
+        Some(libc::EPIPE | libc::ECONNRESET) => PutError::Disconnected,
+        Some(libc::EAGAIN | libc::ETOOMANYREFS) => PutError::Io(io::Error::new(
+            io::ErrorKind::QuotaExceeded,
+            "too many wait unread; receive some, or give the queue a capacity",
+        )),
+        _ => PutError::Io(error),
     })?;
     crash::point("put: descriptors sent");
     Ok(())
@@ -88,6 +93,18 @@ pub(super) fn receive_record(
         }
         crash::point("get: records in slots");
     }
+}
+
+/// Duplicates of the descriptors that were sent with this serial. They stay in the socket too.
+pub(super) fn peek_descriptors(socket: BorrowedFd<'_>, serial: u64) -> io::Result<Vec<OwnedFd>> {
+    discard_packets(socket, serial);
+    let mut packet = Packet::default();
+    let descriptors = socket::peek_descriptors(&socket, bytemuck::bytes_of_mut(&mut packet))?;
+    // Linux says so if this process has no room for them all. gVisor just gives fewer.
+    if descriptors.len() as u64 != packet[1] {
+        return Err(io::Error::from_raw_os_error(libc::EMFILE));
+    }
+    Ok(descriptors)
 }
 
 /// Throws away the packets with a serial below `serial`, descriptors and all. Needs the read lock.

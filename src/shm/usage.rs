@@ -37,12 +37,12 @@ impl Arena {
         let live = self.record_runs().leaves[..self.groups_used()].iter().enumerate();
         let in_use = live.map(|(group, leaf)| self.bytes_of(group, leaf.used.load(Relaxed))).sum();
         let members = &self.members()[..self.members_used()];
+        // The kernel's figure also has the tables in it.
+        let resident =
+            self.file.resident().unwrap_or_else(|| self.bytes_charged() + self.bytes_cached());
         Usage {
             in_use,
-            cached: self
-                .file
-                .resident()
-                .map_or(self.bytes_cached(), |all| all.saturating_sub(in_use)),
+            cached: resident.saturating_sub(in_use),
             limit: self.notices().limit.load(Relaxed),
             processes: members.iter().filter(|member| member.is_alive()).count(),
             recoveries: self.header().heap.0.lock.recoveries(),

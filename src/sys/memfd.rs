@@ -61,9 +61,11 @@ impl Memfd {
         Ok(fstat(self.fd()?)?.st_size as u64)
     }
 
-    /// The memory that the file takes up. Its holes take none.
-    pub(crate) fn resident(&self) -> io::Result<u64> {
-        Ok(fstat(self.fd()?)?.st_blocks as u64 * 512)
+    /// The memory that the file takes up, if the kernel says. Its holes take none. gVisor counts
+    /// them all the same, and so always gives the file's length.
+    pub(crate) fn resident(&self) -> Option<u64> {
+        let about = fstat(self.fd().ok()?).ok()?;
+        Some(about.st_blocks as u64 * 512).filter(|&bytes| bytes < about.st_size as u64)
     }
 
     /// Reads from the start of the file, and says how many bytes there were.

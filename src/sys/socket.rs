@@ -5,8 +5,8 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
 use nix::sys::socket::{
-    AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, recv, sendmsg, setsockopt,
-    socketpair, sockopt,
+    AddressFamily, ControlMessage, MsgFlags, Shutdown, SockFlag, SockType, recv, sendmsg,
+    setsockopt, shutdown, socketpair, sockopt,
 };
 
 use super::uninterrupted;
@@ -25,10 +25,9 @@ pub(crate) fn widen(socket: &impl AsFd) {
     let _ = setsockopt(socket, sockopt::SndBuf, &(16 << 20));
 }
 
-/// Refuses further callers, and makes `accept` fail with `EINVAL`.
-pub(crate) fn stop_listening(listener: &impl AsFd) {
-    let _ =
-        nix::sys::socket::shutdown(listener.as_fd().as_raw_fd(), nix::sys::socket::Shutdown::Both);
+/// Refuses further callers, and makes `accept` fail with `EINVAL`. gVisor cannot do this.
+pub(crate) fn stop_listening(listener: &impl AsFd) -> io::Result<()> {
+    Ok(shutdown(listener.as_fd().as_raw_fd(), Shutdown::Both)?)
 }
 
 /// Sends one packet, without waiting and without `SIGPIPE`.

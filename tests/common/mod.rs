@@ -177,7 +177,9 @@ impl Drop for Forked {
 #[track_caller]
 pub fn wait_until_asleep(id: u32) {
     eventually("it sleeps", || {
-        let call = std::fs::read_to_string(format!("/proc/{id}/syscall")).unwrap();
+        let read = |file| std::fs::read_to_string(format!("/proc/{id}/{file}"));
+        // gVisor does not say which call.
+        let Ok(call) = read("syscall") else { return read("stat").unwrap().contains(") S ") };
         let number = call.split(' ').next().and_then(|number| number.parse().ok());
         matches!(number, Some(libc::SYS_ppoll | libc::SYS_epoll_pwait))
     });

@@ -119,8 +119,8 @@ fn answer(address: &SocketAddr, greeting: &[u8]) -> Vec<u8> {
 fn both_ends_refuse_another_layout() {
     let name = unique("layout");
     let queue = PicklingQueue::<u8>::create(&name).unwrap();
-    assert_eq!(answer(&address(&name), &greeting(999)), greeting(2));
-    assert_eq!(answer(&address(&name), &greeting(2)).len(), 17);
+    assert_eq!(answer(&address(&name), &greeting(999)), greeting(3));
+    assert_eq!(answer(&address(&name), &greeting(3)).len(), 17);
     drop(queue);
 
     let name = unique("mock-layout");
@@ -131,7 +131,7 @@ fn both_ends_refuse_another_layout() {
         });
         assert_mentions(
             PicklingQueue::<u8>::open(&name).unwrap_err(),
-            &["layout 999", "this build has 2"],
+            &["layout 999", "this build has 3"],
         );
         mock.join().unwrap().unwrap().0.unwrap();
     });
@@ -149,7 +149,7 @@ fn both_ends_refuse_another_user() {
         let become_nobody = || seteuid(Uid::from_raw(65_534)).unwrap();
         fork(|| {
             become_nobody();
-            assert_eq!(answer(&addresses[0], &greeting(2)), []);
+            assert_eq!(answer(&addresses[0], &greeting(3)), []);
         })
         .join();
         let _squatter = fork(|| {

@@ -81,6 +81,20 @@ fn without_pidfds_a_fork_of_the_parent_hides_neither_sides_end() {
 }
 
 #[test]
+fn a_name_is_withdrawn_where_a_listener_cannot_be_shut_down() {
+    alone(|| {
+        refuse(libc::SYS_shutdown, None, libc::ENOTCONN);
+        let name = format!("not-shut-down-{}", std::process::id());
+        for _ in 0..3 {
+            let queue = PicklingQueue::<u8>::create(&name).unwrap();
+            PicklingQueue::<u8>::open(&name).unwrap();
+            queue.unlink();
+            assert!(PicklingQueue::<u8>::open(&name).is_err());
+        }
+    });
+}
+
+#[test]
 fn a_kernel_without_open_file_description_locks_gets_an_error_that_says_so() {
     alone(|| {
         refuse(libc::SYS_fcntl, Some(libc::F_OFD_SETLK), libc::EINVAL);
