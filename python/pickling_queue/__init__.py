@@ -19,6 +19,8 @@ from ._memory.shared_list import SharedList
 from ._memory.sharing import empty, share
 from ._memory.stats import ArenaStats, ProcessStats, QueueStats, set_memory_limit, stats, trim
 from ._processes.context import Context, get_context
+from ._queues.base import Stats
+from ._queues.event import Event
 from ._queues.queue import JoinableQueue, Queue
 from ._queues.simple import SimpleQueue
 
@@ -27,6 +29,7 @@ __all__ = [
     "Busy",
     "Context",
     "DecodeError",
+    "Event",
     "FileError",
     "JoinableQueue",
     "ProcessStats",
@@ -36,6 +39,7 @@ __all__ = [
     "SharedMemoryError",
     "ShutDown",
     "SimpleQueue",
+    "Stats",
     "Unknown",
     "dumps",
     "empty",

@@ -8,9 +8,14 @@ from typing import Any
 
 
 class Busy(queue.Empty, queue.Full):
-    """A lock stayed held past the deadline, as when a peer is stopped.
+    """A lock stayed held past the deadline, as when a debugger has stopped the peer that holds it.
 
-    The standard queue reports this as `Empty` or `Full`, so handlers for those catch it too.
+    The standard queue reports this as `Empty` or `Full`, so handlers for those catch it too. The
+    call had no effect, and can be tried again.
+
+    >>> import queue
+    >>> issubclass(pq.Busy, queue.Empty) and issubclass(pq.Busy, queue.Full)
+    True
     """
 
     __module__ = "pickling_queue"
@@ -27,13 +32,36 @@ else:
 
 
 class SharedMemoryError(MemoryError):
-    """The arena has reached one of its limits."""
+    """The arena has reached one of its limits. The message has the sizes and the largest holders.
+
+    >>> try:
+    ...     pq.empty(1 << 50, "uint8")
+    ... except pq.SharedMemoryError as error:
+    ...     print(str(error).startswith("cannot allocate"))
+    True
+    """
 
     __module__ = "pickling_queue"
 
 
 class DecodeError(pickle.UnpicklingError):
-    """`get_many` took a message that does not decode. The others that it took are in `items`."""
+    """`get_many` took a message that does not unpickle.
+
+    Args:
+        message: What went wrong. The first failure is also the exception's `__cause__`.
+        items: The other messages that were taken, decoded and in order. It is an attribute too.
+
+    >>> class Broken:
+    ...     def __reduce__(self):
+    ...         return int, ("not a number",)
+    >>> queue = pq.Queue()
+    >>> queue.put_many([1, Broken(), 3])
+    >>> try:
+    ...     queue.get_many()
+    ... except pq.DecodeError as error:
+    ...     print(error.items)
+    [1, 3]
+    """
 
     __module__ = "pickling_queue"
 
@@ -43,7 +71,13 @@ class DecodeError(pickle.UnpicklingError):
 
 
 class FileError(ValueError):
-    """A file is damaged, is of a kind that is not handled, or passes a limit."""
+    """A file is damaged, is of a kind that is not handled, or passes a limit.
+
+    >>> import io
+    >>> pq.load(io.BytesIO(b""))
+    Traceback (most recent call last):
+    pickling_queue.FileError: it is empty
+    """
 
     __module__ = "pickling_queue"
 

@@ -61,12 +61,13 @@ const COMPRESSORS: [(&str, Compression); 7] = [
 
 /// Loads a path, or the bytes of a file, as a pickle and its buffers.
 #[pyfunction]
+#[pyo3(signature = (source, *, format, max_size, trusted, share))]
 pub(crate) fn load<'py>(
     source: &Bound<'py, PyAny>,
     format: Option<&str>,
     max_size: Option<u64>,
-    trusts: bool,
-    shares: bool,
+    trusted: bool,
+    share: bool,
 ) -> PyResult<(Bound<'py, PyBytes>, Vec<Bound<'py, Block>>)> {
     let (py, mut loader) =
         (source.py(), max_size.into_iter().fold(Loader::new(), Loader::max_size));
@@ -81,7 +82,7 @@ pub(crate) fn load<'py>(
         FileSource::Path(&path)
     };
     let Loaded { pickle, memories, order } = loop {
-        match py.detach(|| core::load(loader, source, trusts, shares)) {
+        match py.detach(|| core::load(loader, source, trusted, share)) {
             Err(error) if matches!(error.memory_error(), Some(MemoryError::Busy)) => {
                 py.check_signals()?;
             }
@@ -114,20 +115,22 @@ impl Pickled {
     }
 
     /// `target` is a path, or a function that writes bytes.
+    #[pyo3(signature = (target, *, format=None, compression=None, level=None, protocol=None, sync=false))]
     fn save(
         &self,
         target: &Bound<'_, PyAny>,
-        names: (Option<String>, Option<String>),
+        format: Option<&str>,
+        compression: Option<&str>,
         level: Option<u32>,
         protocol: Option<u8>,
-        syncs: bool,
+        sync: bool,
     ) -> PyResult<()> {
-        let mut saver = level.into_iter().fold(Saver::new().sync(syncs), Saver::level);
+        let mut saver = level.into_iter().fold(Saver::new().sync(sync), Saver::level);
         saver = protocol.into_iter().fold(saver, Saver::protocol);
-        if let Some(format) = &names.0 {
+        if let Some(format) = format {
             saver = saver.format(choose("format", format, &FORMATS)?);
         }
-        if let Some(compression) = &names.1 {
+        if let Some(compression) = compression {
             saver = saver.compression(choose("compression", compression, &COMPRESSORS)?);
         }
         if !target.is_callable() {

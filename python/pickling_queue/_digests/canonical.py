@@ -11,14 +11,26 @@ from .._stored import stored
 def dumps(
     obj: object, *, canonical: bool = False, keep_order: bool = False, reducers: Table | None = None
 ) -> bytes:
-    """A pickle for `pickle.loads`. If `canonical`, equal values give the same bytes.
+    """Returns a pickle that `pickle.loads` reads. Functions and classes are written by name.
 
-    Functions and classes are written by name. `keep_order` is as for `fingerprint`.
+    Args:
+        obj: Anything that can be pickled.
+        canonical: Whether equal values must give the same bytes.
+        keep_order: Whether the order of dicts then counts.
+        reducers: A dict from types, or their full names, to reducers. See `Queue.register`.
+
+    Raises:
+        FileError: It nests too deeply, or its canonical form would be too large.
+
+    Whatever pickling raises comes through too.
+
+    >>> pq.dumps({"a": 1, "b": 2}, canonical=True) == pq.dumps({"b": 2, "a": 1}, canonical=True)
+    True
     """
     if canonical:
         return CanonicalStorer(reducers).store(obj).canonical(keep_order)
     parts: list[bytes] = []
-    Storer(reducers).store(obj).save(parts.append, (None, None), None, None, False)
+    Storer(reducers).store(obj).save(parts.append)
     return b"".join(parts)
 
 

@@ -20,11 +20,21 @@ from .libraries import LIBRARY_TYPES, is_mark, unmarked
 
 @stored
 def fingerprint(obj: object, *, keep_order: bool = False, reducers: Table | None = None) -> str:
-    """A digest that equal values share, in any process, as 64 hexadecimal digits.
+    """Returns a digest that equal values share, in any process, as 64 hexadecimal digits.
 
     It does not depend on the order of dicts and sets, on object identity, or on an array's layout.
-    With `keep_order`, the order of dicts counts. Your own functions and classes count by their code
-    and the values that it uses. What cannot be covered raises `TypeError`: give it a reducer.
+    Your own functions and classes count by their code and the values that it uses.
+
+    Args:
+        obj: The value.
+        keep_order: Whether the order of dicts counts.
+        reducers: A dict from types, or their full names, to reducers. See `Queue.register`.
+
+    Raises:
+        TypeError: Something in it, such as a lock, cannot be covered. Give that a reducer.
+
+    >>> pq.fingerprint({"a": 1, "b": 2}) == pq.fingerprint({"b": 2, "a": 1})
+    True
     """
     try:
         pickled = None if reducers else store_plain(obj)

@@ -10,22 +10,32 @@ from .._stored import stored
 
 @stored
 class Unknown:
-    """An object that was not made, since that would have run its class's code.
+    """An object that `load` did not make, since that would have run its class's code.
 
-    A class or function that is only mentioned loads as a subclass of this, with its `name`.
+    To get the real object, name its class in `load`'s `allow`. A class or function that is only
+    mentioned loads as a subclass of this, with its `name`.
+
+    Attributes:
+        name: The `module.name` of its class, or of the function that makes it.
+        args, kwargs: What that would have been called with.
+        state: For most classes, a dict of attributes.
+        items: What was appended to it, as to a list.
+        entries: The keys and values that were set in it, as in a dict.
+
+    >>> import ipaddress
+    >>> pq.save(ipaddress.IPv4Address(1), "host.pkl")
+    >>> host = pq.load("host.pkl")
+    >>> host.name, host.args
+    ('ipaddress.IPv4Address', (1,))
     """
 
     __module__ = "pickling_queue"
 
-    #: The `module.name` of its class, or of the function that makes it.
     name: ClassVar[str] = "?"
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    #: For most classes, a dict of attributes.
     state: Any
-    #: What was appended to it, as to a list.
     items: list[Any]
-    #: The keys and values that were set in it, as in a dict.
     entries: list[tuple[Any, Any]]
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
@@ -46,6 +56,7 @@ class Unknown:
         self.entries.append((key, value))
 
     def extend(self, items: Iterable[Any]) -> None:
+        """Adds to `items`. The unpickler calls this."""
         self.items.extend(items)
 
     def __reduce__(self) -> Any:

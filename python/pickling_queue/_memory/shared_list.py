@@ -32,10 +32,20 @@ def _text(item: str) -> bytes:
 
 @stored
 class SharedList(Sequence[T]):
-    """A read-only sequence in shared memory.
+    """A read-only sequence that all processes read from one copy in shared memory.
 
     Merely reading a Python list writes to its objects' reference counts, so each forked worker
     ends up with a copy of it. Here each item is kept pickled, and each read gives a new object.
+
+    Args:
+        items: Anything that can be pickled.
+
+    Raises:
+        SharedMemoryError: The arena has no room for them.
+
+    >>> samples = pq.SharedList((f"{n}.jpg", n % 10) for n in range(1000))
+    >>> samples[-1]
+    ('999.jpg', 9)
     """
 
     __module__ = "pickling_queue"

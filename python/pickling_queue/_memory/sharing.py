@@ -22,10 +22,25 @@ def empty(shape: int | Sequence[int], dtype: torch.dtype) -> torch.Tensor: ...
 def empty(shape: int | Sequence[int], dtype: DTypeLike = "float64") -> NDArray[Any]: ...
 @stored
 def empty(shape: int | Sequence[int], dtype: Any = "float64") -> Any:
-    """A NumPy array in shared memory, or a tensor if `dtype` is torch's.
+    """Returns an array or a tensor in shared memory, with arbitrary contents.
 
-    Its contents are arbitrary. It is sent as a handle, and so is any view of it. Every process that
-    gets it sees the writes of the others.
+    It is sent as a handle, and so is any view of it. Every process that gets it sees the writes of
+    the others.
+
+    Args:
+        shape: A length, or several.
+        dtype: NumPy's for an array, or torch's for a tensor.
+
+    Raises:
+        SharedMemoryError: The arena has no room for it.
+        TypeError: The dtype holds Python objects.
+
+    >>> totals = pq.empty(2, "int64")
+    >>> child = pq.get_context("fork").Process(target=totals.fill, args=(7,))
+    >>> child.start(), child.join()
+    (None, None)
+    >>> totals
+    array([7, 7])
     """
     if derives_from(type(dtype), "torch", "dtype"):
         from .._adapters import torch as torch_adapter
@@ -38,11 +53,25 @@ def empty(shape: int | Sequence[int], dtype: Any = "float64") -> Any:
 
 @stored
 def share(obj: T) -> T:
-    """Gives `obj` in shared memory, as `empty` does.
+    """Returns an object whose arrays and tensors are in shared memory, like those of `empty`.
 
-    An array or a tensor is copied there, unless it lies there already. So are those in a state
-    dict, or in any nest of dicts, lists and tuples. A module's parameters and buffers are moved in
-    place. Tied weights stay tied, and tensors that are not on the CPU are left as they are.
+    Tied weights stay tied, and tensors that are not on the CPU are left as they are.
+
+    Args:
+        obj: An array or a tensor, which is copied unless it is shared already. Or a state dict, or
+            any nest of dicts, lists and tuples, which is copied with each of those shared. Or a
+            torch module, whose parameters and buffers are moved in place.
+
+    Raises:
+        SharedMemoryError: The arena has no room for it.
+        TypeError: It is none of those, or is an array of objects or a tensor that is not dense.
+
+    >>> import numpy as np
+    >>> weights, queue = pq.share(np.zeros(2)), pq.Queue()
+    >>> queue.put(weights)
+    >>> queue.get()[0] = 5
+    >>> weights
+    array([5., 0.])
     """
     shared: T = _share(obj, {})
     if shared is obj and not any(derives_from(type(obj), *name) for name in _SHAREABLE):

@@ -11,52 +11,76 @@ from .._stored import stored
 
 @dataclass(frozen=True)
 class ProcessStats:
-    """What one process holds of the arena."""
+    """What one process holds of the arena.
+
+    Attributes:
+        pid: Its process id.
+        bytes: The bytes of its blocks. A block that several processes hold counts for each.
+        blocks: Its blocks: one for each large or shared array, and one for each queue.
+
+    >>> array = pq.empty(1 << 20, "uint8")
+    >>> pq.stats().processes[0].bytes >= 1 << 20
+    True
+    """
 
     __module__ = "pickling_queue"
 
     pid: int
-    #: The bytes of its blocks. A block that several processes hold counts for each.
     bytes: int
-    #: Its blocks: one for each large or shared array, and one for each queue.
     blocks: int
 
 
 @dataclass(frozen=True)
 class QueueStats:
-    """What waits in one queue."""
+    """What waits in one queue.
+
+    Attributes:
+        id: The `id` of any of its handles.
+        name: The name that it was created with, if any.
+        creator: The id of the process that made it.
+        messages: The unread messages.
+        bytes: Their pickles and arrays, in bytes.
+        oldest: How many seconds the oldest has waited. It is `None` if there is none, or if a
+            stopped peer has the queue locked.
+
+    >>> queue = pq.Queue()
+    >>> queue.put("job")
+    >>> [it.messages for it in pq.stats().queues if it.id == queue.id]
+    [1]
+    """
 
     __module__ = "pickling_queue"
 
-    #: The `id` of any of its handles.
     id: int
-    #: The name that it was created with, if any.
     name: str | None
-    #: The id of the process that made it.
     creator: int
-    #: The unread messages.
     messages: int
-    #: Their pickles and arrays, in bytes.
     bytes: int
-    #: How many seconds the oldest has waited. It is unknown if a stopped peer has the queue locked.
     oldest: float | None
 
 
 @dataclass(frozen=True)
 class ArenaStats:
-    """The arena and its holders at about one moment."""
+    """What `stats` returns: the arena and its holders at about one moment.
+
+    Attributes:
+        bytes_in_use: The bytes that some process or unread message holds.
+        bytes_cached: Its other bytes: tables, padding, and free pages that are kept for reuse.
+        bytes_limit: The most bytes that may be in use.
+        processes: The live processes, with those that hold the most first.
+        queues: The queues of all those processes, with the fullest first.
+
+    >>> figures = pq.stats()
+    >>> figures.bytes_in_use <= figures.bytes_limit
+    True
+    """
 
     __module__ = "pickling_queue"
 
-    #: The bytes that some process or unread message holds.
     bytes_in_use: int
-    #: The arena's other bytes: its tables, padding, and free pages that are kept for reuse.
     bytes_cached: int
-    #: The most bytes that may be in use.
     bytes_limit: int
-    #: The live processes, with those that hold the most first.
     processes: tuple[ProcessStats, ...]
-    #: The queues of all those processes, with the fullest first.
     queues: tuple[QueueStats, ...]
 
 
@@ -66,8 +90,10 @@ def stats() -> ArenaStats:
 
     Getting the figures frees what dead processes held.
 
-        for queue in pq.stats().queues:
-            print(queue.id, queue.messages, queue.bytes, queue.oldest)
+    >>> queue = pq.Queue()
+    >>> queue.put(bytes(1 << 20))
+    >>> pq.stats().queues[0].id == queue.id
+    True
     """
     (in_use, cached, limit), processes, queues = _native.stats()
     return ArenaStats(
@@ -84,8 +110,16 @@ def trim() -> int:
     """Gives the shared memory that nobody holds back to the kernel now, and returns its bytes.
 
     It also goes back by itself: a second after its last use while any queue is busy or waited on,
-    and when the last queue is closed. Raises `Busy` if a stopped peer keeps the arena locked for a
-    second.
+    and when the last queue is closed.
+
+    Raises:
+        Busy: A stopped peer kept the arena locked for a second.
+
+    >>> import numpy as np
+    >>> queue = pq.Queue()
+    >>> queue.put(np.zeros(1 << 20))
+    >>> queue.get().nbytes <= 8 << 20 <= pq.trim()
+    True
     """
     return _native.trim()
 
@@ -96,6 +130,16 @@ def set_memory_limit(size: int, /) -> None:
 
     The limit starts as `PICKLING_QUEUE_MEMORY_LIMIT`, or else as three quarters of the memory that
     the machine and the control group allow.
+
+    Args:
+        size: The new limit. What is held already stays held.
+
+    Raises:
+        ValueError: It is less than 1.
+
+    >>> pq.set_memory_limit(1 << 30)
+    >>> pq.stats().bytes_limit
+    1073741824
     """
     if operator.index(size) < 1:
         raise ValueError(f"the limit must be at least 1 byte, not {size}")

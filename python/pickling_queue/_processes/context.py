@@ -15,7 +15,15 @@ from . import process
 
 @stored
 class Context(context.BaseContext):
-    """A `multiprocessing` context. `get_context` makes one."""
+    """A `multiprocessing` context whose queues, events and processes are ours.
+
+    `get_context` makes one, and gives it its `reducers`. All that is not listed here, such as
+    `Pool` and `Lock`, is the standard library's, and so runs on our queues.
+
+    >>> with pq.get_context("fork").Pool(2) as pool:
+    ...     pool.map(lambda n: n * n, range(4))
+    [0, 1, 4, 9]
+    """
 
     __module__ = "pickling_queue"
 
@@ -26,25 +34,31 @@ class Context(context.BaseContext):
         self._reducers = reducers
 
     def register(self, kind: type | str, reducer: Reducer) -> None:
-        """Like `Queue.register`, for all of this context's queues and its processes' arguments."""
+        """Sets the `reducer` for a `kind` of object, as `Queue.register` does.
+
+        It applies to all of this context's queues, and to its processes' arguments.
+        """
         self._reducers.register(kind, reducer)
 
     def get_context(self, method: str | None = None) -> Context:  # type: ignore[override]
-        """This context, or one with the same reducers and another start method."""
+        """This context, or one with the same reducers and another start `method`."""
         return self if method in (None, self._name) else _of(method, self._reducers)
 
     @functools.cached_property
     def Process(self) -> type[multiprocessing.process.BaseProcess]:
+        """A class like `multiprocessing.Process`. Its arguments travel as messages do."""
         return self._process._with(self._reducers)
 
     def Queue(  # type: ignore[override]
         self, maxsize: int = 0, *, capacity_bytes: int | None = None, reducers: Table | None = None
     ) -> queue.Queue[Any]:
+        """A `Queue` with this context's reducers. It explains `maxsize` and `capacity_bytes`."""
         return queue.Queue(maxsize, ctx=self, capacity_bytes=capacity_bytes, reducers=reducers)
 
     def JoinableQueue(  # type: ignore[override]
         self, maxsize: int = 0, *, capacity_bytes: int | None = None, reducers: Table | None = None
     ) -> queue.JoinableQueue[Any]:
+        """A `JoinableQueue`. `maxsize`, `capacity_bytes` and `reducers` are as for `Queue`."""
         return queue.JoinableQueue(
             maxsize, ctx=self, capacity_bytes=capacity_bytes, reducers=reducers
         )
@@ -52,9 +66,11 @@ class Context(context.BaseContext):
     def SimpleQueue(  # type: ignore[override]
         self, *, capacity_bytes: int | None = simple.SIMPLE_BYTES, reducers: Table | None = None
     ) -> simple.SimpleQueue[Any]:
+        """A `SimpleQueue` with this context's reducers. It explains `capacity_bytes`."""
         return simple.SimpleQueue(ctx=self, capacity_bytes=capacity_bytes, reducers=reducers)
 
     def Event(self) -> event.Event:  # type: ignore[override]
+        """A new `Event`."""
         return event.Event()
 
     def __reduce__(self) -> Any:
@@ -93,9 +109,19 @@ def _of(method: str | None, reducers: Reducers) -> Context:
 
 @stored
 def get_context(method: str | None = None, *, reducers: Table | None = None) -> Context:
-    """A new context for `"fork"`, `"spawn"` or `"forkserver"`, or else for the default method.
+    """Returns a new context, to give to a DataLoader or an executor, or to make queues and pools.
 
-    `reducers` maps types, or their names, to functions that work as `__reduce__` does.
+    Args:
+        method: `"fork"`, `"spawn"` or `"forkserver"`. By default, it is `multiprocessing`'s.
+        reducers: A dict from types, or their full names, to reducers. See `Queue.register`.
+
+    Raises:
+        ValueError: There is no such start method.
+
+    >>> from torch.utils.data import DataLoader
+    >>> ctx = pq.get_context("fork")
+    >>> list(DataLoader(range(4), batch_size=2, num_workers=2, multiprocessing_context=ctx))
+    [tensor([0, 1]), tensor([2, 3])]
     """
     return _of(method, Reducers(reducers))
 

@@ -30,19 +30,27 @@ T = TypeVar("T")
 
 @stored
 class Stats(NamedTuple):
-    """A queue and its arena at about one moment."""
+    """What `Queue.stats` returns: a queue and its arena at about one moment.
 
-    #: The messages that wait in this queue.
+    Attributes:
+        messages: The messages that wait in this queue.
+        bytes_in_use: The arena's bytes that some process or unread message holds.
+        bytes_cached: Its other bytes: tables, padding, and free pages that are kept for reuse.
+        bytes_limit: The most bytes that may be in use.
+        processes: The live processes that are attached to the arena.
+        recoveries: How often a lock was taken over from a dead holder.
+
+    >>> queue = pq.Queue()
+    >>> queue.put("job")
+    >>> queue.stats().messages
+    1
+    """
+
     messages: int
-    #: The arena's bytes that some process or unread message holds.
     bytes_in_use: int
-    #: The arena's other bytes: its tables, padding, and free pages that are kept for reuse.
     bytes_cached: int
-    #: The most bytes that may be in use.
     bytes_limit: int
-    #: The live processes that are attached to the arena.
     processes: int
-    #: How often a lock was taken over from a dead holder.
     recoveries: int
 
 
@@ -65,15 +73,40 @@ class BaseQueue(Generic[T]):
         self._reserved: list[_Incoming] = []
 
     def register(self, kind: type | str, reducer: Reducer) -> None:
-        """Pickles objects of exactly this type with `reducer`, which works as `__reduce__` does.
+        """Sets how this queue pickles objects of exactly one type.
 
-        A name such as `"pandas.DataFrame"` imports nothing. This affects the puts of this process,
-        and of those that it passes the queue to afterwards.
+        This affects the puts of this process, and of those that it passes the queue to afterwards.
+
+        Args:
+            kind: The type, or its full name. A name such as `"pandas.DataFrame"` imports nothing.
+            reducer: A function of the object that returns what `__reduce__` would.
+
+        Raises:
+            TypeError: `reducer` is not callable, or pickle writes `kind` itself, as it does `list`.
+            ValueError: `kind` is a string, but not a full name.
+
+        >>> queue = pq.Queue()
+        >>> queue.register(range, lambda numbers: (list, (tuple(numbers),)))
+        >>> queue.put(range(3))
+        >>> queue.get()
+        [0, 1, 2]
         """
         self._reducers.register(kind, reducer)
 
     def get(self, block: bool = True, timeout: float | None = None) -> T:
-        """Takes the oldest message. Raises `Empty` if none comes in time."""
+        """Removes the oldest message, and returns it.
+
+        Args:
+            block: Whether to wait for one.
+            timeout: The most seconds to wait, or `None` for no limit.
+
+        Raises:
+            queue.Empty: None came in time. It is a `Busy` if one is there, behind a held lock.
+            ShutDown: The queue is empty, and has been shut down.
+            ValueError: This process has closed the queue.
+
+        Whatever unpickling raises comes through too. That message is gone, and the queue goes on.
+        """
         if self._closed:
             self._check_open()
         deadline = None if block and timeout is None else deadline_of(block, timeout)
@@ -94,10 +127,21 @@ class BaseQueue(Generic[T]):
     _get = get
 
     def put_many(self, objs: Iterable[T], block: bool = True, timeout: float | None = None) -> None:
-        """Puts each of `objs` in order, taking the lock once if there is room for all.
+        """Puts several objects in order, taking the lock once if there is room for all.
 
-        If one cannot be pickled, none is put. After any other error, such as `Full`, the
-        exception's `sent` says how many are in the queue.
+        Args:
+            objs: The objects. If one cannot be pickled, none is put.
+            block: Whether to wait for room.
+            timeout: The most seconds to wait for all of them, or `None` for no limit.
+
+        Raises:
+            queue.Full: There was no room in time. The exception's `sent` says how many are in the
+                queue, as it does for any other error of `put`.
+
+        >>> queue = pq.Queue()
+        >>> queue.put_many("abc")
+        >>> queue.get_many(2)
+        ['a', 'b']
         """
         self._check_open()
         objs, deadline, encoder = list(objs), deadline_of(block, timeout), self._new_encoder()
@@ -117,9 +161,16 @@ class BaseQueue(Generic[T]):
     def get_many(
         self, limit: int = 1024, block: bool = True, timeout: float | None = None
     ) -> list[T]:
-        """Waits for a message as `get` does, and then takes up to `limit` under one lock.
+        """Waits for one message as `get` does, and returns it with those behind it, as a list.
 
-        If some do not decode, the others are in the `items` of a `DecodeError`.
+        Args:
+            limit: The most messages to take.
+            block: Whether to wait for the first.
+            timeout: The most seconds to wait for it, or `None` for no limit.
+
+        Raises:
+            DecodeError: Some do not unpickle. The others are in its `items`.
+            queue.Empty, ShutDown, ValueError: As for `get`.
         """
         self._check_open()
         if operator.index(limit) < 1:
@@ -150,7 +201,19 @@ class BaseQueue(Generic[T]):
     def shutdown(self, immediate: bool = False) -> None:
         """Makes `put` raise `ShutDown` in every process, and `get` too once the queue is empty.
 
-        If `immediate`, the messages that wait are thrown away.
+        Args:
+            immediate: Whether to throw away the messages that wait.
+
+        >>> queue = pq.Queue()
+        >>> queue.put("last")
+        >>> queue.shutdown()
+        >>> queue.get()
+        'last'
+        >>> try:
+        ...     queue.get()
+        ... except pq.ShutDown:
+        ...     print("done")
+        done
         """
         self._check_open()
         self._channel.shutdown()

@@ -17,7 +17,17 @@ from .deadline import deadline_of
 
 @stored
 class Event:
-    """Does what `multiprocessing.Event` does."""
+    """A `multiprocessing.Event` that has no lock, so that no kill can leave it locked.
+
+    It can be passed to a process, or put on one of our queues.
+
+    >>> event = pq.Event()
+    >>> event.wait(timeout=0)
+    False
+    >>> event.set()
+    >>> event.wait()
+    True
+    """
 
     def __init__(self) -> None:
         block = Block.shared(4)
@@ -25,15 +35,19 @@ class Event:
         self._block, self._flag = block, Flag(block)
 
     def is_set(self) -> bool:
+        """Whether it is set."""
         return self._flag.is_set()
 
     def set(self) -> None:
+        """Sets it, and wakes all who wait for it, in any process."""
         self._flag.set()
 
     def clear(self) -> None:
+        """Unsets it."""
         self._flag.clear()
 
     def wait(self, timeout: float | None = None) -> bool:
+        """Waits until it is set, for at most `timeout` seconds. Returns whether it was."""
         return self._flag.wait(deadline_of(True, timeout))
 
     def __repr__(self) -> str:

@@ -20,7 +20,14 @@ SIMPLE_BYTES = 16 << 20
 class SimpleQueue(BaseQueue[T]):
     """A `multiprocessing.SimpleQueue`, with the strengths of `Queue`.
 
-    `put` waits while 8,192 messages, or `capacity_bytes` of them, are unread.
+    Args:
+        ctx, reducers: As for `Queue`.
+        capacity_bytes: `put` waits while this many bytes, or 8,192 messages, are unread.
+
+    >>> queue = pq.SimpleQueue()
+    >>> queue.put((1, 2))
+    >>> queue.get()
+    (1, 2)
     """
 
     __module__ = "pickling_queue"
@@ -44,6 +51,7 @@ class SimpleQueue(BaseQueue[T]):
         return self._get()
 
     def empty(self) -> bool:
+        """Whether no message is unread. A peer may change that at any moment."""
         return self._channel.waiting() == 0
 
     def close(self) -> None:
