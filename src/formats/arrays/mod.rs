@@ -1,4 +1,4 @@
-//! The one form that each array and tensor has in a loaded [`Value`], whatever file it came from.
+//! The one form that each array and tensor has in a loaded value, whatever file it came from.
 //!
 //! | What was saved | Its form |
 //! | --- | --- |
