@@ -54,6 +54,21 @@ impl HeldBlock {
         self.0.duplicate().map(Self)
     }
 
+    /// For a block that nobody writes: a writable copy, whose pages are copied only as they are
+    /// written if it is large.
+    pub fn private_copy(&self) -> Result<OwnMemory, MemoryError> {
+        /// Below this, a mapping costs more than a copy.
+        const MAPPED_FROM: usize = 256 << 10;
+
+        match (self.0.len() >= MAPPED_FROM).then(|| self.0.copy_on_write()) {
+            Some(Ok(mapping)) => {
+                Ok(OwnMemory(Own::CopyOnWrite { mapping, _source: self.0.duplicate()? }))
+            }
+            // A process may have only about 65,000 mappings.
+            _ => private_copy(self.0.bytes()).map(Into::into),
+        }
+    }
+
     /// For a block that nobody else uses: its bytes as memory that a fork does not share.
     #[inline]
     pub fn into_own(self) -> Result<OwnMemory, MemoryError> {

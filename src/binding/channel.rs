@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::{HeldBlock, Messages, Voucher};
 use crate::queue::{
-    GetError, NameError, PutError, QueueOptions, RawQueue, Stats, Status, Transport, Waiting,
+    GetError, NameError, Pause, PutError, QueueOptions, RawQueue, Stats, Status, Transport, Waiting,
 };
 use crate::shm::{self, MemoryError};
 use crate::sys::time::Deadline;
@@ -134,6 +134,16 @@ impl Channel {
         deadline: Deadline,
     ) -> Waiting<'_, PutError> {
         self.raw.wait_for_room(messages.first_weight().unwrap_or(0), deadline)
+    }
+
+    /// What a task of an event loop waits on for a message.
+    pub fn pause_for_message(&self) -> Result<Pause, GetError> {
+        self.raw.pause_for_message()
+    }
+
+    /// What it waits on for room for the first of `messages`.
+    pub fn pause_for_room(&self, messages: &mut Messages) -> Result<Pause, PutError> {
+        self.raw.pause_for_room(messages.first_weight().unwrap_or(0))
     }
 
     /// A descriptor that is readable while a message is pending.

@@ -31,6 +31,21 @@ pub struct Message<'a> {
     pub given: bool,
 }
 
+impl<'a> Message<'a> {
+    #[inline]
+    pub(super) fn pop_from(batch: &'a mut MessageBatch) -> Option<Self> {
+        let envelope = batch.envelopes.pop_front()?;
+        let (mut blocks, mut descriptors) = (Vec::new(), Vec::new());
+        if envelope.leases + envelope.descriptors > 0 {
+            blocks.extend(batch.leases.drain(..envelope.leases).map(HeldBlock));
+            descriptors.extend(batch.descriptors.drain(..envelope.descriptors));
+        }
+        let spill = envelope.spilled.then(|| blocks.pop()).flatten();
+        let pickle = spill.map_or(Pickle::Inline(batch.take_bytes(envelope.len)), Pickle::Spilled);
+        Some(Message { pickle, blocks, descriptors, given: envelope.given })
+    }
+}
+
 /// Messages in order.
 pub struct Messages(pub(super) SpareBatch);
 
@@ -86,16 +101,7 @@ impl Messages {
     /// Takes the first message.
     #[inline]
     pub fn pop(&mut self) -> Option<Message<'_>> {
-        let batch = self.0.get();
-        let envelope = batch.envelopes.pop_front()?;
-        let (mut blocks, mut descriptors) = (Vec::new(), Vec::new());
-        if envelope.leases + envelope.descriptors > 0 {
-            blocks.extend(batch.leases.drain(..envelope.leases).map(HeldBlock));
-            descriptors.extend(batch.descriptors.drain(..envelope.descriptors));
-        }
-        let spill = envelope.spilled.then(|| blocks.pop()).flatten();
-        let pickle = spill.map_or(Pickle::Inline(batch.take_bytes(envelope.len)), Pickle::Spilled);
-        Some(Message { pickle, blocks, descriptors, given: envelope.given })
+        Message::pop_from(self.0.get())
     }
 
     /// What the first counts for against a capacity in bytes.

@@ -12,6 +12,8 @@ mod files;
 #[cfg(feature = "files")]
 mod loaded;
 mod messages;
+mod pool;
+mod seat;
 mod tasks;
 
 pub use block::{HeldBlock, OwnMemory, Voucher};
@@ -21,8 +23,10 @@ pub use files::{FileSource, Pickled, load};
 #[cfg(feature = "files")]
 pub use loaded::{Loaded, LoadedMemory};
 pub use messages::{Message, Messages, Pickle};
+pub use pool::{JobFailure, Pool, PoolEvent, Results};
+pub use seat::{Seat, end_with_parent};
 
-pub use crate::queue::{MAX_INLINE, Status, Waiting};
+pub use crate::queue::{MAX_INLINE, Pause, Status, Waiting};
 pub use crate::sys::fork::generation as fork_generation;
 pub use crate::sys::futex;
 pub use crate::sys::socket::MAX_DESCRIPTORS;

@@ -4,6 +4,7 @@
 //! its function lies in the program, a way to watch the parent, and a queue that holds the
 //! arguments. [`init`] finds the socket, and runs the function in place of `main`.
 
+pub(crate) mod engine;
 mod error;
 mod handle;
 #[allow(unsafe_code)]

@@ -101,6 +101,19 @@ impl MessageBatch {
         Ok(())
     }
 
+    /// Adds copies of its messages to `other`. Their blocks are held once more, and not copied.
+    pub(crate) fn copy_to(&self, other: &mut Self) -> Result<(), PutError> {
+        other.envelopes.extend(&self.envelopes);
+        other.bytes.extend_from_slice(&self.bytes[self.start..]);
+        for lease in &self.leases {
+            other.leases.push_back(lease.duplicate()?);
+        }
+        for descriptor in &self.descriptors {
+            other.descriptors.push_back(descriptor.try_clone().map_err(PutError::Io)?);
+        }
+        Ok(())
+    }
+
     /// Takes the first message's pickle off the front.
     #[inline]
     pub(crate) fn take_bytes(&mut self, len: usize) -> &[u8] {

@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::batch::MessageBatch;
 use super::{PutError, Sender};
 use crate::pickle::{Encoder, ReducerSet};
-use crate::shm::{self, MemoryError};
+use crate::shm::{self};
 use crate::sys::time::Deadline;
 
 pub(crate) struct EncodedMessage(MessageBatch);
@@ -19,16 +19,8 @@ impl EncodedMessage {
 
     /// Sends it on a queue of this process's own arena. Its blocks are not copied.
     pub(crate) fn send<T, R>(&self, sender: &Sender<T, R>) -> Result<(), PutError> {
-        let MessageBatch { envelopes, bytes, leases, descriptors, .. } = &self.0;
-        let leases = leases.iter().map(|lease| lease.duplicate());
-        let descriptors = descriptors.iter().map(|descriptor| descriptor.try_clone());
-        let mut copy = MessageBatch {
-            envelopes: envelopes.clone(),
-            bytes: bytes.clone(),
-            start: 0,
-            leases: leases.collect::<Result<_, MemoryError>>()?,
-            descriptors: descriptors.collect::<Result<_, _>>().map_err(PutError::Io)?,
-        };
+        let mut copy = MessageBatch::default();
+        self.0.copy_to(&mut copy)?;
         sender.0.raw.put(&mut copy, Deadline::Never)
     }
 }

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::raw::RawQueue;
 use super::typed::{Handle, handle_basics};
 use super::{GetError, PutError};
 use crate::pickle::{ReducerSet, Standard};
@@ -175,21 +174,5 @@ impl<'a, T: DeserializeOwned, R: ReducerSet> IntoIterator for &'a Receiver<T, R>
 
     fn into_iter(self) -> Iter<'a, T, R> {
         self.iter()
-    }
-}
-
-impl<T, R> Sender<T, R> {
-    /// The queue of bytes under it.
-    #[inline]
-    pub(crate) fn raw(&self) -> &RawQueue {
-        &self.0.raw
-    }
-}
-
-impl<T, R> Receiver<T, R> {
-    /// The queue of bytes under it.
-    #[inline]
-    pub(crate) fn raw(&self) -> &RawQueue {
-        &self.0.raw
     }
 }

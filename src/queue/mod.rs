@@ -50,4 +50,4 @@ pub use typed::PicklingQueue;
 pub(crate) use batch::{Envelope, MessageBatch, SpareBatch};
 pub(crate) use encoded::EncodedMessage;
 pub(crate) use raw::{QueueOptions, RawQueue};
-pub use {batch::MAX_INLINE, status::Status, stepwise::Waiting};
+pub use {batch::MAX_INLINE, status::Status, stepwise::Pause, stepwise::Waiting};

@@ -126,20 +126,19 @@ impl<'a> Select<'a> {
     }
 }
 
-impl<T, R> Receiver<T, R> {
+impl RawQueue {
     /// Waits for a message, or for one of `others` to be readable. It may return for nothing.
     pub(crate) fn wait_with<'a>(
         &'a self,
         others: impl Iterator<Item = BorrowedFd<'a>>,
         deadline: Deadline,
     ) {
-        let raw = &self.0.raw;
-        if !raw.spin(Bell::Message, deadline, || raw.has_message())
-            && !raw.tidy()
-            && raw.silence_messages(Deadline::after(deadline.slice(TURN))) == Ok(true)
+        if !self.spin(Bell::Message, deadline, || self.has_message())
+            && !self.tidy()
+            && self.silence_messages(Deadline::after(deadline.slice(TURN))) == Ok(true)
         {
-            let all = others.chain([raw.bell(Bell::Message)]);
-            raw.receive_end().spinner.sleep(|| poll::wait(all, deadline));
+            let all = others.chain([self.bell(Bell::Message)]);
+            self.receive_end().spinner.sleep(|| poll::wait(all, deadline));
         }
     }
 }

@@ -1,9 +1,13 @@
-//! Waiting for a peer in steps, for a caller that has signal handlers to run in between.
+//! Waiting for a peer in steps, for a caller that has other things to do in between: signal
+//! handlers to run, or the other tasks of an event loop.
 
 use std::fmt;
-use std::os::fd::BorrowedFd;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
 
-use super::protocol::{Bell, Protocol, Stop};
+use super::bells::Listener;
+use super::protocol::{Bell, Host, Protocol, Stop};
 use super::raw::RawQueue;
 use super::wait::{Awaited, Next, Sleeper, Wait};
 use super::{GetError, PutError};
@@ -17,7 +21,56 @@ pub struct Waiting<'a, E> {
     error: fn(Stop) -> E,
 }
 
+/// What a task of an event loop does next, after an attempt that would have had to wait.
+#[derive(Debug)]
+pub enum Pause {
+    /// Another attempt is worth making now.
+    None,
+    /// Somebody holds a lock, and there is nothing to wait on for that. Sleep for a moment.
+    Nap,
+    /// Wait until the descriptor is readable, but at most for the time if there is one. It is a new
+    /// duplicate, so registering it reports the bell's present state, and no ring can be missed.
+    Until(io::Result<OwnedFd>, Option<Duration>),
+}
+
+impl Wait<'_, RawQueue> {
+    /// It must not be a wait for [`Awaited::Message`]: a task may be cancelled once it is woken, so
+    /// it must not use up another reader's turn.
+    pub(super) fn pause(&mut self, queue: &RawQueue, bell: Bell) -> Result<Pause, Stop> {
+        let sleeper = match self.prepare(Some(Deadline::At(Instant::now())))? {
+            Next::Attempt => return Ok(Pause::None),
+            Next::Prepare => return Ok(Pause::Nap),
+            Next::Sleep(sleeper) => sleeper,
+        };
+        let fd = match &sleeper.listener {
+            Listener::Bell => queue.bell(bell),
+            Listener::ForNextRing(epoll) => epoll.as_fd(),
+            _ => return Ok(Pause::Nap),
+        };
+        let patience = self.wake_to_tidy_at().and_then(Deadline::remaining);
+        Ok(Pause::Until(fd.try_clone_to_owned(), patience))
+    }
+}
+
 impl RawQueue {
+    /// What to wait on for a message.
+    pub(crate) fn pause_for_message(&self) -> Result<Pause, GetError> {
+        Ok(self.pause(Awaited::SightOfMessage)?)
+    }
+
+    /// What to wait on for room for a message of `weight` bytes.
+    pub(crate) fn pause_for_room(&self, weight: u64) -> Result<Pause, PutError> {
+        Ok(self.pause(Awaited::Room(weight))?)
+    }
+
+    fn pause(&self, awaited: Awaited) -> Result<Pause, Stop> {
+        let mut wait = Wait::new(self, awaited, Deadline::Never).without_spinning();
+        if self.is_hung_up(awaited.bell()) {
+            wait.note(Woken::HungUp);
+        }
+        wait.pause(self, awaited.bell())
+    }
+
     /// A wait for a message, which the caller will try to take unless it `only_looks`.
     pub(crate) fn wait_for_message(
         &self,

@@ -4,7 +4,7 @@
 //! So it is never cancelled with a message half-way.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
@@ -13,11 +13,11 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::batch::MessageBatch;
-use super::bells::Listener;
 use super::protocol::{Host, Stop};
 use super::raw::RawQueue;
+use super::stepwise::Pause;
 use super::typed::Handle;
-use super::wait::{Awaited, Next, Wait};
+use super::wait::{Awaited, Wait};
 use super::{GetError, PicklingQueue, PutError, Receiver, Sender};
 use crate::pickle::ReducerSet;
 use crate::sys::poll::Woken;
@@ -32,20 +32,14 @@ fn at_once() -> Deadline {
 async fn pause(queue: &RawQueue, awaited: Awaited) -> Result<io::Result<()>, Stop> {
     let mut wait = Wait::new(queue, awaited, Deadline::Never).without_spinning();
     loop {
-        let sleeper = match wait.prepare(Some(at_once()))? {
-            Next::Attempt => return Ok(Ok(())),
-            Next::Prepare => None,
-            Next::Sleep(sleeper) => Some(sleeper),
-        };
-        let bell = match sleeper.as_ref().map(|sleeper| &sleeper.listener) {
-            Some(Listener::Bell) => queue.bell(awaited.bell()),
-            Some(Listener::ForNextRing(epoll)) => epoll.as_fd(),
-            _ => {
+        let (bell, patience) = match wait.pause(queue, awaited.bell())? {
+            Pause::None => return Ok(Ok(())),
+            Pause::Until(bell, patience) => (bell, patience),
+            Pause::Nap => {
                 nap().await;
                 continue;
             }
         };
-        let patience = wait.wake_to_tidy_at().and_then(Deadline::remaining);
         match tokio::time::timeout(patience.unwrap_or(Duration::MAX), readable(bell)).await {
             Ok(Ok(())) if queue.is_hung_up(awaited.bell()) => wait.note(Woken::HungUp),
             Ok(Ok(())) => {}
@@ -60,9 +54,8 @@ async fn nap() {
     tokio::time::sleep(Duration::from_millis(1)).await;
 }
 
-async fn readable(bell: BorrowedFd<'_>) -> io::Result<()> {
-    // A new registration reports the bell's present state, so no ring can be missed.
-    let bell = bell.try_clone_to_owned()?;
+async fn readable(bell: io::Result<OwnedFd>) -> io::Result<()> {
+    let bell = bell?;
     #[allow(
         deprecated,
         reason = "it is sound for an owned descriptor, and older tokio has no other"

@@ -110,6 +110,12 @@ macro_rules! handle_basics {
                 self.0.raw.common.anchor.label.id
             }
 
+            /// The queue of bytes under it.
+            #[inline]
+            pub(crate) fn raw(&self) -> &$crate::queue::RawQueue {
+                &self.0.raw
+            }
+
             /// Gives up the queue's name, if this process created it with one.
             pub fn unlink(&self) {
                 self.0.raw.unlink();

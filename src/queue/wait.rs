@@ -105,7 +105,6 @@ impl<'a, H: SleepHost> Wait<'a, H> {
     }
 
     /// For a thread that has other things to do.
-    #[cfg(feature = "tokio")]
     pub(super) fn without_spinning(self) -> Self {
         Self { has_spun: true, ..self }
     }

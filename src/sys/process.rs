@@ -105,6 +105,29 @@ pub(crate) fn kill_by_pid(pid: u32) -> io::Result<()> {
     }
 }
 
+/// Sends `SIGKILL` to the process `pid`, to its descendants, and to the process group that it
+/// leads, which has those that were orphaned. It may be this process.
+pub(crate) fn kill_family(pid: u32) {
+    let children_of = |parent: i32| {
+        let threads = std::fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten();
+        let lists = threads.flatten().map(|it| std::fs::read_to_string(it.path().join("children")));
+        let lists = Vec::from_iter(lists.flatten()).join(" ");
+        Vec::from_iter(lists.split_whitespace().filter_map(|child| child.parse::<i32>().ok()))
+    };
+    let (mut family, mut next) = (vec![pid as i32], 0);
+    while let Some(&member) = family.get(next) {
+        family.extend(children_of(member));
+        next += 1;
+    }
+    // Another process goes first, so that it does not see the others die. This one must go last.
+    if pid == std::process::id() {
+        family.reverse();
+    }
+    for target in family.into_iter().flat_map(|member| [-member, member]) {
+        let _ = nix::sys::signal::kill(Pid::from_raw(target), Signal::SIGKILL);
+    }
+}
+
 /// Returns once the child `pid` has ended. Its exit status is left for whoever reaps it.
 pub(crate) fn wait_without_reaping(pid: u32) {
     let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT;

@@ -5,8 +5,9 @@ use std::sync::atomic::AtomicU64;
 
 use super::layout::Layout;
 use super::view::{debug_as_shape, shape_methods, view_methods};
-use super::{Element, Storage, Tensor, TensorError, TensorMut, element};
+use super::{DType, Element, Storage, Tensor, TensorError, TensorMut, element};
 use crate::pickle::Memory;
+use crate::shm::Lease;
 
 /// A tensor whose memory stays shared and writable wherever it is sent, whatever its size.
 ///
@@ -97,6 +98,17 @@ impl SharedTensor {
     /// No thread of any process may write these elements during the call.
     pub unsafe fn snapshot(&self) -> Result<Tensor, TensorError> {
         self.copy()
+    }
+
+    /// The words of a block that all its holders may write. Nothing for any other block.
+    pub(crate) fn of_words(lease: Lease) -> Option<Self> {
+        let layout = Layout::row_major(DType::U64, &[lease.len() / size_of::<u64>()]).ok()?;
+        lease.is_writable().then(|| Self { layout, storage: Storage::leased(lease) })
+    }
+
+    /// The block that it lies in, unless that is a named segment.
+    pub(crate) fn lease(&self) -> Option<&Lease> {
+        self.storage.lease()
     }
 
     /// All of the storage, for a tensor that this crate made and reads in no other way.

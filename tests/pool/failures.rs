@@ -234,6 +234,31 @@ fn a_set_up_that_keeps_failing_fails_the_jobs_with_its_cause() {
 }
 
 #[test]
+fn jobs_wait_out_a_short_outage_and_a_pool_comes_back_after_a_long_one() {
+    let folder = tempfile::tempdir().unwrap();
+    let (licence, tries) = (folder.path().join("licence"), PicklingQueue::<()>::new().unwrap());
+    let setup = |(licence, tries): (std::path::PathBuf, PicklingQueue<()>)| {
+        tries.put(())?;
+        Ok(std::fs::read(licence).map(drop)?)
+    };
+    let (args, began) = ((licence.clone(), tries.clone()), std::time::Instant::now());
+    let pool = two().workers(1).jobs_per_worker(1).build_with(args, setup, |(), job: u8| job);
+    let pool = pool.unwrap();
+
+    let job = pool.submit(1);
+    (0..4).for_each(|_| tries.get_timeout(PATIENCE).unwrap());
+    std::fs::write(&licence, "").unwrap();
+    assert!(job.wait().is_ok() || began.elapsed() >= Duration::from_secs(3));
+
+    std::fs::remove_file(&licence).unwrap();
+    eventually("jobs fail", || {
+        pool.submit(2).wait().is_err_and(|error| matches!(error.cause(), Cause::Setup(_)))
+    });
+    std::fs::write(&licence, "").unwrap();
+    eventually("jobs succeed again", || pool.submit(3).wait().is_ok());
+}
+
+#[test]
 fn a_timeout_counts_neither_setting_up_nor_waiting() {
     const LIMIT: Duration = Duration::from_secs(2);
     let slow_setup = |()| {

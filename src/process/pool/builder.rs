@@ -3,7 +3,6 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::num::NonZeroUsize;
-use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,19 +10,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Pool;
-use super::board::{Board, MAX_SLOTS};
-use super::serve::{Stateful, Stateless, WorkerKit};
-use super::supervisor::{Seat, Start, Supervisor, Worker};
-use super::table::Shared;
+use super::driver::{Driver, Start, Worker};
+use super::serve::{Served, Stateful, Stateless, WorkerKit};
 use crate::pickle::{ReducerError, ReducerSet, Standard};
-use crate::process::{SpawnBuilder, SpawnError};
+use crate::process::engine::{BACKLOG, MAX_SLOTS, Seat, Supervisor, Terms};
+use crate::process::{JoinHandle, SpawnBuilder, SpawnError};
 use crate::queue::{EncodedMessage, PicklingQueue, Transport};
 use crate::shm::MemoryError;
 use crate::sys::fork;
-use crate::tensor::TensorError;
-
-/// The least and the most of the default backlog, for each worker.
-const BACKLOG: (usize, usize) = (2, 256);
 
 type Configure = Arc<dyn Fn(SpawnBuilder) -> SpawnBuilder + Send + Sync>;
 
@@ -117,7 +111,8 @@ impl<R: ReducerSet> PoolBuilder<R> {
     /// Like [`build`](Self::build), for workers that each have a state.
     ///
     /// `args` is encoded once, and its tensors are not copied for each worker. The workers call
-    /// `setup` side by side, and this does not wait for them. If it keeps failing, so do the jobs.
+    /// `setup` side by side, and this does not wait for them. One that fails is tried again. Once
+    /// all have failed for three seconds, so do the jobs, until a later try succeeds.
     /// A worker whose job panics is replaced, so no job sees a state that is half changed.
     ///
     /// ```
@@ -173,7 +168,9 @@ impl<R: ReducerSet> PoolBuilder<R> {
 
     fn launch<J, O>(
         self,
-        spawn: impl Fn(SpawnBuilder<R>, WorkerKit<R>) -> Result<Worker<R>, SpawnError> + Send + 'static,
+        spawn: impl Fn(SpawnBuilder<R>, WorkerKit<R>) -> Result<JoinHandle<Served, R>, SpawnError>
+        + Send
+        + 'static,
     ) -> Result<Pool<J, O, R>, SpawnError>
     where
         J: Serialize + Send + 'static,
@@ -182,43 +179,31 @@ impl<R: ReducerSet> PoolBuilder<R> {
         let Options { workers, retries, timeout, jobs_per_worker: quota, backlog } = self.options;
         let each = |jobs: usize| jobs.saturating_mul(workers).min(MAX_SLOTS);
         let limits = backlog.map_or((each(BACKLOG.0), each(BACKLOG.1)), |jobs| (jobs, jobs));
-        let board = Board::new(workers.min(MAX_SLOTS), limits.1).map_err(|error| match error {
-            TensorError::Memory(error) => error,
-            other => MemoryError::Incompatible(other.to_string()),
-        })?;
         let (jobs, (result_sender, results)) = (queue::<(), R>()?, queue::<(), R>()?.split());
-        let (job_sender, job_receiver) = jobs.clone().split();
-        let (bell, listener) = UnixStream::pair()?;
-        bell.set_nonblocking(true).and_then(|()| listener.set_nonblocking(true))?;
+        let (queues, job_receiver) = ((jobs.raw().clone(), results.raw().clone()), jobs.split().1);
+        let supervisor = Supervisor::new(queues, (workers.min(MAX_SLOTS), limits.1), limits)?;
 
-        let shared =
-            Arc::new(Shared::new((board.clone(), workers), job_sender, bell, limits, timeout));
-        let (configure, is_timed) = (self.configure, timeout.is_some());
-        let start: Start<R> = Box::new(move |seat| {
-            let (board, jobs, results) =
-                (board.clone(), job_receiver.clone(), result_sender.clone());
+        let (jobs, configure) = (supervisor.jobs().clone(), self.configure);
+        let (board, is_timed) = (jobs.board.clone(), timeout.is_some());
+        let start: Start<R> = Box::new(move |number| {
+            let jobs_left = quota.unwrap_or(u64::MAX);
+            let seat = Seat { board: board.clone(), number, is_timed, jobs_left };
+            let kit =
+                WorkerKit { seat, jobs: job_receiver.clone(), results: result_sender.clone() };
             let process = configure.iter().fold(SpawnBuilder::new(), |process, with| with(process));
-            spawn(process.reducers(), WorkerKit { seat, board, jobs, results, is_timed, quota })
+            spawn(process.reducers(), kit).map(Worker)
         });
         // If a start fails, dropping this ends those that came before it.
-        let mut supervisor = Supervisor {
-            shared: shared.clone(),
-            jobs,
-            results,
-            bell: listener,
-            start,
-            seats: Vec::new(),
-            retries,
-        };
-        for seat in 0..workers {
-            let worker = (supervisor.start)(seat)?;
-            shared.table.lock().pids[seat] = Some(worker.pid());
-            supervisor.seats.push(Seat::new(worker));
+        let mut driver = Driver { supervisor, start };
+        for seat in 0..jobs.board.seats() {
+            let worker = (driver.start)(seat)?;
+            driver.supervisor.started(seat, Ok(worker));
         }
         // It decodes results, so it needs a stack as large as a main thread's.
         let thread = std::thread::Builder::new().name("pool".into()).stack_size(8 << 20);
-        let supervisor = Some(thread.spawn(move || supervisor.run())?);
-        Ok(Pool { shared, supervisor, generation: fork::generation() })
+        let driver = Some(thread.spawn(move || driver.run())?);
+        let (terms, generation) = (Terms { retries, timeout }, fork::generation());
+        Ok(Pool { jobs, terms, submitted: 0.into(), driver, generation })
     }
 }
 

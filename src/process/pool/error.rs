@@ -49,7 +49,7 @@ pub enum Cause {
     /// Its result could not be encoded by the worker, or decoded here.
     #[error("its result did not come back: {0}")]
     Result(String),
-    /// Workers kept failing to start or to set up, and the pool has none left.
+    /// Every worker kept failing to start or to set up. The pool tries again for later jobs.
     #[error("no worker could be set up: {0}")]
     Setup(String),
 }

@@ -7,15 +7,15 @@ use std::iter::{Fuse, FusedIterator};
 use crossbeam_channel::Receiver;
 use serde::Serialize;
 
-use super::JobError;
-use super::table::{ANSWERED, Finished, Reply, Shared};
+use super::job::{ANSWERED, Finished, Reply};
+use super::{JobError, Pool};
 use crate::pickle::{ReducerSet, Standard};
 
 /// The results of [`Pool::map`](super::Pool::map) or
 /// [`Pool::map_unordered`](super::Pool::map_unordered).
 #[must_use = "no job runs until a result is asked for"]
 pub struct Map<'a, I: Iterator, O, R = Standard> {
-    pool: &'a Shared<I::Item, O, R>,
+    pool: &'a Pool<I::Item, O, R>,
     jobs: Fuse<I>,
     reply: Reply<I::Item, O>,
     finished: Receiver<Finished<I::Item, O>>,
@@ -29,7 +29,7 @@ pub struct Map<'a, I: Iterator, O, R = Standard> {
 type Outcome<I, O> = Result<O, JobError<<I as Iterator>::Item>>;
 
 impl<'a, I: Iterator, O, R> Map<'a, I, O, R> {
-    pub(super) fn new(pool: &'a Shared<I::Item, O, R>, jobs: I, is_ordered: bool) -> Self {
+    pub(super) fn new(pool: &'a Pool<I::Item, O, R>, jobs: I, is_ordered: bool) -> Self {
         let ((reply, finished), early) = (crossbeam_channel::unbounded(), VecDeque::new());
         Self {
             pool,
@@ -64,10 +64,10 @@ impl<I: Iterator<Item: Serialize>, O, R: ReducerSet> Iterator for Map<'_, I, O, 
     type Item = Result<O, JobError<I::Item>>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        while self.outstanding() < self.pool.backlog()
+        while self.outstanding() < self.pool.jobs.backlog()
             && let Some(job) = self.jobs.next()
         {
-            self.pool.submit(job, self.submitted, self.reply.clone());
+            self.pool.submit_to(job, self.submitted, self.reply.clone());
             self.submitted += 1;
         }
         if self.outstanding() == 0 {

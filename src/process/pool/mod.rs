@@ -1,21 +1,18 @@
-//! A pool of workers, in which a death costs one job at most one try.
+//! Rust's pool: typed jobs and results, on the [`engine`](super::engine).
 //!
-//! All workers read one queue of jobs and write one queue of results. Which job each one has is on
-//! the [`board`], in shared memory, so it is known even if the worker dies while decoding the job.
-//! The parent keeps each job in its [`table`] until a result comes, and a [`supervisor`] thread
-//! collects the results, enforces timeouts and replaces the dead.
+//! A [`job`] stays with the parent, as it was given, until its result comes. Workers [`serve`], and
+//! the [`driver`] thread starts them and decodes what they send.
 
-mod board;
 mod builder;
+mod driver;
 mod error;
-mod framing;
+mod job;
 mod map;
 mod serve;
-mod supervisor;
-mod table;
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, RecvTimeoutError};
@@ -23,10 +20,11 @@ use serde::Serialize;
 
 pub use builder::PoolBuilder;
 pub use error::{Cause, JobError};
+pub(crate) use job::{Finished, Reply};
 pub use map::Map;
-pub(crate) use table::{Finished, Reply};
 
-use self::table::{Shared, Stage};
+use self::job::TypedJobs;
+use super::engine::{Failed, Stage, Tag, Terms};
 use crate::pickle::{ReducerSet, Standard};
 use crate::sys::fork;
 
@@ -48,8 +46,10 @@ use crate::sys::fork;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Pool<J, O, R = Standard> {
-    shared: Arc<Shared<J, O, R>>,
-    supervisor: Option<std::thread::JoinHandle<()>>,
+    jobs: Arc<TypedJobs<J, O, R>>,
+    terms: Terms,
+    submitted: AtomicU64,
+    driver: Option<std::thread::JoinHandle<()>>,
     generation: u32,
 }
 
@@ -64,9 +64,9 @@ impl<J: Serialize, O, R: ReducerSet> Pool<J, O, R> {
     /// Hands over a job. It waits while the pool's [backlog](PoolBuilder::backlog) is full.
     pub fn submit(&self, job: J) -> JobHandle<J, O, R> {
         let (reply, outcome) = crossbeam_channel::bounded(1);
-        let number = self.shared.next_number();
-        let tag = self.shared.submit(job, number, reply);
-        JobHandle { shared: self.shared.clone(), tag, outcome }
+        let number = self.submitted.fetch_add(1, Relaxed);
+        let tag = self.jobs.send(job, number, reply, self.terms);
+        JobHandle { jobs: self.jobs.clone(), tag, outcome }
     }
 
     /// Runs each of `jobs`, and yields the results in the same order.
@@ -74,24 +74,24 @@ impl<J: Serialize, O, R: ReducerSet> Pool<J, O, R> {
     /// It is lazy: it takes a job only when asked for a result, and stays no more than the
     /// [backlog](PoolBuilder::backlog) ahead. Dropping it cancels the jobs that have not started.
     pub fn map<I: IntoIterator<Item = J>>(&self, jobs: I) -> Map<'_, I::IntoIter, O, R> {
-        Map::new(&self.shared, jobs.into_iter(), true)
+        Map::new(self, jobs.into_iter(), true)
     }
 
     /// Like [`map`](Self::map), but yields each result as soon as it is there.
     pub fn map_unordered<I: IntoIterator<Item = J>>(&self, jobs: I) -> Map<'_, I::IntoIter, O, R> {
-        Map::new(&self.shared, jobs.into_iter(), false)
+        Map::new(self, jobs.into_iter(), false)
     }
 
     /// Hands over a job whose outcome goes to `reply`, with `number`.
     pub(crate) fn submit_to(&self, job: J, number: u64, reply: Reply<J, O>) {
-        self.shared.submit(job, number, reply);
+        self.jobs.send(job, number, reply, self.terms);
     }
 }
 
 impl<J, O, R> Pool<J, O, R> {
     /// The process ids of the workers. Any of them may be replaced at any moment.
     pub fn pids(&self) -> Vec<u32> {
-        self.shared.pids()
+        self.jobs.pids()
     }
 
     /// Waits for all jobs to finish, and then for the workers to drop their state and exit.
@@ -101,17 +101,17 @@ impl<J, O, R> Pool<J, O, R> {
 
     /// Cancels the jobs for `reply` that have not started.
     pub(crate) fn withdraw(&self, reply: &Reply<J, O>) {
-        self.shared.withdraw(reply);
+        self.jobs.withdraw(reply);
     }
 
     fn end(&mut self, stage: Stage) {
-        let Some(supervisor) = self.supervisor.take() else { return };
+        let Some(driver) = self.driver.take() else { return };
         if self.generation != fork::generation() {
             // A forked child has neither the thread nor the workers.
-            return std::mem::forget(supervisor);
+            return std::mem::forget(driver);
         }
-        self.shared.enter(stage);
-        let _ = supervisor.join();
+        self.jobs.enter(stage);
+        let _ = driver.join();
     }
 }
 
@@ -129,22 +129,22 @@ impl<J, O, R> fmt::Debug for Pool<J, O, R> {
 
 /// A job that was [submitted](Pool::submit). Dropping the handle lets the job run on.
 pub struct JobHandle<J, O, R = Standard> {
-    shared: Arc<Shared<J, O, R>>,
-    tag: Option<board::Tag>,
+    jobs: Arc<TypedJobs<J, O, R>>,
+    tag: Option<Tag>,
     outcome: Receiver<Finished<J, O>>,
 }
 
 impl<J, O, R> JobHandle<J, O, R> {
     /// Waits for the job's result.
     pub fn wait(self) -> Result<O, JobError<J>> {
-        self.outcome.recv().expect(table::ANSWERED).1
+        self.outcome.recv().expect(job::ANSWERED).1
     }
 
     /// Like [`wait`](Self::wait), but gives the handle back if `timeout` passes first.
     pub fn wait_timeout(self, timeout: Duration) -> Result<Result<O, JobError<J>>, Self> {
         match self.outcome.recv_timeout(timeout) {
             Err(RecvTimeoutError::Timeout) => Err(self),
-            outcome => Ok(outcome.expect(table::ANSWERED).1),
+            outcome => Ok(outcome.expect(job::ANSWERED).1),
         }
     }
 
@@ -156,7 +156,7 @@ impl<J, O, R> JobHandle<J, O, R> {
     /// Makes the job fail with [`Cause::Cancelled`], unless it has finished. If it is running, its
     /// worker is killed and replaced.
     pub fn cancel(&self) {
-        self.tag.into_iter().for_each(|tag| self.shared.cancel(tag));
+        self.tag.and_then(|tag| self.jobs.kill(tag)).into_iter().for_each(Failed::report);
     }
 }
 

@@ -5,17 +5,13 @@ use std::marker::PhantomData;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::board::{Board, Tag};
-use super::framing::Tagged;
 use crate::pickle::{ReducerError, ReducerSet};
+use crate::process::engine::{Seat, Tag, Tagged};
 use crate::process::launch::{Setup, Step};
 use crate::process::panics::{Panic, catch};
 use crate::process::worker::Entry;
 use crate::queue::{GetError, Receiver, Sender};
 use crate::sys::time::Deadline;
-
-/// Set in the tag of a result that is a [`Failure`].
-pub(super) const FAILED: u64 = 1 << 63;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Failure {
@@ -28,42 +24,35 @@ pub(super) enum Failure {
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "")]
 pub(super) struct WorkerKit<R> {
-    pub seat: usize,
-    pub board: Board,
+    pub seat: Seat,
     pub jobs: Receiver<(), R>,
     pub results: Sender<(), R>,
-    pub is_timed: bool,
-    /// How many jobs it runs before it makes way for a new worker.
-    pub quota: Option<u64>,
 }
 
 /// Why a worker ended before its time.
 pub(super) type Served = Result<(), String>;
 
 impl<R: ReducerSet> WorkerKit<R> {
-    fn serve<J: DeserializeOwned, O: Serialize>(self, mut work: impl FnMut(J) -> O) -> Served {
-        self.board.declare_ready(self.seat);
-        let mut left = self.quota.unwrap_or(u64::MAX);
-        while left > 0 {
-            let mut job = match Tagged::receive(&self.jobs, 1, Deadline::Never) {
+    fn serve<J: DeserializeOwned, O: Serialize>(mut self, mut work: impl FnMut(J) -> O) -> Served {
+        self.seat.declare_ready();
+        loop {
+            let mut job = match Tagged::receive(self.jobs.raw(), 1, Deadline::Never) {
                 Ok(job) => job,
                 Err(GetError::Disconnected | GetError::Shutdown) => break,
                 Err(error) => return Err(error.to_string()),
             };
-            let Some(tag) = job.next_tag().map(Tag) else { continue };
-            if self.board.claim(self.seat, tag, self.is_timed) {
-                left -= 1;
-                if let Err(failure) =
-                    catch(|| self.run(job, tag, &mut work)).unwrap_or_else(|panic| {
-                        // Its state may be half changed.
-                        left = 0;
-                        Err(Failure::Panicked(panic))
-                    })
-                {
-                    self.reply(tag.0 | FAILED, failure)?;
+            let Some((tag, _)) = job.next_tag() else { continue };
+            if self.seat.claim(tag) {
+                let outcome = catch(|| self.run(job, tag, &mut work)).unwrap_or_else(|panic| {
+                    // Its state may be half changed.
+                    self.seat.jobs_left = 0;
+                    Err(Failure::Panicked(panic))
+                });
+                if let Err(failure) = outcome {
+                    self.reply(tag, true, failure)?;
                 }
             }
-            if !self.board.release(self.seat) {
+            if !self.seat.release() {
                 break;
             }
         }
@@ -79,15 +68,17 @@ impl<R: ReducerSet> WorkerKit<R> {
     ) -> Result<(), Failure> {
         let job = message.decode::<J, R>().map_err(|error| Failure::Job(error.to_string()))?;
         drop(message);
-        self.reply(tag.0, work(job)).map_err(Failure::Result)
+        self.reply(tag, false, work(job)).map_err(Failure::Result)
     }
 
     #[inline]
-    fn reply<T: Serialize>(&self, tag: u64, value: T) -> Result<(), String> {
-        let message = Tagged::encode(&value, &self.results);
+    fn reply<T: Serialize>(&self, tag: Tag, is_failure: bool, value: T) -> Result<(), String> {
+        let message = Tagged::encode::<T, R>(&value, self.results.raw());
         // The receiver of a tensor then holds it alone.
         drop(value);
-        message.and_then(|message| message.send(tag, &self.results)).map_err(|e| e.to_string())
+        message
+            .and_then(|message| message.send(tag, is_failure, self.results.raw()))
+            .map_err(|e| e.to_string())
     }
 }
 

@@ -1,9 +1,11 @@
 //! Who has which job, in memory that the parent and all its workers share.
 //!
 //! ```text
-//! | for each seat, a cache line: its job's tag, when that began, whether it is set up | for each slot: a word |
+//! | for each seat, a cache line: its job's tag, when that began, whether it is set up |
+//! | for each slot, a word |
 //! ```
 //!
+//! A *seat* is a place for one worker, which a new worker takes over when the last has ended.
 //! A job has a *slot* until it is finished, and a *tag*, which names the slot and is never reused.
 //! The slot's word holds the tag while the job waits, and names a seat once that has claimed it.
 //!
@@ -19,11 +21,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::shm::{Lease, MemoryError};
 use crate::sys::time;
 use crate::tensor::{SharedTensor, TensorError};
 
 const SLOT_BITS: u32 = 20;
-pub(super) const MAX_SLOTS: usize = 1 << SLOT_BITS;
+pub(crate) const MAX_SLOTS: usize = 1 << SLOT_BITS;
 
 const CLAIMED: u64 = 1 << 62;
 const DOOMED: u64 = u64::MAX;
@@ -33,9 +36,9 @@ const JOB: usize = 0;
 const BEGAN: usize = 1;
 const READY: usize = 2;
 
-/// Never zero, and below [`CLAIMED`]. Its highest bit is free for a result to use.
+/// Names one job. It is never zero, and is below [`CLAIMED`].
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Tag(pub u64);
+pub(crate) struct Tag(pub u64);
 
 impl Tag {
     pub(super) fn new(serial: u64, slot: usize) -> Self {
@@ -48,14 +51,33 @@ impl Tag {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Board {
+pub(crate) struct Board {
     words: SharedTensor,
     seats: usize,
 }
 
 impl Board {
-    pub(super) fn new(seats: usize, slots: usize) -> Result<Self, TensorError> {
-        Ok(Self { words: SharedTensor::zeros::<u64>(&[seats * SEAT_WORDS + slots])?, seats })
+    pub(super) fn new(seats: usize, slots: usize) -> Result<Self, MemoryError> {
+        match SharedTensor::zeros::<u64>(&[seats * SEAT_WORDS + slots]) {
+            Ok(words) => Ok(Self { words, seats }),
+            Err(TensorError::Memory(error)) => Err(error),
+            Err(other) => Err(MemoryError::Incompatible(other.to_string())),
+        }
+    }
+
+    /// Its memory, for a worker that is not sent it through serde.
+    pub(crate) fn lease(&self) -> Result<Lease, MemoryError> {
+        self.words.lease().expect("a shared tensor of ours lies in the arena").duplicate()
+    }
+
+    /// The board whose [`lease`](Self::lease) this is.
+    pub(crate) fn on(lease: Lease, seats: usize) -> Option<Self> {
+        let words = SharedTensor::of_words(lease)?;
+        (words.len() > seats.checked_mul(SEAT_WORDS)?).then_some(Self { words, seats })
+    }
+
+    pub(crate) fn seats(&self) -> usize {
+        self.seats
     }
 
     #[inline]
@@ -84,7 +106,7 @@ impl Board {
         self.word(tag).load(Acquire).checked_sub(CLAIMED).map(|seat| seat as usize)
     }
 
-    /// A seat's job, and how long it has had it if that is [timed](Self::claim).
+    /// A seat's job, and how long it has had it if that is [timed](Seat::is_timed).
     pub(super) fn work(&self, seat: usize) -> Option<(Tag, Duration)> {
         let tag = self.seat(seat, JOB).load(Acquire);
         // Read second, so it belongs to that job or a later one, and errs on the short side.
@@ -103,23 +125,44 @@ impl Board {
         self.seat(seat, READY).swap(0, AcqRel) != 0
     }
 
-    pub(super) fn declare_ready(&self, seat: usize) {
-        self.seat(seat, READY).store(1, Release);
+    /// Whether a seat's worker has finished setting up.
+    pub(super) fn is_ready(&self, seat: usize) -> bool {
+        self.seat(seat, READY).load(Acquire) != 0
+    }
+}
+
+/// A worker's side of the board.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Seat {
+    pub board: Board,
+    pub number: usize,
+    /// Whether any job may have a timeout, so that its start must be noted.
+    pub is_timed: bool,
+    /// How many more jobs it runs before it makes way for a new worker.
+    pub jobs_left: u64,
+}
+
+impl Seat {
+    pub(crate) fn declare_ready(&self) {
+        self.board.seat(self.number, READY).store(1, Release);
     }
 
-    /// Says whether the job is now this seat's to run. Either way, [`release`](Self::release) follows.
+    /// Says whether the job is now this worker's to run. Either way, [`release`](Self::release) follows.
     #[inline]
-    pub(super) fn claim(&self, seat: usize, tag: Tag, is_timed: bool) -> bool {
-        if is_timed {
-            self.seat(seat, BEGAN).store(time::now().as_nanos() as u64, Relaxed);
+    pub(crate) fn claim(&mut self, tag: Tag) -> bool {
+        let (board, seat) = (&self.board, self.number);
+        if self.is_timed {
+            board.seat(seat, BEGAN).store(time::now().as_nanos() as u64, Relaxed);
         }
-        self.seat(seat, JOB).store(tag.0, Release);
-        self.word(tag).compare_exchange(tag.0, CLAIMED + seat as u64, AcqRel, Acquire).is_ok()
+        board.seat(seat, JOB).store(tag.0, Release);
+        let claim = board.word(tag).compare_exchange(tag.0, CLAIMED + seat as u64, AcqRel, Acquire);
+        self.jobs_left -= u64::from(claim.is_ok());
+        claim.is_ok()
     }
 
-    /// Says whether the worker may go on.
+    /// Says whether the worker is to take another job.
     #[inline]
-    pub(super) fn release(&self, seat: usize) -> bool {
-        self.seat(seat, JOB).swap(0, AcqRel) != DOOMED
+    pub(crate) fn release(&self) -> bool {
+        self.board.seat(self.number, JOB).swap(0, AcqRel) != DOOMED && self.jobs_left > 0
     }
 }

@@ -1,0 +1,247 @@
+//! The parent's side of a pool whose workers Python starts, and whose messages Python pickles.
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use super::{Channel, HeldBlock, Message, Messages};
+use crate::process::engine::{
+    self, BACKLOG, Ending, Event, Failed, Jobs, Stage, Supervisor, Tag, Tagged, Terms, Why,
+};
+use crate::queue::{MessageBatch, RawQueue};
+use crate::shm::MemoryError;
+use crate::sys::time::Deadline;
+use crate::sys::{poll, process};
+
+/// The most jobs that the engine may have at once. The caller keeps any others back.
+const SLOTS: usize = 1 << 16;
+
+/// The caller's number for a job, and its message. The worker gets a copy, and must not write to
+/// its blocks, so that another try starts from the same values.
+struct KeptJob {
+    number: u64,
+    message: MessageBatch,
+}
+
+impl engine::Job for KeptJob {
+    fn encode_again(&self, _: &RawQueue) -> Result<Tagged, String> {
+        let mut copy = MessageBatch::borrow();
+        self.message.copy_to(copy.get()).map_err(|error| error.to_string())?;
+        Ok(Tagged::around(copy))
+    }
+}
+
+struct Worker {
+    pid: u32,
+    /// Readable once it has ended.
+    end: OwnedFd,
+}
+
+impl AsFd for Worker {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.end.as_fd()
+    }
+}
+
+impl engine::Worker for Worker {
+    fn pid(&self) -> u32 {
+        self.pid
+    }
+
+    fn kill(&self) {
+        // Once it has ended, Python may have reaped it, and the id may be another's.
+        if !poll::is_ready_by(self.as_fd(), Deadline::Now) {
+            process::kill_family(self.pid);
+        }
+    }
+}
+
+/// Why a job has no result.
+#[derive(Debug)]
+pub enum JobFailure {
+    /// The pool was stopped.
+    Cancelled,
+    /// The worker with this id was killed, having spent this long on it.
+    TimedOut(Option<u32>, Duration),
+    /// Its message could not be put on the queue.
+    Unsent(String),
+    /// Workers keep failing to set up.
+    NoWorkers(String),
+}
+
+fn failure(Failed { job, pid, why }: Failed<KeptJob>) -> (u64, JobFailure) {
+    let why = match why {
+        Why::Cancelled => JobFailure::Cancelled,
+        Why::TimedOut(timeout) => JobFailure::TimedOut(pid, timeout),
+        Why::Unsent(why) => JobFailure::Unsent(why),
+        Why::NoWorkers(why) => JobFailure::NoWorkers(why),
+    };
+    (job.number, why)
+}
+
+/// What the driver's thread must deal with.
+#[derive(Debug)]
+pub enum PoolEvent {
+    /// Start a worker for this seat, and call [`Pool::started`].
+    Start(usize),
+    /// Call [`Pool::finish`].
+    Results(Results),
+    /// Reap this seat's worker, and call [`Pool::ended`].
+    Ended(usize),
+    /// The job with this number has failed.
+    Failed(u64, JobFailure),
+    /// [`Pool::wake`] was called, or a job has been submitted to an idle pool.
+    Woken,
+}
+
+/// Some results, as they came.
+pub struct Results(Tagged);
+
+/// A pool. One thread drives it, and any may use its jobs, which it knows by their tags.
+pub struct Pool {
+    jobs: Arc<Jobs<KeptJob>>,
+    supervisor: Mutex<Supervisor<KeptJob, Worker>>,
+}
+
+impl Pool {
+    /// A pool of empty seats. `jobs` and `results` need both their ends.
+    pub fn new(seats: usize, jobs: &Channel, results: &Channel) -> Result<Self, MemoryError> {
+        let each = |jobs: usize| jobs.saturating_mul(seats).min(SLOTS / 2);
+        let (queues, backlog) =
+            ((jobs.raw.clone(), results.raw.clone()), (each(BACKLOG.0), each(BACKLOG.1)));
+        let supervisor = Supervisor::new(queues, (seats, SLOTS), backlog)?;
+        Ok(Self { jobs: supervisor.jobs().clone(), supervisor: Mutex::new(supervisor) })
+    }
+
+    /// What a worker needs for its [`Seat`](super::Seat), besides the two queues.
+    pub fn board(&self) -> Result<HeldBlock, MemoryError> {
+        self.jobs.board.lease().map(HeldBlock)
+    }
+
+    /// How many jobs should be unfinished at most, given how heavy they have been of late.
+    #[inline]
+    pub fn backlog(&self) -> usize {
+        self.jobs.backlog()
+    }
+
+    /// How many more jobs the backlog allows now, and how many it can take at all.
+    pub fn room(&self) -> (usize, usize) {
+        let unfinished = self.jobs.unfinished();
+        (self.backlog().saturating_sub(unfinished), SLOTS.saturating_sub(unfinished))
+    }
+
+    /// Sends the one message in `message` as the job `number`, whatever the backlog.
+    pub fn submit(
+        &self,
+        number: u64,
+        mut message: Messages,
+        retries: u32,
+        timeout: Option<Duration>,
+    ) -> Result<u64, JobFailure> {
+        if self.room().1 == 0 {
+            return Err(JobFailure::Unsent(format!("{SLOTS} jobs are under way already")));
+        }
+        let mut kept = KeptJob { number, message: MessageBatch::default() };
+        let copied = message.0.get().copy_to(&mut kept.message);
+        copied.map_err(|error| JobFailure::Unsent(error.to_string()))?;
+        let (message, terms) = (Tagged::around(message.0), Terms { retries, timeout });
+        self.jobs.submit(kept, message, terms, false).map(|tag| tag.0).map_err(|it| failure(it).1)
+    }
+
+    /// Whether a worker has the job, or has died with it, and it is not finished.
+    pub fn has_started(&self, tag: u64) -> bool {
+        self.jobs.has_started(Tag(tag))
+    }
+
+    /// Takes a job back if it has not started, and says whether it did.
+    pub fn cancel(&self, tag: u64) -> bool {
+        self.jobs.take_back(Tag(tag), true).is_some()
+    }
+
+    /// Takes a job back if it has not finished, and says whether it did. Its worker is killed.
+    pub fn kill(&self, tag: u64) -> bool {
+        self.jobs.kill(Tag(tag)).is_some()
+    }
+
+    /// Makes the driver get a [`PoolEvent::Woken`].
+    pub fn wake(&self) {
+        self.jobs.wake_supervisor();
+    }
+
+    /// Lets the workers exit once all jobs are finished. No job may be submitted afterwards.
+    pub fn drain(&self) {
+        self.jobs.enter(Stage::Draining);
+    }
+
+    /// Ends the events at once.
+    pub fn stop(&self) {
+        self.jobs.enter(Stage::Dropped);
+    }
+
+    fn supervisor(&self) -> MutexGuard<'_, Supervisor<KeptJob, Worker>> {
+        self.supervisor.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Waits for something to do. After the last event, call [`abandon`](Self::abandon).
+    pub fn next(&self) -> Option<PoolEvent> {
+        Some(match self.supervisor().next()? {
+            Event::Start(seat) => PoolEvent::Start(seat),
+            Event::Results(results) => PoolEvent::Results(Results(results)),
+            Event::Ended(seat, _) => PoolEvent::Ended(seat),
+            Event::Failed(failed) => {
+                let (number, why) = failure(failed);
+                PoolEvent::Failed(number, why)
+            }
+            Event::Woken => PoolEvent::Woken,
+        })
+    }
+
+    /// Gives each result to `take`. Returns what that made of them, with each job's number and
+    /// whether it failed.
+    pub fn finish<T>(
+        &self,
+        Results(mut messages): Results,
+        mut take: impl FnMut(Message<'_>) -> T,
+    ) -> impl Iterator<Item = (u64, bool, T)> {
+        let (mut results, mut heaviest) = (Vec::new(), 0);
+        while let (weight, Some((tag, is_failure))) = (messages.weight(), messages.next_tag()) {
+            heaviest = heaviest.max(weight);
+            let result = Message::pop_from(messages.batch()).map(&mut take);
+            results.extend(result.map(|result| (tag, false, (is_failure, result))));
+        }
+        let finished = self.jobs.finish(results, heaviest).into_iter();
+        finished
+            .filter_map(|(job, _, (is_failure, result))| Some((job?.number, is_failure, result)))
+    }
+
+    /// Gives a seat its worker's id and a descriptor that becomes readable when that ends. Or else
+    /// says why none could be started.
+    pub fn started(&self, seat: usize, worker: Result<(u32, OwnedFd), String>) {
+        let watch = |(pid, end)| Worker { pid, end: process::pidfd(pid).unwrap_or(end) };
+        self.supervisor().started(seat, worker.map(watch));
+    }
+
+    /// Says how a worker ended. If that costs a job its last try, returns its number and its tries.
+    pub fn ended(&self, seat: usize, why: String, was_killed: bool) -> Option<(u64, u32)> {
+        let lost = self.supervisor().ended(seat, Ending { why, was_killed, is_final: false });
+        lost.map(|(job, tries)| (job.number, tries))
+    }
+
+    /// Kills the workers that are left, and returns the jobs that have not been answered.
+    pub fn abandon(&self) -> Vec<(u64, JobFailure)> {
+        self.supervisor().abandon().1.into_iter().map(failure).collect()
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pool").field("pids", &self.jobs.pids()).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Results {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Results").finish_non_exhaustive()
+    }
+}

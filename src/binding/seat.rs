@@ -1,0 +1,77 @@
+//! A Python worker's side of a [`Pool`](super::Pool).
+
+use std::fmt;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use super::{Channel, HeldBlock, Messages};
+use crate::process::engine::{self, Board, Tag, Tagged};
+use crate::queue::PutError;
+use crate::sys::poll::{self, Woken};
+use crate::sys::process;
+use crate::sys::time::Deadline;
+
+/// One worker's place in a pool.
+pub struct Seat {
+    seat: engine::Seat,
+    /// The job that it has claimed.
+    job: Option<Tag>,
+}
+
+impl Seat {
+    /// Takes seat `number` of `seats`, and tells the parent that this worker is set up. Nothing if
+    /// `board` is not such a pool's.
+    pub fn take(board: HeldBlock, seats: usize, number: usize, jobs: Option<u64>) -> Option<Self> {
+        let board = Board::on(board.0, seats).filter(|_| number < seats)?;
+        let jobs_left = jobs.unwrap_or(u64::MAX).max(1);
+        let seat = engine::Seat { board, number, is_timed: true, jobs_left };
+        seat.declare_ready();
+        Some(Self { seat, job: None })
+    }
+
+    /// Claims the job in `message`, which has come from the pool's queue, and gives its message back
+    /// without the tag. Nothing if it was cancelled. Either way, [`release`](Self::release) follows.
+    #[inline]
+    pub fn claim(&mut self, message: Messages) -> Option<Messages> {
+        let mut message = Tagged::received(message.0);
+        self.job = message.next_tag().map(|(tag, _)| tag).filter(|&tag| self.seat.claim(tag));
+        self.job.map(|_| Messages(message.into_batch()))
+    }
+
+    /// Sends the claimed job's result, or why it has none.
+    #[inline]
+    pub fn reply(
+        &self,
+        results: &Channel,
+        message: Messages,
+        is_failure: bool,
+    ) -> Result<(), PutError> {
+        let tag = self.job.expect("a job was claimed");
+        Tagged::around(message.0).send(tag, is_failure, &results.raw)
+    }
+
+    /// Says whether the worker is to take another job.
+    #[inline]
+    pub fn release(&mut self) -> bool {
+        self.job = None;
+        self.seat.release()
+    }
+}
+
+impl fmt::Debug for Seat {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Seat").field(&self.seat.number).finish()
+    }
+}
+
+/// Kills this process, and all that it has started, when the process `parent` ends. `sentinel` is a
+/// pipe whose other end that holds, which serves where there are no pidfds.
+pub fn end_with_parent(parent: u32, sentinel: OwnedFd) -> io::Result<()> {
+    let pidfd = process::pidfd(parent).ok();
+    let watch = move || {
+        let both = || pidfd.iter().chain([&sentinel]).map(AsFd::as_fd);
+        while poll::wait(both(), Deadline::Never) == Woken::Signal {}
+        process::kill_family(std::process::id());
+    };
+    process::spawn_deaf_thread("parent watch", watch).map(drop)
+}

@@ -1,0 +1,309 @@
+//! The unfinished jobs, which a pool's users and its supervisor share.
+
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use super::{Board, Tag, Tagged};
+use crate::queue::RawQueue;
+
+/// The bytes of jobs and results that a backlog of more than the least may hold.
+const BACKLOG_BYTES: u64 = 1 << 20;
+
+/// What a driver keeps of a job until it is finished.
+pub(crate) trait Job {
+    /// Its message once more, after a worker has died with the first.
+    fn encode_again(&self, queue: &RawQueue) -> Result<Tagged, String>;
+}
+
+/// What a job is allowed.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Terms {
+    /// How often it is started again after its worker's death.
+    pub retries: u32,
+    /// How long each try may take, from when a worker claims it.
+    pub timeout: Option<Duration>,
+}
+
+/// A job that has ended without a result.
+pub(crate) struct Failed<J> {
+    pub job: J,
+    /// The worker that had it, if one did.
+    pub pid: Option<u32>,
+    pub why: Why,
+}
+
+pub(crate) enum Why {
+    Cancelled,
+    TimedOut(Duration),
+    /// Its message could not be put on the queue.
+    Unsent(String),
+    /// Workers keep failing to set up, and this is how the last one did.
+    NoWorkers(String),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stage {
+    Running,
+    /// The jobs are finished, and then the workers exit.
+    Draining,
+    /// The workers are killed.
+    Dropped,
+}
+
+pub(crate) struct Jobs<J> {
+    /// The standard library's, since a forked child may make a pool of its own. parking_lot's locks
+    /// share a table that does not survive a fork.
+    table: Mutex<Table<J>>,
+    /// Signalled when jobs finish.
+    room: Condvar,
+    pub board: Board,
+    pub queue: RawQueue,
+    /// A byte written here wakes the supervisor.
+    bell: UnixStream,
+    /// The least and the most that the backlog may be.
+    limits: (usize, usize),
+    backlog: AtomicUsize,
+}
+
+pub(super) struct Table<J> {
+    slots: Vec<Option<Entry<J>>>,
+    free: Vec<usize>,
+    serial: u64,
+    /// The weight of the heaviest job or result of late.
+    heaviest: u64,
+    /// How many threads wait for room.
+    waiters: usize,
+    /// How many jobs have a timeout, and a time that none of those is shorter than.
+    timed: (usize, Duration),
+    pub stage: Stage,
+    /// For each seat, its worker.
+    pub pids: Vec<Option<u32>>,
+    /// The seats whose workers are to be killed.
+    pub doomed: Vec<usize>,
+    /// Why a new job would find no worker, for as long as that is so.
+    pub outage: Option<String>,
+}
+
+pub(super) struct Entry<J> {
+    pub job: J,
+    pub tag: Tag,
+    pub terms: Terms,
+    /// How many workers have died with it.
+    pub deaths: u32,
+    /// No more messages than this were on the queue before it.
+    pub after: u64,
+}
+
+impl<J> Table<J> {
+    pub(super) fn unfinished(&self) -> usize {
+        self.slots.len() - self.free.len()
+    }
+
+    pub(super) fn entries(&self) -> impl Iterator<Item = &Entry<J>> {
+        self.slots.iter().flatten()
+    }
+
+    pub(super) fn get_mut(&mut self, tag: Tag) -> Option<&mut Entry<J>> {
+        self.slots.get_mut(tag.slot())?.as_mut().filter(|entry| entry.tag == tag)
+    }
+
+    /// No job that starts from now on can be overdue sooner than this.
+    pub(super) fn shortest_timeout(&self) -> Option<Duration> {
+        (self.timed.0 > 0).then_some(self.timed.1)
+    }
+
+    /// Takes a job out, unless it has finished already.
+    pub(super) fn remove(&mut self, tag: Tag) -> Option<J> {
+        let entry = self.slots.get_mut(tag.slot())?.take_if(|entry| entry.tag == tag)?;
+        self.free.push(tag.slot());
+        self.timed.0 -= usize::from(entry.terms.timeout.is_some());
+        Some(entry.job)
+    }
+
+    fn insert(&mut self, job: J, terms: Terms, after: u64) -> Tag {
+        let slot = self.free.pop().unwrap_or_else(|| {
+            self.slots.push(None);
+            self.slots.len() - 1
+        });
+        if let Some(timeout) = terms.timeout {
+            let shortest = self.shortest_timeout().map_or(timeout, |it| it.min(timeout));
+            self.timed = (self.timed.0 + 1, shortest);
+        }
+        self.serial += 1;
+        let tag = Tag::new(self.serial, slot);
+        self.slots[slot] = Some(Entry { job, tag, terms, deaths: 0, after });
+        tag
+    }
+}
+
+impl<J> Jobs<J> {
+    pub(super) fn new(
+        board: Board,
+        queue: RawQueue,
+        bell: UnixStream,
+        limits: (usize, usize),
+    ) -> Self {
+        let table = Mutex::new(Table {
+            slots: Vec::new(),
+            free: Vec::new(),
+            serial: 0,
+            heaviest: BACKLOG_BYTES,
+            waiters: 0,
+            timed: (0, Duration::ZERO),
+            stage: Stage::Running,
+            pids: vec![None; board.seats()],
+            doomed: Vec::new(),
+            outage: None,
+        });
+        Self { table, room: Condvar::new(), board, queue, bell, limits, backlog: limits.0.into() }
+    }
+
+    pub(super) fn lock(&self) -> MutexGuard<'_, Table<J>> {
+        self.table.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Unlocks a table from which jobs have been removed.
+    pub(super) fn unlock_with_room(&self, table: MutexGuard<'_, Table<J>>) {
+        let has_waiters = table.waiters > 0;
+        drop(table);
+        if has_waiters {
+            self.room.notify_all();
+        }
+    }
+
+    pub(crate) fn pids(&self) -> Vec<u32> {
+        self.lock().pids.iter().flatten().copied().collect()
+    }
+
+    pub(crate) fn unfinished(&self) -> usize {
+        self.lock().unfinished()
+    }
+
+    /// How many jobs should be unfinished at most, given how heavy they have been of late.
+    #[inline]
+    pub(crate) fn backlog(&self) -> usize {
+        self.backlog.load(Relaxed)
+    }
+
+    /// Notes a message's weight. One heavy one shortens the backlog at once, and it grows back
+    /// over about a hundred light ones.
+    fn weigh(&self, table: &mut Table<J>, weight: u64, messages: usize) {
+        let faded = (0..messages).fold(table.heaviest, |weight, _| weight - weight / 16);
+        let heaviest = weight.max(faded).max(1);
+        if heaviest != std::mem::replace(&mut table.heaviest, heaviest) {
+            let backlog = (BACKLOG_BYTES / heaviest) as usize;
+            self.backlog.store(backlog.clamp(self.limits.0, self.limits.1), Relaxed);
+        }
+    }
+
+    /// Makes the supervisor give an [`Event::Woken`](super::Event::Woken) soon.
+    pub(crate) fn wake_supervisor(&self) {
+        // It fails only if the socket is full, and so readable, or the supervisor is gone.
+        let _ = (&self.bell).write(&[0]);
+    }
+
+    pub(crate) fn enter(&self, stage: Stage) {
+        let mut table = self.lock();
+        if table.stage != Stage::Dropped {
+            table.stage = stage;
+        }
+        drop(table);
+        self.wake_supervisor();
+    }
+
+    /// Sends a job. Unless it `waits` for the backlog to allow that, the caller must see to it that
+    /// the board has a slot for it.
+    pub(crate) fn submit(
+        &self,
+        job: J,
+        mut message: Tagged,
+        terms: Terms,
+        waits: bool,
+    ) -> Result<Tag, Failed<J>> {
+        let mut table = self.lock();
+        self.weigh(&mut table, message.weight(), 0);
+        while waits && table.unfinished() >= self.backlog() {
+            table.waiters += 1;
+            table = self.room.wait(table).unwrap_or_else(PoisonError::into_inner);
+            table.waiters -= 1;
+        }
+        if let Some(why) = table.outage.clone() {
+            return Err(Failed { job, pid: None, why: Why::NoWorkers(why) });
+        }
+        // An idle supervisor does not watch the clock, nor try again to set up a worker.
+        let shortest = table.shortest_timeout();
+        let tag = table.insert(job, terms, self.queue.status().sent());
+        let is_news = shortest != table.shortest_timeout()
+            || (table.unfinished() == 1 && table.pids.contains(&None));
+        self.board.offer(tag);
+        drop(table);
+
+        if let Err(error) = message.send(tag, false, &self.queue)
+            && let Some(job) = self.take_back(tag, false)
+        {
+            return Err(Failed { job, pid: None, why: Why::Unsent(error.to_string()) });
+        }
+        if is_news {
+            self.wake_supervisor();
+        }
+        Ok(tag)
+    }
+
+    /// Takes out the jobs that have these results, with the worker of each that has failed. A job
+    /// that was cancelled or ran out of time is gone already. `heaviest` is the results' weight.
+    pub(crate) fn finish<T>(
+        &self,
+        results: Vec<(Tag, bool, T)>,
+        heaviest: u64,
+    ) -> Vec<(Option<J>, Option<u32>, T)> {
+        let mut table = self.lock();
+        self.weigh(&mut table, heaviest, results.len());
+        let take = |(tag, is_failure, result): (Tag, bool, T)| {
+            let seat = is_failure.then(|| self.board.holder(tag)).flatten();
+            (table.remove(tag), seat.and_then(|seat| table.pids[seat]), result)
+        };
+        let finished = results.into_iter().map(take).collect();
+        self.unlock_with_room(table);
+        finished
+    }
+
+    /// Whether a worker has the job, or has died with it, and it is not finished.
+    pub(crate) fn has_started(&self, tag: Tag) -> bool {
+        let mut table = self.lock();
+        table.get_mut(tag).is_some_and(|it| it.deaths > 0 || self.board.holder(tag).is_some())
+    }
+
+    /// Takes a job back unless a worker has it, or has died with it if it must be `unstarted`.
+    pub(crate) fn take_back(&self, tag: Tag, unstarted: bool) -> Option<J> {
+        let mut table = self.lock();
+        let may = (table.get_mut(tag)?.deaths == 0 || !unstarted) && self.board.retract(tag);
+        let job = may.then(|| table.remove(tag)).flatten();
+        self.unlock_with_room(table);
+        job
+    }
+
+    /// Takes back the jobs that are `wanted`, unless a worker has them.
+    pub(crate) fn take_back_all(&self, wanted: impl Fn(&J) -> bool) -> Vec<J> {
+        let mut table = self.lock();
+        let tags = table.entries().filter(|entry| wanted(&entry.job)).map(|entry| entry.tag);
+        let tags = Vec::from_iter(tags.filter(|&tag| self.board.retract(tag)));
+        let jobs = tags.into_iter().filter_map(|tag| table.remove(tag)).collect();
+        self.unlock_with_room(table);
+        jobs
+    }
+
+    /// Takes a job back, unless it has finished. A worker that has it is killed.
+    pub(crate) fn kill(&self, tag: Tag) -> Option<Failed<J>> {
+        let mut table = self.lock();
+        let job = table.remove(tag)?;
+        let holder = if self.board.retract(tag) { None } else { self.board.holder(tag) };
+        let pid = holder.and_then(|seat| table.pids[seat]);
+        table.doomed.extend(holder.filter(|&seat| self.board.doom(seat, tag)));
+        self.unlock_with_room(table);
+        self.wake_supervisor();
+        Some(Failed { job, pid, why: Why::Cancelled })
+    }
+}

@@ -1,0 +1,29 @@
+//! What every pool runs on, in Rust and in Python: a death costs one job at most one try.
+//!
+//! ```text
+//!  submit --> Jobs --> queue of jobs --> worker in a Seat --> queue of results --> Supervisor
+//!              |                              |                                       |
+//!              +---------- offers ------->  Board  <-------- asks whose job ----------+
+//! ```
+//!
+//! A job is a message of bytes with a *tag* in front ([`framing`]). All workers read one queue, and
+//! claim each tag on the [`board`] before they decode anything. So the parent knows which job a
+//! death belongs to. It keeps each job among its [`jobs`] until a result comes.
+//!
+//! The engine decodes nothing and starts no process. A *driver* does both, on a thread that asks the
+//! [`supervisor`] for one [`Event`] after another. Rust's `Pool` is one driver, and Python's
+//! `Executor` the other.
+
+mod board;
+mod framing;
+mod jobs;
+mod setups;
+mod supervisor;
+
+pub(crate) use board::{Board, MAX_SLOTS, Seat, Tag};
+pub(crate) use framing::Tagged;
+pub(crate) use jobs::{Failed, Job, Jobs, Stage, Terms, Why};
+pub(crate) use supervisor::{Ending, Event, Supervisor, Worker};
+
+/// The least and the most of the default backlog, for each worker.
+pub(crate) const BACKLOG: (usize, usize) = (2, 256);

@@ -1,0 +1,336 @@
+//! Watching a pool's workers and the clock, on behalf of a driver's thread.
+
+use std::collections::VecDeque;
+use std::io::Read;
+use std::mem::replace;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::setups::{FailedSetups, LONGEST_WAIT};
+use super::{Board, Failed, Job, Jobs, Stage, Tag, Tagged, Why};
+use crate::queue::{GetError, RawQueue};
+use crate::shm::MemoryError;
+use crate::sys::poll;
+use crate::sys::time::Deadline;
+
+/// How often a supervisor that is busy with results looks at its workers.
+const ROUNDS_EVERY: Duration = Duration::from_millis(1);
+const RESULTS_AT_ONCE: usize = 256;
+
+/// A worker's process. Its descriptor becomes readable when it ends.
+pub(crate) trait Worker: AsFd {
+    fn pid(&self) -> u32;
+    fn kill(&self);
+}
+
+/// What the driver must deal with before it asks for the next.
+pub(crate) enum Event<J, W> {
+    /// Start a worker for this seat, and tell [`Supervisor::started`].
+    Start(usize),
+    /// Take these apart, and give them to [`Jobs::finish`].
+    Results(Tagged),
+    /// Find out how this seat's worker ended, and tell [`Supervisor::ended`].
+    Ended(usize, W),
+    Failed(Failed<J>),
+    /// [`Jobs::wake_supervisor`] was called.
+    Woken,
+}
+
+/// How a worker ended.
+pub(crate) struct Ending {
+    /// In words, for jobs that fail because no worker can be set up.
+    pub why: String,
+    /// Whether something outside it sent it `SIGKILL` or `SIGTERM`.
+    pub was_killed: bool,
+    /// Whether its job would end another worker in the same way.
+    pub is_final: bool,
+}
+
+enum Occupant<W> {
+    None,
+    /// The driver is starting a worker, or looking into one that has ended.
+    WithDriver,
+    Running(W),
+    /// It has ended. Its results are among the first this many that were ever sent.
+    Ended(W, u64),
+}
+
+struct SeatState<W> {
+    occupant: Occupant<W>,
+    failures: FailedSetups,
+}
+
+pub(crate) struct Supervisor<J, W> {
+    jobs: Arc<Jobs<J>>,
+    results: RawQueue,
+    bell: UnixStream,
+    seats: Vec<SeatState<W>>,
+    events: VecDeque<Event<J, W>>,
+    /// When it last looked at the workers, unless it is to do so at once.
+    last_round: Option<Instant>,
+    next_round: Deadline,
+    /// Until when new jobs fail at once, since the last ones found no worker.
+    outage_ends: Option<Instant>,
+    is_draining: bool,
+    /// Whether the workers have been told to exit.
+    is_closing: bool,
+}
+
+impl<J: Job, W: Worker> Supervisor<J, W> {
+    /// `jobs` needs both its ends. `backlog` is the least and the most that it may be.
+    pub(crate) fn new(
+        (jobs, results): (RawQueue, RawQueue),
+        (seats, slots): (usize, usize),
+        backlog: (usize, usize),
+    ) -> Result<Self, MemoryError> {
+        let (bell, listener) = UnixStream::pair()?;
+        bell.set_nonblocking(true).and_then(|()| listener.set_nonblocking(true))?;
+        let empty = |_| SeatState { occupant: Occupant::None, failures: FailedSetups::default() };
+        Ok(Self {
+            jobs: Arc::new(Jobs::new(Board::new(seats, slots)?, jobs, bell, backlog)),
+            results,
+            bell: listener,
+            seats: (0..seats).map(empty).collect(),
+            events: VecDeque::new(),
+            last_round: None,
+            next_round: Deadline::Never,
+            outage_ends: None,
+            is_draining: false,
+            is_closing: false,
+        })
+    }
+
+    pub(crate) fn jobs(&self) -> &Arc<Jobs<J>> {
+        &self.jobs
+    }
+
+    /// Waits for something to do. There is nothing once the pool is dropped, or drained and without
+    /// workers. [`abandon`](Self::abandon) then follows.
+    pub(crate) fn next(&mut self) -> Option<Event<J, W>> {
+        loop {
+            if let Some(event) = self.events.pop_front() {
+                return Some(event);
+            }
+            if self.last_round.is_none_or(|last| last.elapsed() >= ROUNDS_EVERY) {
+                self.last_round = Some(Instant::now());
+                if !self.round() {
+                    return None;
+                } else if !self.events.is_empty() {
+                    continue;
+                }
+            }
+            if self.results.status().waiting() == 0 {
+                let workers = self.seats.iter().filter_map(SeatState::running).map(W::as_fd);
+                self.results.wait_with(workers.chain([self.bell.as_fd()]), self.next_round);
+            }
+            match Tagged::receive(&self.results, RESULTS_AT_ONCE, Deadline::Now) {
+                Ok(results) => {
+                    self.last_round = self.last_round.filter(|_| !self.is_draining);
+                    return Some(Event::Results(results));
+                }
+                Err(GetError::Empty | GetError::Busy) => {}
+                // This process is out of descriptors or address space, which may pass.
+                Err(_) => std::thread::sleep(ROUNDS_EVERY),
+            }
+            self.last_round = None;
+        }
+    }
+
+    /// Looks at everything but the results. Returns false if the pool is over.
+    fn round(&mut self) -> bool {
+        if (&self.bell).read(&mut [0; 4096]).is_ok_and(|read| read > 0) {
+            self.events.push_back(Event::Woken);
+        }
+        let (stage, is_idle, doomed) = {
+            let mut table = self.jobs.lock();
+            if self.outage_ends.take_if(|end| *end <= Instant::now()).is_some() {
+                table.outage = None;
+            }
+            (table.stage, table.unfinished() == 0, std::mem::take(&mut table.doomed))
+        };
+        doomed.into_iter().for_each(|seat| self.kill(seat));
+        if stage == Stage::Draining && is_idle && !self.is_closing {
+            self.is_closing = self.jobs.queue.shutdown(Deadline::Now).is_ok();
+        }
+
+        let mut soonest = self.enforce_timeouts();
+        let mut look_in = |time: Duration| soonest = Some(soonest.map_or(time, |it| it.min(time)));
+        if let Some(end) = self.outage_ends {
+            look_in(end.saturating_duration_since(Instant::now()));
+        }
+        if stage == Stage::Draining && is_idle && !self.is_closing {
+            look_in(ROUNDS_EVERY);
+        }
+        for (number, seat) in self.seats.iter_mut().enumerate() {
+            let is_wanted = !self.is_closing && (!is_idle || !seat.failures.is_given_up());
+            seat.occupant = match replace(&mut seat.occupant, Occupant::WithDriver) {
+                Occupant::Running(worker) if poll::is_ready_by(worker.as_fd(), Deadline::Now) => {
+                    look_in(Duration::ZERO);
+                    Occupant::Ended(worker, self.results.status().sent())
+                }
+                Occupant::Ended(worker, sent) if self.results.status().taken() >= sent => {
+                    self.events.push_back(Event::Ended(number, worker));
+                    Occupant::WithDriver
+                }
+                waits_for_results @ Occupant::Ended(..) => {
+                    look_in(Duration::ZERO);
+                    waits_for_results
+                }
+                Occupant::None if is_wanted && seat.failures.wait().is_zero() => {
+                    self.events.push_back(Event::Start(number));
+                    Occupant::WithDriver
+                }
+                Occupant::None if is_wanted => {
+                    look_in(seat.failures.wait());
+                    Occupant::None
+                }
+                same => same,
+            };
+        }
+        if !self.events.is_empty() && stage == Stage::Draining {
+            look_in(ROUNDS_EVERY);
+        }
+        self.next_round = soonest.map_or(Deadline::Never, Deadline::after);
+        // The result that leaves it idle rings no bell.
+        self.is_draining = stage == Stage::Draining;
+        let is_empty = self.seats.iter().all(|seat| matches!(seat.occupant, Occupant::None));
+        stage != Stage::Dropped && !(self.is_closing && is_empty)
+    }
+
+    fn kill(&self, seat: usize) {
+        self.seats[seat].running().into_iter().for_each(W::kill);
+    }
+
+    /// Kills the workers whose jobs are overdue, and says how soon the next may be.
+    fn enforce_timeouts(&mut self) -> Option<Duration> {
+        let (board, mut table) = (&self.jobs.board, self.jobs.lock());
+        let mut soonest = table.shortest_timeout()?;
+        for seat in 0..self.seats.len() {
+            let Some((tag, spent)) = board.work(seat) else { continue };
+            let Some(timeout) = table.get_mut(tag).and_then(|it| it.terms.timeout) else {
+                continue;
+            };
+            if spent < timeout {
+                soonest = soonest.min(timeout - spent);
+            } else if board.doom(seat, tag) {
+                self.kill(seat);
+                // Otherwise it was stopped just before its claim, and the job is not to blame.
+                let job = (board.holder(tag) == Some(seat)).then(|| table.remove(tag)).flatten();
+                let (pid, why) = (table.pids[seat], Why::TimedOut(timeout));
+                self.events.extend(job.map(|job| Event::Failed(Failed { job, pid, why })));
+            }
+        }
+        self.jobs.unlock_with_room(table);
+        Some(soonest)
+    }
+
+    /// Answers an [`Event::Start`], or fills a seat before the first event.
+    pub(crate) fn started(&mut self, seat: usize, worker: Result<W, String>) {
+        match worker {
+            Ok(worker) => {
+                self.jobs.lock().pids[seat] = Some(worker.pid());
+                self.seats[seat].occupant = Occupant::Running(worker);
+            }
+            Err(why) => self.setup_failed(seat, Ending { why, was_killed: false, is_final: false }),
+        }
+    }
+
+    /// Answers an [`Event::Ended`]. If that costs a job its last try, returns it with its tries.
+    pub(crate) fn ended(&mut self, seat: usize, ending: Ending) -> Option<(J, u32)> {
+        let (board, mut table) = (&self.jobs.board, self.jobs.lock());
+        let was_ready = board.vacate(seat);
+        table.pids[seat] = None;
+        table.doomed.retain(|&doomed| doomed != seat);
+
+        let held = table.entries().map(|it| it.tag).find(|&tag| board.holder(tag) == Some(seat));
+        let mut lost = None;
+        if let Some(entry) = held.and_then(|tag| table.get_mut(tag)) {
+            entry.deaths += 1;
+            let (tag, tries) = (entry.tag, entry.deaths);
+            if ending.is_final || tries > entry.terms.retries {
+                lost = table.remove(tag).map(|job| (job, tries));
+            } else {
+                board.offer(tag);
+            }
+        }
+
+        // Each job that has left the queue and is not claimed: it may have died with the worker.
+        let queue = &self.jobs.queue;
+        let taken = queue.status().taken();
+        let in_doubt =
+            table.entries().filter(|it| it.after < taken && board.holder(it.tag).is_none());
+        for tag in in_doubt.map(|entry| entry.tag).collect::<Vec<Tag>>() {
+            let Some(entry) = table.get_mut(tag) else { continue };
+            entry.after = queue.status().sent();
+            let send =
+                |message: Tagged| message.send(tag, false, queue).map_err(|it| it.to_string());
+            if let Err(why) = entry.job.encode_again(queue).and_then(send)
+                && board.retract(tag)
+                && let Some(job) = table.remove(tag)
+            {
+                let failed = Failed { job, pid: None, why: Why::Unsent(why) };
+                self.events.push_back(Event::Failed(failed));
+            }
+        }
+        self.jobs.unlock_with_room(table);
+
+        if was_ready {
+            self.seats[seat] = SeatState { occupant: Occupant::None, failures: Default::default() };
+            self.last_round = None;
+        } else {
+            self.setup_failed(seat, ending);
+        }
+        lost
+    }
+
+    /// Fails the jobs that wait, if there is no hope of a worker for them.
+    fn setup_failed(&mut self, seat: usize, Ending { why, was_killed, .. }: Ending) {
+        self.seats[seat].occupant = Occupant::None;
+        self.seats[seat].failures.add(was_killed);
+        self.last_round = None;
+        let is_hopeless = |(number, seat): (usize, &SeatState<W>)| {
+            seat.failures.is_given_up() && !self.jobs.board.is_ready(number)
+        };
+        if self.seats.iter().enumerate().all(is_hopeless) {
+            self.jobs.lock().outage = Some(why.clone());
+            self.outage_ends = Some(Instant::now() + LONGEST_WAIT);
+            let fail = |job| Failed { job, pid: None, why: Why::NoWorkers(why.clone()) };
+            let waiting = self.jobs.take_back_all(|_| true);
+            self.events.extend(waiting.into_iter().map(fail).map(Event::Failed));
+        }
+    }
+
+    /// Kills the workers. Returns them, to be reaped, and all the jobs that have not been answered.
+    pub(crate) fn abandon(&mut self) -> (Vec<W>, Vec<Failed<J>>) {
+        let (mut workers, mut failed) = (Vec::new(), Vec::new());
+        for seat in self.seats.drain(..) {
+            if let Occupant::Running(worker) | Occupant::Ended(worker, _) = seat.occupant {
+                worker.kill();
+                workers.push(worker);
+            }
+        }
+        for event in self.events.drain(..) {
+            match event {
+                Event::Ended(_, worker) => workers.push(worker),
+                Event::Failed(one) => failed.push(one),
+                _ => {}
+            }
+        }
+        let mut table = self.jobs.lock();
+        let tags = Vec::from_iter(table.entries().map(|entry| entry.tag));
+        let jobs = tags.into_iter().filter_map(|tag| table.remove(tag));
+        failed.extend(jobs.map(|job| Failed { job, pid: None, why: Why::Cancelled }));
+        table.pids.fill(None);
+        table.outage = Some("the pool has ended".into());
+        self.jobs.unlock_with_room(table);
+        (workers, failed)
+    }
+}
+
+impl<W> SeatState<W> {
+    fn running(&self) -> Option<&W> {
+        if let Occupant::Running(worker) = &self.occupant { Some(worker) } else { None }
+    }
+}
