@@ -15,6 +15,7 @@ from pathlib import Path
 
 import faster_fifo
 import loaders
+import pools
 import queues
 import scale
 import torch
@@ -86,6 +87,23 @@ def rows(photos: Path) -> list[Row]:
         )
         return Row(title, "a second", *cases, target)
 
+    def pool(title: str, unit: str, rate: Callable[[str], float], peer: str, target: float) -> Row:
+        ours = "pickling_queue" if title.startswith("joblib") else "ours"
+        return Row(
+            f"Pools: {title}",
+            unit,
+            partial(rate, ours),
+            peer,
+            partial(rate, peer),
+            target,
+            rounds=5,
+        )
+
+    def floor(title: str, rate: Callable[[str], float], one_at_a_time: bool) -> Row:
+        bare = partial(pools.on_bare_queues, one_at_a_time)
+        return Row(f"Pools: {title}", "k/s", partial(rate, "ours"), "bare queues", bare, rounds=5)
+
+    executor, others = "ProcessPoolExecutor", ("loky", "pebble", "mpire")
     standard, by_torch = "multiprocessing.Queue", "torch.multiprocessing.Queue"
     fifo, batch = partial(faster_fifo.Queue, max_size_bytes=1 << 20), 32 * 3 * 224 * 224 * 4
     memory, alone = loaders.memory_of_four_readers, partial(partial, scale.in_a_new_program)
@@ -103,6 +121,19 @@ def rows(photos: Path) -> list[Row]:
             "one copy", loaders.size_of_one_copy, at_most=1.2, rounds=3),
         Row("Memory of 4 workers, against a list", "MB", partial(memory, pq.SharedList),
             "list", partial(memory, list), rounds=3),
+        pool("tiny jobs through `submit`", "k/s", pools.submitted, executor, 5),
+        *(pool("tiny jobs through `submit`", "k/s", pools.submitted, it, 1) for it in others),
+        floor("tiny jobs through `submit`, against the floor", pools.submitted, False),
+        pool("tiny jobs through `map`", "k/s", pools.mapped, executor, 20),
+        *(pool("tiny jobs through `map`", "k/s", pools.mapped, it, 1) for it in others),
+        pool("round trips", "k/s", pools.round_trips, executor, 3),
+        floor("round trips, against the floor", pools.round_trips, True),
+        pool("19 MB there and back", "a second", pools.arrays_there_and_back, "loky", 5),
+        pool("joblib, 19 MB there and back", "a second", pools.arrays_through_joblib, "loky", 4),
+        pool("joblib, tasks on one 64 MB array", "a second", pools.tasks_on_one_array, "loky", 1),
+        pool("joblib, a grid search", "fits a second", pools.grid_search, "loky", 1),
+        Row("Pools: messages through `get_async`", "k/s", partial(pools.messages, True),
+            "`get`", partial(pools.messages, False), 0.5, rounds=5),
         Row("Scale: small messages, with 200,000 arrays held and 64 idle forks", "k/s",
             alone("small_messages", 200_000, 64), "nothing held", alone("small_messages", 0, 0),
             at_least=0.9, rounds=5),

@@ -12,12 +12,15 @@ from . import _native, _stored
 from ._data.install import install
 from ._digests.canonical import dumps
 from ._digests.fingerprint import fingerprint
-from ._errors import Busy, DecodeError, FileError, SharedMemoryError, ShutDown
+from ._errors import Busy, DecodeError, FileError, SharedMemoryError, ShutDown, WorkerDied
 from ._files import load, save
 from ._files.unknown import Unknown
 from ._memory.shared_list import SharedList
 from ._memory.sharing import empty, share
 from ._memory.stats import ArenaStats, ProcessStats, QueueStats, set_memory_limit, stats, trim
+from ._pool.executor import Executor
+from ._pool.future import Future
+from ._pool.register import register_joblib
 from ._processes.context import Context, get_context
 from ._queues.base import Stats
 from ._queues.event import Event
@@ -30,7 +33,9 @@ __all__ = [
     "Context",
     "DecodeError",
     "Event",
+    "Executor",
     "FileError",
+    "Future",
     "JoinableQueue",
     "ProcessStats",
     "Queue",
@@ -41,12 +46,14 @@ __all__ = [
     "SimpleQueue",
     "Stats",
     "Unknown",
+    "WorkerDied",
     "dumps",
     "empty",
     "fingerprint",
     "get_context",
     "install",
     "load",
+    "register_joblib",
     "save",
     "set_memory_limit",
     "share",

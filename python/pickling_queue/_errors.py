@@ -4,6 +4,7 @@ import pickle
 import queue
 import sys
 from collections.abc import Iterable
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 
@@ -68,6 +69,27 @@ class DecodeError(pickle.UnpicklingError):
     def __init__(self, message: str, items: Iterable[Any] = ()) -> None:
         super().__init__(message)
         self.items = list(items)
+
+
+class WorkerDied(BrokenProcessPool):
+    """A job's worker was killed or exited, on the job's last try. The pool itself goes on.
+
+    Args:
+        message: Which job it was, in which process, and how that ended.
+        pid: The id of that process. It is an attribute too.
+        exitcode: Its exit status, or minus the signal that ended it. It is an attribute too.
+
+    >>> import os
+    >>> with pq.Executor(1) as pool:
+    ...     pool.submit(os._exit, 3).exception().exitcode
+    3
+    """
+
+    __module__ = "pickling_queue"
+
+    def __init__(self, message: str, pid: int | None = None, exitcode: int | None = None) -> None:
+        super().__init__(message)
+        self.pid, self.exitcode = pid, exitcode
 
 
 class FileError(ValueError):

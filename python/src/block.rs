@@ -164,19 +164,14 @@ impl Block {
         Ok(view.map_or_else(|| Self(self.0.clone()), Self::own))
     }
 
-    /// The same bytes, writable. A block that someone else may be reading is copied.
+    /// The same bytes, writable. A block that someone else may be reading is copied, page by page
+    /// as it is written if it is large.
     fn writable(&self, py: Python<'_>) -> PyResult<Self> {
         let Memory::ReadOnly(block) = &*self.0 else { return Ok(Self(self.0.clone())) };
         if block.is_sole() {
             return Self::received(py, block.duplicate().map_err(Failure::raise)?, true);
         }
-        let copy = allocate_at_home(py, block.memory().len(), false)?;
-        py.detach(|| {
-            let (from, to) = (block.memory(), copy.memory());
-            // SAFETY: both have this length, nobody writes the first, and the second is new.
-            unsafe { to.cast::<u8>().copy_from_nonoverlapping(from.cast(), from.len()) }
-        });
-        Self::received(py, copy, true)
+        block.private_copy().map(Self::own).map_err(Failure::raise)
     }
 
     #[getter]

@@ -13,6 +13,7 @@ use crate::block::{self, Block};
 use crate::descriptor::Descriptor;
 use crate::error::Failure;
 use crate::events::Tasks;
+use crate::message::Kind;
 use crate::wait::{self, at_once};
 use crate::{lock, message};
 
@@ -44,7 +45,7 @@ impl Channel {
     }
 
     #[inline]
-    fn handle_if(
+    pub(crate) fn handle_if(
         &self,
         py: Python<'_>,
         usable: impl FnOnce(&core::Channel) -> bool,
@@ -53,7 +54,26 @@ impl Channel {
         handle.filter(|handle| usable(handle)).ok_or_else(closed)
     }
 
-    fn handle(&self, py: Python<'_>) -> PyResult<Arc<core::Channel>> {
+    /// Appends up to `limit` of the messages that were given back. If there are none, returns the
+    /// handle to get new ones with.
+    #[inline]
+    pub(crate) fn give_returned(
+        &self,
+        taken: &Bound<'_, PyList>,
+        limit: usize,
+    ) -> PyResult<Option<Arc<core::Channel>>> {
+        let (handle, returned) = {
+            let mut state = lock(taken.py(), &self.0);
+            let count = state.returned_here().min(limit);
+            (state.handle.clone(), Vec::from_iter(state.returned.drain(..count)))
+        };
+        if returned.is_empty() {
+            return handle.filter(|handle| handle.can_receive()).ok_or_else(closed).map(Some);
+        }
+        returned.into_iter().try_for_each(|message| taken.append(message)).map(|()| None)
+    }
+
+    pub(crate) fn handle(&self, py: Python<'_>) -> PyResult<Arc<core::Channel>> {
         self.handle_if(py, |_| true)
     }
 }
@@ -63,7 +83,7 @@ fn closed() -> PyErr {
 }
 
 #[inline]
-fn take(
+pub(crate) fn take(
     py: Python<'_>,
     handle: &core::Channel,
     limit: usize,
@@ -171,7 +191,8 @@ impl Channel {
         let (py, deadline) = (message.py(), wait::deadline(deadline));
         let handle = self.handle_if(py, core::Channel::can_send)?;
         let mut messages = Messages::default();
-        message::push(&mut messages, &handle, message, deadline, urgent)?;
+        let kind = if urgent { Kind::Urgent } else { Kind::Ordinary };
+        message::push(&mut messages, &handle, message, deadline, kind)?;
         publish(py, &handle, &mut messages, deadline)
     }
 
@@ -181,7 +202,7 @@ impl Channel {
         let handle = self.handle_if(py, core::Channel::can_send)?;
         let mut messages = Messages::default();
         for message in list.iter() {
-            message::push(&mut messages, &handle, &message, deadline, false)?;
+            message::push(&mut messages, &handle, &message, deadline, Kind::Ordinary)?;
         }
         let count = messages.count();
         let outcome = publish(py, &handle, &mut messages, deadline);
@@ -193,15 +214,7 @@ impl Channel {
     #[pyo3(signature = (taken, limit, deadline, /))]
     fn get(&self, taken: &Bound<'_, PyList>, limit: usize, deadline: Option<f64>) -> PyResult<()> {
         let py = taken.py();
-        let (handle, returned) = {
-            let mut state = lock(py, &self.0);
-            let count = state.returned_here().min(limit);
-            (state.handle.clone(), Vec::from_iter(state.returned.drain(..count)))
-        };
-        if !returned.is_empty() {
-            return returned.into_iter().try_for_each(|message| taken.append(message));
-        }
-        let handle = handle.filter(|handle| handle.can_receive()).ok_or_else(closed)?;
+        let Some(handle) = self.give_returned(taken, limit)? else { return Ok(()) };
         let mut messages = take(py, &handle, limit, deadline)?;
         std::iter::from_fn(|| message::pop(py, &mut messages)).try_for_each(|it| taken.append(it?))
     }

@@ -7,6 +7,7 @@
 
 mod arena;
 mod assigned;
+mod attempts;
 #[allow(unsafe_code)]
 mod block;
 mod channel;
@@ -19,6 +20,7 @@ mod error;
 mod events;
 mod files;
 mod message;
+mod pool;
 mod voucher;
 mod wait;
 
@@ -35,6 +37,8 @@ mod _native {
     #[pymodule_export]
     use crate::assigned::Assigned;
     #[pymodule_export]
+    use crate::attempts::{Unsent, attempt_get};
+    #[pymodule_export]
     use crate::block::{Block, find_shared, has_shared, take_loan};
     #[pymodule_export]
     use crate::channel::Channel;
@@ -48,6 +52,8 @@ mod _native {
     use crate::events::{Flag, Tasks};
     #[pymodule_export]
     use crate::files::{Pickled, load};
+    #[pymodule_export]
+    use crate::pool::{Engine, Seat, end_with_parent};
     #[pymodule_export]
     use crate::voucher::Voucher;
 

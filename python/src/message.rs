@@ -2,7 +2,7 @@
 //!
 //! A short pickle that refers to nothing is `bytes`. Any other goes in as
 //! `(parts of the pickle, blocks, descriptors)`, and comes out as
-//! `(pickle, blocks, descriptors, whether Python sent it)`. One that is given back to its channel may
+//! `(pickle, blocks, descriptors, whether its blocks are given up)`. One that is given back to its channel may
 //! also be `[the object that it was decoded to]`.
 
 use std::collections::HashMap;
@@ -20,6 +20,15 @@ use crate::error::Failure;
 
 type Parts<'py> = (Vec<Bound<'py, PyAny>>, Bound<'py, PyList>, Vec<Bound<'py, Descriptor>>);
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Ordinary,
+    /// It does not wait for room.
+    Urgent,
+    /// It may be sent again, so its receiver must leave its blocks as they are.
+    Kept,
+}
+
 /// Adds `message` to `messages`, and takes its blocks and descriptors from it.
 #[inline]
 pub(crate) fn push(
@@ -27,7 +36,7 @@ pub(crate) fn push(
     channel: &core::Channel,
     message: &Bound<'_, PyAny>,
     deadline: Deadline,
-    urgent: bool,
+    kind: Kind,
 ) -> PyResult<()> {
     let py = message.py();
     let joined;
@@ -57,8 +66,9 @@ pub(crate) fn push(
             }
         }
     };
-    let message = Message { pickle, blocks, descriptors, given: true };
-    messages.push(channel, message, urgent).map_err(Failure::raise)
+    let given = kind != Kind::Kept || blocks.is_empty();
+    let message = Message { pickle, blocks, descriptors, given };
+    messages.push(channel, message, kind == Kind::Urgent).map_err(Failure::raise)
 }
 
 /// Copies a pickle into a block, if it is too long for a ticket.
@@ -93,7 +103,7 @@ pub(crate) fn pop<'py>(
 }
 
 #[inline]
-fn to_python<'py>(py: Python<'py>, message: Message<'_>) -> PyResult<Bound<'py, PyAny>> {
+pub(crate) fn to_python<'py>(py: Python<'py>, message: Message<'_>) -> PyResult<Bound<'py, PyAny>> {
     let Message { pickle, blocks, descriptors, given } = message;
     let pickle = match pickle {
         Pickle::Inline(bytes) if given && blocks.is_empty() && descriptors.is_empty() => {

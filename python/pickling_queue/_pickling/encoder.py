@@ -24,7 +24,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .._adapters import Memory, derives_from
 from .._native import SHARED_FROM, Block, Channel, Descriptor, Voucher
-from . import descriptors
+from . import descriptors, main_module
 from .reducers import Reducer, Reducers
 
 if TYPE_CHECKING:
@@ -64,6 +64,8 @@ class Encoder(pickle.Pickler):
         self.lends = False
         #: Whether descriptors travel with the message.
         self.attaches = True
+        #: Whether the functions and classes of `__main__` go by value, as the receiver lacks them.
+        self.sends_main = False
         self._deadline: float | None = None
         self._parts: list[Any] = []
         self._handles: dict[int, tuple[pickle.PickleBuffer, Block]] = {}
@@ -166,7 +168,7 @@ class Encoder(pickle.Pickler):
             import cloudpickle
 
             self._cloud, self._is_plain = cloudpickle.Pickler(io.BytesIO()), False
-        return self._cloud.reducer_override(code)
+        return main_module.adapt(code, self._cloud.reducer_override(code), self.sends_main)
 
 
 def _set_aside(
@@ -210,6 +212,8 @@ def _adapter_for(kind: type) -> Adapter | None:
 
 def _reduce_code(code: Any, encoder: Encoder) -> Any:
     """By name wherever that works, even in `__main__`: a copy would get copies of its globals."""
+    if encoder.sends_main and code.__module__ == "__main__":
+        return encoder.by_value(code)
     found: object = sys.modules.get(code.__module__)
     for part in code.__qualname__.split("."):
         found = getattr(found, part, None)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from .._adapters import Memory
-from .._native import Block, Channel
-from .._pickling import handover
+from .._native import Assigned, Block, Channel
+from .._pickling import handover, main_module
 from .._pickling.encoder import Call, Encoder
 from .._pickling.reducers import Reducers
 
@@ -24,7 +27,11 @@ SNAPSHOT_FINDERS: list[Callable[[Any], Snapshots | None]] = []
 
 def start(launch: Callable[[Any], object], process: Any) -> object:
     """Starts `process` through `launch`, which is the standard launcher of its start method."""
-    popen = launch(_StandIn(process))
+    main, hidden = sys.modules["__main__"], contextlib.nullcontext()
+    # The standard launcher would have the child run a file such as "<stdin>".
+    is_misnamed = hasattr(main, "__file__") and not os.path.isfile(main.__file__ or "")
+    with Assigned(main, "__file__", None) if is_misnamed else hidden:
+        popen = launch(_StandIn(process))
     handover.release(popen)
     return popen
 
@@ -51,6 +58,7 @@ class _ArgumentEncoder(Encoder):
     def __init__(self, channel: Channel, reducers: Reducers, snapshots: Snapshots | None) -> None:
         super().__init__(channel, reducers)
         self._allocate, self._snapshots = channel.allocate, snapshots
+        self.sends_main = not main_module.is_importable()
 
     def snapshot(self, source: object, size: int, fill: Callable[[Memory], None]) -> object:
         if self._snapshots is None or size < _COPY_ON_WRITE_FROM:

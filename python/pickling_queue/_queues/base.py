@@ -5,21 +5,22 @@ from __future__ import annotations
 import multiprocessing
 import operator
 import weakref
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
 from multiprocessing import context, reduction
 from pickle import loads
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from .._adapters import Tensors
 from .._errors import DecodeError, ShutDown, TooManyDescriptors
-from .._native import Channel, Tasks
-from .._pickling import descriptors
+from .._native import Channel, Tasks, Unsent, attempt_get
+from .._pickling import descriptors, main_module
 from .._pickling.decoder import decode
 from .._pickling.encoder import Encoder
 from .._pickling.reducers import Reducer, Reducers, Table
 from .._stored import stored
 from . import interrupts
 from .deadline import deadline_of
+from .pauses import Pauses
 from .stdlib import Reader, ReadLock, Writer
 
 if TYPE_CHECKING:
@@ -63,14 +64,21 @@ class BaseQueue(Generic[T]):
         self._closed = False
         self._has_put = False
         self._lends = False
+        self._sends_main = False
         self._tasks: Tasks | None = None
         # One encoder for each put that is under way, on other threads or further up this one.
         self._spare: list[Encoder] = []
         self._ends: weakref.WeakValueDictionary[type, Any] | None = None
         # The threads that have asked for the descriptor, with the writers that had died by then.
         self._watchers: dict[int, int] = {}
+        self._pauses = Pauses()
         self._is_read_locked = False
         self._reserved: list[_Incoming] = []
+
+    def _create(self, channel: Channel, ctx: Any, table: Table | None) -> None:
+        self._open(channel, Reducers(table, getattr(ctx, "_reducers", None)))
+        if getattr(ctx, "_name", "fork") != "fork":
+            self._expect_spawned_peers()
 
     def register(self, kind: type | str, reducer: Reducer) -> None:
         """Sets how this queue pickles objects of exactly one type.
@@ -198,6 +206,65 @@ class BaseQueue(Generic[T]):
         count = f"{len(errors)} of {len(errors) + len(items)}"
         raise DecodeError(f"{count} messages do not decode: {errors[0]!r}", items) from errors[0]
 
+    async def get_async(self) -> T:
+        """Like `get`, for a task of an event loop. It uses no thread.
+
+        If it is cancelled, as by `asyncio.timeout`, it has taken no message.
+
+        >>> import asyncio
+        >>> async def echo(queue):
+        ...     await queue.put_async("hello")
+        ...     return await queue.get_async()
+        >>> asyncio.run(echo(pq.Queue()))
+        'hello'
+        """
+        if self._pauses.is_turn_over():
+            await self._pauses.wait()
+        while True:
+            if self._closed:
+                self._check_open()
+            taken: list[_Incoming] = []
+            at = -1
+            try:
+                if (awaited := attempt_get(self._channel, taken)) is None:
+                    message, at = taken[0], 0
+                    obj: T = (
+                        loads(message) if type(message) is bytes else decode(message, self._tensors)
+                    )
+                    return obj
+            except BaseException as error:
+                interrupts.give_back(self._channel, taken, [], at, error)
+                raise
+            await self._pauses.wait(awaited)
+
+    async def put_async(self, obj: T) -> None:
+        """Like `put` of `obj`, for a task of an event loop. It uses no thread.
+
+        If it is cancelled while it waits for room, it has sent nothing.
+        """
+        self._check_open()
+        encoder = self._spare.pop() if self._spare else self._new_encoder()
+        self._has_put, unsent = True, Unsent(self._channel, encoder.encode(obj, None))
+        self._spare.append(encoder)
+        if self._pauses.is_turn_over():
+            await self._pauses.wait()
+        while (awaited := unsent.attempt_put()) is not None:
+            await self._pauses.wait(awaited)
+            self._check_open()
+
+    def __aiter__(self) -> AsyncIterator[T]:
+        """`async for` gives each message, until the queue is shut down and empty."""
+        return _Messages(self)
+
+    def fileno(self) -> int:
+        """A descriptor that is readable while a message waits, or once the queue is shut down.
+
+        It is for `select`, `poll` and event loops. Do not read it or close it. Another reader may
+        take the message first, so follow with a `get` that does not block.
+        """
+        self._check_open()
+        return self._channel.fileno()
+
     def shutdown(self, immediate: bool = False) -> None:
         """Makes `put` raise `ShutDown` in every process, and `get` too once the queue is empty.
 
@@ -234,13 +301,18 @@ class BaseQueue(Generic[T]):
         self._check_open()
         return self._channel.id()
 
+    def _expect_spawned_peers(self) -> None:
+        """They lack what a `__main__` with no file defines, so from now on that goes by value."""
+        if not self._sends_main and not main_module.is_importable():
+            self._sends_main, self._spare = True, []
+
     def _check_open(self) -> None:
         if self._closed:
             raise ValueError(f"Queue {self!r} is closed")
 
     def _new_encoder(self) -> Encoder:
         encoder = Encoder(self._channel, self._reducers)
-        encoder.lends = self._lends
+        encoder.lends, encoder.sends_main = self._lends, self._sends_main
         return encoder
 
     def _put(self, obj: T, deadline: float | None, urgent: bool) -> None:
@@ -281,24 +353,37 @@ class BaseQueue(Generic[T]):
     def __getstate__(self) -> tuple[Any, ...]:
         context.assert_spawning(self)
         self._check_open()
+        # A message is encoded with a stand-in for the process that is being started.
+        if not isinstance(context.get_spawning_popen(), descriptors.Sender):
+            self._expect_spawned_peers()
         handles = [reduction.DupFd(fd) for fd in self._channel.lend()]
         # The pickler at work may be the standard one, which takes no lambda.
         reducers = Encoder(None, Reducers()).dumps(self._reducers) if self._reducers else None
-        return handles, reducers, self._tensors
+        return handles, reducers, self._tensors, self._sends_main
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        handles, reducers, tensors = state
+        handles, reducers, tensors, sends_main = state
         channel = Channel.attach(descriptors.claim(handles))
         if getattr(multiprocessing.current_process(), "_inheriting", False):
             channel.adopt_arena()
         self._open(channel, loads(reducers) if reducers else Reducers(), tensors)
+        self._sends_main = sends_main
 
     def _reduce_in_message(self, encoder: Encoder) -> Any:
         return encoder.attaching(lambda: self.__reduce_ex__(5))
 
 
-def reducers_of(ctx: object, table: Table | None) -> Reducers:
-    return Reducers(table, getattr(ctx, "_reducers", None))
+class _Messages(AsyncIterator[T]):
+    """Unlike an asynchronous generator, it goes on after a cancelled or failed step."""
+
+    def __init__(self, queue: BaseQueue[T]) -> None:
+        self._queue = queue
+
+    async def __anext__(self) -> T:
+        try:
+            return await self._queue.get_async()
+        except ShutDown:
+            raise StopAsyncIteration from None
 
 
 def channel_of(maxsize: int, capacity_bytes: int | None, name: str | None = None) -> Channel:

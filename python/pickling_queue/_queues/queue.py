@@ -9,7 +9,7 @@ from .._adapters import Tensors
 from .._native import Channel, Tasks
 from .._pickling.reducers import Reducers, Table
 from .._stored import stored
-from .base import BaseQueue, channel_of, reducers_of
+from .base import BaseQueue, channel_of
 from .deadline import deadline_of
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ class Queue(BaseQueue[T]):
         capacity_bytes: int | None = None,
         reducers: Table | None = None,
     ) -> None:
-        self._open(channel_of(maxsize, capacity_bytes), reducers_of(ctx, reducers))
+        self._create(channel_of(maxsize, capacity_bytes), ctx, reducers)
 
     @classmethod
     def create(
@@ -164,6 +164,7 @@ class Queue(BaseQueue[T]):
                 self._at_close = 0, False
             self._closed = True
         self._channel.close(send=True, receive=True)
+        self._pauses.wake_all()
 
     def join_thread(self) -> None:
         """Does nothing, since no thread feeds this queue."""

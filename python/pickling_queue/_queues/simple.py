@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from .._pickling.reducers import Table
 from .._stored import stored
-from .base import BaseQueue, channel_of, reducers_of
+from .base import BaseQueue, channel_of
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ class SimpleQueue(BaseQueue[T]):
         capacity_bytes: int | None = SIMPLE_BYTES,
         reducers: Table | None = None,
     ) -> None:
-        self._open(channel_of(_SIMPLE_MESSAGES, capacity_bytes), reducers_of(ctx, reducers))
+        self._create(channel_of(_SIMPLE_MESSAGES, capacity_bytes), ctx, reducers)
 
     def put(self, obj: T) -> None:
         """Adds a snapshot of `obj`. `None`, the usual signal to stop, never waits for room."""
@@ -57,3 +57,4 @@ class SimpleQueue(BaseQueue[T]):
     def close(self) -> None:
         """Gives up the queue in this process. What it has put stays there for the others."""
         self._channel.close(send=True, receive=True)
+        self._pauses.wake_all()

@@ -1,0 +1,134 @@
+"""joblib's tasks on an `Executor`. This module imports joblib."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from joblib._parallel_backends import (
+    AutoBatchingMixin,
+    FallbackToBackend,
+    LokyBackend,
+    ParallelBackendBase,
+    SequentialBackend,
+)
+
+from .._adapters import Memory
+from .._native import Block, Channel
+from .._pickling.encoder import Encoder
+from .._pickling.reducers import Reducers
+from .driver import Driver
+from .executor import Executor
+from .future import Future
+from .interpreter import Interpreter
+
+#: From this size, an array is copied once for all the tasks of a call.
+_SENT_ONCE_FROM = 256 << 10
+
+#: Snapshots by the identity of their source. One goes when its source does.
+Snapshots = dict[int, tuple[weakref.ref[Any], Block]]
+
+
+class _Task:
+    """A batch of calls, with the snapshots of the `Parallel` call that it belongs to."""
+
+    def __init__(self, calls: Callable[[], Any], snapshots: Snapshots) -> None:
+        self.calls, self.snapshots = calls, snapshots
+
+
+class _TaskEncoder(Encoder):
+    def __init__(self, channel: Channel, reducers: Reducers) -> None:
+        super().__init__(channel, reducers)
+        self._allocate = channel.allocate
+        self._snapshots: Snapshots | None = None
+
+    def encode(self, obj: Any, deadline: float | None) -> Any:
+        task, args, kwargs = obj
+        self._snapshots = task.snapshots
+        try:
+            return super().encode((task.calls, args, kwargs), deadline)
+        finally:
+            self._snapshots = None
+
+    def snapshot(self, source: object, size: int, fill: Callable[[Memory], None]) -> object:
+        snapshots, key = self._snapshots, id(source)
+        if snapshots is None or size < _SENT_ONCE_FROM:
+            return super().snapshot(source, size, fill)
+        if key not in snapshots:
+            fill(block := self._allocate(size, None))
+            snapshots[key] = weakref.ref(source, lambda _: snapshots.pop(key, None)), block
+        return self.handle(snapshots[key][1])
+
+
+class _Workers(Executor):
+    def __init__(self, count: int, environment: dict[str, str]) -> None:
+        super().__init__(count)
+        self.wanted = count, environment
+        self._options.sends_main, self._options.thread_limits = True, {}
+
+    def _new_driver(self) -> Driver:
+        return Driver(self._options, functools.partial(Interpreter, self.wanted[1]), _TaskEncoder)
+
+
+_lock = threading.Lock()
+_kept: list[_Workers] = []
+
+
+def _workers_for(count: int, environment: dict[str, str]) -> _Workers:
+    """The last call's, if they suit. Others shut down once no call has them."""
+    with _lock:
+        driver = _kept[0]._driver if _kept else None
+        is_usable = driver is None or (driver.pid == os.getpid() and not driver.is_closed)
+        if not _kept or _kept[0].wanted != (count, environment) or not is_usable:
+            _kept[:] = [_Workers(count, environment)]
+        return _kept[0]
+
+
+class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
+    """It takes from joblib's default how many jobs to use, how to batch them, and how to nest."""
+
+    supports_retrieve_callback = supports_inner_max_num_threads = True
+    effective_n_jobs = LokyBackend.effective_n_jobs
+
+    def configure(self, n_jobs: int | None = 1, parallel: Any = None, **_: Any) -> int:
+        count: int = self.effective_n_jobs(n_jobs)
+        if count == 1:
+            raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
+        self._executor: _Workers | None = _workers_for(count, self._prepare_worker_env(count))
+        self._futures: set[Future[Any]] = set()
+        self._snapshots: Snapshots = {}
+        self.parallel = parallel
+        return count
+
+    def start_call(self) -> None:
+        self._snapshots = {}
+
+    def stop_call(self) -> None:
+        self._snapshots.clear()
+
+    def submit(self, func: Any, callback: Any = None) -> Future[Any]:
+        assert self._executor is not None
+        future = self._executor._submit((_Task(func, self._snapshots), (), None), 1, None)
+        self._futures.add(future)
+        future.add_done_callback(self._futures.discard)
+        if callback is not None:
+            future.add_done_callback(callback)
+        return future
+
+    def retrieve_result_callback(self, future: Future[Any]) -> Any:
+        return future.result()
+
+    def abort_everything(self, ensure_ready: bool = True) -> None:
+        # Those that wait go first, or a worker that is spared would start one.
+        for stop in Future.cancel, Future.kill:
+            for future in list(self._futures):
+                stop(future)
+
+    def terminate(self) -> None:
+        self._executor = None
+        self._snapshots.clear()
+        self.reset_batch_stats()

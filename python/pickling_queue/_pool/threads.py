@@ -1,0 +1,43 @@
+"""Keeping the workers' own thread pools from oversubscribing the cores."""
+
+import os
+import sys
+
+#: For each variable, the libraries that read it, as threadpoolctl names them.
+_VARIABLES = {
+    "OMP_NUM_THREADS": "openmp",
+    "OPENBLAS_NUM_THREADS": "openblas",
+    "MKL_NUM_THREADS": "mkl",
+    "BLIS_NUM_THREADS": "blis",
+    "NUMBA_NUM_THREADS": None,
+    "NUMEXPR_NUM_THREADS": None,
+}
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def limits_for(workers: int) -> dict[str, str]:
+    """Each worker's share of the cores, for the variables that the user has not set."""
+    # The other libraries go by this one too, unless their own is set.
+    if "OMP_NUM_THREADS" in os.environ:
+        return {}
+    return {name: str(max(cores() // workers, 1)) for name in _VARIABLES if name not in os.environ}
+
+
+def apply(limits: dict[str, str]) -> None:
+    """Sets the variables for the libraries that are yet to be loaded, and tells the others."""
+    import threadpoolctl
+
+    # Numba refuses a change once it has started its threads.
+    os.environ.update(
+        {k: v for k, v in limits.items() if "NUMBA" not in k or "numba" not in sys.modules}
+    )
+    counts = {_VARIABLES.get(name): int(count) for name, count in limits.items()}
+    for library in threadpoolctl.ThreadpoolController().lib_controllers:
+        if (count := counts.get(library.internal_api)) and count < (library.num_threads or 0):
+            library.set_num_threads(count)
+    torch = sys.modules.get("torch")
+    if torch and (count := counts.get("openmp")) and count < torch.get_num_threads():
+        torch.set_num_threads(count)

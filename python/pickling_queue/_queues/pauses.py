@@ -1,0 +1,60 @@
+"""How a task of an event loop waits for a queue, with no thread."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import asyncio
+
+    from .._native import _Awaited
+
+
+class Pauses:
+    """The waits of one queue in this process, so that closing it can end them."""
+
+    def __init__(self) -> None:
+        self._wakers: set[Callable[[], object]] = set()
+        self._calls = 0
+
+    def is_turn_over(self) -> bool:
+        """True now and then, so that a task whose queue is never empty lets the others run."""
+        self._calls += 1
+        return self._calls % 64 == 0
+
+    async def wait(self, awaited: _Awaited = (None, 0)) -> None:
+        """Waits for what an attempt said. By default, only for the loop's other tasks."""
+        import asyncio
+
+        descriptor, seconds = awaited
+        if descriptor is None:
+            return await asyncio.sleep(seconds or 0)
+        loop, fd = asyncio.get_running_loop(), descriptor.fileno()
+        woken: asyncio.Future[None] = loop.create_future()
+
+        def wake() -> None:
+            if not woken.done():
+                woken.set_result(None)
+
+        def wake_from_any_thread() -> None:
+            if os.getpid() == pid and not loop.is_closed():
+                loop.call_soon_threadsafe(wake)
+
+        pid, timer = os.getpid(), None if seconds is None else loop.call_later(seconds, wake)
+        try:
+            self._wakers.add(wake_from_any_thread)
+            loop.add_reader(fd, wake)
+            await woken
+        finally:
+            self._wakers.discard(wake_from_any_thread)
+            if timer is not None:
+                timer.cancel()
+            if not loop.is_closed():
+                loop.remove_reader(fd)
+            os.close(descriptor.detach())
+
+    def wake_all(self) -> None:
+        for wake in list(self._wakers):
+            wake()

@@ -1,0 +1,203 @@
+//! The pool's engine: the parent's side, and a worker's.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use pickling_queue::__binding::{self as core, Deadline, JobFailure, Messages, PoolEvent};
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::{PyEOFError, PyValueError};
+use pyo3::prelude::*;
+
+use crate::block::Block;
+use crate::channel::{self, Channel};
+use crate::descriptor::Descriptor;
+use crate::error::{Failure, ShutDown};
+use crate::message::{self, Kind};
+
+/// What kind of failure it is, the words or the seconds that go with that, and the worker.
+type Why = (&'static str, String, f64, Option<u32>);
+
+fn describe(failure: JobFailure) -> Why {
+    match failure {
+        JobFailure::Cancelled => ("cancelled", String::new(), 0.0, None),
+        JobFailure::TimedOut(pid, time) => ("timed out", String::new(), time.as_secs_f64(), pid),
+        JobFailure::Unsent(why) => ("unsent", why, 0.0, None),
+        JobFailure::NoWorkers(why) => ("no workers", why, 0.0, None),
+    }
+}
+
+/// The methods are those of the crate's `Pool`, which documents them.
+#[pyclass(frozen, module = "pickling_queue._native")]
+pub(crate) struct Engine {
+    pool: core::Pool,
+    jobs: Arc<core::Channel>,
+}
+
+#[pymethods]
+impl Engine {
+    #[new]
+    fn new(py: Python<'_>, seats: usize, jobs: &Channel, results: &Channel) -> PyResult<Self> {
+        let (jobs, results) = (jobs.handle(py)?, results.handle(py)?);
+        let pool = py.detach(|| core::Pool::new(seats, &jobs, &results)).map_err(Failure::raise)?;
+        Ok(Self { pool, jobs })
+    }
+
+    fn board(&self, py: Python<'_>) -> PyResult<Block> {
+        Block::received(py, self.pool.board().map_err(Failure::raise)?, false)
+    }
+
+    fn backlog(&self) -> usize {
+        self.pool.backlog()
+    }
+
+    fn room(&self) -> (usize, usize) {
+        self.pool.room()
+    }
+
+    /// Returns the job's tag, or else why it has failed already.
+    fn submit<'py>(
+        &self,
+        number: u64,
+        message: &Bound<'py, PyAny>,
+        retries: u32,
+        timeout: Option<f64>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let mut messages = Messages::default();
+        message::push(&mut messages, &self.jobs, message, Deadline::Never, Kind::Kept)?;
+        let timeout = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        match self.pool.submit(number, messages, retries, timeout) {
+            Ok(tag) => tag.into_bound_py_any(message.py()),
+            Err(failure) => describe(failure).into_bound_py_any(message.py()),
+        }
+    }
+
+    fn has_started(&self, tag: u64) -> bool {
+        self.pool.has_started(tag)
+    }
+
+    fn cancel(&self, tag: u64) -> bool {
+        self.pool.cancel(tag)
+    }
+
+    fn kill(&self, tag: u64) -> bool {
+        self.pool.kill(tag)
+    }
+
+    fn wake(&self) {
+        self.pool.wake();
+    }
+
+    fn drain(&self) {
+        self.pool.drain();
+    }
+
+    fn stop(&self) {
+        self.pool.stop();
+    }
+
+    /// The next event, as its kind and what goes with it. `None` after the last.
+    fn next<'py>(&self, py: Python<'py>) -> PyResult<Option<(&'static str, Bound<'py, PyAny>)>> {
+        let Some(event) = py.detach(|| self.pool.next()) else { return Ok(None) };
+        Ok(Some(match event {
+            PoolEvent::Start(seat) => ("start", seat.into_bound_py_any(py)?),
+            PoolEvent::Ended(seat) => ("ended", seat.into_bound_py_any(py)?),
+            PoolEvent::Failed(number, why) => {
+                ("failed", (number, describe(why)).into_bound_py_any(py)?)
+            }
+            PoolEvent::Woken => ("woken", py.None().into_bound(py)),
+            PoolEvent::Results(results) => {
+                // A result that cannot be mapped is its exception, which fails that job alone.
+                let or_error = |error: PyErr| error.into_value(py).into_bound(py).into_any();
+                let take = |result: core::Message<'_>| {
+                    message::to_python(py, result).unwrap_or_else(or_error)
+                };
+                ("results", Vec::from_iter(self.pool.finish(results, take)).into_bound_py_any(py)?)
+            }
+        }))
+    }
+
+    fn started(&self, seat: usize, pid: u32, sentinel: &mut Descriptor) -> PyResult<()> {
+        self.pool.started(seat, Ok((pid, sentinel.take()?)));
+        Ok(())
+    }
+
+    fn not_started(&self, seat: usize, why: String) {
+        self.pool.started(seat, Err(why));
+    }
+
+    fn ended(
+        &self,
+        py: Python<'_>,
+        seat: usize,
+        why: String,
+        was_killed: bool,
+    ) -> Option<(u64, u32)> {
+        py.detach(|| self.pool.ended(seat, why, was_killed))
+    }
+
+    fn abandon(&self, py: Python<'_>) -> Vec<(u64, Why)> {
+        let failed = py.detach(|| self.pool.abandon());
+        failed.into_iter().map(|(number, why)| (number, describe(why))).collect()
+    }
+}
+
+/// A worker's place in a pool. Making one tells the parent that the worker is set up.
+#[pyclass(module = "pickling_queue._native")]
+pub(crate) struct Seat {
+    seat: core::Seat,
+    jobs: Arc<core::Channel>,
+    results: Arc<core::Channel>,
+    has_job: bool,
+}
+
+#[pymethods]
+impl Seat {
+    #[new]
+    #[pyo3(signature = (jobs, results, board, *, seats, number, max_jobs))]
+    fn new(
+        jobs: &Bound<'_, Channel>,
+        results: &Channel,
+        board: &Block,
+        seats: usize,
+        number: usize,
+        max_jobs: Option<u64>,
+    ) -> PyResult<Self> {
+        let (py, board) = (jobs.py(), board.in_arena()?.duplicate().map_err(Failure::raise)?);
+        let (jobs, results) = (jobs.get().handle(py)?, results.handle(py)?);
+        let seat = core::Seat::take(board, seats, number, max_jobs);
+        let seat = seat.ok_or_else(|| PyValueError::new_err("that is not this pool's board"))?;
+        Ok(Self { seat, jobs, results, has_job: false })
+    }
+
+    /// Lets go of the last job, and waits for the next. `None` if the worker is to exit.
+    fn next_job<'py>(&mut self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        self.has_job = false;
+        while self.seat.release() {
+            let message = match channel::take(py, &self.jobs, 1, None) {
+                Err(error) if error.is_instance_of::<ShutDown>(py) => break,
+                Err(error) if error.is_instance_of::<PyEOFError>(py) => break,
+                message => message?,
+            };
+            if let Some(mut job) = self.seat.claim(message) {
+                self.has_job = true;
+                return message::pop(py, &mut job).transpose();
+            }
+        }
+        Ok(None)
+    }
+
+    /// Sends the job's result, or the exception that takes its place.
+    fn reply(&self, message: &Bound<'_, PyAny>, is_failure: bool) -> PyResult<()> {
+        if !self.has_job {
+            return Err(PyValueError::new_err("this worker has no job"));
+        }
+        let mut messages = Messages::default();
+        message::push(&mut messages, &self.results, message, Deadline::Never, Kind::Ordinary)?;
+        self.seat.reply(&self.results, messages, is_failure).map_err(Failure::raise)
+    }
+}
+
+#[pyfunction]
+pub(crate) fn end_with_parent(parent: u32, sentinel: &mut Descriptor) -> PyResult<()> {
+    Ok(core::end_with_parent(parent, sentinel.take()?)?)
+}

@@ -1,0 +1,142 @@
+"""Queues and executors in an event loop."""
+
+import asyncio
+import os
+import random
+import select
+import threading
+import time
+
+import numpy as np
+import pytest
+from common import PATIENCE, descriptors, finish, fork, kill, put_all, start
+
+import pickling_queue as pq
+
+
+@pytest.fixture(params=["asyncio", "uvloop"])
+def run(request):
+    factory = __import__(request.param).new_event_loop
+
+    def run(main):
+        with asyncio.Runner(loop_factory=factory) as runner:
+            return runner.run(asyncio.wait_for(main, PATIENCE))
+
+    return run
+
+
+def send_and_shut(queue, items):
+    for item in items:
+        time.sleep(random.choice([0, 0, 0, 0.001]))
+        queue.put(item)
+    queue.shutdown()
+
+
+def test_many_tasks_share_a_queue_with_no_thread_until_it_is_shut_down(run):
+    async def take(queue):
+        return [(int(array[0]), threading.active_count()) async for array in queue]
+
+    async def main():
+        queue, before, threads = pq.Queue(4), descriptors(), threading.active_count()
+        sender = start(send_and_shut, queue, [np.full(n * 20 + 1, n) for n in range(500)])
+        got = await asyncio.gather(*(take(queue) for _ in range(20)))
+        finish(sender)
+        sender.close()
+        assert sorted(it for part in got for it in part) == [(n, threads) for n in range(500)]
+        assert descriptors() <= before
+
+    run(main())
+
+
+def test_a_cancelled_get_loses_no_message(run):
+    async def main():
+        queue, got, cancelled = pq.Queue(1), [], 0
+        sender = start(send_and_shut, queue, range(1500))
+        while len(got) < 1500:
+            task = asyncio.create_task(queue.get_async())
+            for _ in range(random.randrange(4)):
+                await asyncio.sleep(0)
+            cancelled += task.cancel()
+            await asyncio.wait([task])
+            got += [] if task.cancelled() else [task.result()]
+        finish(sender)
+        assert got == list(range(1500)) and cancelled
+
+    run(main())
+
+
+@pytest.mark.parametrize("capacity", [{"maxsize": 1}, {"capacity_bytes": 100_000}])
+def test_a_put_waits_for_room_and_sends_nothing_if_cancelled(run, capacity):
+    async def main():
+        queue = pq.Queue(**capacity)
+        await queue.put_async(np.zeros(10_000))
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(queue.put_async(np.full(10_000, -1)), 0.05)
+        puts = asyncio.gather(*(queue.put_async(np.full(10_000, n)) for n in range(1, 30)))
+        assert sorted([(await queue.get_async())[9999] for _ in range(30)]) == list(range(30))
+        await puts
+        assert queue.empty()
+
+    run(main())
+
+
+def test_a_queue_that_is_never_empty_lets_other_tasks_run(run):
+    async def main():
+        queue = pq.Queue()
+        queue.put_many(range(1000))
+        other = asyncio.create_task(asyncio.sleep(0))
+        while not other.done():
+            await queue.get_async()
+        assert queue.qsize() > 500
+
+    run(main())
+
+
+def test_a_wait_ends_when_the_queue_is_closed_or_its_last_writer_dies(run):
+    async def main():
+        closed, orphaned = pq.Queue(), pq.Queue()
+        writer = start(lambda: (put_all(orphaned, [1]), time.sleep(PATIENCE)))
+        orphaned._writer.close()
+        assert await orphaned.get_async() == 1
+        waits = [asyncio.create_task(queue.get_async()) for queue in (closed, orphaned)]
+        await asyncio.sleep(0.01)
+        closed.close()
+        kill(writer)
+        errors = await asyncio.gather(*waits, return_exceptions=True)
+        assert list(map(type, errors)) == [ValueError, EOFError]
+
+    run(main())
+
+
+def test_a_waiting_task_uses_no_cpu(run):
+    async def main():
+        queue, turns = pq.Queue(), []
+        original = queue._pauses.wait
+        queue._pauses.wait = lambda *awaited: turns.append(1) or original(*awaited)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(queue.get_async(), 0.5)
+        # The arena's housekeeping may take a few, but polling would take hundreds.
+        return len(turns)
+
+    pq.trim()
+    assert run(main()) < 20
+
+
+def test_the_descriptor_is_readable_while_a_message_waits():
+    queue = pq.Queue()
+    states = []
+    for step in int, lambda: queue.put(1), queue.get, queue.shutdown:
+        step()
+        states.append(bool(select.select([queue], [], [], 0)[0]))
+    assert states == [False, True, False, True]
+
+
+def test_run_in_executor(run):
+    async def main(pool):
+        call = asyncio.get_running_loop().run_in_executor
+        jobs = call(pool, abs, -1), call(pool, os._exit, 1), call(pool, np.sum, np.ones(9999))
+        one, died, total = await asyncio.gather(*jobs, return_exceptions=True)
+        assert (one, type(died), total) == (1, pq.WorkerDied, 9999)
+
+    with pq.Executor(2, fork) as pool:
+        run(main(pool))
