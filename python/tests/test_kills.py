@@ -112,11 +112,16 @@ def test_timeouts_hold_while_a_peer_is_stopped_with_a_lock():
 def test_a_reader_woken_by_a_writer_that_then_dies_does_not_hang():
     queue = pq.Queue(1)
     writer = start(put_all, queue, itertools.repeat(0))
+    # It must be stopped between ringing and committing. On a core of its own, that happens by
+    # chance. On this process's core, it happens when its ring wakes us and we take its place.
+    os.sched_setscheduler(writer.pid, os.SCHED_IDLE, os.sched_param(0))
 
     def is_woken_for_nothing():
         os.kill(writer.pid, signal.SIGCONT)
         for _ in range(random.randrange(1, 50)):
             queue.get(timeout=PATIENCE)
+        if random.getrandbits(1):
+            connection.wait([queue._reader], PATIENCE)
         stop(writer)
         with contextlib.suppress(Empty):
             queue.get(timeout=0.001)
