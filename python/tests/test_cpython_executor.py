@@ -26,6 +26,7 @@ NOT_FOR_US = {
     "what does not unpickle fails with its own error": """
         test_error_at_task_unpickle test_error_during_result_unpickle_in_result_handler
         test_exit_at_task_unpickle test_exit_during_result_unpickle_in_result_handler""",
+    "a job can be cancelled until a worker starts it": "test_cancel_futures",
     "all workers start with the first job": """
         test_idle_process_reuse_one test_idle_process_reuse_multiple""",
     "it reaches into private attributes": """

@@ -170,6 +170,7 @@ def test_a_message_that_does_not_decode_is_consumed_alone():
         pq.SharedMemoryError("m"),
         pq.DecodeError("d", [1, 2]),
         pq.FileError("f"),
+        pq.WorkerDied("w", 4242, -9),
     ],
 )
 def test_our_exceptions_round_trip(error):
@@ -179,7 +180,7 @@ def test_our_exceptions_round_trip(error):
 
 def test_that_list_of_exceptions_is_complete():
     exported = [getattr(pq, name) for name in pq.__all__]
-    assert sum(isinstance(x, type) and issubclass(x, Exception) for x in exported) == 5
+    assert sum(isinstance(x, type) and issubclass(x, Exception) for x in exported) == 6
 
 
 def drain(queue, results):
