@@ -36,6 +36,8 @@
 //! `try_` and with `_timeout`. [`split`](PicklingQueue::split) gives a [`Sender`] and a
 //! [`Receiver`] that notice when the other side is gone, and [`Select`] waits on several.
 //!
+//! On a queue each message goes to one receiver. On a [`Broadcast`] it goes to every [`Subscriber`].
+//!
 //! # Kills
 //!
 //! Any process may be killed at any instruction. The others carry on, no message is torn or
@@ -102,8 +104,9 @@ pub use process::{
     SpawnError, init, spawn,
 };
 pub use queue::{
-    ArenaStats, Connection, ConnectionError, GetError, IntoIter, Iter, NameError, PicklingQueue,
-    PutError, QueueBuilder, QueueStats, Receiver, Select, Sender, Stats, Transport, TryIter, stats,
+    ArenaStats, Broadcast, BroadcastBuilder, Connection, ConnectionError, GetError, IntoIter, Iter,
+    NameError, PicklingQueue, PutError, QueueBuilder, QueueStats, Receiver, Select, Sender, Stats,
+    Subscriber, Transport, TryIter, stats,
 };
 pub use shm::{MemoryError, ProcessStats, set_memory_limit, trim};
 pub use tensor::{DType, Element, SharedTensor, Tensor, TensorError, TensorMut, buffer};

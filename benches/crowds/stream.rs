@@ -102,7 +102,7 @@ fn run_with<M: Message>(Shape { load, writers, readers, capacity }: Shape) -> Ou
     let name = format!("crowds-{}", std::process::id());
     let builder = PicklingQueue::<M>::builder().transport(Transport::Ring).capacity(capacity);
     let queue = builder.create(&name).unwrap();
-    let counter = Channel::open(&name, &mut || true).unwrap();
+    let counter = Channel::open(&name, false, &mut || true).unwrap();
     let (ready, go) = (PicklingQueue::<()>::new().unwrap(), PicklingQueue::<()>::new().unwrap());
     let each = load.messages() / writers;
 

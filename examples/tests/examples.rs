@@ -102,7 +102,10 @@ fn image_stats_walks_an_untidy_folder_and_names_what_it_cannot_read() {
 fn a_short_kill_storm_breaks_no_promise() {
     let (succeeded, output, errors) = run("kill_storm", &["150".as_ref(), "1".as_ref()]);
     assert!(
-        succeeded && output.contains("Pipe: 150 kills") && output.contains("Ring: 150 kills"),
+        succeeded
+            && ["Pipe: 150", "Ring: 150", "Broadcast: 75", "overwrites: 75"]
+                .iter()
+                .all(|storm| output.contains(storm)),
         "{output}{errors}"
     );
 }

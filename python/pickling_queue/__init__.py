@@ -23,12 +23,14 @@ from ._pool.future import Future
 from ._pool.register import register_joblib
 from ._processes.context import Context, get_context
 from ._queues.base import Stats
+from ._queues.broadcast import Broadcast, Subscriber
 from ._queues.event import Event
 from ._queues.queue import JoinableQueue, Queue
 from ._queues.simple import SimpleQueue
 
 __all__ = [
     "ArenaStats",
+    "Broadcast",
     "Busy",
     "Context",
     "DecodeError",
@@ -45,6 +47,7 @@ __all__ = [
     "ShutDown",
     "SimpleQueue",
     "Stats",
+    "Subscriber",
     "Unknown",
     "WorkerDied",
     "dumps",

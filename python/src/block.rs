@@ -166,7 +166,7 @@ impl Block {
 
     /// The same bytes, writable. A block that someone else may be reading is copied, page by page
     /// as it is written if it is large.
-    fn writable(&self, py: Python<'_>) -> PyResult<Self> {
+    pub(crate) fn writable(&self, py: Python<'_>) -> PyResult<Self> {
         let Memory::ReadOnly(block) = &*self.0 else { return Ok(Self(self.0.clone())) };
         if block.is_sole() {
             return Self::received(py, block.duplicate().map_err(Failure::raise)?, true);

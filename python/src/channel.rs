@@ -1,4 +1,4 @@
-//! The queue of finished pickles.
+//! A queue or a broadcast of finished pickles.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, RawFd};
@@ -90,8 +90,12 @@ pub(crate) fn take(
     deadline: Option<f64>,
 ) -> PyResult<Messages> {
     let mut messages = Messages::default();
-    let is_quick = handle.status().has_message() && !handle.needs_settling();
-    if !is_quick || handle.get(&mut messages, limit, at_once(py)).is_err() {
+    let is_done = handle.is_worth_trying()
+        && match handle.get(&mut messages, limit, at_once(py)) {
+            Err(error) if error.obstacle().is_none() => return Err(error.raise()),
+            outcome => outcome.is_ok(),
+        };
+    if !is_done {
         let deadline = wait::deadline(deadline);
         let attempt = |messages: &mut Messages, turn| {
             handle.get(messages, limit, turn).inspect(|()| {
@@ -138,21 +142,34 @@ impl Channel {
     }
 
     #[staticmethod]
-    fn open(py: Python<'_>, name: &str) -> PyResult<Self> {
+    fn broadcast(
+        py: Python<'_>,
+        capacity: usize,
+        overwrite: bool,
+        name: Option<&str>,
+    ) -> PyResult<Self> {
+        let attempt = |turn| core::Channel::new_broadcast(capacity, overwrite, name, turn);
+        wait::for_locks(py, Deadline::Never, attempt).map(Self::wrap)
+    }
+
+    #[staticmethod]
+    #[pyo3(signature = (name, *, is_broadcast=false))]
+    fn open(py: Python<'_>, name: &str, is_broadcast: bool) -> PyResult<Self> {
         let mut signals = Ok(());
         let mut goes_on = || {
             signals = Python::attach(|py| py.check_signals());
             signals.is_ok()
         };
-        let opened = py.detach(|| core::Channel::open(name, &mut goes_on));
+        let opened = py.detach(|| core::Channel::open(name, is_broadcast, &mut goes_on));
         signals.and_then(|()| opened.map(Self::wrap).map_err(Failure::raise))
     }
 
     /// The handle whose `lend` gave these, which are taken.
     #[staticmethod]
-    fn attach(descriptors: Vec<PyRefMut<'_, Descriptor>>) -> PyResult<Self> {
+    #[pyo3(signature = (descriptors, *, is_broadcast=false))]
+    fn attach(descriptors: Vec<PyRefMut<'_, Descriptor>>, is_broadcast: bool) -> PyResult<Self> {
         let descriptors = descriptors.into_iter().map(|mut one| one.take());
-        core::Channel::import(descriptors.collect::<PyResult<_>>()?)
+        core::Channel::import(descriptors.collect::<PyResult<_>>()?, is_broadcast)
             .map(Self::wrap)
             .map_err(Failure::raise)
     }
@@ -250,7 +267,7 @@ impl Channel {
     /// Gives up these ends in this process.
     fn close(&self, py: Python<'_>, send: bool, receive: bool) {
         let mut state = lock(py, &self.0);
-        let rest = state.handle.as_ref().map(|handle| handle.with_ends(!send, !receive));
+        let rest = state.handle.as_ref().and_then(|handle| handle.with_ends(!send, !receive));
         let handle = rest.filter(|rest| rest.can_send() || rest.can_receive()).map(Arc::new);
         let voucher = state.voucher.take().filter(|_| handle.is_some());
         let old = std::mem::replace(&mut state.handle, handle);
@@ -268,7 +285,7 @@ impl Channel {
     }
 
     fn shutdown(&self, py: Python<'_>) -> PyResult<()> {
-        let handle = self.handle_if(py, |handle| handle.can_send() && handle.can_receive())?;
+        let handle = self.handle_if(py, core::Channel::can_shut_down)?;
         wait::for_locks(py, Deadline::Never, |turn| handle.shutdown(turn))
     }
 
@@ -282,7 +299,7 @@ impl Channel {
     }
 
     fn id(&self, py: Python<'_>) -> PyResult<u64> {
-        self.handle(py).map(|handle| handle.status().id())
+        self.handle(py).map(|handle| handle.id())
     }
 
     fn lock_counts(&self, py: Python<'_>) -> PyResult<[u64; 4]> {
@@ -294,12 +311,37 @@ impl Channel {
     }
 
     fn tasks(&self, py: Python<'_>) -> PyResult<Tasks> {
-        self.handle(py).map(|handle| Tasks(handle.with_ends(false, false)))
+        self.handle(py)?.with_ends(false, false).map(Tasks).ok_or_else(closed)
     }
 
     fn waiting(&self, py: Python<'_>) -> PyResult<u64> {
         let returned = lock(py, &self.0).returned_here() as u64;
-        self.handle(py).map(|handle| handle.status().waiting() + returned)
+        self.handle(py).map(|handle| handle.waiting() + returned)
+    }
+
+    fn subscribe(&self, py: Python<'_>) -> PyResult<Self> {
+        let handle = self.handle(py)?;
+        wait::for_locks(py, Deadline::Never, |turn| handle.subscribe(turn)).map(Self::wrap)
+    }
+
+    fn subscribers(&self, py: Python<'_>) -> PyResult<usize> {
+        self.handle(py).map(|handle| handle.subscribers())
+    }
+
+    /// It raises `Full` if the deadline passes.
+    fn wait_for_subscribers(
+        &self,
+        py: Python<'_>,
+        count: usize,
+        deadline: Option<f64>,
+    ) -> PyResult<()> {
+        let (handle, deadline) = (self.handle(py)?, wait::deadline(deadline));
+        let begin = |(): &mut ()| handle.wait_for_subscribers(count, deadline);
+        wait::for_peer(py, deadline, &mut (), begin, |(), _| Ok(()))
+    }
+
+    fn missed(&self, py: Python<'_>) -> PyResult<u64> {
+        self.handle(py).map(|handle| handle.missed())
     }
 
     fn dead_writers(&self, py: Python<'_>) -> PyResult<u64> {

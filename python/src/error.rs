@@ -7,7 +7,8 @@ use pyo3::exceptions::{
     PyBrokenPipeError, PyEOFError, PyFileExistsError, PyFileNotFoundError, PyOSError,
     PyPermissionError, PyValueError,
 };
-use pyo3::{PyErr, import_exception};
+use pyo3::import_exception;
+use pyo3::prelude::*;
 
 import_exception!(queue, Empty);
 import_exception!(queue, Full);
@@ -71,7 +72,11 @@ impl Failure for GetError {
         match self {
             Self::Empty | Self::Timeout => Empty::new_err(()),
             Self::Busy => Busy::new_err(self.to_string()),
-            Self::Disconnected => PyEOFError::new_err(self.to_string()),
+            Self::Disconnected => Python::attach(|py| {
+                let error = PyEOFError::new_err(self.to_string());
+                // Unpickling can raise one too, which must not end a loop over the messages.
+                error.value(py).setattr("_is_hang_up", true).err().unwrap_or(error)
+            }),
             Self::Shutdown => ShutDown::new_err(self.to_string()),
             Self::Memory(error) => error.raise(),
             Self::Io(ref cause) => os_error(cause, self.to_string()),

@@ -7,7 +7,9 @@
 
 use std::collections::HashMap;
 
-use pickling_queue::__binding::{self as core, Deadline, MAX_INLINE, Message, Messages, Pickle};
+use pickling_queue::__binding::{
+    self as core, Deadline, MAX_INLINE, Message, Messages, Pickle, Readers,
+};
 use pyo3::IntoPyObjectExt;
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::prelude::*;
@@ -66,8 +68,9 @@ pub(crate) fn push(
             }
         }
     };
-    let given = kind != Kind::Kept || blocks.is_empty();
-    let message = Message { pickle, blocks, descriptors, given };
+    let readers =
+        if kind == Kind::Kept && !blocks.is_empty() { Readers::Sender } else { Readers::None };
+    let message = Message { pickle, blocks, descriptors, readers };
     messages.push(channel, message, kind == Kind::Urgent).map_err(Failure::raise)
 }
 
@@ -104,7 +107,8 @@ pub(crate) fn pop<'py>(
 
 #[inline]
 pub(crate) fn to_python<'py>(py: Python<'py>, message: Message<'_>) -> PyResult<Bound<'py, PyAny>> {
-    let Message { pickle, blocks, descriptors, given } = message;
+    let Message { pickle, blocks, descriptors, readers } = message;
+    let given = readers != Readers::Sender;
     let pickle = match pickle {
         Pickle::Inline(bytes) if given && blocks.is_empty() && descriptors.is_empty() => {
             return Ok(PyBytes::new(py, bytes).into_any());
@@ -119,7 +123,11 @@ pub(crate) fn to_python<'py>(py: Python<'py>, message: Message<'_>) -> PyResult<
         match seen.get(&address) {
             Some(known) => list.append(known)?,
             None => {
-                let block = Bound::new(py, Block::received(py, block, given)?)?;
+                let mut block = Block::received(py, block, readers == Readers::None)?;
+                if readers == Readers::Subscribers {
+                    block = block.writable(py)?;
+                }
+                let block = Bound::new(py, block)?;
                 list.append(&block)?;
                 if !given {
                     seen.insert(address, block);

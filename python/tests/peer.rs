@@ -6,7 +6,7 @@ use std::fs::File;
 use std::os::unix::net::UnixStream;
 
 use pickling_queue::pickle::Buffer;
-use pickling_queue::{PicklingQueue, Reduced, Sender, SharedTensor, Tensor, TensorMut};
+use pickling_queue::{Broadcast, PicklingQueue, Reduced, Sender, SharedTensor, Tensor, TensorMut};
 use serde::{Deserialize, Serialize};
 
 #[derive(Deserialize)]
@@ -24,6 +24,8 @@ enum Request {
     Bounce(SharedTensor),
     Others(usize),
     Handles(String),
+    /// Sends a new broadcast, and puts on it the last tensor of the one of this name, doubled.
+    Relay(String),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -52,6 +54,7 @@ enum Reply {
         brain: Tensor,
     },
     Handles(Reduced<File>, Reduced<UnixStream>, Sender<u32>),
+    Broadcast(Broadcast<Tensor>),
     Error(String),
 }
 
@@ -98,6 +101,14 @@ fn main() -> Result<(), Box<dyn Error>> {
                 let total: u32 = numbers.iter().sum();
                 std::io::Write::write_all(&mut &ours, total.to_string().as_bytes())?;
                 continue;
+            }
+            Ok(Request::Relay(name)) => {
+                let mut tensor =
+                    Broadcast::<Tensor>::open(&name)?.subscribe()?.get()?.into_mut()?;
+                tensor.as_mut_slice::<f32>()?.iter_mut().for_each(|value| *value *= 2.0);
+                let doubled = Broadcast::new(1)?;
+                doubled.put(tensor.freeze())?;
+                Reply::Broadcast(doubled)
             }
             Err(pickling_queue::GetError::Decode(error)) => Reply::Error(error.to_string()),
             Err(_) => return Ok(()),

@@ -120,6 +120,15 @@ def test_files_sockets_and_queues_come_from_rust(ask, tmp_path):
         assert (file.read(), sock.recv(9)) == (b"hello", b"6")
 
 
+@SIZES
+def test_broadcasts_work_between_the_languages(ask, name, size):
+    ones = pq.Broadcast.create(f"{name}-ones-{size}", 1)
+    ones.put(np.ones(size, "f4"))
+    doubled = ask({"Relay": f"{name}-ones-{size}"})
+    got = doubled.subscribe().get_nowait()
+    assert (got == 2).all() and not got.flags.writeable and (ones.subscribe().get() == 1).all()
+
+
 def test_a_name_is_taken_until_it_is_given_up():
     name = f"jobs-{os.getpid()}"
     with pytest.raises(FileNotFoundError, match=name):

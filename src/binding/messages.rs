@@ -17,6 +17,17 @@ pub enum Pickle<'a> {
     Spilled(HeldBlock),
 }
 
+/// Who reads a message's blocks, besides its receiver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Readers {
+    /// Nobody: the sender has given them up, as Python does, and the receiver may write them.
+    None,
+    /// The sender. Rust may still be reading its own, and a pool keeps a job's for another try.
+    Sender,
+    /// The other subscribers of a broadcast. The sender has given them up.
+    Subscribers,
+}
+
 /// A pickle, and what it refers to.
 #[derive(Debug)]
 pub struct Message<'a> {
@@ -26,9 +37,8 @@ pub struct Message<'a> {
     pub blocks: Vec<HeldBlock>,
     /// The descriptors that travel with it.
     pub descriptors: Vec<OwnedFd>,
-    /// Whether the sender gives up those blocks that are not shared, so that the receiver may write
-    /// them. Python does. Rust may still be reading its own.
-    pub given: bool,
+    /// Who else may be reading those of its blocks that are not shared on purpose.
+    pub readers: Readers,
 }
 
 impl<'a> Message<'a> {
@@ -42,7 +52,12 @@ impl<'a> Message<'a> {
         }
         let spill = envelope.spilled.then(|| blocks.pop()).flatten();
         let pickle = spill.map_or(Pickle::Inline(batch.take_bytes(envelope.len)), Pickle::Spilled);
-        Some(Message { pickle, blocks, descriptors, given: envelope.given })
+        let readers = match (envelope.given, envelope.has_other_readers) {
+            (false, _) => Readers::Sender,
+            (true, false) => Readers::None,
+            (true, true) => Readers::Subscribers,
+        };
+        Some(Message { pickle, blocks, descriptors, readers })
     }
 }
 
@@ -62,7 +77,7 @@ impl Messages {
     pub fn push(
         &mut self,
         channel: &Channel,
-        Message { pickle, mut blocks, descriptors, given }: Message<'_>,
+        Message { pickle, mut blocks, descriptors, readers }: Message<'_>,
         urgent: bool,
     ) -> Result<(), PutError> {
         let (inline, spilled) = match pickle {
@@ -73,7 +88,7 @@ impl Messages {
             }
         };
         assert!(inline.len() <= MAX_INLINE, "a long pickle is spilled");
-        if !blocks.iter().all(|block| Arc::ptr_eq(block.0.arena(), channel.raw.arena())) {
+        if !blocks.iter().all(|block| Arc::ptr_eq(block.0.arena(), channel.arena())) {
             let cause = "memory that is shared on purpose travels only on queues of its own \
                          arena if Rust may read them; open a named queue before sharing \
                          anything, or send a copy";
@@ -85,7 +100,8 @@ impl Messages {
             leases: blocks.len(),
             descriptors: descriptors.len(),
             spilled,
-            given,
+            given: readers == Readers::None,
+            has_other_readers: false,
             weight: if urgent { 0 } else { size as u64 },
         };
         let batch = self.0.get();

@@ -22,7 +22,7 @@ pub use channel::Channel;
 pub use files::{FileSource, Pickled, load};
 #[cfg(feature = "files")]
 pub use loaded::{Loaded, LoadedMemory};
-pub use messages::{Message, Messages, Pickle};
+pub use messages::{Message, Messages, Pickle, Readers};
 pub use pool::{JobFailure, Pool, PoolEvent, Results};
 pub use seat::{Seat, end_with_parent};
 

@@ -109,7 +109,7 @@ impl Pool {
     pub fn new(seats: usize, jobs: &Channel, results: &Channel) -> Result<Self, MemoryError> {
         let each = |jobs: usize| jobs.saturating_mul(seats).min(SLOTS / 2);
         let (queues, backlog) =
-            ((jobs.raw.clone(), results.raw.clone()), (each(BACKLOG.0), each(BACKLOG.1)));
+            ((jobs.queue().clone(), results.queue().clone()), (each(BACKLOG.0), each(BACKLOG.1)));
         let supervisor = Supervisor::new(queues, (seats, SLOTS), backlog)?;
         Ok(Self { jobs: supervisor.jobs().clone(), supervisor: Mutex::new(supervisor) })
     }

@@ -47,7 +47,7 @@ impl Seat {
         is_failure: bool,
     ) -> Result<(), PutError> {
         let tag = self.job.expect("a job was claimed");
-        Tagged::around(message.0).send(tag, is_failure, &results.raw)
+        Tagged::around(message.0).send(tag, is_failure, results.queue())
     }
 
     /// Says whether the worker is to take another job.

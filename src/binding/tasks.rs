@@ -17,12 +17,12 @@ impl Channel {
 
     /// How many are done. It is a futex, which is woken when all are.
     pub fn tasks_done(&self) -> &AtomicU32 {
-        self.raw.for_users().tally.word()
+        self.queue().for_users().tally.word()
     }
 
     /// Counts one as done, unless all are. Returns whether it did.
     pub fn finish_task(&self, deadline: Deadline) -> Result<bool, PutError> {
-        let added = self.raw.for_users().tally.add_one(|| self.tasks_begun(), deadline);
+        let added = self.queue().for_users().tally.add_one(|| self.tasks_begun(), deadline);
         added.map_err(PutError::Io)?.ok_or(PutError::Busy)
     }
 }

@@ -43,6 +43,8 @@ pub(crate) struct Envelope {
     pub spilled: bool,
     /// Whether the sender gave up its frozen blocks, so that Python may write them.
     pub given: bool,
+    /// Whether it came by a broadcast, so that Python must copy before it writes after all.
+    pub has_other_readers: bool,
     /// What it counts for against a capacity in bytes. A message of no weight always has room.
     pub weight: u64,
 }
@@ -92,8 +94,14 @@ impl MessageBatch {
         }
         let (len, leases) = (self.bytes.len() - start, placer.leases.len() - placer.first);
         let weight = placer.weight + len as u64;
-        let envelope =
-            Envelope { len, leases, descriptors: descriptors.len(), spilled, given: false, weight };
+        let envelope = Envelope {
+            len,
+            leases,
+            descriptors: descriptors.len(),
+            spilled,
+            weight,
+            ..Envelope::default()
+        };
         self.envelopes.push_back(envelope.checked()?);
         if !descriptors.is_empty() {
             self.descriptors.extend(descriptors);

@@ -207,7 +207,7 @@ pub(super) fn take<H: Host>(
     let len = batch.bytes.len() - start;
 
     let (spilled, given) = (flags & SPILLED != 0, flags & GIVEN != 0);
-    let mut envelope = Envelope { len, leases, descriptors: 0, spilled, given, weight };
+    let mut envelope = Envelope { len, leases, spilled, given, weight, ..Envelope::default() };
     if leases > 0 || flags & ATTACHED != 0 {
         let blocks =
             (position..position + leases as u64).map(|at| ring.word(at).load(Relaxed) as BlockId);

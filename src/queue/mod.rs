@@ -6,9 +6,11 @@
 //! - [`ends`] holds the descriptors, and [`bells`] rings and listens to them.
 //! - [`raw`] joins those into a queue of bytes, which moves a [`batch`] at a time.
 //! - [`typed`] and [`halves`] pickle values into it.
+//! - [`broadcast`] is a second kind of channel, made of many of the same parts.
 
 mod batch;
 mod bells;
+mod broadcast;
 mod builder;
 mod connection;
 mod crowd;
@@ -37,6 +39,7 @@ mod transfer;
 mod typed;
 mod wait;
 
+pub use broadcast::{Broadcast, BroadcastBuilder, Subscriber};
 pub use builder::{QueueBuilder, Transport};
 pub use connection::{Connection, ConnectionError};
 pub use error::{GetError, PutError};
@@ -48,6 +51,7 @@ pub use typed::PicklingQueue;
 
 // The queue of bytes, on which the pool and the binding put messages of their own making.
 pub(crate) use batch::{Envelope, MessageBatch, SpareBatch};
+pub(crate) use broadcast::{BroadcastOptions, RawBroadcast, RawSubscriber};
 pub(crate) use encoded::EncodedMessage;
 pub(crate) use raw::{QueueOptions, RawQueue};
 pub use {batch::MAX_INLINE, status::Status, stepwise::Pause, stepwise::Waiting};

@@ -1,4 +1,4 @@
-//! Queues that unrelated programs find by name.
+//! Queues and broadcasts that unrelated programs find by name.
 //!
 //! The name is an abstract Unix socket, so the kernel frees it when its creator dies, and no file
 //! is left. Each network namespace has its own such names.
@@ -18,7 +18,6 @@ use interprocess::local_socket::traits::{Stream as _, StreamCommon};
 use interprocess::local_socket::{GenericNamespaced, ListenerOptions, Name, ToNsName};
 use interprocess::os::unix::uds_local_socket::{Listener, Stream};
 
-use super::raw::RawQueue;
 use crate::shm::{LAYOUT_VERSION, MAX_NAME, MemoryError};
 use crate::sys::fork::{self, Uninherited};
 use crate::sys::time::Deadline;
@@ -69,9 +68,25 @@ struct Server {
     thread: JoinHandle<()>,
 }
 
+/// Makes the descriptors for one caller.
+type Export = dyn Fn() -> Result<Vec<OwnedFd>, MemoryError>;
+
 impl Published {
+    /// Starts to serve what `export` makes.
+    pub(super) fn new(
+        name: &str,
+        export: impl Fn() -> Result<Vec<OwnedFd>, MemoryError> + Send + 'static,
+    ) -> Result<Self, NameError> {
+        let (listener, is_withdrawn) = (Arc::new(listen(name)?), Arc::new(AtomicBool::new(false)));
+        let theirs = (listener.clone(), is_withdrawn.clone());
+        let thread =
+            process::spawn_deaf_thread("queue name", move || serve(&theirs.0, &theirs.1, &export))?;
+        let server = Mutex::new(Some(Server { listener, is_withdrawn, thread }));
+        Ok(Self { generation: fork::generation(), server })
+    }
+
     /// Frees the name. A forked child has neither the name nor the thread.
-    fn withdraw(&self) {
+    pub(super) fn withdraw(&self) {
         if self.generation == fork::generation() {
             let server = self.server.lock().unwrap_or_else(PoisonError::into_inner).take();
             // If the program has closed the listener, nothing can wake the thread but a caller.
@@ -105,36 +120,19 @@ fn address(name: &str) -> Result<Name<'static>, NameError> {
     Ok(format!("pickling-queue/{}/{name}", process::user()).to_ns_name::<GenericNamespaced>()?)
 }
 
-impl RawQueue {
-    pub(crate) fn publish(self, name: &str) -> Result<Self, NameError> {
-        let listener = Arc::new(listen(name)?);
-        self.common.anchor.label.set_name(name);
-        let is_withdrawn = Arc::new(AtomicBool::new(false));
-        let theirs = (listener.clone(), is_withdrawn.clone(), self.clone());
-        let thread = process::spawn_deaf_thread("queue name", move || {
-            serve(&theirs.0, &theirs.1, &theirs.2)
-        })?;
-        let server = Mutex::new(Some(Server { listener, is_withdrawn, thread }));
-        Ok(Self {
-            name: Some(Arc::new(Published { generation: fork::generation(), server })),
-            ..self
-        })
-    }
-
-    /// Gives up the queue's name, if this process created it with one.
-    pub(crate) fn unlink(&self) {
-        self.name.iter().for_each(|name| name.withdraw());
-    }
-
-    pub(crate) fn open(name: &str, goes_on: &mut dyn FnMut() -> bool) -> Result<Self, NameError> {
-        let stream = Stream::connect(address(name)?).map_err(|error| match error.kind() {
-            io::ErrorKind::ConnectionRefused => NameError::NotFound(name.into()),
-            _ => error.into(),
-        })?;
-        greet(&stream, CREATOR_TIME, goes_on)?;
-        await_answer(&stream, CREATOR_TIME, goes_on)?;
-        Ok(Self::import(socket::peek_descriptors(stream.inner(), &mut [0])?)?)
-    }
+/// The descriptors that are served under `name`. While their creator is slow to answer, `goes_on`
+/// is asked often.
+pub(super) fn fetch(
+    name: &str,
+    goes_on: &mut dyn FnMut() -> bool,
+) -> Result<Vec<OwnedFd>, NameError> {
+    let stream = Stream::connect(address(name)?).map_err(|error| match error.kind() {
+        io::ErrorKind::ConnectionRefused => NameError::NotFound(name.into()),
+        _ => error.into(),
+    })?;
+    greet(&stream, CREATOR_TIME, goes_on)?;
+    await_answer(&stream, CREATOR_TIME, goes_on)?;
+    Ok(socket::peek_descriptors(stream.inner(), &mut [0])?)
 }
 
 fn listen(name: &str) -> Result<Uninherited<UnixListener>, NameError> {
@@ -153,12 +151,12 @@ fn listen(name: &str) -> Result<Uninherited<UnixListener>, NameError> {
     }
 }
 
-fn serve(listener: &Uninherited<UnixListener>, is_withdrawn: &AtomicBool, queue: &RawQueue) {
+fn serve(listener: &Uninherited<UnixListener>, is_withdrawn: &AtomicBool, export: &Export) {
     while let Ok(listener) = listener.get() {
         match listener.accept() {
             _ if is_withdrawn.load(SeqCst) => return,
             // The caller sees a failure for itself, and the name goes on.
-            Ok((caller, _)) => drop(admit(&caller.into(), queue)),
+            Ok((caller, _)) => drop(admit(&caller.into(), export)),
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
             // Out of descriptors, most likely, which may pass.
             Err(_) => thread::sleep(Duration::from_millis(10)),
@@ -166,10 +164,9 @@ fn serve(listener: &Uninherited<UnixListener>, is_withdrawn: &AtomicBool, queue:
     }
 }
 
-fn admit(caller: &Stream, queue: &RawQueue) -> Result<(), NameError> {
+fn admit(caller: &Stream, export: &Export) -> Result<(), NameError> {
     greet(caller, CALLER_TIME, &mut || true)?;
-    let descriptors: Vec<OwnedFd> = queue.export()?;
-    Ok(socket::send(caller.inner(), &[0], &descriptors)?)
+    Ok(socket::send(caller.inner(), &[0], &export()?)?)
 }
 
 fn await_answer(

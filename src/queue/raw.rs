@@ -7,10 +7,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::batch::MessageBatch;
 use super::ends::{Common, ForUsers, Origin, ReceiveEnd, SendEnd, State};
-use super::named::Published;
+use super::named::{self, Published};
 use super::protocol::{Bell, Host, Protocol, Reading, Stop, Writing};
 use super::wait::{Blocking, SleepHost};
-use super::{GetError, PutError, Transport, log, segment};
+use super::{GetError, NameError, PutError, Transport, log, segment};
 use crate::shm::{self, Anchor, Arena, MemoryError, Voucher};
 use crate::sys::time::{self, Deadline};
 use crate::sys::{fork, pipe, socket, timerfd};
@@ -74,8 +74,7 @@ impl RawQueue {
     /// Descriptors from which another process can make this handle: 4 for a half and 5 for both.
     /// The first keeps the queue alive on the way.
     pub(super) fn export(&self) -> Result<Vec<OwnedFd>, MemoryError> {
-        let copies = self.lend_descriptors()?.into_iter().map(|one| Ok(one.try_clone_to_owned()?));
-        std::iter::once(Ok(self.voucher()?.into_fd())).chain(copies).collect()
+        self.voucher()?.followed_by(self.lend_descriptors()?)
     }
 
     /// The first of those.
@@ -106,12 +105,29 @@ impl RawQueue {
         else {
             return Err(MemoryError::Incompatible(format!("{count} descriptors are not a queue")));
         };
-        let anchor = Anchor::import(voucher)?;
+        let refusal = || MemoryError::Incompatible("it is a broadcast, and not a queue".into());
+        let anchor = Anchor::<()>::import(voucher)?.cast().ok_or_else(refusal)?;
         let (pipe, send) = match pipe::read_end_of(&pipe)? {
             Some(read_end) => (read_end, Some(pipe).zip(rest.next())),
             None => (pipe, None),
         };
         Ok(Self::assemble(Common::new(anchor, pipe, alarm)?, send, rest.next(), Origin::Received)?)
+    }
+
+    pub(crate) fn publish(self, name: &str) -> Result<Self, NameError> {
+        let served = self.clone();
+        let published = Published::new(name, move || served.export())?;
+        self.common.anchor.label.set_name(name);
+        Ok(Self { name: Some(published.into()), ..self })
+    }
+
+    pub(crate) fn open(name: &str, goes_on: &mut dyn FnMut() -> bool) -> Result<Self, NameError> {
+        Ok(Self::import(named::fetch(name, goes_on)?)?)
+    }
+
+    /// Gives up the queue's name, if this process created it with one.
+    pub(crate) fn unlink(&self) {
+        self.name.iter().for_each(|name| name.withdraw());
     }
 
     pub(super) fn split(self) -> (Self, Self) {

@@ -3,7 +3,6 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use super::ends::State;
 use super::log;
 use super::protocol::{Host, Protocol};
 use super::raw::RawQueue;
@@ -44,7 +43,7 @@ pub struct ArenaStats {
     pub queues: Vec<QueueStats>,
 }
 
-/// What waits in one queue.
+/// What waits in one queue, or is kept by one broadcast.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct QueueStats {
@@ -58,7 +57,8 @@ pub struct QueueStats {
     pub messages: usize,
     /// Their pickles and the storage of their tensors, in bytes.
     pub bytes: u64,
-    /// How long the oldest has waited. It is unknown if a stopped peer has the queue locked.
+    /// How long the oldest has waited. It is unknown for a broadcast, and if a stopped peer has the
+    /// queue locked.
     pub oldest: Option<Duration>,
 }
 
@@ -85,7 +85,7 @@ pub fn stats() -> Result<ArenaStats, MemoryError> {
     };
     let (usage, processes) = (arena.usage(), arena.processes());
     let deadline = Deadline::after(LOCK_TIME);
-    let mut queues = Vec::from_iter(Anchor::<State>::all(&arena).map(|queue| {
+    let mut queues = Vec::from_iter(Anchor::<()>::all(&arena).map(|queue| {
         let (label, (messages, bytes)) = (&queue.label, queue.ledger.unread());
         QueueStats {
             id: label.id,
@@ -93,7 +93,7 @@ pub fn stats() -> Result<ArenaStats, MemoryError> {
             creator: label.creator as u32,
             messages: messages as usize,
             bytes,
-            oldest: log::age_of_oldest(&queue, deadline),
+            oldest: queue.cast().and_then(|queue| log::age_of_oldest(&queue, deadline)),
         }
     }));
     queues.sort_by_key(|queue| (Reverse(queue.bytes), queue.id));

@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use super::bells::Listener;
+use super::broadcast::Waiter;
 use super::protocol::{Bell, Host, Protocol, Stop};
 use super::raw::RawQueue;
 use super::wait::{Awaited, Next, Sleeper, Wait};
@@ -16,9 +17,19 @@ use crate::sys::time::Deadline;
 
 /// One wait for a message or for room, which fails with an `E`.
 pub struct Waiting<'a, E> {
-    wait: Wait<'a, RawQueue>,
-    sleeper: Option<Sleeper<'a, RawQueue>>,
+    flavour: Flavour<'a>,
     error: fn(Stop) -> E,
+}
+
+enum Flavour<'a> {
+    Queue(Wait<'a, RawQueue>, Option<Sleeper<'a, RawQueue>>),
+    Broadcast(Waiter<'a>),
+}
+
+impl<'a, E: From<Stop>> From<Waiter<'a>> for Waiting<'a, E> {
+    fn from(waiter: Waiter<'a>) -> Self {
+        Self { flavour: Flavour::Broadcast(waiter), error: Into::into }
+    }
 }
 
 /// What a task of an event loop does next, after an attempt that would have had to wait.
@@ -78,13 +89,16 @@ impl RawQueue {
         deadline: Deadline,
     ) -> Waiting<'_, GetError> {
         let awaited = if only_looks { Awaited::SightOfMessage } else { Awaited::Message };
-        Waiting { wait: Wait::new(self, awaited, deadline), sleeper: None, error: Into::into }
+        Waiting {
+            flavour: Flavour::Queue(Wait::new(self, awaited, deadline), None),
+            error: Into::into,
+        }
     }
 
     /// A wait for room for a message of `weight` bytes.
     pub(crate) fn wait_for_room(&self, weight: u64, deadline: Deadline) -> Waiting<'_, PutError> {
         let wait = Wait::new(self, Awaited::Room(weight), deadline);
-        Waiting { wait, sleeper: None, error: Into::into }
+        Waiting { flavour: Flavour::Queue(wait, None), error: Into::into }
     }
 
     /// A descriptor that is readable while a message is pending, for a caller that polls it itself.
@@ -111,15 +125,19 @@ impl<E> Waiting<'_, E> {
     /// A step that sleeps does so first of all, and wakes for a signal. Locks are waited for until
     /// the deadline that `turn` gives.
     pub fn step(&mut self, turn: impl FnOnce() -> Deadline) -> Result<bool, E> {
-        if let Some(sleeper) = self.sleeper.take()
-            && self.wait.sleep(sleeper).map_err(self.error)? == Woken::Signal
+        let (wait, next_sleeper) = match &mut self.flavour {
+            Flavour::Queue(wait, sleeper) => (wait, sleeper),
+            Flavour::Broadcast(waiter) => return waiter.step().map_err(self.error),
+        };
+        if let Some(sleeper) = next_sleeper.take()
+            && wait.sleep(sleeper).map_err(self.error)? == Woken::Signal
         {
             return Ok(false);
         }
-        match self.wait.prepare(Some(turn())).map_err(self.error)? {
+        match wait.prepare(Some(turn())).map_err(self.error)? {
             Next::Attempt => return Ok(true),
             Next::Prepare => {}
-            Next::Sleep(sleeper) => self.sleeper = Some(sleeper),
+            Next::Sleep(sleeper) => *next_sleeper = Some(sleeper),
         }
         Ok(false)
     }

@@ -18,8 +18,9 @@ use super::raw::RawQueue;
 use super::stepwise::Pause;
 use super::typed::Handle;
 use super::wait::{Awaited, Wait};
-use super::{GetError, PicklingQueue, PutError, Receiver, Sender};
+use super::{Broadcast, GetError, PicklingQueue, PutError, Receiver, Sender, Subscriber};
 use crate::pickle::ReducerSet;
+use crate::shm::MemoryError;
 use crate::sys::poll::Woken;
 use crate::sys::time::Deadline;
 
@@ -98,6 +99,62 @@ impl<T: DeserializeOwned, R: ReducerSet> Handle<T, R> {
                 Err(GetError::Busy) => nap().await,
                 outcome => return outcome,
             }
+        }
+    }
+}
+
+/// Waits as a broadcast says.
+async fn take_pause(pause: Pause) -> io::Result<()> {
+    match pause {
+        Pause::None => tokio::task::coop::consume_budget().await,
+        Pause::Nap => nap().await,
+        Pause::Until(bell, patience) => {
+            let patience = patience.unwrap_or(Duration::MAX);
+            tokio::time::timeout(patience, readable(bell)).await.unwrap_or(Ok(()))?;
+        }
+    }
+    Ok(())
+}
+
+impl<T: Serialize, R: ReducerSet> Broadcast<T, R> {
+    /// Publishes a message, awaiting the slowest live subscriber if it must. The runtime must have
+    /// I/O and time enabled.
+    ///
+    /// If the future is dropped before it completes, nothing was sent.
+    pub fn put_async<'a>(
+        &'a self,
+        value: &T,
+    ) -> impl Future<Output = Result<(), PutError>> + Send + use<'a, T, R> {
+        let (raw, mut batch) = (&self.raw, MessageBatch::default());
+        let encoded = self.encode(&mut batch, value, Deadline::Now);
+        async move {
+            encoded?;
+            let mut pause = Pause::None;
+            loop {
+                take_pause(pause).await.map_err(PutError::Io)?;
+                pause = match raw.put_if_room(&mut batch, at_once()) {
+                    Err(PutError::Full) => raw.pause_for_room()?,
+                    Err(PutError::Busy) => Pause::Nap,
+                    outcome => return outcome,
+                };
+            }
+        }
+    }
+}
+
+impl<T: DeserializeOwned, R: ReducerSet> Subscriber<T, R> {
+    /// Awaits the next message. The runtime must have I/O and time enabled.
+    ///
+    /// If the future is dropped before it completes, no message was taken.
+    pub async fn get_async(&self) -> Result<T, GetError> {
+        let (mut pause, mut batch) = (Pause::None, MessageBatch::default());
+        loop {
+            take_pause(pause).await.map_err(GetError::Io)?;
+            pause = match self.raw.get_if_any(&mut batch, at_once()) {
+                Err(GetError::Empty) => self.raw.pause_for_message()?,
+                Err(GetError::Memory(MemoryError::Busy)) => Pause::Nap,
+                outcome => return outcome.and_then(|()| batch.decode::<T, R>()),
+            };
         }
     }
 }

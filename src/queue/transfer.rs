@@ -6,7 +6,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
 use super::raw::RawQueue;
 use super::typed::Handle;
-use super::{PicklingQueue, Receiver, Sender};
+use super::{Broadcast, PicklingQueue, RawBroadcast, Receiver, Sender};
 use crate::pickle::object::Call;
 use crate::pickle::{Attachment, Context, ReducerError};
 use crate::shm::MemoryError;
@@ -15,7 +15,7 @@ use crate::shm::MemoryError;
 const MODULE: &str = "pickling_queue._attached.";
 
 #[derive(Deserialize)]
-#[serde(rename = "$pickle::Object", expecting = "a queue or one of its halves")]
+#[serde(rename = "$pickle::Object", expecting = "a queue, one of its halves or a broadcast")]
 struct Sent {
     #[serde(rename = "__class__")]
     class: String,
@@ -23,21 +23,36 @@ struct Sent {
     args: (Vec<Attachment>,),
 }
 
-fn attach(raw: &RawQueue) -> Result<Vec<Attachment>, ReducerError> {
-    let mut message = Context::current();
-    message.check()?;
-    raw.export()?.iter().map(|descriptor| Ok(message.attach(descriptor)?)).collect()
+/// Pickles a call of `class` with the descriptors that `export` makes.
+fn attach<S: Serializer>(
+    serializer: S,
+    class: &'static str,
+    export: impl FnOnce() -> Result<Vec<OwnedFd>, MemoryError>,
+) -> Result<S::Ok, S::Error> {
+    let attach_all = || -> Result<Vec<Attachment>, ReducerError> {
+        let mut message = Context::current();
+        message.check()?;
+        export()?.iter().map(|descriptor| Ok(message.attach(descriptor)?)).collect()
+    };
+    let args = (attach_all().map_err(ser::Error::custom)?,);
+    Call { name: class, args: &args, state: None::<&()> }.serialize(serializer)
 }
 
-fn detach(sent: Sent, class: &str, ends: (bool, bool)) -> Result<RawQueue, ReducerError> {
+/// Reads a call of `class`, and has `import` make a handle of its descriptors, if they are one.
+fn detach<'de, D: Deserializer<'de>, H>(
+    deserializer: D,
+    class: &str,
+    import: impl FnOnce(Vec<OwnedFd>) -> Result<Option<H>, MemoryError>,
+) -> Result<H, D::Error> {
+    let sent = Sent::deserialize(deserializer)?;
     let (wanted, found) = (class.trim_start_matches(MODULE), sent.class.trim_start_matches(MODULE));
-    let mismatch = || format!("expected a {wanted}, found a {found}").into();
+    let mismatch = || de::Error::custom(format!("expected a {wanted}, found a {found}"));
     if sent.class != class {
         return Err(mismatch());
     }
     let descriptors = sent.args.0.iter().take(6).map(|&one| Context::current().descriptor(one));
-    let raw = RawQueue::import(descriptors.collect::<Result<_, _>>()?)?;
-    if (raw.send.is_some(), raw.receive.is_some()) == ends { Ok(raw) } else { Err(mismatch()) }
+    let descriptors = descriptors.collect::<Result<_, _>>().map_err(de::Error::custom)?;
+    import(descriptors).map_err(de::Error::custom)?.ok_or_else(mismatch)
 }
 
 macro_rules! through_serde {
@@ -45,15 +60,17 @@ macro_rules! through_serde {
         /// This works on a queue, and in a worker's arguments or result.
         impl<T, R> Serialize for $type<T, R> {
             fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-                let args = (attach(&self.0.raw).map_err(ser::Error::custom)?,);
-                Call { name: $class, args: &args, state: None::<&()> }.serialize(serializer)
+                attach(serializer, $class, || self.0.raw.export())
             }
         }
 
         impl<'de, T, R> Deserialize<'de> for $type<T, R> {
             fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                let raw = detach(Sent::deserialize(deserializer)?, $class, $ends);
-                Ok(Self(Handle::new(raw.map_err(de::Error::custom)?)))
+                detach(deserializer, $class, |descriptors| {
+                    let raw = RawQueue::import(descriptors)?;
+                    let fits = (raw.can_send(), raw.can_receive()) == $ends;
+                    Ok(fits.then(|| Self(Handle::new(raw))))
+                })
             }
         }
     )+};
@@ -63,6 +80,21 @@ through_serde! {
     PicklingQueue: "pickling_queue._attached.Queue", (true, true);
     Sender: "pickling_queue._attached.Sender", (true, false);
     Receiver: "pickling_queue._attached.Receiver", (false, true);
+}
+
+const BROADCAST: &str = "pickling_queue._attached.Broadcast";
+
+/// This works on a queue, and in a worker's arguments or result.
+impl<T, R> Serialize for Broadcast<T, R> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        attach(serializer, BROADCAST, || self.raw.export())
+    }
+}
+
+impl<'de, T, R> Deserialize<'de> for Broadcast<T, R> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        detach(deserializer, BROADCAST, |all| Ok(Some(Self::of(RawBroadcast::import(all)?))))
+    }
 }
 
 /// A receiver as bare descriptors, for a process that has no queue yet to be sent one on.

@@ -49,8 +49,8 @@ impl Label {
     }
 }
 
-/// A lease on a block that holds a ledger, followed by an `S` that holds no pointers. All the
-/// anchors of an arena have the same `S`, though it may be seen as `()`.
+/// A lease on a block that holds a ledger, followed by an `S` that holds no pointers. Each `S` must
+/// have a size of its own, by which it is told from the others. Any may be seen as `()`.
 pub(crate) struct Anchor<S> {
     lease: Lease,
     state: PhantomData<S>,
@@ -104,6 +104,11 @@ impl<S: Zeroable + Sync> Anchor<S> {
 }
 
 impl<S> Anchor<S> {
+    /// The same anchor with a `T`, if that is what it has.
+    pub(crate) fn cast<T: Zeroable + Sync>(self) -> Option<Anchor<T>> {
+        Anchor::of(self.lease)
+    }
+
     #[inline]
     pub(crate) fn arena(&self) -> &Arc<Arena> {
         self.lease.arena()
@@ -144,6 +149,14 @@ impl<S> Anchor<S> {
     #[inline]
     pub(crate) fn unclaim(&self, lease: &Lease, ticket: u64) {
         self.arena().unclaim(lease.block(), Claim::new(self.lease.block(), ticket));
+    }
+
+    /// The same, for a ticket that others may be [reading](Lease::take_if) as the head passes it.
+    pub(crate) fn expire(&self, lease: &Lease, ticket: u64) {
+        // Whoever seizes the block after this sees where the head is. Whoever did so before is seen
+        // by anyone who finds the claim gone.
+        self.arena().stamp(lease.block());
+        self.unclaim(lease, ticket);
     }
 }
 

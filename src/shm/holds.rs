@@ -204,6 +204,12 @@ pub(super) trait Holds: Tables {
     fn join(&self, member: usize, block: BlockId) {
         self.bits(member, group_of(block)).fetch_or(bit_of(block), AcqRel);
         crash::point("lease: bit set");
+        self.stamp(block);
+    }
+
+    /// Voids the verdicts and the seizures that are under way on a block that the caller holds.
+    #[inline]
+    fn stamp(&self, block: BlockId) {
         self.record(block).state.fetch_add(State::STAMP, AcqRel);
     }
 

@@ -42,6 +42,32 @@ impl Lease {
         Ok(Self { arena: arena.clone(), block, data, len })
     }
 
+    /// Takes a lease on a block that may be let go at any moment, unless it has been.
+    ///
+    /// # Safety
+    ///
+    /// Whenever `is_held` returns true, `block` must have been held since before this call, and not
+    /// by an [`Exclusive`].
+    #[inline]
+    pub(crate) unsafe fn take_if(
+        arena: &Arc<Arena>,
+        block: BlockId,
+        is_held: impl Fn() -> bool,
+        deadline: Deadline,
+    ) -> Result<Option<Self>, MemoryError> {
+        loop {
+            let (old, len) = (arena.state(block), arena.record(block).len.load(Relaxed));
+            if !is_held() {
+                return Ok(None);
+            }
+            let seize = || Self::seize(arena, block, len, old, old.stamped());
+            if let Some(lease) = arena.with_collection(deadline, seize)? {
+                // If it was let go meanwhile, another holder may have found itself the only one.
+                return Ok(is_held().then_some(lease));
+            }
+        }
+    }
+
     /// A lease on `block`, if it is of a `kind` that is never exclusive. Nothing need hold it.
     pub(super) fn if_live(
         arena: &Arc<Arena>,

@@ -133,10 +133,26 @@ impl Arena {
         Some(self.membership.token.load(Relaxed)).filter(|&token| token != 0)
     }
 
+    /// The same, for which an unrecorded process first takes a place.
+    #[inline]
+    pub(crate) fn token(&self, deadline: Deadline) -> Result<u64, MemoryError> {
+        let enrol = || self.with_collection(deadline, || self.with_local(|it| self.enrolled(it)));
+        self.own_token().map_or_else(|| enrol().map(|number| self.token_of(number)), Ok)
+    }
+
+    /// Whether the process with this token is dead. It asks the kernel.
+    pub(crate) fn has_token_died(&self, token: u64) -> bool {
+        !self.is_token_alive(token) || self.has_died(&self.members()[self.number_of(token)])
+    }
+
     /// Whether the process with this token is not yet known to be dead.
     pub(crate) fn is_token_alive(&self, token: u64) -> bool {
-        let number = (token & (self.layout.members - 1)) as usize;
+        let number = self.number_of(token);
         self.members()[number].is_alive() && self.token_of(number) == token
+    }
+
+    fn number_of(&self, token: u64) -> usize {
+        (token & (self.layout.members - 1)) as usize
     }
 
     fn token_of(&self, number: usize) -> u64 {

@@ -3,7 +3,7 @@
 //! A voucher is a description of the arena's file with a lock on one byte for each block. It holds
 //! them until it is closed everywhere, wherever it has travelled.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use super::holds::{BlockId, Holds, Kind};
@@ -41,8 +41,17 @@ impl Voucher {
         self.0.descriptor()
     }
 
-    pub(crate) fn into_fd(self) -> OwnedFd {
+    fn into_fd(self) -> OwnedFd {
         self.0.into_descriptor().into_inner()
+    }
+
+    /// Its descriptor, and then copies of `others`.
+    pub(crate) fn followed_by(
+        self,
+        others: Vec<BorrowedFd<'_>>,
+    ) -> Result<Vec<OwnedFd>, MemoryError> {
+        let copies = others.into_iter().map(|one| Ok(one.try_clone_to_owned()?));
+        std::iter::once(Ok(self.into_fd())).chain(copies).collect()
     }
 
     /// A lease on the anchor that it was made for.

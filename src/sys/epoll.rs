@@ -15,9 +15,7 @@ impl Listener {
     /// Of all who wait for `shared` in this way, each write to it wakes one. Its hang-up wakes them
     /// all, and so does `alarm`.
     pub(crate) fn in_turn(shared: BorrowedFd<'_>, alarm: BorrowedFd<'_>) -> io::Result<Self> {
-        let listener = Self::on(shared, EpollFlags::EPOLLEXCLUSIVE)?;
-        listener.0.add(alarm, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
-        Ok(listener)
+        Self::on(shared, EpollFlags::EPOLLEXCLUSIVE)?.or_for(alarm)
     }
 
     /// Waits for something new to arrive on `fd`, whatever is there already.
@@ -25,6 +23,12 @@ impl Listener {
         let listener = Self::on(fd, EpollFlags::EPOLLET)?;
         listener.wait(Deadline::Now);
         Ok(listener)
+    }
+
+    /// Has it wake as well while `fd` is readable or hung up.
+    pub(crate) fn or_for(self, fd: BorrowedFd<'_>) -> io::Result<Self> {
+        self.0.add(fd, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
+        Ok(self)
     }
 
     fn on(fd: BorrowedFd<'_>, how: EpollFlags) -> io::Result<Self> {

@@ -4,6 +4,7 @@ pub(crate) mod checked;
 pub(crate) mod crash;
 #[allow(unsafe_code)]
 pub(crate) mod epoll;
+pub(crate) mod eventfd;
 #[allow(unsafe_code)]
 pub(crate) mod fork;
 #[allow(unsafe_code)]

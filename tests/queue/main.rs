@@ -4,6 +4,7 @@
 mod common;
 
 mod attachments;
+mod broadcast;
 mod connection;
 mod failures;
 mod halves;

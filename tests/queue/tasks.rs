@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use pickling_queue::{GetError, PutError, Tensor, spawn};
+use pickling_queue::{Broadcast, GetError, PutError, Tensor, spawn};
 use tokio::time::timeout;
 
 use crate::common::{PATIENCE, filled, is_filled, on_both};
@@ -94,5 +94,30 @@ fn a_waiting_send_hears_of_a_shutdown_or_a_kill() {
             tokio::join!(sender.send_async(&1), async { holder.kill().unwrap() })
         });
         assert!(matches!(sent, Err(PutError::Disconnected)));
+    });
+}
+
+#[test]
+fn tasks_on_one_thread_publish_and_subscribe_without_blocking_it() {
+    let broadcast = Broadcast::<u32>::new(2).unwrap();
+    let subscribers = [0; 3].map(|_| broadcast.subscribe().unwrap());
+    block_on(async {
+        let brief = Duration::from_millis(1);
+        assert!(timeout(brief, subscribers[0].get_async()).await.is_err());
+        let readers = subscribers.map(|subscriber| {
+            tokio::spawn(async move {
+                for n in 0..500 {
+                    assert_eq!(subscriber.get_async().await.unwrap(), n);
+                }
+                assert!(matches!(subscriber.get_async().await, Err(GetError::Disconnected)));
+            })
+        });
+        for n in 0..500 {
+            broadcast.put_async(&n).await.unwrap();
+        }
+        drop(broadcast);
+        for reader in readers {
+            reader.await.unwrap();
+        }
     });
 }

@@ -20,6 +20,7 @@ class MessageWriter(Protocol):
 
     channel: Channel | None
     lends: bool
+    has_one_reader: bool
 
     def handle(self, block: Block) -> object: ...
     def snapshot(self, source: object, size: int, fill: Callable[[Memory], None]) -> object: ...

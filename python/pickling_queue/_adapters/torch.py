@@ -35,7 +35,7 @@ def reduce_tensor(tensor: Tensor, encoder: MessageWriter) -> Any:
         return _reduce_dense(tensor, encoder) or NotImplemented
     if (
         not (tensor.is_cpu or tensor.is_meta)
-        and encoder.channel
+        and encoder.has_one_reader
         and kind in (Tensor, torch.nn.Parameter)
     ):
         return reductions.reduce_tensor(tensor)  # type: ignore[no-untyped-call]
@@ -166,9 +166,10 @@ def view(
 
 
 def reduce_storage(storage: UntypedStorage, encoder: MessageWriter) -> Any:
-    if storage.device.type != "cpu" or (encoder.channel and _is_torch_shared(storage)):
-        if encoder.channel is None:
-            return NotImplemented
+    is_cpu = storage.device.type == "cpu"
+    if not (is_cpu or encoder.has_one_reader):
+        return NotImplemented
+    if not is_cpu or (encoder.channel and _is_torch_shared(storage)):
         return encoder.attaching(lambda: reductions.reduce_storage(storage))  # type: ignore[no-untyped-call]
     address, size = storage.data_ptr(), storage.nbytes()
     if not size:

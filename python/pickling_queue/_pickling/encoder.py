@@ -64,6 +64,8 @@ class Encoder(pickle.Pickler):
         self.lends = False
         #: Whether descriptors travel with the message.
         self.attaches = True
+        #: Whether exactly one process will read the message, and so can be given a handle to own.
+        self.has_one_reader = channel is not None
         #: Whether the functions and classes of `__main__` go by value, as the receiver lacks them.
         self.sends_main = False
         self._deadline: float | None = None
@@ -161,6 +163,11 @@ class Encoder(pickle.Pickler):
         """Calls `reduce`, and sends the descriptors that it gives to `DupFd` with the message."""
         if self.channel is None:
             raise pickle.PicklingError("a socket, a connection or a queue cannot be stored")
+        if not self.has_one_reader:
+            raise pickle.PicklingError(
+                "a broadcast carries no socket, connection or queue, and no tensor that has had "
+                "share_memory_(); send it on a queue, or send the tensor's clone() or pq.share()"
+            )
         return descriptors.attaching(reduce, self._sender())
 
     def by_value(self, code: object) -> Any:

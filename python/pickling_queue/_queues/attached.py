@@ -1,4 +1,4 @@
-"""What Rust's pickles call to rebuild descriptors and queues."""
+"""What Rust's pickles call to rebuild descriptors, queues and broadcasts."""
 
 import fcntl
 import io
@@ -11,7 +11,7 @@ from .._native import Channel
 from .._pickling import descriptors
 from .._pickling.reducers import Reducers
 from .._stored import stored
-from . import queue
+from . import broadcast, queue
 
 
 @stored
@@ -29,6 +29,12 @@ def descriptor(index: int) -> socket.socket | io.FileIO:
 def Queue(indices: list[int]) -> queue.Queue[Any]:
     channel = Channel.attach([descriptors.take(index) for index in indices])
     return queue.Queue._of(channel, Reducers(), "numpy")
+
+
+@stored
+def Broadcast(indices: list[int]) -> broadcast.Broadcast[Any]:
+    channel = Channel.attach([descriptors.take(index) for index in indices], is_broadcast=True)
+    return broadcast.Broadcast._of(channel, Reducers(), "numpy")
 
 
 # A half is a queue with one end closed.

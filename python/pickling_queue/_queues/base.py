@@ -59,6 +59,8 @@ class Stats(NamedTuple):
 class BaseQueue(Generic[T]):
     """The base of `Queue`, `JoinableQueue` and `SimpleQueue`."""
 
+    _is_broadcast = False
+
     def _open(self, channel: Channel, reducers: Reducers, tensors: Tensors = "numpy") -> None:
         self._channel, self._reducers, self._tensors = channel, reducers, tensors
         self._closed = False
@@ -363,7 +365,7 @@ class BaseQueue(Generic[T]):
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         handles, reducers, tensors, sends_main = state
-        channel = Channel.attach(descriptors.claim(handles))
+        channel = Channel.attach(descriptors.claim(handles), is_broadcast=self._is_broadcast)
         if getattr(multiprocessing.current_process(), "_inheriting", False):
             channel.adopt_arena()
         self._open(channel, loads(reducers) if reducers else Reducers(), tensors)
@@ -384,6 +386,12 @@ class _Messages(AsyncIterator[T]):
             return await self._queue.get_async()
         except ShutDown:
             raise StopAsyncIteration from None
+
+
+def checked(tensors: Tensors) -> Tensors:
+    if tensors not in ("numpy", "torch"):
+        raise ValueError(f'tensors must be "numpy" or "torch", not {tensors!r}')
+    return tensors
 
 
 def channel_of(maxsize: int, capacity_bytes: int | None, name: str | None = None) -> Channel:

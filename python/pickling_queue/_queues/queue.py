@@ -9,7 +9,7 @@ from .._adapters import Tensors
 from .._native import Channel, Tasks
 from .._pickling.reducers import Reducers, Table
 from .._stored import stored
-from .base import BaseQueue, channel_of
+from .base import BaseQueue, channel_of, checked
 from .deadline import deadline_of
 
 T = TypeVar("T")
@@ -82,7 +82,7 @@ class Queue(BaseQueue[T]):
         >>> jobs.get()
         'hello'
         """
-        table, tensors = Reducers(reducers), _checked(tensors)
+        table, tensors = Reducers(reducers), checked(tensors)
         return cls._of(channel_of(maxsize, capacity_bytes, name), table, tensors)
 
     @classmethod
@@ -99,7 +99,7 @@ class Queue(BaseQueue[T]):
             FileNotFoundError: No program of this user, in this network namespace, has that name.
             PermissionError: Its creator is in another PID namespace, or is of another release.
         """
-        table, tensors = Reducers(reducers), _checked(tensors)
+        table, tensors = Reducers(reducers), checked(tensors)
         return cls._of(Channel.open(name), table, tensors)
 
     @classmethod
@@ -177,12 +177,6 @@ class Queue(BaseQueue[T]):
     @property
     def _maxsize(self) -> int:
         return self._channel.capacity() or 2**31 - 1
-
-
-def _checked(tensors: Tensors) -> Tensors:
-    if tensors not in ("numpy", "torch"):
-        raise ValueError(f'tensors must be "numpy" or "torch", not {tensors!r}')
-    return tensors
 
 
 @stored

@@ -4,19 +4,17 @@ use std::collections::BTreeSet;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::{Signal, kill};
-use nix::sys::wait::{WaitPidFlag, waitpid};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
 use super::one_at_a_time;
+use super::victims::{PATIENCE, asleep, await_stop, eventually, expect_kill, signal};
+use crate::queue::broadcast;
 use crate::sys::crash;
 use crate::{
-    GetError, JoinError, JoinHandle, PicklingQueue, PutError, Receiver, Sender, Tensor, TensorMut,
-    Transport, spawn,
+    GetError, JoinHandle, PicklingQueue, PutError, Receiver, Sender, Tensor, TensorMut, Transport,
+    spawn,
 };
-
-const PATIENCE: Duration = Duration::from_secs(60);
 
 /// What a victim is doing when it dies.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -167,42 +165,6 @@ fn clean(arm: impl Fn()) {
     }
 }
 
-#[track_caller]
-fn expect_kill(mut victim: JoinHandle<()>) {
-    let end = victim.join_timeout(PATIENCE);
-    assert!(
-        matches!(end, Err(JoinError::Killed { signal: 9 })),
-        "the point was not reached: {end:?}"
-    );
-}
-
-#[track_caller]
-fn eventually(mut holds: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !holds() {
-        assert!(start.elapsed() < PATIENCE, "the survivors are stuck");
-        thread::sleep(Duration::from_micros(200));
-    }
-}
-
-fn asleep<O>(worker: JoinHandle<O>) -> JoinHandle<O> {
-    let file = format!("/proc/{}/syscall", worker.pid());
-    let calls = [libc::SYS_ppoll, libc::SYS_epoll_pwait].map(|call| format!("{call} "));
-    eventually(|| {
-        std::fs::read_to_string(&file)
-            .is_ok_and(|now| calls.iter().any(|call| now.starts_with(call)))
-    });
-    worker
-}
-
-fn signal<O>(worker: &JoinHandle<O>, signal: Signal) {
-    kill(Pid::from_raw(worker.pid() as i32), signal).unwrap();
-}
-
-fn await_stop<O>(worker: &JoinHandle<O>) {
-    waitpid(Pid::from_raw(worker.pid() as i32), Some(WaitPidFlag::WUNTRACED)).unwrap();
-}
-
 /// Kills a victim on a queue of capacity one, with a reader asleep on it throughout, and a writer
 /// too where the queue is full. Then `later` more messages must pass, and disconnection follow.
 fn run(transport: Transport, act: Act, point: &str, later: u8) {
@@ -307,14 +269,15 @@ fn survivors_carry_on_after_a_kill_at_every_point() {
 }
 
 #[test]
-fn the_table_has_every_point_in_the_source() {
+fn the_tables_have_every_point_in_the_source() {
     let mut in_source = BTreeSet::new();
     for entry in walkdir::WalkDir::new(concat!(env!("CARGO_MANIFEST_DIR"), "/src")) {
         let text = std::fs::read_to_string(entry.unwrap().path()).unwrap_or_default();
         let calls = text.split(concat!("crash::", "point(\"")).skip(1);
         in_source.extend(calls.map(|call| call.split('"').next().unwrap().to_string()));
     }
-    let points = TABLE.iter().flat_map(|(_, points)| *points);
+    let points = TABLE.iter().flat_map(|(_, points)| *points).copied();
+    let points = points.chain(broadcast::tests::crash_points());
     assert_eq!(in_source, points.map(|point| point.trim_matches(['[', ']']).to_string()).collect());
 }
 

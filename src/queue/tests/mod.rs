@@ -3,6 +3,7 @@
 mod crashes;
 mod layout;
 mod model;
+pub(crate) mod victims;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -95,6 +95,25 @@ impl Model {
         is_there
     }
 
+    /// Takes the block of message 0 as a subscriber does, while the head may be passing it.
+    fn take_if_kept(&self, member: usize) -> bool {
+        let (old, is_held) = (self.state(BLOCK), || self.ledger.head.number() == 0);
+        let is_taken = is_held() && self.seize(member, BLOCK, old, old.stamped()) && is_held();
+        if is_taken {
+            self.read();
+        }
+        self.leave(member, BLOCK);
+        is_taken
+    }
+
+    /// Drops message 0 as a publisher does, who keeps its lease.
+    fn expire(&self, member: usize) {
+        self.join(member, BLOCK);
+        self.ledger.head.set(Mark { number: 1, ..Mark::default() });
+        self.stamp(BLOCK);
+        self.unclaim(BLOCK, Claim::new(ANCHOR, 0));
+    }
+
     /// Frees the block if it is garbage.
     fn collect(&self) -> bool {
         let free = |old: State| self.record.state.replace(old.0, old.becoming(Kind::Free).0);
@@ -232,6 +251,41 @@ fn a_dead_writers_block_is_freed_exactly_if_its_ticket_was_not_published() {
             assert_eq!(collector.join().unwrap() || arena.collect(), !publishes);
         });
     }
+}
+
+#[test]
+fn a_subscriber_reads_no_block_that_has_been_freed_or_reused() {
+    for thief in THIEVES {
+        check(1, 3, move |arena| {
+            arena.put(1, false);
+            let (thief, subscriber) = (arena.spawn(thief), arena.spawn(|it| it.take_if_kept(0)));
+            arena.expire(1);
+            arena.leave(1, BLOCK);
+            let _ = (subscriber.join().unwrap(), thief.join().unwrap());
+        });
+    }
+}
+
+#[test]
+fn a_subscriber_reads_no_block_whose_last_holder_writes_it() {
+    struct AllBut(usize);
+    impl HoldCheck for AllBut {
+        const FOLLOWS_LINKS: bool = true;
+
+        fn member_counts(&self, member: usize) -> bool {
+            member != self.0
+        }
+    }
+
+    check(1, 4, |arena| {
+        arena.put(1, false);
+        let subscriber = arena.spawn(|arena| arena.take_if_kept(0));
+        arena.expire(1);
+        if arena.examine(BLOCK, &AllBut(1)).is_some_and(|state| arena.state(BLOCK) == state) {
+            arena.memory.with_mut(|_| ());
+        }
+        subscriber.join().unwrap();
+    });
 }
 
 #[test]

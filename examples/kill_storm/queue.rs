@@ -1,6 +1,4 @@
-//! Kills producers and consumers at random, and accounts for every message.
-//!
-//! `cargo run --release --example kill_storm [KILLS] [SEED]`
+//! The storm on a queue, which accounts for every message.
 //!
 //! Each producer numbers its messages, and records a number once `put` has returned. Each consumer
 //! checks a message and records that it has it. The records lie in shared tensors, so they outlive
@@ -11,82 +9,30 @@
 //! and fork children that check them too. The parent holds thousands throughout.
 
 use std::collections::VecDeque;
-use std::error::Error;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU8, AtomicU64};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{SigHandler, Signal};
-use nix::unistd::{ForkResult, Pid};
-use pickling_queue::{
-    JoinError, JoinHandle, PicklingQueue, Receiver, SharedTensor, Tensor, Transport, spawn,
-};
+use nix::unistd::ForkResult;
+use pickling_queue::{PicklingQueue, SharedTensor, Tensor, Transport, spawn};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde::{Deserialize, Serialize};
 
-type Outcome<T> = Result<T, Box<dyn Error>>;
+use crate::message::{Body, Message};
+use crate::{Outcome, PATIENCE, atomics, kill, signal};
 
-const PRODUCERS: usize = 3;
+pub const PRODUCERS: usize = 3;
 /// Enough that they sleep in turn.
-const CONSUMERS: usize = 4;
+pub const CONSUMERS: usize = 4;
 /// The tensors that the parent holds, and the most that a consumer keeps.
 const HELD: usize = 4000;
 /// A consumer forks after this many messages.
 const FORK_EVERY: u64 = 200;
 /// The most messages from one producer. One that gets this far waits to be killed.
 const RUN: usize = 1 << 13;
-/// A queue that takes longer than this to move is stuck.
-const PATIENCE: Duration = Duration::from_secs(20);
-
-#[derive(Serialize, Deserialize)]
-struct Message {
-    producer: usize,
-    number: usize,
-    checksum: u64,
-    body: Body,
-}
-
-/// One of each way that a message can travel.
-#[derive(Serialize, Deserialize)]
-enum Body {
-    Inline(String),
-    Spilled(String),
-    Tensors(Vec<Tensor>),
-    Attached(String, Receiver<()>),
-}
-
-impl Body {
-    fn random(random: &mut StdRng, queue: &Receiver<()>) -> Self {
-        let letter = random.random_range('a'..='z').to_string();
-        let tensor = |random: &mut StdRng| {
-            let len = random.random_range(1..200_000);
-            Tensor::from_slice(&vec![random.random::<u8>(); len], &[len]).unwrap()
-        };
-        match random.random_range(0..100) {
-            0..60 => Self::Inline(letter.repeat(random.random_range(0..150))),
-            60..80 => Self::Inline(letter.repeat(random.random_range(150..16_000))),
-            80..85 => Self::Spilled(letter.repeat(random.random_range(17_000..200_000))),
-            85..97 => {
-                Self::Tensors((0..random.random_range(1..4)).map(|_| tensor(random)).collect())
-            }
-            _ => Self::Attached(letter, queue.clone()),
-        }
-    }
-
-    fn checksum(&self) -> u64 {
-        let add = |sum: u64, bytes: &[u8]| {
-            let total: u64 = bytes.iter().map(|&byte| u64::from(byte)).sum();
-            sum.wrapping_mul(31).wrapping_add(total << 20 | bytes.len() as u64)
-        };
-        match self {
-            Self::Inline(text) | Self::Spilled(text) => add(0, text.as_bytes()),
-            Self::Attached(text, queue) => add(queue.len() as u64, text.as_bytes()),
-            Self::Tensors(tensors) => tensors.iter().map(|t| t.as_bytes().unwrap()).fold(0, add),
-        }
-    }
-}
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Records {
@@ -98,12 +44,6 @@ struct Records {
     progress: SharedTensor,
     /// How many forked children found their tensors as they had been, and how many did not.
     verdicts: SharedTensor,
-}
-
-#[allow(unsafe_code)]
-fn atomics<A>(tensor: &SharedTensor, first: *mut A) -> &[A] {
-    // SAFETY: these tensors are only ever accessed as atomics of their elements' size.
-    unsafe { std::slice::from_raw_parts(first, tensor.len()) }
 }
 
 impl Records {
@@ -132,7 +72,7 @@ fn produce((queue, records, producer, seed): (PicklingQueue<Message>, Records, u
     let (mut random, (_, passenger)) =
         (StdRng::seed_from_u64(seed), PicklingQueue::new().unwrap().split());
     for number in 0..RUN {
-        let body = Body::random(&mut random, &passenger);
+        let body = Body::random(&mut random, Some(&passenger));
         queue.put(Message { producer, number, checksum: body.checksum(), body }).unwrap();
         records.put()[producer].store(number as u64 + 1, SeqCst);
     }
@@ -171,10 +111,6 @@ impl Kept {
     }
 }
 
-fn signal(pid: u32, signal: Signal) {
-    nix::sys::signal::kill(Pid::from_raw(pid as i32), signal).unwrap();
-}
-
 fn consume((queue, records, place): (PicklingQueue<Message>, Records, usize)) {
     let (mut last, mut kept) = (std::collections::HashMap::new(), Kept::default());
     loop {
@@ -194,17 +130,13 @@ fn consume((queue, records, place): (PicklingQueue<Message>, Records, usize)) {
     }
 }
 
-/// Any other end than our kill is a failed check in the worker.
-fn kill(worker: JoinHandle<()>) -> Outcome<()> {
-    worker.kill()?;
-    match worker.join() {
-        Err(JoinError::Killed { signal: 9, .. }) => Ok(()),
-        other => Err(format!("a worker ended by itself: {other:?}").into()),
-    }
-}
-
 /// Kills those in the first `targets` places, which are the producers' and then the consumers'.
-fn storm(transport: Transport, kills: usize, targets: usize, random: &mut StdRng) -> Outcome<()> {
+pub fn storm(
+    transport: Transport,
+    kills: usize,
+    targets: usize,
+    random: &mut StdRng,
+) -> Outcome<()> {
     let queue = PicklingQueue::<Message>::builder().transport(transport).capacity(24).build()?;
     let records = Records {
         put: SharedTensor::zeros::<u64>(&[kills + PRODUCERS])?,
@@ -307,20 +239,5 @@ fn storm(transport: Transport, kills: usize, targets: usize, random: &mut StdRng
     if lost > consumers_killed || stats.bytes_in_use != at_start || stats.processes != 1 {
         return Err(format!("a promise was broken: {stats:?}").into());
     }
-    Ok(())
-}
-
-fn main() -> Outcome<()> {
-    pickling_queue::init();
-    let argument = |index| std::env::args().nth(index).map(|text| text.parse::<u64>()).transpose();
-    let (kills, seed) = (argument(1)?.unwrap_or(10_000), argument(2)?.unwrap_or_else(rand::random));
-    println!("seed {seed}");
-    let mut random = StdRng::seed_from_u64(seed);
-    for transport in [Transport::Pipe, Transport::Ring] {
-        storm(transport, kills as usize, PRODUCERS + CONSUMERS, &mut random)?;
-        // With no consumer killed, there is no excuse for the loss of a single message.
-        storm(transport, kills as usize / 4, PRODUCERS, &mut random)?;
-    }
-    println!("none stuck, torn, repeated or lost beyond the promise");
     Ok(())
 }
