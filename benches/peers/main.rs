@@ -64,6 +64,9 @@ fn rows() -> Vec<Row> {
         Row::new("Round trip, ring", "µs", Faster(1.0))
             .case("ring", || messages::round_trip(Ring))
             .case("iceoryx2", || messages::iceoryx2("round-trip", 200_000)),
+        Row::new("Broadcast of 64-byte messages to four subscribers", "M/s", AtLeast(1.0))
+            .case("Broadcast", messages::broadcast_payloads)
+            .case("iceoryx2", || messages::iceoryx2("broadcast", 500_000) / 1e6),
         Row::new("8 producers and 8 consumers, ring", "M/s", AtLeast(0.5))
             .case("8 to 8", || messages::crowd(8))
             .case("1 to 1", || messages::jobs(Ring)),

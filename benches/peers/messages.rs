@@ -5,13 +5,13 @@ use std::io::{Read, Write};
 use std::os::fd::OwnedFd;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ipc_channel::ipc::{self, IpcOneShotServer, IpcReceiver, IpcSender};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 use pickling_queue::{
-    JoinHandle, PicklingQueue, Receiver, Reduced, Sender, SharedTensor, Transport, spawn,
+    Broadcast, JoinHandle, PicklingQueue, Receiver, Reduced, Sender, SharedTensor, Transport, spawn,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -92,6 +92,25 @@ pub fn payloads() -> f64 {
     let worker = spawn(sender, |sender| (0..=COUNT).for_each(|n| sender.send(payload(n)).unwrap()));
     let rate = millions_a_second(COUNT, |n| assert_eq!(receiver.recv().unwrap(), payload(n)));
     worker.unwrap().join().unwrap();
+    rate
+}
+
+/// From this process to four subscribers, until all of them have checked all.
+pub fn broadcast_payloads() -> f64 {
+    const COUNT: u64 = 2_000_000;
+    let (broadcast, done) = (Broadcast::new(1024).unwrap(), PicklingQueue::new().unwrap());
+    let listen = |(broadcast, done): (Broadcast<ByteArray<64>>, PicklingQueue<()>)| {
+        let subscriber = broadcast.subscribe().unwrap();
+        (0..COUNT).for_each(|n| assert_eq!(subscriber.get().unwrap(), payload(n)));
+        done.put(()).unwrap();
+    };
+    let workers = [0; 4].map(|_| spawn((broadcast.clone(), done.clone()), listen).unwrap());
+    broadcast.wait_for_subscribers(workers.len(), Duration::MAX).unwrap();
+    let start = Instant::now();
+    (0..COUNT).for_each(|n| broadcast.put(payload(n)).unwrap());
+    workers.iter().for_each(|_| done.get().unwrap());
+    let rate = COUNT as f64 / start.elapsed().as_secs_f64() / 1e6;
+    workers.into_iter().for_each(|worker| worker.join().unwrap());
     rate
 }
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import broadcasts
 import faster_fifo
 import loaders
 import pools
@@ -107,6 +108,9 @@ def rows(photos: Path) -> list[Row]:
     standard, by_torch = "multiprocessing.Queue", "torch.multiprocessing.Queue"
     fifo, batch = partial(faster_fifo.Queue, max_size_bytes=1 << 20), 32 * 3 * 224 * 224 * 4
     memory, alone = loaders.memory_of_four_readers, partial(partial, scale.in_a_new_program)
+    weights, steps = (
+        partial(partial, it) for it in (broadcasts.weights, broadcasts.small_messages)
+    )
     return [
         loader("32x3x224x224 floats", partial(loaders.Ready, (3, 224, 224)), 5),
         loader("32x512 floats", partial(loaders.Ready, (512,)), 8),
@@ -117,6 +121,10 @@ def rows(photos: Path) -> list[Row]:
         buffers("19 MB NumPy arrays", "numpy", batch, 2, standard, 15),
         buffers("19 MB torch tensors", "torch", batch, 2, by_torch, 5),
         buffers("1 KiB torch tensors", "torch", 1024, 64, by_torch, 30),
+        *(Row(f"`Pipe`, {title}", "a second", partial(queues.through_a_pipe, ours, size),
+            "multiprocessing.Pipe", partial(queues.through_a_pipe, stock, size), rounds=5)
+            for title, size in (("1 KiB arrays", 1024), ("128 KiB arrays", 128 << 10),
+                                ("19 MB arrays", batch))),
         Row("Memory of 4 workers reading a SharedList", "MB", partial(memory, pq.SharedList),
             "one copy", loaders.size_of_one_copy, at_most=1.2, rounds=3),
         Row("Memory of 4 workers, against a list", "MB", partial(memory, pq.SharedList),
@@ -134,6 +142,14 @@ def rows(photos: Path) -> list[Row]:
         pool("joblib, a grid search", "fits a second", pools.grid_search, "loky", 1),
         Row("Pools: messages through `get_async`", "k/s", partial(pools.messages, True),
             "`get`", partial(pools.messages, False), 0.5, rounds=5),
+        Row("Broadcast: 45 MB to four subscribers", "ms", weights(broadcasts.Ours, False),
+            "one `memcpy`", broadcasts.one_copy, at_most=2),
+        Row("Broadcast: 45 MB to four subscribers", "ms", weights(broadcasts.Ours, False),
+            "pyzmq", weights(broadcasts.Zmq, False), rounds=5),
+        Row("Broadcast: the same, and each reads all of it", "ms", weights(broadcasts.Ours, True),
+            "pyzmq", weights(broadcasts.Zmq, True), rounds=5),
+        Row("Broadcast: small messages to four subscribers", "k/s", steps(broadcasts.Ours),
+            "pyzmq", steps(broadcasts.Zmq), 2, rounds=5),
         Row("Scale: small messages, with 200,000 arrays held and 64 idle forks", "k/s",
             alone("small_messages", 200_000, 64), "nothing held", alone("small_messages", 0, 0),
             at_least=0.9, rounds=5),

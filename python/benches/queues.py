@@ -77,3 +77,18 @@ def buffers_a_second(kind: str, size: int, make: Callable[[], Any]) -> float:
 
     with sender(send):
         return rate(receive, warm_up=8)
+
+
+def through_a_pipe(ctx: Any, size: int) -> float:
+    """Arrays of `size` bytes a second. The receiver sums each."""
+    (reader, writer), count = ctx.Pipe(), min(20_000, 400_000_000 // size)
+    array = np.ones(size // 4, "f4")
+    sender = ctx.Process(target=lambda: [writer.send(array) for _ in range(count + 4)])
+    sender.start()
+    for _ in range(4):
+        reader.recv()
+    began = time.perf_counter()
+    assert all(reader.recv().sum() == size // 4 for _ in range(count))
+    took = time.perf_counter() - began
+    sender.join()
+    return count / took

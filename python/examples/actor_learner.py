@@ -2,9 +2,9 @@
 
     python python/examples/actor_learner.py
 
-The learner never writes to weights that it has published. `pq.share` makes one copy of each
-version, and every actor is sent a handle to it. The copy goes when its last reader moves on, so no
-lock is needed, and killing an actor harms nobody. One is killed half-way to show that.
+The weights go on a broadcast that keeps only the newest version. Each version is copied once,
+however many actors read it, and a slow actor skips some. No lock is needed, and killing an actor
+harms nobody. One is killed half-way to show that.
 
 The task is a bandit: see a vector, and pick the index of its largest element.
 """
@@ -26,10 +26,10 @@ def checksum(weights: dict[str, torch.Tensor]) -> float:
     return sum(tensor.double().sum().item() for tensor in weights.values())
 
 
-def act(seed: int, inbox: pq.Queue[Any], experience: pq.Queue[Any]) -> None:
+def act(seed: int, versions: pq.Broadcast[Any], experience: pq.Queue[Any]) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(seed)
-    policy = nn.Linear(ARMS, ARMS)
+    policy, inbox = nn.Linear(ARMS, ARMS), versions.subscribe()
     with contextlib.suppress(pq.ShutDown), torch.no_grad():
         for turn in itertools.count():
             with contextlib.suppress(Empty):
@@ -42,22 +42,13 @@ def act(seed: int, inbox: pq.Queue[Any], experience: pq.Queue[Any]) -> None:
             experience.put((version, is_whole, seen, chosen, reward))
 
 
-def publish(version: int, policy: nn.Module, inboxes: list[pq.Queue[Any]]) -> None:
-    weights = pq.share(policy.state_dict())
-    for inbox in inboxes:
-        # An inbox holds the newest version only, so a slow or dead actor keeps just one alive.
-        with contextlib.suppress(Empty):
-            inbox.get_nowait()
-        inbox.put((version, weights, checksum(weights)))
-
-
 def main() -> None:
     torch.set_num_threads(1)
     ctx = pq.get_context()
-    experience, inboxes = ctx.Queue(ACTORS), [ctx.Queue(1) for _ in range(ACTORS)]
+    experience, versions = ctx.Queue(ACTORS), pq.Broadcast(1, overwrite=True)
     actors = [
-        ctx.Process(target=act, args=(seed, inbox, experience), daemon=True)
-        for seed, inbox in enumerate(inboxes)
+        ctx.Process(target=act, args=(seed, versions, experience), daemon=True)
+        for seed in range(ACTORS)
     ]
     for actor in actors:
         actor.start()
@@ -67,7 +58,7 @@ def main() -> None:
     optimiser = torch.optim.Adam(policy.parameters(), 0.05)
     used, torn, rewards = set(), 0, []
     for version in range(VERSIONS):
-        publish(version, policy, inboxes)
+        versions.put((version, policy.state_dict(), checksum(policy.state_dict())))
         if version == VERSIONS // 2:
             actors[0].kill()
         acted_with, is_whole, seen, chosen, reward = experience.get(timeout=60)
@@ -79,8 +70,7 @@ def main() -> None:
         torn += not is_whole
         rewards.append(reward.mean().item())
 
-    for queue in experience, *inboxes:
-        queue.shutdown()
+    experience.shutdown()
     for actor in actors:
         actor.join()
     print(f"the reward went from {rewards[0]:.2f} to {rewards[-1]:.2f}")

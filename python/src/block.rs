@@ -149,6 +149,12 @@ impl Block {
         Ok(Self::new(py, Memory::Shared(allocate_at_home(py, len, true)?)))
     }
 
+    /// Memory for a message that travels on no queue.
+    #[staticmethod]
+    fn for_voucher(py: Python<'_>, len: usize) -> PyResult<Self> {
+        allocate_at_home(py, len, false).map(Self::passing)
+    }
+
     /// Memory that `take_loan` finds, once.
     #[staticmethod]
     fn loan(py: Python<'_>, len: usize) -> PyResult<Self> {

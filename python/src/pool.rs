@@ -173,7 +173,7 @@ impl Seat {
     fn next_job<'py>(&mut self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
         self.has_job = false;
         while self.seat.release() {
-            let message = match channel::take(py, &self.jobs, 1, None) {
+            let message = match channel::take(py, &self.jobs, 1, None, drop) {
                 Err(error) if error.is_instance_of::<ShutDown>(py) => break,
                 Err(error) if error.is_instance_of::<PyEOFError>(py) => break,
                 message => message?,

@@ -1,4 +1,4 @@
-//! Sending shared memory on a queue of another arena.
+//! Sending blocks where no ticket can hold them: on a queue of another arena, or on a connection.
 
 use std::os::fd::{AsRawFd, RawFd};
 
@@ -9,7 +9,7 @@ use crate::block::Block;
 use crate::descriptor::Descriptor;
 use crate::error::Failure;
 
-/// A descriptor that keeps shared blocks of one arena alive on their way.
+/// A descriptor that keeps blocks of one arena alive on their way.
 #[pyclass(frozen, module = "pickling_queue._native")]
 pub(crate) struct Voucher(core::Voucher);
 
@@ -36,7 +36,8 @@ impl Voucher {
         self.0.add(block.in_arena()?).map_err(Failure::raise)
     }
 
+    /// A block that is not shared was given up by its sender, and is redeemed once.
     fn redeem(&self, py: Python<'_>, number: u32) -> PyResult<Block> {
-        Block::received(py, self.0.redeem(number).map_err(Failure::raise)?, false)
+        Block::received(py, self.0.redeem(number).map_err(Failure::raise)?, true)
     }
 }

@@ -25,6 +25,10 @@ def test_actors_learn_from_weights_that_are_never_half_written():
     assert first < 0.5 < 0.8 < last and versions > 10 and torn == 0
 
 
+def test_the_server_answers_every_request_and_with_the_newest_weights():
+    assert numbers(run(sys.executable, EXAMPLES / "inference_server.py")) == [200] * 4 + [2]
+
+
 def test_rust_decodes_images_for_torch_and_names_what_it_cannot(tmp_path):
     for number, suffix in enumerate(["png", "JPG", "webp"]):
         pixels = np.linspace(0, 255, 90 * 70 * 3).reshape(90, 70, 3) / (number + 1)

@@ -65,10 +65,39 @@ assert queue.get(timeout=60) == Point(3)
 process.join()
 with ctx.Pool(1, set_up, ["vit"]) as pool:
     assert pool.apply_async(work, [1]).get(60) == ("new", "vit")
-    if METHOD != "fork":
-        def work(n):
-            return "newest", model
-        assert pool.apply_async(work, [1]).get(60) == ("newest", "vit")
+    def work(n):
+        return "newest", model
+    assert pool.apply_async(work, [1]).get(60) == ("newest", "vit")
+    assert pool.apply_async(Point.scaled, [Point(1)]).get(60) == Point(3)
+# %%
+def outer(n):
+    return Point(inner(n))
+def inner(n):
+    return n
+
+with ctx.Pool(1) as pool:
+    assert pool.map_async(outer, [1]).get(60) == [Point(1)]
+    FACTOR = 5
+    def inner(n):
+        return n * FACTOR
+    assert pool.map_async(outer, [1]).get(60) == [Point(5)]
+    class Late:
+        def twin(self):
+            return Late(), inner(2)
+    twin, ten = pool.apply_async(Late().twin).get(60)
+    assert (type(twin), ten, Late.twin.__globals__ is globals()) == (Late, 10, True)
+"""
+
+UNPICKLABLE_GLOBAL = """
+import threading, pickling_queue as pq
+lock = threading.Lock()
+def work(n):
+    return lock.locked(), n
+with pq.get_context("fork").Pool(1) as pool:
+    print(pool.apply(work, [1]))
+    def work(n):
+        return lock.locked(), -n
+    print(pool.apply(work, [1]))
 """
 
 DATASET = """
@@ -90,6 +119,10 @@ def test_in_a_program_with_no_file(ctx, source):
     code = f"METHOD = {ctx.get_start_method()!r}" + CELLS + "print('done')"
     command = ["-c", code] if source == "-c" else ["-"]
     assert run(sys.executable, *command, input=code) == "done\n"
+
+
+def test_a_forked_pool_still_inherits_what_cannot_be_pickled():
+    assert run(sys.executable, "-c", UNPICKLABLE_GLOBAL) == "(False, 1)\n(False, -1)\n"
 
 
 def test_in_a_jupyter_kernel(ctx, tmp_path, monkeypatch):

@@ -114,7 +114,7 @@ impl From<PrivateBytes> for OwnMemory {
     }
 }
 
-/// A descriptor that keeps a queue, or shared blocks of one arena, alive on their way to another
+/// A descriptor that keeps a queue, or blocks of one arena, alive on their way to another
 /// process.
 #[derive(Debug)]
 pub struct Voucher(pub(super) shm::Voucher);
@@ -141,9 +141,9 @@ impl Voucher {
         Ok(self.0.add(&block.0)?.then(|| block.0.block()))
     }
 
-    /// A hold on one of its shared blocks.
+    /// A hold on one of its blocks.
     pub fn redeem(&self, number: u32) -> Result<HeldBlock, MemoryError> {
-        self.0.redeem_writable(number).map(HeldBlock)
+        self.0.redeem(number).map(HeldBlock)
     }
 }
 

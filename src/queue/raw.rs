@@ -249,18 +249,21 @@ impl RawQueue {
     }
 
     /// Like [`get`](Self::get), but it waits only for locks, and else fails with `Empty`. It too
-    /// checks the pipe every time.
+    /// checks the pipe every time. Before it takes anything, it tells `note` the first one's number.
     #[inline]
     pub(crate) fn get_if_any(
         &self,
         batch: &mut MessageBatch,
         limit: usize,
         deadline: Deadline,
+        note: impl FnOnce(u64),
     ) -> Result<(), GetError> {
         if self.is_piped() {
             self.common.pipe.get().map_err(MemoryError::Os)?;
         }
-        self.take(self.try_begin_get(deadline)?.ok_or(GetError::Empty)?, batch, limit, deadline)
+        let reading = self.try_begin_get(deadline)?.ok_or(GetError::Empty)?;
+        note(reading.head.number);
+        self.take(reading, batch, limit, deadline)
     }
 
     #[inline]

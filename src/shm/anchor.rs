@@ -94,7 +94,7 @@ impl<S: Zeroable + Sync> Anchor<S> {
         let groups = arena.groups()[..arena.groups_used()].iter().enumerate();
         let blocks =
             groups.flat_map(|(index, group)| blocks_in(index, group.anchors.load(Acquire)));
-        blocks.filter_map(|block| Self::of(Lease::if_live(arena, block, Kind::Anchor).ok()??))
+        blocks.filter_map(|block| Self::of(Lease::if_anchor(arena, block).ok()??))
     }
 
     fn of(lease: Lease) -> Option<Self> {

@@ -46,8 +46,7 @@ impl Lease {
     ///
     /// # Safety
     ///
-    /// Whenever `is_held` returns true, `block` must have been held since before this call, and not
-    /// by an [`Exclusive`].
+    /// `is_held` must return true only if `block` is held at that moment, and not by an [`Exclusive`].
     #[inline]
     pub(crate) unsafe fn take_if(
         arena: &Arc<Arena>,
@@ -56,10 +55,12 @@ impl Lease {
         deadline: Deadline,
     ) -> Result<Option<Self>, MemoryError> {
         loop {
-            let (old, len) = (arena.state(block), arena.record(block).len.load(Relaxed));
+            let old = arena.state(block);
             if !is_held() {
                 return Ok(None);
             }
+            // If the block has been put to a new use since `old`, the seizure fails.
+            let len = arena.record(block).len.load(Relaxed);
             let seize = || Self::seize(arena, block, len, old, old.stamped());
             if let Some(lease) = arena.with_collection(deadline, seize)? {
                 // If it was let go meanwhile, another holder may have found itself the only one.
@@ -68,14 +69,23 @@ impl Lease {
         }
     }
 
-    /// A lease on `block`, if it is of a `kind` that is never exclusive. Nothing need hold it.
-    pub(super) fn if_live(
+    /// A lease on `block`, if a voucher holds it.
+    pub(super) fn if_vouched(
         arena: &Arc<Arena>,
         block: BlockId,
-        kind: Kind,
     ) -> Result<Option<Self>, MemoryError> {
-        assert!(matches!(kind, Kind::Anchor | Kind::Writable));
-        while let Some(old) = Some(arena.state(block)).filter(|state| state.kind() == kind) {
+        let is_held = || arena.state(block).is_vouched() && arena.has_voucher(block);
+        // SAFETY: a voucher is made from a lease, and no lease turns exclusive while one lasts.
+        unsafe { Self::take_if(arena, block, is_held, Deadline::Now) }
+    }
+
+    /// A lease on `block`, if it is an anchor, which is never exclusive. Nothing need hold it.
+    pub(super) fn if_anchor(
+        arena: &Arc<Arena>,
+        block: BlockId,
+    ) -> Result<Option<Self>, MemoryError> {
+        while let Some(old) = Some(arena.state(block)).filter(|state| state.kind() == Kind::Anchor)
+        {
             let len = arena.record(block).len.load(Relaxed);
             let seize = || Self::seize(arena, block, len, old, old.stamped());
             if let Some(lease) = arena.with_collection(Deadline::Now, seize)? {

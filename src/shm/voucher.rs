@@ -4,7 +4,6 @@
 //! them until it is closed everywhere, wherever it has travelled.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::Arc;
 
 use super::holds::{BlockId, Holds, Kind};
 use super::{Arena, Lease, MemoryError, registry};
@@ -56,20 +55,19 @@ impl Voucher {
 
     /// A lease on the anchor that it was made for.
     pub(super) fn redeem_anchor(&self) -> Result<Lease, MemoryError> {
-        self.redeem(self.0.locked_byte()?.wrapping_sub(FIRST_BYTE), Kind::Anchor)
+        let number = self.0.locked_byte()?.wrapping_sub(FIRST_BYTE);
+        self.redeem_if(number, |kind| kind == Kind::Anchor)
     }
 
-    /// A lease on one of the writable blocks that it holds.
-    pub(crate) fn redeem_writable(&self, block: BlockId) -> Result<Lease, MemoryError> {
-        self.redeem(block.into(), Kind::Writable)
+    /// A lease on one of the frozen or writable blocks that it holds.
+    pub(crate) fn redeem(&self, block: BlockId) -> Result<Lease, MemoryError> {
+        self.redeem_if(block.into(), |kind| matches!(kind, Kind::Data | Kind::Writable))
     }
 
-    fn redeem(&self, number: u64, kind: Kind) -> Result<Lease, MemoryError> {
-        let arena: Arc<Arena> = registry::attach(&self.0)?;
-        if number >= arena.layout.blocks || !arena.has_voucher(number as BlockId) {
-            return Err(refusal());
-        }
-        Lease::if_live(&arena, number as BlockId, kind)?.ok_or_else(refusal)
+    fn redeem_if(&self, number: u64, fits: impl Fn(Kind) -> bool) -> Result<Lease, MemoryError> {
+        let (arena, block) = (registry::attach(&self.0)?, number as BlockId);
+        let lease = (number < arena.layout.blocks).then(|| Lease::if_vouched(&arena, block));
+        lease.transpose()?.flatten().filter(|_| fits(arena.state(block).kind())).ok_or_else(refusal)
     }
 }
 

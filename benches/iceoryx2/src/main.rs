@@ -1,9 +1,12 @@
-//! iceoryx2's side of `cargo bench --bench peers`: the same work, between two processes.
+//! iceoryx2's side of `cargo bench --bench peers`: the same work, between processes.
 //!
 //! `iceoryx2-peer rate COUNT` prints messages a second, and `round-trip COUNT` microseconds.
+//! `broadcast COUNT` prints messages a second to four subscribers.
 
 use std::error::Error;
-use std::process::Command;
+use std::io::Read;
+use std::ops::RangeInclusive;
+use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use iceoryx2::port::{publisher::Publisher, subscriber::Subscriber};
@@ -63,10 +66,70 @@ fn payload(number: u64) -> Payload {
     bytes
 }
 
+/// A subscriber gets `id`. There are more processes than cores, so it yields when it has nothing.
+fn broadcast(count: u64, id: Option<&String>) -> Outcome<()> {
+    const SUBSCRIBERS: usize = 4;
+    let (node, own_id) =
+        (NodeBuilder::new().create::<ipc::Service>()?, std::process::id().to_string());
+    let name = format!("peers/{}/broadcast", id.unwrap_or(&own_id));
+    let service = node.service_builder(&name.as_str().try_into()?).publish_subscribe::<Payload>();
+    let service = service
+        .max_publishers(1)
+        .max_subscribers(SUBSCRIBERS)
+        .history_size(0)
+        .subscriber_max_buffer_size(1024)
+        .enable_safe_overflow(false)
+        .open_or_create()?;
+    if id.is_some() {
+        let subscriber = service.subscriber_builder().create()?;
+        for number in 0..=count {
+            let sample = loop {
+                match subscriber.receive()? {
+                    Some(sample) => break sample,
+                    None => std::thread::yield_now(),
+                }
+            };
+            assert_eq!(*sample, payload(number));
+            if number == 0 || number == count {
+                println!();
+            }
+        }
+        return Ok(());
+    }
+
+    let publisher = service.publisher_builder();
+    let publisher =
+        publisher.backpressure_strategy(BackpressureStrategy::RetryUntilDelivered).create()?;
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(["broadcast", &count.to_string(), &own_id]).stdout(Stdio::piped());
+    let mut children = (0..SUBSCRIBERS).map(|_| command.spawn()).collect::<Result<Vec<_>, _>>()?;
+    while service.dynamic_config().number_of_subscribers() < SUBSCRIBERS {
+        std::thread::yield_now();
+    }
+    let mut send_all = |numbers: RangeInclusive<u64>| -> Outcome<()> {
+        for number in numbers {
+            publisher.loan_uninit()?.write_payload(payload(number)).send()?;
+        }
+        let mut outputs = children.iter_mut().filter_map(|child| child.stdout.as_mut());
+        Ok(outputs.try_for_each(|output| output.read_exact(&mut [0]))?)
+    };
+    send_all(0..=0)?;
+    let start = Instant::now();
+    send_all(1..=count)?;
+    println!("{}", count as f64 / start.elapsed().as_secs_f64());
+    for mut child in children {
+        assert!(child.wait()?.success());
+    }
+    Ok(())
+}
+
 fn main() -> Outcome<()> {
     set_log_level(LogLevel::Error);
     let args: Vec<String> = std::env::args().collect();
     let (streaming, count) = (args[1] == "rate", args[2].parse::<u64>()?);
+    if args[1] == "broadcast" {
+        return broadcast(count, args.get(3));
+    }
     let capacity = if streaming { 1024 } else { 1 };
     let id = args.get(3).cloned().unwrap_or_else(|| std::process::id().to_string());
     let (down, up) = (format!("peers/{id}/down"), format!("peers/{id}/up"));

@@ -1,7 +1,9 @@
-"""Reaching the loaders that a framework builds."""
+"""Reaching the loaders and the processes that a framework builds."""
+
+import importlib.util
 
 from .._pickling.reducers import Reducers, Table
-from .._processes.context import in_place_of
+from .._processes.context import in_place_of, register_name
 from .._stored import stored
 
 
@@ -9,8 +11,11 @@ from .._stored import stored
 def install(*, reducers: Table | None = None) -> None:
     """Gives our context to every DataLoader that this process iterates over from now on.
 
-    This is for frameworks that build their own loaders. It imports torch. A loader keeps its start
-    method, and one that was given a context of another library's is left alone.
+    This is for frameworks that build their own loaders. It imports torch, if that is installed. A
+    loader keeps its start method, and one that was given another library's context is left alone.
+
+    It also makes `"pickling_queue"` the name of a start method, for libraries that take no context.
+    That stands for `get_context()` as it is now.
 
     Args:
         reducers: As for `get_context`.
@@ -20,7 +25,8 @@ def install(*, reducers: Table | None = None) -> None:
     >>> list(DataLoader(range(4), batch_size=2, num_workers=2))
     [tensor([0, 1]), tensor([2, 3])]
     """
-    from . import torch_hooks
+    register_name(table := Reducers(reducers))
+    if importlib.util.find_spec("torch") is not None:
+        from . import torch_hooks
 
-    table = Reducers(reducers)
-    torch_hooks.install(lambda own: in_place_of(own, table))
+        torch_hooks.install(lambda own: in_place_of(own, table))

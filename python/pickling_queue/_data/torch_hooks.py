@@ -14,6 +14,7 @@ from torch.utils.data._utils import collate
 
 from .._adapters.torch import is_dense, view
 from .._native import SHARED_FROM, Block
+from .._processes.context import NAME
 from .._processes.spawn_arguments import Snapshots
 from .._queues.queue import Queue
 
@@ -88,3 +89,6 @@ def install(choose: Callable[[Any], Any]) -> None:
 
     vars(start_in_context)["_uninstalled"] = start
     iterator.__init__ = start_in_context
+    # A loader takes only the names in this list, which before Python 3.14 is a fixed one.
+    if NAME not in (methods := torch.multiprocessing.get_all_start_methods()):
+        vars(torch.multiprocessing)["get_all_start_methods"] = lambda: [*methods, NAME]

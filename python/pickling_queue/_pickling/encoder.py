@@ -171,11 +171,14 @@ class Encoder(pickle.Pickler):
         return descriptors.attaching(reduce, self._sender())
 
     def by_value(self, code: object) -> Any:
+        return main_module.adapt(code, self._as_cloudpickle_would(code), self.sends_main)
+
+    def _as_cloudpickle_would(self, code: object) -> Any:
         if self._cloud is None:
             import cloudpickle
 
             self._cloud, self._is_plain = cloudpickle.Pickler(io.BytesIO()), False
-        return main_module.adapt(code, self._cloud.reducer_override(code), self.sends_main)
+        return self._cloud.reducer_override(code)
 
 
 def _set_aside(

@@ -9,11 +9,21 @@ from collections.abc import Callable
 from multiprocessing import context, reduction
 from typing import Any
 
-from .._native import Channel
+from .._native import Block, Channel
 from . import descriptors
 from .decoder import decode
 from .encoder import Encoder
 from .reducers import Reducers
+
+
+class Shared:
+    """A shared block that can be among a process's arguments."""
+
+    def __init__(self, block: Block) -> None:
+        self.block = block
+
+    def _reduce_in_message(self, encoder: Encoder) -> Any:
+        return Shared, (encoder.handle(self.block),)
 
 
 def reduce(obj: object, new_encoder: Callable[[Channel], Encoder] | None = None) -> Any:

@@ -60,7 +60,7 @@ def adapt(code: Any, reduced: Any, sends_own: bool) -> Any:
         return reduced
     make, arguments, state, _, _, set_state = reduced
     if not isinstance(code, FunctionType):
-        if code.__module__ != "__main__" or not sends_own:
+        if code.__module__ != "__main__" or not (sends_own or code in _whole_classes):
             return reduced
         _whole_classes.add(code)
         return make, arguments, (set_state, state, _depth()), None, None, _fill_class

@@ -18,9 +18,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 from .._errors import WorkerDied
 from .._native import Block, Channel, Descriptor, Engine
 from .._pickling.encoder import Encoder
+from .._pickling.handover import Shared
+from .._processes.process import how_it_ended
 from .._queues.queue import Queue
 from . import failures
-from .worker import NOTE, Kit, Options, Shared
+from .worker import NOTE, Kit, Options
 
 if TYPE_CHECKING:
     from .._native import _Incoming, _Outgoing
@@ -239,7 +241,7 @@ class Driver:
                 os.killpg(pid, signal.SIGKILL)
         note = bytes(memoryview(self._notes)[seat * NOTE :][:NOTE]).rstrip(b"\0")
         (self._failed_setups.add if note else self._failed_setups.discard)(seat)
-        how = f"process {pid} {failures.how_it_ended(exitcode)}"
+        how = f"process {pid} {how_it_ended(exitcode)}"
         why = f"the initializer raised:\n{note.decode(errors='replace')}" if note else how
         was_killed = exitcode in (-signal.SIGKILL, -signal.SIGTERM)
         if (lost := self.engine.ended(seat, why, was_killed)) is not None:

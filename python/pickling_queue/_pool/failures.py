@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import pickle
-import signal
 import traceback
 from concurrent.futures import CancelledError
 from concurrent.futures.process import BrokenProcessPool, _RemoteTraceback
@@ -62,14 +61,6 @@ def of_engine(job: str, why: _Why) -> BaseException:
     if kind == "unsent":
         return OSError(f"{job} could not be sent: {words}")
     return CancelledError(f"{job} was stopped with its executor")
-
-
-def how_it_ended(exitcode: int | None) -> str:
-    if exitcode is None or exitcode >= 0:
-        return f"exited with status {exitcode}"
-    names = {number.value: f" ({number.name})" for number in signal.Signals}
-    hint = ", as happens when memory runs out" if exitcode == -signal.SIGKILL else ""
-    return f"was killed by signal {-exitcode}{names.get(-exitcode, '')}{hint}"
 
 
 def name_of(function: Any) -> str:

@@ -20,22 +20,13 @@ from typing import Any
 from .._native import Block, Descriptor, Seat, end_with_parent
 from .._pickling import descriptors
 from .._pickling.encoder import Encoder
+from .._pickling.handover import Shared
 from .._pickling.reducers import Reducers
 from .._queues.queue import Queue
 from . import failures, threads
 
 #: The bytes in which a worker may say why it could not be set up.
 NOTE = 4096
-
-
-class Shared:
-    """A shared block that can be among a process's arguments."""
-
-    def __init__(self, block: Block) -> None:
-        self.block = block
-
-    def _reduce_in_message(self, encoder: Encoder) -> Any:
-        return Shared, (encoder.handle(self.block),)
 
 
 @dataclass

@@ -4,21 +4,30 @@ from __future__ import annotations
 
 import functools
 import multiprocessing
+from collections.abc import Callable, Iterable
 from multiprocessing import context
-from typing import Any, ClassVar
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING, Any, ClassVar
 
+from .._pickling import main_module
 from .._pickling.reducers import Reducer, Reducers, Table
-from .._queues import event, queue, simple
+from .._queues import event, pipe, queue, simple
 from .._stored import stored
 from . import process
+
+if TYPE_CHECKING:
+    from multiprocessing.pool import Pool
+
+#: The start method that stands for our context, after `install`.
+NAME = "pickling_queue"
 
 
 @stored
 class Context(context.BaseContext):
-    """A `multiprocessing` context whose queues, events and processes are ours.
+    """A `multiprocessing` context whose queues, pipes, events, pools and processes are ours.
 
     `get_context` makes one, and gives it its `reducers`. All that is not listed here, such as
-    `Pool` and `Lock`, is the standard library's, and so runs on our queues.
+    `Lock`, is the standard library's.
 
     >>> with pq.get_context("fork").Pool(2) as pool:
     ...     pool.map(lambda n: n * n, range(4))
@@ -73,6 +82,29 @@ class Context(context.BaseContext):
         """A new `Event`."""
         return event.Event()
 
+    def Pipe(self, duplex: bool = True) -> tuple[Connection[Any, Any], Connection[Any, Any]]:
+        """Two connections as `multiprocessing.Pipe` gives, which send objects as our queues do.
+
+        Unless it is `duplex`, the first only receives and the second only sends.
+        """
+        sends_main = self._name != "fork" and not main_module.is_importable()
+        return pipe.pipe(duplex, self._reducers, sends_main)
+
+    def Pool(
+        self,
+        processes: int | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        maxtasksperchild: int | None = None,
+    ) -> Pool:
+        """A `multiprocessing.Pool` on our queues, in which a dead worker's job raises `WorkerDied`.
+
+        `processes`, `initializer`, `initargs` and `maxtasksperchild` are the standard ones.
+        """
+        from . import pool
+
+        return pool.Pool(processes, initializer, initargs, maxtasksperchild, context=self)
+
     def __reduce__(self) -> Any:
         return type(self), (self._reducers,)
 
@@ -100,7 +132,7 @@ _OURS: dict[type, type[Context]] = {
 
 
 def _of(method: str | None, reducers: Reducers) -> Context:
-    if method is None:
+    if method in (None, NAME):
         # Asking for the default outright would fix it, and `set_start_method` would then fail.
         chosen = multiprocessing.get_start_method(allow_none=True)
         method = chosen or multiprocessing.get_all_start_methods()[0]
@@ -124,6 +156,11 @@ def get_context(method: str | None = None, *, reducers: Table | None = None) -> 
     [tensor([0, 1]), tensor([2, 3])]
     """
     return _of(method, Reducers(reducers))
+
+
+def register_name(reducers: Reducers) -> None:
+    """Lets `multiprocessing.get_context` find our context by `NAME`."""
+    vars(context)["_concrete_contexts"][NAME] = _of(None, reducers)
 
 
 def in_place_of(own: Any, reducers: Reducers) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copyreg
+import signal
 from collections.abc import Callable
 from multiprocessing import context
 from multiprocessing.process import BaseProcess
@@ -35,8 +36,12 @@ class Process(BaseProcess):
             return super().__reduce_ex__(protocol)
         return copyreg._reconstructor, (kind.__base__, object, None), vars(self)  # type: ignore[attr-defined]
 
-    def _after_fork(self) -> None:
+    def _after_fork(self: Process | None = None) -> None:
         """Called in the child just before `run`, under every start method."""
+        if self is None:
+            # With our context as the default, `multiprocessing.Process` calls it on the class.
+            vars(BaseProcess)["_after_fork"]()
+            return
         rebuild: Callable[[], dict[str, Any]] | None = vars(self).pop("_rebuild", None)
         super()._after_fork()  # type: ignore[misc]
         if rebuild is not None:
@@ -49,7 +54,8 @@ class Process(BaseProcess):
 class ForkProcess(Process, context.ForkProcess):
     @staticmethod
     def _Popen(process: Any) -> Any:
-        if process._reducers:
+        # With our context as the default, `multiprocessing.Process` is started here too.
+        if getattr(process, "_reducers", None):
             vars(process)["_rebuild"] = fork_arguments.pack(dict(vars(process)), process._reducers)
         try:
             return context.ForkProcess._Popen(process)
@@ -69,3 +75,11 @@ class ForkServerProcess(Process, context.ForkServerProcess):
     @staticmethod
     def _Popen(process: Any) -> Any:
         return spawn_arguments.start(context.ForkServerProcess._Popen, process)
+
+
+def how_it_ended(exitcode: int | None) -> str:
+    if exitcode is None or exitcode >= 0:
+        return f"exited with status {exitcode}"
+    names = {number.value: f" ({number.name})" for number in signal.Signals}
+    hint = ", as happens when memory runs out" if exitcode == -signal.SIGKILL else ""
+    return f"was killed by signal {-exitcode}{names.get(-exitcode, '')}{hint}"

@@ -49,9 +49,8 @@ class _StandIn:
         process = self._process
         found = (find(process) for find in SNAPSHOT_FINDERS)
         snapshots = next((it for it in found if it is not None), None)
-        return handover.reduce(
-            process, lambda channel: _ArgumentEncoder(channel, process._reducers, snapshots)
-        )
+        reducers = getattr(process, "_reducers", None) or Reducers()
+        return handover.reduce(process, lambda it: _ArgumentEncoder(it, reducers, snapshots))
 
 
 class _ArgumentEncoder(Encoder):
