@@ -28,3 +28,21 @@ def test_daemon_threads_inside_a_queue_do_not_spoil_the_exit(tmp_path):
         print(len(busy.get()))
     """
     assert run_script(tmp_path, code) == f"{1 << 18}\n"
+
+
+def test_a_daemon_thread_that_wakes_as_python_finalises_does_not_spoil_the_exit(tmp_path):
+    code = """
+        import threading, time
+        queue = pq.Queue()
+        threading.Thread(target=queue.get, daemon=True).start()
+
+        class Late:
+            def __del__(self, put=queue._channel.put, sleep=time.sleep):
+                put(b"N.", None)
+                sleep(0.2)
+                print("woken")
+
+        late = Late()
+        time.sleep(0.1)
+    """
+    assert run_script(tmp_path, code) == "woken\n"

@@ -1,8 +1,10 @@
 """Rust and Python on one named queue."""
 
 import os
+import re
 import subprocess
 import uuid
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -74,17 +76,18 @@ def test_a_torch_tensor_is_writable_and_leaves_rusts_own_alone(ask, size):
     assert not odd.any() and ask("SumKept") == size * (size - 1) / 2
 
 
-@pytest.mark.parametrize(("keep", "copies"), [(False, 1), (True, 2)])
-def test_a_torch_tensor_is_copied_only_if_rust_still_holds_it(ask, keep, copies):
-    ask({"Count": {"len": 1, "keep": True}})
-    before, limit = in_use(), pq.Queue().stats().bytes_limit
-    # With no room for a copy, one that was made and dropped again would show too.
-    pq.set_memory_limit(before + copies * 16 * MB + MB)
-    try:
-        held = ask({"Count": {"len": 4 * MB, "keep": keep}}, tensors="torch")
-    finally:
-        pq.set_memory_limit(limit)
-    assert (in_use() - before) // MB == copies * held[2].nbytes // MB
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_torch_tensor_is_copied_only_as_it_is_written_and_if_rust_still_holds_it(ask, keep):
+    def private_megabytes():
+        return int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    ask({"Count": {"len": 1, "keep": True}}, tensors="torch")
+    shared = in_use()
+    held = ask({"Count": {"len": 4 * MB, "keep": keep}}, tensors="torch")[2].numpy()
+    private = private_megabytes()
+    held[:] = 0
+    assert (in_use() - shared) // MB == 16
+    assert round((private_megabytes() - private) / 16) == keep
 
 
 @SIZES
