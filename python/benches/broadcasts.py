@@ -12,7 +12,7 @@ import zmq
 import pickling_queue as pq
 
 FORK = multiprocessing.get_context("fork")
-SUBSCRIBERS, CAPACITY, WEIGHTS = 4, 1024, 45_000_000 // 4
+SUBSCRIBERS, CAPACITY, STEPS, WEIGHTS = 4, 1024, 100_000, 45_000_000 // 4
 
 
 class Ours:
@@ -58,6 +58,16 @@ class Zmq:
         return np.frombuffer(data.buffer, dtype).reshape(shape)
 
 
+class NoChannel:
+    """The floor: each process pickles or unpickles as the others do, and nothing travels."""
+
+    def __init__(self, _: int) -> None:
+        pickles = [pickle.dumps({"step": step, "loss": 0.5}) for step in range(STEPS)]
+        self.put, self.get = pickle.dumps, map(pickle.loads, pickles).__next__
+        self._barrier = FORK.Barrier(SUBSCRIBERS + 1)
+        self.subscribe = self.wait_for_subscribers = self._barrier.wait
+
+
 def _start(channel: Any, work: Any, *args: object) -> list[Any]:
     workers = [FORK.Process(target=work, args=(channel, *args)) for _ in range(SUBSCRIBERS)]
     for worker in workers:
@@ -81,7 +91,7 @@ def _read_steps(channel: Any, count: int, done: pq.Queue[None]) -> None:
 
 def small_messages(kind: type) -> float:
     """Thousands a second, each of which all four have read."""
-    channel, done, count = kind(CAPACITY), pq.Queue(), 100_000
+    channel, done, count = kind(CAPACITY), pq.Queue(), STEPS
     workers = _start(channel, _read_steps, count, done)
     began = time.perf_counter()
     for step in range(count):

@@ -6,6 +6,7 @@ Words pick the rows whose titles contain them all.
 """
 
 import argparse
+import gc
 import multiprocessing
 import statistics
 from collections.abc import Callable
@@ -90,19 +91,11 @@ def rows(photos: Path) -> list[Row]:
 
     def pool(title: str, unit: str, rate: Callable[[str], float], peer: str, target: float) -> Row:
         ours = "pickling_queue" if title.startswith("joblib") else "ours"
-        return Row(
-            f"Pools: {title}",
-            unit,
-            partial(rate, ours),
-            peer,
-            partial(rate, peer),
-            target,
-            rounds=5,
-        )
+        return Row(f"Pools: {title}", unit, partial(rate, ours), peer, partial(rate, peer), target)
 
     def floor(title: str, rate: Callable[[str], float], one_at_a_time: bool) -> Row:
         bare = partial(pools.on_bare_queues, one_at_a_time)
-        return Row(f"Pools: {title}", "k/s", partial(rate, "ours"), "bare queues", bare, rounds=5)
+        return Row(f"Pools: {title}", "k/s", partial(rate, "ours"), "bare queues", bare)
 
     executor, others = "ProcessPoolExecutor", ("loky", "pebble", "mpire")
     standard, by_torch = "multiprocessing.Queue", "torch.multiprocessing.Queue"
@@ -123,7 +116,7 @@ def rows(photos: Path) -> list[Row]:
         buffers("1 KiB torch tensors", "torch", 1024, 64, by_torch, 30),
         *(Row(f"`Pipe`, {title}", "a second", partial(queues.through_a_pipe, ours, size),
             "multiprocessing.Pipe", partial(queues.through_a_pipe, stock, size), rounds=5)
-            for title, size in (("1 KiB arrays", 1024), ("128 KiB arrays", 128 << 10),
+            for title, size in (("1 KiB arrays", 1024), ("256 KiB arrays", 256 << 10),
                                 ("19 MB arrays", batch))),
         Row("Memory of 4 workers reading a SharedList", "MB", partial(memory, pq.SharedList),
             "one copy", loaders.size_of_one_copy, at_most=1.2, rounds=3),
@@ -149,7 +142,9 @@ def rows(photos: Path) -> list[Row]:
         Row("Broadcast: the same, and each reads all of it", "ms", weights(broadcasts.Ours, True),
             "pyzmq", weights(broadcasts.Zmq, True), rounds=5),
         Row("Broadcast: small messages to four subscribers", "k/s", steps(broadcasts.Ours),
-            "pyzmq", steps(broadcasts.Zmq), 2, rounds=5),
+            "pyzmq", steps(broadcasts.Zmq), 2),
+        Row("Broadcast: the floor of those, pickling alone", "k/s", steps(broadcasts.NoChannel),
+            "pyzmq", steps(broadcasts.Zmq)),
         Row("Scale: small messages, with 200,000 arrays held and 64 idle forks", "k/s",
             alone("small_messages", 200_000, 64), "nothing held", alone("small_messages", 0, 0),
             at_least=0.9, rounds=5),
@@ -175,6 +170,7 @@ def main() -> None:
     parser.add_argument("--photos", type=Path, help="a folder of JPEGs; by default, scikit-learn's")
     options = parser.parse_args()
     torch.set_num_threads(1)  # The other core is for the other processes.
+    gc.freeze()  # Or a collection over torch's own objects would land in one round out of two.
     print("| Work | Ours | Compared with | Ratio (range) | Target | Met |")
     print("| --- | --- | --- | --- | --- | --- |")
     for row in rows(options.photos or loaders.sample_photos()):

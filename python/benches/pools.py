@@ -50,7 +50,7 @@ def warm(name: str) -> Iterator[tuple[Callable[..., Callable[[], Any]], Callable
 
 def submitted(name: str) -> float:
     """Thousands of jobs a second."""
-    count = 20_000 if name == "ours" else 3000
+    count = 10_000
     with warm(name) as (submit, _):
         began = time.perf_counter()
         waits = [submit(double, number) for number in range(count)]
@@ -82,7 +82,7 @@ def _echo(jobs: Any, results: Any) -> None:
 def on_bare_queues(one_at_a_time: bool) -> float:
     """The floor: two of our queues, real futures and a thread that fills them, and no recovery."""
     jobs, results, futures = pq.Queue(), pq.Queue(), {}
-    count = 2000 if one_at_a_time else 20_000
+    count = 2000 if one_at_a_time else 10_000
     workers = [FORK.Process(target=_echo, args=(jobs, results)) for _ in range(2)]
 
     def collect() -> None:

@@ -51,6 +51,16 @@ def test_an_array_is_sent_once_for_each_call_and_a_tasks_writes_stay_its_own(tmp
     run_script(tmp_path, START + code)
 
 
+def test_arrays_that_one_task_uses_are_not_all_held_until_the_call_ends(tmp_path):
+    code = """
+        arrays = [np.full(1 << 18, n) for n in range(100)]
+        measure = delayed(lambda array: (array[-1], pq.stats().bytes_in_use))
+        values, in_use = zip(*Parallel(2, batch_size=1)(map(measure, arrays + arrays[:3] * 5)))
+        assert values == (*range(100), *(0, 1, 2) * 5) and max(in_use) < 10 * arrays[0].nbytes
+    """
+    run_script(tmp_path, START + code)
+
+
 def test_a_failure_stops_the_other_tasks_and_the_next_call_works(tmp_path):
     code = """
         import time

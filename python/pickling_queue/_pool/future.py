@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import _thread
+import threading
 from concurrent import futures
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,6 +14,23 @@ if TYPE_CHECKING:
     from .._native import _Incoming
 
 T = TypeVar("T")
+
+
+class _Condition(_thread.RLock):  # type: ignore[misc]
+    """A `threading.Condition` that is its own lock.
+
+    The standard one is eight objects. With thousands of futures, making those and running the
+    garbage collector over them is most of what a tiny job costs.
+    """
+
+    __slots__ = ("_waiters",)
+    _waiters: list[object]
+
+    wait, notify = threading.Condition.wait, threading.Condition.notify
+
+    def notify_all(self) -> None:
+        if self._waiters:
+            self.notify(len(self._waiters))  # type: ignore[misc]
 
 
 class Future(futures.Future[T]):
@@ -33,6 +52,13 @@ class Future(futures.Future[T]):
     _tag: int | None = None
     _number = 0
     _function = ""
+
+    def __init__(self) -> None:
+        # What the standard future sets, but for the kind of its condition.
+        condition: Any = _Condition()
+        condition._waiters, self._condition, self._state = [], condition, "PENDING"
+        self._result = self._exception = None
+        self._waiters, self._done_callbacks = [], []  # type: ignore[var-annotated]
 
     def cancel(self) -> bool:
         """Cancels the job unless a worker has started it. Returns whether it is cancelled."""

@@ -7,6 +7,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from joblib._parallel_backends import (
@@ -29,39 +30,57 @@ from .interpreter import Interpreter
 #: From this size, an array is copied once for all the tasks of a call.
 _SENT_ONCE_FROM = 256 << 10
 
-#: Snapshots by the identity of their source. One goes when its source does.
-Snapshots = dict[int, tuple[weakref.ref[Any], Block]]
+
+@dataclass
+class _Snapshot:
+    #: Its callback forgets the snapshot when the array goes.
+    source: weakref.ref[Any]
+    block: Block | None = None
+    uses: int = 0
 
 
 class _Task:
-    """A batch of calls, with the snapshots of the `Parallel` call that it belongs to."""
+    """A batch of calls, with the snapshots of its `Parallel` call by the `id` of their source."""
 
-    def __init__(self, calls: Callable[[], Any], snapshots: Snapshots) -> None:
+    def __init__(self, calls: Callable[[], Any], snapshots: dict[int, _Snapshot]) -> None:
         self.calls, self.snapshots = calls, snapshots
+        self.used: list[_Snapshot] = []
+
+    def release(self, _: object) -> None:
+        """Lets go of what no other task has used, or a call would hold a copy of all its inputs."""
+        for snapshot in self.used:
+            if snapshot.uses == 1:
+                snapshot.block = None
+        del self.used, self.calls
 
 
 class _TaskEncoder(Encoder):
     def __init__(self, channel: Channel, reducers: Reducers) -> None:
         super().__init__(channel, reducers)
         self._allocate = channel.allocate
-        self._snapshots: Snapshots | None = None
+        self._task: _Task | None = None
 
     def encode(self, obj: Any, deadline: float | None) -> Any:
         task, args, kwargs = obj
-        self._snapshots = task.snapshots
+        self._task = task
         try:
             return super().encode((task.calls, args, kwargs), deadline)
         finally:
-            self._snapshots = None
+            self._task = None
 
     def snapshot(self, source: object, size: int, fill: Callable[[Memory], None]) -> object:
-        snapshots, key = self._snapshots, id(source)
-        if snapshots is None or size < _SENT_ONCE_FROM:
+        if self._task is None or size < _SENT_ONCE_FROM:
             return super().snapshot(source, size, fill)
-        if key not in snapshots:
+        snapshots, key = self._task.snapshots, id(source)
+        if (snapshot := snapshots.get(key)) is None:
+            forget = weakref.ref(source, lambda _: snapshots.pop(key, None))
+            snapshot = snapshots[key] = _Snapshot(forget)
+        snapshot.uses += 1
+        self._task.used.append(snapshot)
+        if (block := snapshot.block) is None:
             fill(block := self._allocate(size, None))
-            snapshots[key] = weakref.ref(source, lambda _: snapshots.pop(key, None)), block
-        return self.handle(snapshots[key][1])
+            snapshot.block = block
+        return self.handle(block)
 
 
 class _Workers(Executor):
@@ -100,7 +119,7 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
         self._executor: _Workers | None = _workers_for(count, self._prepare_worker_env(count))
         self._futures: set[Future[Any]] = set()
-        self._snapshots: Snapshots = {}
+        self._snapshots: dict[int, _Snapshot] = {}
         self.parallel = parallel
         return count
 
@@ -112,7 +131,9 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
 
     def submit(self, func: Any, callback: Any = None) -> Future[Any]:
         assert self._executor is not None
-        future = self._executor._submit((_Task(func, self._snapshots), (), None), 1, None)
+        task = _Task(func, self._snapshots)
+        future = self._executor._submit((task, (), None), 1, None)
+        future.add_done_callback(task.release)
         self._futures.add(future)
         future.add_done_callback(self._futures.discard)
         if callback is not None:

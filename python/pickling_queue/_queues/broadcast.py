@@ -161,6 +161,7 @@ class Broadcast(Generic[T]):
         """
         subscriber = Subscriber[T]()
         subscriber._end = _End.of(self._channel.subscribe(), Reducers(), self._end._tensors)
+        vars(subscriber)["get"] = subscriber._end.get  # It saves a tenth of a small message's time.
         return subscriber
 
     def subscribers(self) -> int:

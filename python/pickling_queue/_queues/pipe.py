@@ -25,7 +25,7 @@ from .._pickling.encoder import Encoder
 from .._pickling.reducers import Reducers
 
 # Below this, a voucher costs more than the copies that it saves.
-_SHARED_FROM = 128 << 10
+_SHARED_FROM = 256 << 10
 # Frames are padded so that blocks of this many bytes, or three messages of any size, fill a socket.
 # `send` then waits, as it would for the bytes themselves, so no sender can fill the arena.
 _UNREAD = 16 << 20
