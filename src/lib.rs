@@ -113,5 +113,5 @@ pub use tensor::{DType, Element, SharedTensor, Tensor, TensorError, TensorMut, b
 
 /// Runs the examples in the manual as doctests.
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../README.md"), include_str!("../docs/guide.md"), include_str!("../docs/data.md"))]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/guide.md"), include_str!("../docs/data.md"), include_str!("../docs/broadcast.md"))]
 struct Manual;
