@@ -148,7 +148,7 @@ class Tasks:
     def finish_one(self) -> bool: ...
     def wait(self) -> None: ...
 
-_Awaited = tuple[Descriptor | None, float | None]
+_Awaited = tuple[Sequence[Descriptor], float | None]
 
 @final
 class Unsent:

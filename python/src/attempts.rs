@@ -15,7 +15,8 @@ use crate::error::{Failure, Obstacle};
 use crate::message::{self, Kind};
 use crate::wait::at_once;
 
-type Awaited = (Option<Descriptor>, Option<f64>);
+/// The first descriptor is the one to wait for. Any other must stay open meanwhile.
+type Awaited = (Vec<Descriptor>, Option<f64>);
 
 /// `None` if the attempt succeeded.
 fn awaited<E: Failure>(
@@ -31,9 +32,12 @@ fn awaited<E: Failure>(
         None => return Err(error.raise()),
     };
     Ok(Some(match pause {
-        Pause::None => (None, Some(0.0)),
-        Pause::Nap => (None, Some(NAP)),
-        Pause::Until(fd, time) => (Some(fd?.into()), time.map(|time| time.as_secs_f64())),
+        Pause::None => (Vec::new(), Some(0.0)),
+        Pause::Nap => (Vec::new(), Some(NAP)),
+        Pause::Until { fd, patience, kept } => {
+            let descriptors = [fd?].into_iter().chain(kept).map(Into::into).collect();
+            (descriptors, patience.map(|time| time.as_secs_f64()))
+        }
     }))
 }
 

@@ -10,6 +10,7 @@ import threading
 from queue import Empty, Full
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from common import MB, PATIENCE, eventually, finish, in_use, kill, script, start, stop
@@ -129,6 +130,30 @@ def test_a_stopped_subscriber_holds_up_puts_and_a_dead_one_nothing():
     broadcast.put(2, timeout=PATIENCE)
     kill(hoarder)
     assert in_use() == before
+
+
+@pytest.mark.parametrize("wait", ["get", "put", "put_async", "subscribers"])
+def test_a_long_wait_leaves_the_processor_alone(wait):
+    broadcast, ready = pq.Broadcast(1), pq.Queue()
+    broadcast.put(b"")
+    hoarder = start(hoard, broadcast, ready)
+    ready.get(timeout=PATIENCE)
+    broadcast.put(1)
+    waits = {
+        "get": lambda: list(broadcast.subscribe()),
+        "put": lambda: broadcast.put(2),
+        "put_async": lambda: asyncio.run(broadcast.put_async(2)),
+        "subscribers": lambda: broadcast.wait_for_subscribers(2),
+    }
+    watched = psutil.Process((waiter := start(waits[wait])).pid)
+
+    def is_still_for_many_naps():
+        before = watched.num_ctx_switches()
+        waiter.join(0.5)
+        return watched.status() == psutil.STATUS_SLEEPING and watched.num_ctx_switches() == before
+
+    eventually(is_still_for_many_naps)
+    kill(waiter, hoarder)
 
 
 def test_a_loop_ends_when_the_program_that_publishes_is_killed(tmp_path):

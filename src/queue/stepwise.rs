@@ -39,9 +39,15 @@ pub enum Pause {
     None,
     /// Somebody holds a lock, and there is nothing to wait on for that. Sleep for a moment.
     Nap,
-    /// Wait until the descriptor is readable, but at most for the time if there is one. It is a new
-    /// duplicate, so registering it reports the bell's present state, and no ring can be missed.
-    Until(io::Result<OwnedFd>, Option<Duration>),
+    /// Wait until a descriptor is readable.
+    Until {
+        /// A new duplicate, so registering it reports the bell's present state, and no ring is missed.
+        fd: io::Result<OwnedFd>,
+        /// The longest time to wait, if there is one.
+        patience: Option<Duration>,
+        /// What `fd` listens to, which must stay open meanwhile.
+        kept: Option<OwnedFd>,
+    },
 }
 
 impl Wait<'_, RawQueue> {
@@ -59,7 +65,7 @@ impl Wait<'_, RawQueue> {
             _ => return Ok(Pause::Nap),
         };
         let patience = self.wake_to_tidy_at().and_then(Deadline::remaining);
-        Ok(Pause::Until(fd.try_clone_to_owned(), patience))
+        Ok(Pause::Until { fd: fd.try_clone_to_owned(), patience, kept: None })
     }
 }
 

@@ -35,7 +35,7 @@ async fn pause(queue: &RawQueue, awaited: Awaited) -> Result<io::Result<()>, Sto
     loop {
         let (bell, patience) = match wait.pause(queue, awaited.bell())? {
             Pause::None => return Ok(Ok(())),
-            Pause::Until(bell, patience) => (bell, patience),
+            Pause::Until { fd, patience, .. } => (fd, patience),
             Pause::Nap => {
                 nap().await;
                 continue;
@@ -108,7 +108,7 @@ async fn take_pause(pause: Pause) -> io::Result<()> {
     match pause {
         Pause::None => tokio::task::coop::consume_budget().await,
         Pause::Nap => nap().await,
-        Pause::Until(bell, patience) => {
+        Pause::Until { fd: bell, patience, kept: _kept } => {
             let patience = patience.unwrap_or(Duration::MAX);
             tokio::time::timeout(patience, readable(bell)).await.unwrap_or(Ok(()))?;
         }

@@ -12,6 +12,7 @@
 //!   until every such child has ended or found a place.
 
 use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -28,7 +29,7 @@ use super::{Arena, MemoryError};
 use crate::sys::memfd::Memfd;
 use crate::sys::mmap::Pin;
 use crate::sys::time::Deadline;
-use crate::sys::{crash, limits, process};
+use crate::sys::{crash, limits, poll, process};
 
 /// Set in the id of a member that has no lock.
 const BY_PID: u64 = 1 << 63;
@@ -143,6 +144,15 @@ impl Arena {
     /// Whether the process with this token is dead. It asks the kernel.
     pub(crate) fn has_token_died(&self, token: u64) -> bool {
         !self.is_token_alive(token) || self.has_died(&self.members()[self.number_of(token)])
+    }
+
+    /// A descriptor that turns readable when the process with this token ends, unless it has.
+    pub(crate) fn watch_token(&self, token: u64) -> Option<OwnedFd> {
+        let pid = self.members()[self.number_of(token)].pid.load(Acquire);
+        let watch = process::pidfd(pid as u32).ok()?;
+        // Asked afterwards, since the id may have gone to another process.
+        let is_over = self.has_token_died(token) || poll::is_ready_by(watch.as_fd(), Deadline::Now);
+        (!is_over).then_some(watch)
     }
 
     /// Whether the process with this token is not yet known to be dead.

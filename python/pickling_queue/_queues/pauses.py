@@ -24,14 +24,14 @@ class Pauses:
         self._calls += 1
         return self._calls % 64 == 0
 
-    async def wait(self, awaited: _Awaited = (None, 0)) -> None:
+    async def wait(self, awaited: _Awaited = ((), 0)) -> None:
         """Waits for what an attempt said. By default, only for the loop's other tasks."""
         import asyncio
 
-        descriptor, seconds = awaited
-        if descriptor is None:
+        descriptors, seconds = awaited
+        if not descriptors:
             return await asyncio.sleep(seconds or 0)
-        loop, fd = asyncio.get_running_loop(), descriptor.fileno()
+        loop, fd = asyncio.get_running_loop(), descriptors[0].fileno()
         woken: asyncio.Future[None] = loop.create_future()
 
         def wake() -> None:
@@ -53,7 +53,8 @@ class Pauses:
                 timer.cancel()
             if not loop.is_closed():
                 loop.remove_reader(fd)
-            os.close(descriptor.detach())
+            for descriptor in descriptors:
+                os.close(descriptor.detach())
 
     def wake_all(self) -> None:
         for wake in list(self._wakers):

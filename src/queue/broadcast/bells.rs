@@ -5,7 +5,7 @@
 //! pipe. Publishers hold its write end, so it hangs up when the last of them goes.
 
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use crossbeam_utils::atomic::AtomicCell;
@@ -72,6 +72,7 @@ impl Bells {
         &self,
         bell: Bell,
         listener: Option<Box<Listener>>,
+        watch: Option<OwnedFd>,
         until: Deadline,
     ) -> Woken {
         // Python's signal handlers run between listening and sleeping, and may fork.
@@ -80,7 +81,15 @@ impl Bells {
             // The waiter then asks, and so learns of a hang-up or a closed descriptor.
             return Woken::HungUp;
         };
-        let woken = listener.epoll.wait(until);
+        let woken = match watch {
+            None => listener.epoll.wait(until),
+            Some(watch) => {
+                let woken = poll::wait([listener.epoll.as_fd(), watch.as_fd()], until);
+                // Or the same ring would wake it again.
+                listener.epoll.wait(Deadline::Now);
+                woken
+            }
+        };
         self.keep(bell, Some(listener));
         woken
     }

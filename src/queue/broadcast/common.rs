@@ -1,6 +1,6 @@
 //! What a broadcast's publishers and subscribers all have, and how they wait with it.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
@@ -53,8 +53,12 @@ impl Common {
             Next::Attempt | Next::Prepare => Pause::None,
             Next::Sleep(sleeper) => {
                 self.bells.keep(awaited.bell(), sleeper.listener);
+                let listener = match &sleeper.watch {
+                    Some(watch) => listener.and_then(|listener| listener.or_for(watch.as_fd())),
+                    None => listener,
+                };
                 let fd = listener.and_then(|listener| listener.as_fd().try_clone_to_owned());
-                Pause::Until(fd, sleeper.until.remaining())
+                Pause::Until { fd, patience: sleeper.until.remaining(), kept: sleeper.watch }
             }
         })
     }
@@ -100,8 +104,12 @@ impl SleepHost for Common {
         self.bells.listen(bell).ok()
     }
 
-    fn sleep(&self, bell: Bell, listener: Self::Listener, deadline: Deadline) -> Woken {
-        self.spinners[bell as usize].sleep(|| self.bells.sleep(bell, listener, deadline))
+    fn sleep(&self, bell: Bell, Sleeper { listener, watch, until, .. }: Sleeper<Self>) -> Woken {
+        self.spinners[bell as usize].sleep(|| self.bells.sleep(bell, listener, watch, until))
+    }
+
+    fn watch(&self, token: u64) -> Option<OwnedFd> {
+        self.anchor.arena().watch_token(token)
     }
 
     fn is_hung_up(&self) -> Result<bool, Stop> {

@@ -15,8 +15,8 @@
 //! 3. **Only nap during a put.** Whoever goes to sleep after that ring may get no other. So while
 //!    the signal names a live publisher, a subscriber wakes by the clock as well.
 //! 4. **A full broadcast waits for one subscriber at a time.** The publisher marks the slowest
-//!    one's place, and the store that moves that on finds the mark. A death rings no bell, so this
-//!    wait is always a nap.
+//!    one's place, and the store that moves that on finds the mark. A death rings no bell, so the
+//!    publisher naps, or watches that subscriber's process.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
@@ -202,7 +202,7 @@ pub(super) trait Protocol: Host + Sized {
         place.owner.store(token, Release);
         crash::point("subscribe: joined");
         drop(guard);
-        // For whoever waits for subscribers, and naps.
+        // For whoever waits for subscribers.
         let _ = self.ring(Bell::Room);
         Ok(Some(index))
     }
@@ -271,13 +271,13 @@ pub(super) trait Protocol: Host + Sized {
         }
     }
 
-    /// Has the subscriber that is in the way ring the room bell. The caller is listening. Returns
-    /// false if that one has moved on already.
-    fn ask_for_room(&self) -> bool {
-        self.in_the_way().is_some_and(|(place, next)| {
-            let marked = next << 1 | AWAITED;
-            place.next.replace(next << 1, marked) || place.next.replace(marked, marked)
-        })
+    /// Has the subscriber that is in the way ring the room bell, and returns its token. The caller
+    /// is listening. There is none if that one has moved on already.
+    fn ask_for_room(&self) -> Option<u64> {
+        let (place, next) = self.in_the_way()?;
+        let marked = next << 1 | AWAITED;
+        let is_marked = place.next.replace(next << 1, marked) || place.next.replace(marked, marked);
+        is_marked.then(|| place.owner.load(Acquire))
     }
 
     /// Frees the places of dead subscribers, until there is room or a live one is in the way.

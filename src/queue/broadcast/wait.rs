@@ -3,6 +3,7 @@
 //! As for a queue, [`Wait::prepare`] gets ready to sleep and [`Wait::sleep`] sleeps once, so that
 //! Python can run its signal handlers in between.
 
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use super::protocol::{Host, Protocol, Rest};
@@ -11,18 +12,26 @@ use crate::sys::crash;
 use crate::sys::poll::Woken;
 use crate::sys::time::Deadline;
 
-/// How long a death can go unnoticed by someone who waits for the dead process.
+/// How long a death can go unnoticed by someone who does not watch the dead process.
 const NAP: Duration = Duration::from_millis(50);
+/// The same for what neither rings nor ends a process: a subscriber that calls `exec`, or a peer
+/// that is stopped or killed just before it rings for a publisher.
+const LONG_NAP: Duration = Duration::from_secs(10);
 
 /// What a host needs for its threads to sleep.
-pub(super) trait SleepHost: Host {
+pub(super) trait SleepHost: Host + Sized {
     type Listener;
 
     /// It hears every ring from now on, and may hear an earlier one too.
     fn listen(&self, bell: Bell) -> Self::Listener;
-    fn sleep(&self, bell: Bell, listener: Self::Listener, deadline: Deadline) -> Woken;
+    fn sleep(&self, bell: Bell, sleeper: Sleeper<Self>) -> Woken;
     /// Whether every publisher is gone.
     fn is_hung_up(&self) -> Result<bool, Stop>;
+
+    /// A descriptor that turns readable when the live process with this token ends, if one can be had.
+    fn watch(&self, _token: u64) -> Option<OwnedFd> {
+        None
+    }
 
     /// Watches `ready` for a moment, if that has been paying.
     fn spin(&self, _awaited: Awaited, _deadline: Deadline, _ready: impl Fn() -> bool) -> bool {
@@ -61,7 +70,9 @@ pub(super) struct Wait<'a, H> {
     awaited: Awaited,
     deadline: Deadline,
     has_spun: bool,
-    has_woken_to_tidy: bool,
+    /// Whether a sleep or a nap has lasted until its end.
+    has_slept_out: bool,
+    has_napped_out: bool,
     /// Whether to ask the kernel about the publishers.
     may_be_hung_up: bool,
 }
@@ -77,6 +88,8 @@ pub(super) enum Next<H: SleepHost> {
 /// The right to sleep once without missing a ring.
 pub(super) struct Sleeper<H: SleepHost> {
     pub listener: H::Listener,
+    /// It wakes as well when this turns readable.
+    pub watch: Option<OwnedFd>,
     pub until: Deadline,
     rest: Rest,
 }
@@ -85,12 +98,25 @@ impl<'a, H: SleepHost> Wait<'a, H> {
     #[inline]
     pub(super) fn new(host: &'a H, awaited: Awaited, deadline: Deadline) -> Self {
         let has_spun = deadline == Deadline::Now;
-        Self { host, awaited, deadline, has_spun, has_woken_to_tidy: false, may_be_hung_up: false }
+        Self {
+            host,
+            awaited,
+            deadline,
+            has_spun,
+            has_slept_out: false,
+            has_napped_out: false,
+            may_be_hung_up: false,
+        }
     }
 
     /// For a task of an event loop, which must not spin, and cannot tell what woke it.
     pub(super) fn for_task(host: &'a H, awaited: Awaited) -> Self {
-        Self { has_spun: true, may_be_hung_up: true, ..Self::new(host, awaited, Deadline::Never) }
+        Self {
+            has_spun: true,
+            has_napped_out: true,
+            may_be_hung_up: true,
+            ..Self::new(host, awaited, Deadline::Never)
+        }
     }
 
     /// Returns once what is awaited may be there, or the broadcast is shut.
@@ -148,26 +174,33 @@ impl<'a, H: SleepHost> Wait<'a, H> {
         let (host, deadline) = (self.host, self.deadline);
         // Made first, so that it hears any ring that follows the asking.
         let listener = host.listen(self.awaited.bell());
-        let rest = match self.awaited {
-            Awaited::Message(_) => host.ask_for_message(),
-            Awaited::Room if !host.ask_for_room() => return Next::Attempt,
-            Awaited::Room | Awaited::Subscribers(_) => Rest::Nap,
+        let (rest, nap, watch) = match self.awaited {
+            Awaited::Message(_) => (host.ask_for_message(), NAP, None),
+            Awaited::Subscribers(_) => (Rest::Nap, LONG_NAP, None),
+            Awaited::Room => {
+                let Some(subscriber) = host.ask_for_room() else { return Next::Attempt };
+                // Most waits are over before watching would pay.
+                let watch = self.has_napped_out.then(|| host.watch(subscriber)).flatten();
+                (Rest::Nap, if watch.is_some() { LONG_NAP } else { NAP }, watch)
+            }
         };
         let until = match rest {
-            Rest::Nap => deadline.within(NAP),
+            Rest::Nap => deadline.within(nap),
             // A wait wakes once for the arena's sake, and is then left in peace.
-            Rest::Sleep if self.has_woken_to_tidy => deadline,
+            Rest::Sleep if self.has_slept_out => deadline,
             Rest::Sleep => host.wake_to_tidy_by(deadline).unwrap_or(deadline),
         };
-        if self.is_ready() { Next::Prepare } else { Next::Sleep(Sleeper { listener, until, rest }) }
+        let sleeper = Sleeper { listener, watch, until, rest };
+        if self.is_ready() { Next::Prepare } else { Next::Sleep(sleeper) }
     }
 
     /// Sleeps until another look is worth taking, or a signal arrives.
-    pub(super) fn sleep(&mut self, Sleeper { listener, until, rest }: Sleeper<H>) -> Woken {
+    pub(super) fn sleep(&mut self, sleeper: Sleeper<H>) -> Woken {
         crash::point("wait: about to sleep");
-        let woken = self.host.sleep(self.awaited.bell(), listener, until);
+        let (rest, woken) = (sleeper.rest, self.host.sleep(self.awaited.bell(), sleeper));
         crash::point("wait: woken");
-        self.has_woken_to_tidy |= woken == Woken::Deadline && rest == Rest::Sleep;
+        self.has_slept_out |= woken == Woken::Deadline && rest == Rest::Sleep;
+        self.has_napped_out |= woken == Woken::Deadline && rest == Rest::Nap;
         self.may_be_hung_up |= woken == Woken::HungUp;
         woken
     }

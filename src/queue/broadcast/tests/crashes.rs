@@ -21,12 +21,12 @@ enum Act {
     Read,
 }
 
-/// The points of a put, in order. From the last but two on, the message is published.
+/// The points of a put, in order. At the last two, the message is published.
 #[rustfmt::skip]
 const PUT: &[&str] = &[
-    "broadcast: locked", "put: block claimed", "broadcast: slot half written",
+    "allocate: bit set", "broadcast: locked", "put: block claimed", "broadcast: slot half written",
     "broadcast: signalled", "broadcast: rung", "cursor: spare copy written",
-    "broadcast: committed", "allocate: bit set", "broadcast: head moved",
+    "broadcast: committed", "broadcast: head moved",
 ];
 const SHUTDOWN: &[&str] = &["broadcast: signalled", "broadcast: rung", "broadcast: committed"];
 #[rustfmt::skip]
@@ -110,7 +110,7 @@ fn a_killed_publisher_tears_nothing_and_leaves_nobody_asleep_on_a_message() {
         let mut witness = witness(&broadcast);
         expect_kill(victim(&broadcast, Act::Put, point, SIGKILL));
         let mut expected = vec![0];
-        expected.extend(PUT[PUT.len() - 3..].contains(&point).then_some(AT_STAKE));
+        expected.extend(PUT[PUT.len() - 2..].contains(&point).then_some(AT_STAKE));
         // The first of these has room only if the witness has woken by itself.
         for number in 1..4 {
             broadcast.put_timeout(Message::new(number), PATIENCE).unwrap();

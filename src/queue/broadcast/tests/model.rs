@@ -13,7 +13,7 @@ use loom::thread::{self, JoinHandle};
 use crate::queue::batch::Envelope;
 use crate::queue::broadcast::protocol::{Control, Host, Place, Protocol};
 use crate::queue::broadcast::slots::Slot;
-use crate::queue::broadcast::wait::{Awaited, SleepHost, Wait};
+use crate::queue::broadcast::wait::{Awaited, SleepHost, Sleeper, Wait};
 use crate::queue::protocol::{Bell, Stop};
 use crate::shm::Ledger;
 use crate::sys::poll::Woken;
@@ -81,10 +81,10 @@ impl SleepHost for Model {
         self.kernel.lock().unwrap().rings[bell as usize]
     }
 
-    fn sleep(&self, bell: Bell, rings: u64, deadline: Deadline) -> Woken {
+    fn sleep(&self, bell: Bell, Sleeper { listener: rings, until, .. }: Sleeper<Self>) -> Woken {
         let mut kernel = self.kernel.lock().unwrap();
         while kernel.rings[bell as usize] == rings {
-            if kernel.has_time_passed && deadline != Deadline::Never {
+            if kernel.has_time_passed && until != Deadline::Never {
                 return Woken::Deadline;
             }
             kernel = self.changed.wait(kernel).unwrap();
