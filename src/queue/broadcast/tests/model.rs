@@ -198,6 +198,7 @@ fn a_subscriber_that_joins_during_puts_skips_nothing_after_its_first() {
         it.put(1).unwrap();
         let publisher = it.spawn(|it| it.put(2));
         let place = it.subscribe(SURVIVOR);
+        thread::yield_now();
         let first = it.get(place).unwrap();
         assert!(first == (2, 0) || first == (1, 0) && it.get(place) == Ok((2, 0)));
         publisher.join().unwrap().unwrap();
