@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import mmap
 import multiprocessing
 import time
 from collections.abc import Callable, Iterator
@@ -133,6 +134,17 @@ def arrays_through_joblib(backend: str) -> float:
     return 12 / (time.perf_counter() - began)
 
 
+def arrays_in_one_process() -> float:
+    """The floor of that: only making the results, which are kept, and so all lie on new pages."""
+    arrays = [np.full(BATCH, n, "f4") for n in range(12)]
+    began = time.perf_counter()
+    results = [np.frombuffer(mmap.mmap(-1, array.nbytes), "f4") for array in arrays]
+    for array, result in zip(arrays, results, strict=True):
+        np.negative(array, out=result)
+    assert [result.mean(dtype="f8") for result in results] == list(range(0, -12, -1))
+    return 12 / (time.perf_counter() - began)
+
+
 def tasks_on_one_array(backend: str) -> float:
     parallel, array = _parallel(backend), np.ones(8_000_000)
     began = time.perf_counter()
@@ -140,8 +152,11 @@ def tasks_on_one_array(backend: str) -> float:
     return 100 / (time.perf_counter() - began)
 
 
-def grid_search(backend: str) -> float:
-    """Fits a second. The first search has the workers import scikit-learn."""
+def grid_search(backend: str, only_the_fits: bool = False) -> float:
+    """Fits a second. The first search has the workers import scikit-learn.
+
+    The floor counts only the time that the workers spend in fitting and scoring.
+    """
     from sklearn import datasets, model_selection, svm
 
     pq.register_joblib()
@@ -152,7 +167,10 @@ def grid_search(backend: str) -> float:
         search.fit(images[:200], labels[:200])
         began = time.perf_counter()
         assert search.fit(images, labels).best_score_ > 0.95
-    return 30 / (time.perf_counter() - began)
+    took = time.perf_counter() - began
+    if only_the_fits:
+        took = 5 * sum(search.cv_results_[f"mean_{it}_time"].sum() for it in ("fit", "score")) / 2
+    return 30 / took
 
 
 def _send(queue: Any, count: int) -> None:

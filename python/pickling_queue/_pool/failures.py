@@ -35,7 +35,7 @@ def outcome_of(message: _Incoming | BaseException, is_failure: bool) -> tuple[bo
         return True, message
     try:
         if not is_failure:
-            return False, decode(message)
+            return False, pickle.loads(message) if type(message) is bytes else decode(message)
         text, data = decode(message)
     except BaseException as error:
         if isinstance(error, KeyboardInterrupt):

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 #: A longer pickle of the function lies in a block, rather than being copied into each job.
 _INLINE_FUNCTION = 2048
+#: A whole window of jobs of this many bytes is no burden.
+_SMALL = 4096
 
 
 class Mapping:
@@ -46,6 +48,8 @@ class Mapping:
         self.first = (next(driver.numbers) + 1) << 36
         #: The number of the next item to be sent, and of the next result to be given.
         self.sent = self.given = self.first
+        #: A large window is topped up only when this result is next, and half of it is free.
+        self.top_up_at = 0
         #: `None` once it has ended.
         self.inputs: Iterator[tuple[Any, ...]] | None = inputs
         #: The items that the driver's thread is to send, since no loop may come to ask for them.
@@ -55,7 +59,7 @@ class Mapping:
         self.keeps_outcomes = True
         #: Held while items are read or sent, since any thread may shut the executor down.
         self._lock = threading.RLock()
-        self._tags: dict[int, int] = {}
+        self.tags: dict[int, int] = {}
         #: Released when the outcome that `_awaited` names is there.
         self._arrived, self._awaited = threading.Lock(), -1
         self._function, self._blocks = self._pickled_once(function)
@@ -75,21 +79,21 @@ class Mapping:
         return (self.first, data, len(blocks)), blocks
 
     def top_up(self) -> None:
-        """Sends items until the window is full, once half of it is free."""
+        """Sends items until the window is full."""
         driver = self._driver
         window = self._window or 2 * driver.engine.backlog()
         ahead = self.sent - self.given
-        if self.inputs is None or (ahead > window // 2 and window > 32):
-            return
         # The engine has a fixed number of slots, which all maps share.
         count = min(window - ahead, driver.engine.room()[1] // 2) or int(ahead == 0)
         with self._lock:
             for _ in range(count):
                 if (item := self._next_input()) is None:
-                    return
-                self._send(item)
-                if not self._window and self.sent - self.given >= 2 * driver.engine.backlog():
-                    return  # That item was heavy.
+                    break
+                if not self._send(item) and not self._window:
+                    window = 2 * driver.engine.backlog()  # A heavy item makes that smaller.
+                    if self.sent - self.given >= window:
+                        break
+        self.top_up_at = self.sent - window // 2 if window > 32 else 0
 
     def _next_input(self) -> tuple[Any, ...] | BaseException | None:
         """An exception of the inputs takes its place among the results."""
@@ -106,13 +110,15 @@ class Mapping:
         self._driver.maps.discard(self)
         return None
 
-    def _send(self, item: tuple[Any, ...] | BaseException) -> None:
-        driver, number = self._driver, self.sent
+    def _send(self, item: tuple[Any, ...] | BaseException) -> bool:
+        """Returns whether it was a small one."""
+        driver, number, is_small = self._driver, self.sent, False
         sent: int | BaseException
         try:
             if isinstance(item, BaseException):
                 raise item
             message = driver.encode((self._function, item, None))
+            is_small = type(message) is bytes and len(message) < _SMALL
             if self._blocks:
                 parts = ([message], [], []) if isinstance(message, bytes) else message
                 message = parts[0], parts[1] + self._blocks, parts[2]
@@ -126,7 +132,8 @@ class Mapping:
         if not isinstance(sent, int):
             self._finish(number, True, sent)
         elif self.keeps_outcomes:
-            self._tags[number] = sent
+            self.tags[number] = sent
+        return is_small
 
     def leave_to_driver(self) -> None:
         """Reads all the inputs now, as the standard executor does at once."""
@@ -156,7 +163,7 @@ class Mapping:
         self._driver.maps.discard(self)
         self._cancel_unsent()
         with self._driver.gate:
-            for number, tag in list(self._tags.items()):
+            for number, tag in list(self.tags.items()):
                 if self._driver.take_back(number, tag, kills=False):
                     self._finish(number, True, CancelledError())
 
@@ -166,11 +173,6 @@ class Mapping:
         while number not in self.outcomes:
             if not self._arrived.acquire(timeout=_left(deadline)):
                 raise TimeoutError("the map's next result did not come in time")
-
-    def take(self) -> tuple[bool, _Incoming | BaseException]:
-        number, self.given = self.given, self.given + 1
-        self._tags.pop(number, None)
-        return self.outcomes.pop(number)
 
     def _send_next(self) -> bool:
         with self._lock:
@@ -214,13 +216,16 @@ class Results(Iterator[Any]):
         if (mapping := self._mapping) is None:
             raise StopIteration
         try:
-            if mapping.inputs is not None:
+            number = mapping.given
+            if number >= mapping.top_up_at and mapping.inputs is not None:
                 mapping.top_up()
-            if mapping.given == mapping.end:
-                raise StopIteration
-            if mapping.given not in mapping.outcomes:
-                mapping.wait_for(mapping.given, self._deadline)
-            is_failure, message = mapping.take()
+            if number not in mapping.outcomes:
+                if number == mapping.end:
+                    raise StopIteration
+                mapping.wait_for(number, self._deadline)
+            mapping.given = number + 1
+            mapping.tags.pop(number, None)
+            is_failure, message = mapping.outcomes.pop(number)
             is_failure, value = failures.outcome_of(message, is_failure)
             if is_failure:
                 # It would be taken for the end of the results.
