@@ -1,5 +1,6 @@
 """The manual and the docstrings: their examples run, and their links lead somewhere."""
 
+import functools
 import inspect
 import re
 
@@ -30,7 +31,7 @@ def members(name):
     for label, member in inspect.getmembers(thing) if isinstance(thing, type) else ():
         is_ours = str(getattr(member, "__module__", "")).startswith("pickling_queue")
         if is_ours and not label.startswith("_"):
-            yield member
+            yield member.func if isinstance(member, functools.cached_property) else member
 
 
 @pytest.mark.parametrize("name", PUBLIC)
