@@ -239,3 +239,17 @@ pub(crate) fn take_loan(py: Python<'_>, address: usize, limit: usize) -> Option<
     lock(py, &LOANS).remove(&block.address());
     Some(block)
 }
+
+/// Lets `take_loan` find `block` again, if it is a loan. The message that it was for was not sent.
+#[pyfunction]
+pub(crate) fn return_loan(py: Python<'_>, block: &Block) {
+    if matches!(*block.0, Memory::Loan(_)) {
+        lock(py, &LOANS).insert(block.address(), Arc::downgrade(&block.0));
+    }
+}
+
+/// Whether this process has a loan that has not been taken.
+#[pyfunction]
+pub(crate) fn has_loans(py: Python<'_>) -> bool {
+    !lock(py, &LOANS).is_empty()
+}

@@ -39,7 +39,7 @@ mod _native {
     #[pymodule_export]
     use crate::attempts::{Unsent, attempt_get};
     #[pymodule_export]
-    use crate::block::{Block, find_shared, has_shared, take_loan};
+    use crate::block::{Block, find_shared, has_loans, has_shared, return_loan, take_loan};
     #[pymodule_export]
     use crate::channel::Channel;
     #[pymodule_export]

@@ -3,6 +3,7 @@
 import collections
 import multiprocessing
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import torch
 from common import MB, descriptors, fork, in_use, run_script, through
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
+from torch.utils.data._utils.collate import collate_tensor_fn
 
 import pickling_queue as pq
 
@@ -262,3 +264,174 @@ INSTALLED = """
 def test_install_takes_over_default_and_named_start_methods_only(tmp_path):
     expected = ["False None", "True fork", "True spawn", "True fork", "False fork", "False None"]
     assert run_script(tmp_path, INSTALLED).splitlines() == [f"{line} [0, 1]" for line in expected]
+
+
+def test_a_collate_function_that_asks_torch_for_shared_storage_gets_zeros_in_the_arena():
+    def pad(samples):
+        storage = samples[0]._typed_storage()._new_shared(len(samples) * 5000)
+        batch = samples[0].new(storage).resize_(len(samples), 5000)
+        batch[:, :4000] = torch.stack(samples)
+        return batch, place_in_the_arena(batch), collate_tensor_fn([torch.ones(2)] * 2)
+
+    in_use()  # It makes the arena, which has a descriptor.
+    before, kept = descriptors(), []
+    for batch, place, small in loader(
+        Indexed(lambda n: torch.full([4000], n + 1), 200), collate_fn=pad
+    ):
+        assert place_in_the_arena(batch) == place and not batch[:, 4000:].any() and small.all()
+        kept += [batch, small] if len(kept) < 40 else []
+        batch.fill_(-1)
+    assert descriptors() == before
+
+
+class Windows(Dataset):
+    def __init__(self):
+        series, huge = torch.arange(float(MB)), torch.zeros(16 * MB)
+        self.windows = [series[start : start + 16_000] for start in range(1, MB - 16_000, 1000)]
+        self.others = series.view(torch.int16)[3::7], series.view(-1, 4).T, huge[:9], huge[-9:]
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        self.windows[0][1000] = -index - 1
+        firsts = [window[0].item() for window in self.windows]
+        return firsts, [other.flatten()[:3].tolist() for other in self.others]
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_views_of_one_storage_reach_the_workers_as_views_of_one_copy(method):
+    dataset, before = Windows(), in_use()
+    batches = loader(dataset, pq.get_context(method), None, persistent_workers=True)
+    got = list(batches)
+    assert in_use() - before < 5 * MB and dataset.windows[1][0] == 1001
+    assert got == [list(dataset[index]) for index in range(2)]
+
+
+@pytest.fixture
+def room_for():
+    limit = pq.Queue().stats().bytes_limit
+    yield lambda megabytes: pq.set_memory_limit(in_use() + int(megabytes * MB))
+    pq.set_memory_limit(limit)
+
+
+def slow_at_times(index):
+    time.sleep(0.1 if index % 40 == 0 else 0)
+    return big(index), np.full(MB // 4, index, "f4")
+
+
+@pytest.mark.parametrize("in_order", [True, False])
+@pytest.mark.parametrize("collate_fn", [default_collate, list])
+def test_at_the_limit_workers_wait_and_later_batches_cannot_shut_out_the_next(
+    room_for, collate_fn, in_order
+):
+    room_for(2.6 * 8)
+    options = {"collate_fn": collate_fn, "in_order": in_order, "persistent_workers": True}
+    batches = DataLoader(
+        Indexed(slow_at_times, 100), 4, num_workers=4, multiprocessing_context=fork, **options
+    )
+    for _ in range(2):
+        seen = []
+        for batch in batches:
+            time.sleep(0.005)
+            tensors, arrays = zip(*batch, strict=True) if collate_fn is list else batch
+            assert [one[0] for one in tensors] == [one[-1] for one in arrays]
+            seen += [int(one[0]) for one in tensors]
+        assert (seen if in_order else sorted(seen)) == list(range(100))
+
+
+@pytest.mark.parametrize("megabytes", [3, 20])
+def test_at_the_limit_the_epoch_fails_if_no_wait_could_help(room_for, megabytes):
+    room_for(megabytes)
+    with pytest.raises(pq.SharedMemoryError, match=r"cannot allocate 4\.0 MiB"):
+        list(loader(Indexed(big, 100)))
+
+
+def test_workers_that_wait_for_room_end_with_their_loader(room_for, monkeypatch):
+    terminated = []
+    monkeypatch.setattr(multiprocessing.process.BaseProcess, "terminate", terminated.append)
+    room_for(10)
+    batches = iter(loader(Indexed(big, 100)))
+    next(batches)
+    time.sleep(0.2)
+    del batches
+    assert not terminated and not multiprocessing.active_children()
+
+
+@pytest.mark.parametrize("is_imported_first", [True, False])
+def test_install_reaches_torchdata_whose_errors_come_through_whole(tmp_path, is_imported_first):
+    code = f"""
+        import threading
+        {"import torchdata.stateful_dataloader" if is_imported_first else ""}
+        pq.install()
+        from torchdata.stateful_dataloader import StatefulDataLoader
+
+        class Numbers:
+            def __len__(self):
+                return 6
+            def __getitem__(self, index):
+                return threading.Lock() if index == 4 else index
+
+        class Unsaved(Numbers):
+            def state_dict(self):
+                return {{"numbers": (number for number in range(3))}}
+            def load_state_dict(self, state):
+                pass
+
+        def make(kind):
+            return StatefulDataLoader(kind(), None, num_workers=2, multiprocessing_context="fork")
+
+        first, second = make(Numbers), make(Numbers)
+        batches = iter(first)
+        print(type(batches._worker_result_queue) is pq.Queue, next(batches), next(batches))
+        second.load_state_dict(first.state_dict())
+        for loader in second, make(Unsaved):
+            try:
+                for number in loader:
+                    print(number)
+            except TypeError as error:
+                print(str(error).splitlines()[-1])
+    """
+    assert run_script(tmp_path, code).splitlines() == [
+        *["True 0 1", "2", "3"],
+        *(f"TypeError: cannot pickle '{it}' object" for it in ("_thread.lock", "generator")),
+    ]
+
+
+def test_it_works_in_a_worker_of_joblibs(tmp_path):
+    code = """
+        from joblib import Parallel, delayed
+
+        def trial(installs):
+            from torch.utils.data import DataLoader
+            ctx = pq.install() if installs else pq.get_context()
+            batches = iter(DataLoader([7], num_workers=1, multiprocessing_context=ctx))
+            return type(batches._worker_result_queue) is pq.Queue, int(next(batches))
+
+        print(Parallel(2)(delayed(trial)(installs) for installs in (False, True)))
+    """
+    assert run_script(tmp_path, code) == "[(True, 7), (True, 7)]\n"
+
+
+def test_the_log_says_that_the_context_took_effect(caplog):
+    with caplog.at_level("INFO", "pickling_queue"):
+        for ctx in fork, "fork":
+            list(loader(range(2), ctx))
+    assert ["starts 2 workers" in message for message in caplog.messages] == [True]
+
+
+def test_a_torch_whose_workers_have_changed_gets_one_warning_and_still_works(tmp_path):
+    code = """
+        import functools, warnings
+        from torch.utils.data import DataLoader, _utils
+
+        known = _utils.worker._worker_loop
+        _utils.worker._worker_loop = functools.wraps(known)(lambda *args: known(*args))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            ctx = pq.get_context("fork")
+            loader = DataLoader(range(2), num_workers=2, multiprocessing_context=ctx)
+            print([int(batch) for _ in range(2) for batch in loader])
+        print(sum("does not know this release" in str(it.message) for it in caught))
+    """
+    assert run_script(tmp_path, code) == "[0, 1, 0, 1]\n1\n"

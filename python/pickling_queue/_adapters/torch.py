@@ -29,6 +29,12 @@ def is_dense(tensor: Tensor) -> bool:
     )
 
 
+def span_of(tensor: Tensor) -> int:
+    """The bytes from its first element to the end of its last. It must have some."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.itemsize * (1 + sum((length - 1) * stride for length, stride in steps))
+
+
 def reduce_tensor(tensor: Tensor, encoder: MessageWriter) -> Any:
     kind = type(tensor)
     if kind is Tensor and not tensor.__dict__ and is_dense(tensor):
@@ -56,9 +62,7 @@ def _reduce_dense(tensor: Tensor, encoder: MessageWriter) -> tuple[Any, tuple[An
     shape, strides, offset = tuple(tensor.shape), tensor.stride(), 0
     if size and (not address or (encoder.channel and _is_torch_shared(tensor.untyped_storage()))):
         return None
-    span = size
-    if size and not tensor.is_contiguous():
-        span = width * (1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True)))
+    span = span_of(tensor) if size and not tensor.is_contiguous() else size
 
     block = None
     if encoder.lends and span >= SHARED_FROM:

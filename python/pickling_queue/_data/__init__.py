@@ -1,14 +1,30 @@
 """What torch's DataLoader does differently in our context.
 
-This file notices that a process is a loader's worker, without importing torch. `torch_hooks` does
-the rest, and is imported only then.
+This file notices that a process is a loader's worker, without importing torch. The others do the
+rest, and are imported only then.
 """
 
+import warnings
 from typing import Any
 
-from .._processes.process import BEFORE_RUN, Process
-from .._processes.spawn_arguments import SNAPSHOT_FINDERS, Snapshots
+from .._native import Channel
+from .._pickling.handover import HandoverEncoder
+from .._pickling.reducers import Reducers
+from .._processes.process import BEFORE_RUN, BEFORE_START, Process
+from .._processes.spawn_arguments import ENCODER_MAKERS
 from .._queues.queue import Queue
+
+_LOOPS = "torch.utils.data._utils.worker", "torchdata.stateful_dataloader.worker"
+_NEEDED = {"dataset_kind", "index_queue", "data_queue", "done_event", "worker_id", "num_workers"}
+_warned: set[str] = set()
+
+
+def warn_of_change(what: str, consequence: str) -> None:
+    """Says once that a private part of torch is not as we know it."""
+    if what not in _warned:
+        _warned.add(what)
+        text = f"pickling-queue does not know this release of torch's {what}, so {consequence}"
+        warnings.warn(text, RuntimeWarning, stacklevel=2)
 
 
 def _loader_arguments(process: Process) -> dict[str, Any] | None:
@@ -17,25 +33,35 @@ def _loader_arguments(process: Process) -> dict[str, Any] | None:
     if code is None or code.co_name != "_worker_loop" or code.co_argcount < len(process._args):
         return None
     arguments = dict(zip(code.co_varnames, process._args, strict=False))
-    is_torch = {"dataset_kind", "worker_id", "num_workers"} <= arguments.keys()
-    return arguments if is_torch and isinstance(arguments.get("data_queue"), Queue) else None
+    is_known = arguments.keys() >= _NEEDED and isinstance(arguments["data_queue"], Queue)
+    return arguments if is_known else None
 
 
-def _find_snapshots(process: Process) -> Snapshots | None:
-    if (arguments := _loader_arguments(process)) is None:
-        return None
-    from . import torch_hooks
-
-    return torch_hooks.snapshots_for(arguments)
-
-
-def _prepare(process: Process) -> None:
+def _before_start(process: Process) -> None:
     if (arguments := _loader_arguments(process)) is not None:
         from . import torch_hooks
 
-        torch_hooks.prepare(arguments)
+        vars(process)["_for_child"] = torch_hooks.before_start(arguments)
+    elif getattr(vars(process).get("_target"), "__module__", None) in _LOOPS:
+        warn_of_change("DataLoader workers", "each batch is copied once more than it need be")
+
+
+def _encoder(process: Process, channel: Channel, reducers: Reducers) -> HandoverEncoder | None:
+    if (arguments := _loader_arguments(process)) is None:
+        return None
+    from . import datasets
+
+    return datasets.encoder_for(arguments, channel, reducers)
+
+
+def _before_run(process: Process) -> None:
+    if (arguments := _loader_arguments(process)) is not None:
+        from . import torch_hooks
+
+        torch_hooks.prepare(arguments, vars(process)["_for_child"])
         process._args = tuple(arguments.values())
 
 
-SNAPSHOT_FINDERS.append(_find_snapshots)
-BEFORE_RUN.append(_prepare)
+BEFORE_START.append(_before_start)
+ENCODER_MAKERS.append(_encoder)
+BEFORE_RUN.append(_before_run)

@@ -27,6 +27,6 @@ def install(*, reducers: Table | None = None) -> None:
     """
     register_name(table := Reducers(reducers))
     if importlib.util.find_spec("torch") is not None:
-        from . import torch_hooks
+        from . import torch_install
 
-        torch_hooks.install(lambda own: in_place_of(own, table))
+        torch_install.install(lambda own: in_place_of(own, table))

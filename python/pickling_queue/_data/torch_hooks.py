@@ -1,94 +1,77 @@
-"""What a DataLoader's worker does differently in our context. It needs torch to be loaded."""
+"""What a worker of torch's own DataLoader does differently in our context."""
 
 from __future__ import annotations
 
-import functools
-import math
-import weakref
-from collections.abc import Callable, Sequence
+import dataclasses
+import logging
 from typing import Any
 
-import torch
 from torch._utils import ExceptionWrapper
-from torch.utils.data._utils import collate
 
-from .._adapters.torch import is_dense, view
-from .._native import SHARED_FROM, Block
-from .._processes.context import NAME
-from .._processes.spawn_arguments import Snapshots
-from .._queues.queue import Queue
-
-_snapshots: weakref.WeakKeyDictionary[Queue[Any], Snapshots] = weakref.WeakKeyDictionary()
+from .._pickling.handover import Shared
+from . import room, stacking
 
 
-def snapshots_for(arguments: dict[str, Any]) -> Snapshots:
-    """The dataset's arrays, as copied for the other workers of the same loader."""
-    results = arguments["data_queue"]
-    if arguments["worker_id"] == arguments["num_workers"] - 1:
-        return _snapshots.pop(results, {})
-    return _snapshots.setdefault(results, {})
+def before_start(arguments: dict[str, Any]) -> Shared:
+    """Readies the loop's process for a worker, and returns what `prepare` needs there."""
+    if arguments["worker_id"] == 0:
+        text = "a DataLoader starts %d workers, whose batches will pass through shared memory"
+        logging.getLogger("pickling_queue").info(text, arguments["num_workers"])
+    stacking.warn_if_unknown()
+    return room.table_for(arguments["data_queue"], arguments["num_workers"])
 
 
-def prepare(arguments: dict[str, Any]) -> None:
+def prepare(arguments: dict[str, Any], table: Shared) -> None:
     """Readies this process to be a worker, and changes the `arguments` of its loop."""
-    arguments["data_queue"] = _Results(arguments["data_queue"], arguments["worker_id"])
-    table = collate.default_collate_fn_map
-    if table.get(torch.Tensor) is collate.collate_tensor_fn:
-        table[torch.Tensor] = _stack
+    queue, worker = arguments["data_queue"], arguments["worker_id"]
+    sender = room.Sender(queue, table, worker, arguments["done_event"])
+    arguments["index_queue"] = _Indices(arguments["index_queue"], sender)
+    arguments["data_queue"] = _Results(queue, sender, worker, "worker_state" in arguments)
+    stacking.hook()
 
 
-def _stack(batch: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> Any:
-    """The call that torch's own function makes, but into the arena instead of a new file."""
-    first = batch[0]
-    is_wrapper = type(first).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if is_wrapper or first.requires_grad or not is_dense(first):
-        return collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
-    shape, dtype = (len(batch), *first.shape), first.dtype
-    size = math.prod(shape) * dtype.itemsize
-    if size < SHARED_FROM:
-        out = torch.empty(shape, dtype=dtype, device="cpu")
-    else:
-        out = view(Block.loan(size), dtype, shape)
-    return torch.stack(batch, 0, out=out)  # type: ignore[arg-type]
+class _Indices:
+    """The worker's queue of the batches to make."""
 
+    def __init__(self, queue: Any, sender: room.Sender) -> None:
+        self._queue, self._sender = queue, sender
 
-class _Results:
-    """The worker's queue of batches. It hands on what `_stack` made without a copy."""
-
-    def __init__(self, queue: Queue[Any], worker: int) -> None:
-        queue._lends = True
-        queue._spare.clear()
-        self._queue, self._worker = queue, worker
-
-    def put(self, result: tuple[object, object]) -> None:
-        try:
-            self._queue.put(result)
-        except Exception:
-            # The loop raises it in its turn, like an error from the dataset.
-            where = f"in DataLoader worker process {self._worker}, as it sent a batch"
-            self._queue.put((result[0], ExceptionWrapper(where=where)))  # type: ignore[no-untyped-call]
+    def get(self, *args: Any, **kwargs: Any) -> Any:
+        self._sender.rest()
+        request = self._queue.get(*args, **kwargs)
+        self._sender.begin(request[0] if type(request) is tuple else None)
+        return request
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._queue, name)
 
 
-def install(choose: Callable[[Any], Any]) -> None:
-    """Makes each loader start its workers in the context that `choose` gives for its own."""
-    iterator: Any = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
-    start = getattr(iterator.__init__, "_uninstalled", iterator.__init__)
+class _Results:
+    """The worker's queue of batches. torchdata's loader sends a state with each."""
 
-    # The loader keeps its own setting, since frameworks copy loaders attribute by attribute.
-    @functools.wraps(start)
-    def start_in_context(self: object, loader: Any, *args: object, **kwargs: object) -> None:
-        own = loader.multiprocessing_context
-        loader.multiprocessing_context = choose(own)
+    def __init__(self, queue: Any, sender: room.Sender, worker: int, has_states: bool) -> None:
+        self._queue, self._sender = queue, sender
+        self._worker, self._has_states = worker, has_states
+
+    def put(self, result: tuple[object, Any]) -> None:
         try:
-            start(self, loader, *args, **kwargs)
-        finally:
-            loader.multiprocessing_context = own
+            self._sender.send(result)
+        except Exception:
+            # The loop raises it in its turn, like an error from the dataset.
+            where = f"in DataLoader worker process {self._worker}, as it sent a batch"
+            self._put_error(*result, ExceptionWrapper(where=where))  # type: ignore[no-untyped-call]
 
-    vars(start_in_context)["_uninstalled"] = start
-    iterator.__init__ = start_in_context
-    # A loader takes only the names in this list, which before Python 3.14 is a fixed one.
-    if NAME not in (methods := torch.multiprocessing.get_all_start_methods()):
-        vars(torch.multiprocessing)["get_all_start_methods"] = lambda: [*methods, NAME]
+    def _put_error(self, request: object, unsent: Any, error: object) -> None:
+        if not self._has_states:
+            self._queue.put((request, error))
+        elif type(unsent) is not tuple:
+            self._queue.put((request, dataclasses.replace(unsent, initial_state=error)))
+        else:
+            # Each state is a change to the last, so it must arrive if it can.
+            try:
+                self._queue.put((request, (error, *unsent[1:])))
+            except Exception:
+                self._queue.put((request, (error, unsent[1], None)))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._queue, name)

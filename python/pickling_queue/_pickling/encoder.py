@@ -120,12 +120,16 @@ class Encoder(pickle.Pickler):
         if kind in copyreg.dispatch_table:
             return NotImplemented
         if adapter is not None:
-            return adapter(obj, self)
+            return self.adapt(adapter, obj)
         # Code that travels by value is made of code objects, cells, modules and more. cloudpickle
         # would also replace an open file with its contents.
         if self._cloud and kind in self._cloud.dispatch_table and kind is not io.TextIOWrapper:
             return self._cloud.dispatch_table[kind](obj)
         return NotImplemented
+
+    def adapt(self, adapter: Adapter, obj: Any) -> Any:
+        """Reduces an object for which the user has no reducer, and we have one."""
+        return adapter(obj, self)
 
     def handle(self, block: Block) -> object:
         """Stands in the pickle for `block` itself."""

@@ -136,7 +136,13 @@ def _of(method: str | None, reducers: Reducers) -> Context:
         # Asking for the default outright would fix it, and `set_start_method` would then fail.
         chosen = multiprocessing.get_start_method(allow_none=True)
         method = chosen or multiprocessing.get_all_start_methods()[0]
-    return _OURS[type(multiprocessing.get_context(method))](reducers)
+        if type(multiprocessing.get_context(method)) not in _OURS:
+            # It is another library's, as in a worker of joblib's. A child that the standard library
+            # spawns is told to use that method too, and fails if it has not heard of it.
+            method = "fork"
+    if (ours := _OURS.get(type(multiprocessing.get_context(method)))) is None:
+        raise ValueError(f'the start method must be "fork", "spawn" or "forkserver": {method!r}')
+    return ours(reducers)
 
 
 @stored

@@ -13,6 +13,9 @@ from .._pickling.reducers import Reducers
 from .._stored import stored
 from . import fork_arguments, spawn_arguments
 
+#: Each is called with the process, in the parent, as it is started. It may leave something in
+#: `_for_child`, which the parent does not keep. Higher layers add to it.
+BEFORE_START: list[Callable[[Process], None]] = []
 #: Each is called with the process, in the child, just before its `run`. Higher layers add to it.
 BEFORE_RUN: list[Callable[[Process], None]] = []
 
@@ -35,6 +38,14 @@ class Process(BaseProcess):
         if "_reducers" not in vars(kind):
             return super().__reduce_ex__(protocol)
         return copyreg._reconstructor, (kind.__base__, object, None), vars(self)  # type: ignore[attr-defined]
+
+    def start(self) -> None:
+        for prepare in BEFORE_START:
+            prepare(self)
+        try:
+            super().start()
+        finally:
+            vars(self).pop("_for_child", None)
 
     def _after_fork(self: Process | None = None) -> None:
         """Called in the child just before `run`, under every start method."""

@@ -65,7 +65,6 @@ class BaseQueue(Generic[T]):
         self._channel, self._reducers, self._tensors = channel, reducers, tensors
         self._closed = False
         self._has_put = False
-        self._lends = False
         self._sends_main = False
         self._tasks: Tasks | None = None
         # One encoder for each put that is under way, on other threads or further up this one.
@@ -314,7 +313,7 @@ class BaseQueue(Generic[T]):
 
     def _new_encoder(self) -> Encoder:
         encoder = Encoder(self._channel, self._reducers)
-        encoder.lends, encoder.sends_main = self._lends, self._sends_main
+        encoder.sends_main = self._sends_main
         return encoder
 
     def _put(self, obj: T, deadline: float | None, urgent: bool) -> None:
