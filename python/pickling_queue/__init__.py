@@ -8,6 +8,8 @@ Arrays and tensors pass through one reused arena of shared memory. Any process m
 moment: the others carry on, and its memory comes back.
 """
 
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from . import _native, _stored
 from ._data.install import install
 from ._digests.canonical import dumps
@@ -15,6 +17,7 @@ from ._digests.fingerprint import fingerprint
 from ._errors import Busy, DecodeError, FileError, SharedMemoryError, ShutDown, WorkerDied
 from ._files import load, save
 from ._files.unknown import Unknown
+from ._loader.report import Incident, LoaderReport
 from ._memory.shared_list import SharedList
 from ._memory.sharing import empty, share
 from ._memory.stats import ArenaStats, ProcessStats, QueueStats, set_memory_limit, stats, trim
@@ -28,6 +31,7 @@ from ._queues.event import Event
 from ._queues.queue import JoinableQueue, Queue
 from ._queues.simple import SimpleQueue
 
+# `DataLoader` is left out, since `import *` would then import torch.
 __all__ = [
     "ArenaStats",
     "Broadcast",
@@ -38,7 +42,9 @@ __all__ = [
     "Executor",
     "FileError",
     "Future",
+    "Incident",
     "JoinableQueue",
+    "LoaderReport",
     "ProcessStats",
     "Queue",
     "QueueStats",
@@ -67,3 +73,14 @@ __all__ = [
 __version__: str = _native.VERSION
 
 _stored.add_stand_ins()
+
+if _TYPE_CHECKING:
+    from ._loader.loader import DataLoader as DataLoader
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "DataLoader":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from ._loader.loader import DataLoader
+
+        return globals().setdefault(name, DataLoader)

@@ -13,6 +13,7 @@ use crate::channel::{self, Channel};
 use crate::descriptor::Descriptor;
 use crate::error::{Failure, ShutDown};
 use crate::message::{self, Kind};
+use crate::wait;
 
 /// What kind of failure it is, the words or the seconds that go with that, and the worker.
 type Why = (&'static str, String, f64, Option<u32>);
@@ -96,8 +97,13 @@ impl Engine {
     }
 
     /// The next event, as its kind and what goes with it. `None` after the last.
-    fn next<'py>(&self, py: Python<'py>) -> PyResult<Option<(&'static str, Bound<'py, PyAny>)>> {
-        let Some(event) = py.detach(|| self.pool.next()) else { return Ok(None) };
+    fn next<'py>(
+        &self,
+        py: Python<'py>,
+        deadline: Option<f64>,
+    ) -> PyResult<Option<(&'static str, Bound<'py, PyAny>)>> {
+        let deadline = wait::deadline(deadline);
+        let Some(event) = py.detach(|| self.pool.next(deadline)) else { return Ok(None) };
         Ok(Some(match event {
             PoolEvent::Start(seat) => ("start", seat.into_bound_py_any(py)?),
             PoolEvent::Ended(seat) => ("ended", seat.into_bound_py_any(py)?),

@@ -11,7 +11,7 @@ import pickling_queue as pq
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 #: `ShutDown` is the standard library's own from Python 3.13.
-PUBLIC = [name for name in pq.__all__ if name != "ShutDown"]
+PUBLIC = [name for name in pq.__all__ if name != "ShutDown"] + ["DataLoader"]
 
 
 def manual():
@@ -50,7 +50,7 @@ def test_the_docstrings_examples_run(tmp_path, monkeypatch):
         import doctest
         if __name__ == "__main__":
             runner, parser = doctest.DocTestRunner(), doctest.DocTestParser()
-            things = [getattr(pq, name) for name in pq.__all__]
+            things = [getattr(pq, name) for name in [*pq.__all__, "DataLoader"]]
             classes = {base for it in things if isinstance(it, type) for base in it.__mro__}
             things += [getattr(kind, name, None) for kind in classes for name in vars(kind)]
             texts = {str(it.__doc__) for it in things}

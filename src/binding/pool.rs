@@ -184,8 +184,10 @@ impl Pool {
     }
 
     /// Waits for something to do. After the last event, call [`abandon`](Self::abandon).
-    pub fn next(&self) -> Option<PoolEvent> {
-        Some(match self.supervisor().next()? {
+    ///
+    /// With a `deadline`, a signal or the deadline ends the wait as [`PoolEvent::Woken`].
+    pub fn next(&self, deadline: Deadline) -> Option<PoolEvent> {
+        Some(match self.supervisor().next(deadline)? {
             Event::Start(seat) => PoolEvent::Start(seat),
             Event::Results(results) => PoolEvent::Results(Results(results)),
             Event::Ended(seat, _) => PoolEvent::Ended(seat),

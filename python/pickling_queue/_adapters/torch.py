@@ -29,6 +29,15 @@ def is_dense(tensor: Tensor) -> bool:
     )
 
 
+def is_plain(tensor: Any) -> bool:
+    """Whether it is a tensor that is no more than its elements."""
+    return (
+        type(tensor) is Tensor
+        and is_dense(tensor)
+        and not (vars(tensor) or tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
+    )
+
+
 def span_of(tensor: Tensor) -> int:
     """The bytes from its first element to the end of its last. It must have some."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)

@@ -6,6 +6,7 @@ such as overlapping windows on a series, get one copy of the part of it that the
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -16,11 +17,12 @@ import torch
 from torch import Tensor
 
 from .._adapters import Memory
-from .._adapters.torch import is_dense, reduce_tensor, span_of
+from .._adapters.torch import is_plain, reduce_tensor, span_of
 from .._native import Block, Channel, find_shared
 from .._pickling import handover
 from .._pickling.encoder import Call
 from .._pickling.reducers import Reducers
+from .._processes.spawn_arguments import ENCODER_MAKERS
 from .._queues.queue import Queue
 
 # Each such array takes a mapping, of which a process may have about 65,000.
@@ -30,7 +32,7 @@ _ALIGNMENT = 64
 
 
 @dataclass
-class _Copies:
+class Copies:
     """What has been made for a loader's earlier workers."""
 
     #: By the identity of their source, which is kept so that no other takes its place.
@@ -39,14 +41,38 @@ class _Copies:
     parts: dict[tuple[int, int], Tensor] = field(default_factory=dict)
 
 
-_copies: weakref.WeakKeyDictionary[Queue[Any], _Copies] = weakref.WeakKeyDictionary()
+_copies: weakref.WeakKeyDictionary[Queue[Any], Copies] = weakref.WeakKeyDictionary()
 
 
 def encoder_for(arguments: dict[str, Any], channel: Channel, reducers: Reducers) -> DatasetEncoder:
-    copies = _copies.setdefault(arguments["data_queue"], _Copies())
+    copies = _copies.setdefault(arguments["data_queue"], Copies())
     if arguments["worker_id"] == arguments["num_workers"] - 1:
         del _copies[arguments["data_queue"]]
     return DatasetEncoder(channel, reducers, copies)
+
+
+#: The processes that are being started inside `sharing`.
+_starting: dict[object, Copies] = {}
+
+
+@contextlib.contextmanager
+def sharing(process: object, copies: Copies) -> Iterator[None]:
+    """If `process` is started inside this, its arguments are sent as a dataset is."""
+    _starting[process] = copies
+    try:
+        yield
+    finally:
+        del _starting[process]
+
+
+def _encoder_if_sharing(
+    process: object, channel: Channel, reducers: Reducers
+) -> DatasetEncoder | None:
+    copies = _starting.get(process)
+    return None if copies is None else DatasetEncoder(channel, reducers, copies)
+
+
+ENCODER_MAKERS.append(_encoder_if_sharing)
 
 
 class _View(NamedTuple):
@@ -59,7 +85,7 @@ class _View(NamedTuple):
 
 
 class DatasetEncoder(handover.HandoverEncoder):
-    def __init__(self, channel: Channel, reducers: Reducers, copies: _Copies) -> None:
+    def __init__(self, channel: Channel, reducers: Reducers, copies: Copies) -> None:
         super().__init__(channel, reducers)
         self._allocate, self._copies = channel.allocate, copies
         #: `None` once they are being sent.
@@ -75,7 +101,7 @@ class DatasetEncoder(handover.HandoverEncoder):
         return Call(Block.private_view, self.handle(snapshots[id(source)][1]))
 
     def adapt(self, adapter: Callable[..., Any], obj: Any) -> Any:
-        if self._tensors is None or adapter is not reduce_tensor or not _is_plain(obj):
+        if self._tensors is None or adapter is not reduce_tensor or not _is_private(obj):
             return super().adapt(adapter, obj)
         self._tensors.append(obj)
         return handover.deferred, (len(self._tensors) - 1,)
@@ -106,12 +132,10 @@ class DatasetEncoder(handover.HandoverEncoder):
         return self._copies.parts.setdefault((storage.data_ptr() + start, size), part)
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    """Whether it is no more than its elements, and those are not shared on purpose."""
+def _is_private(tensor: Tensor) -> bool:
+    """Whether it is no more than some elements, and those are not shared on purpose."""
     return (
-        type(tensor) is Tensor
-        and is_dense(tensor)
-        and not (vars(tensor) or tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
+        is_plain(tensor)
         and bool(tensor.numel() and tensor.data_ptr())
         and not (tensor.untyped_storage().is_shared() or find_shared(tensor.data_ptr()))
     )

@@ -32,6 +32,11 @@ def install(choose: Callable[[Any], Any]) -> None:
         vars(torch.multiprocessing)["get_all_start_methods"] = lambda: [*methods, NAME]
 
 
+def chosen_for(own: Any) -> Any:
+    """The context that `install` gives in place of a loader's own, or `None` before it."""
+    return _choose[0](own) if _choose else None
+
+
 def _hook_subclasses(base: type) -> None:
     kinds: list[type] = base.__subclasses__()
     for kind in kinds:

@@ -90,22 +90,26 @@ class Driver:
         self.processes: dict[int, Process] = {}
         self._failed_setups: set[int] = set()
         self._encoders: list[Encoder] = []
-        self._thread = threading.Thread(target=self._run, name="pq.Executor", daemon=True)
 
     def start(self) -> None:
         """Starts the workers before the thread, so that a fork finds as few threads as can be."""
+        self._thread = threading.Thread(target=self._run, name="pq.Executor", daemon=True)
         try:
-            for seat in range(self._options.seats):
-                self._start_worker(seat)
+            self.start_workers()
             self._thread.start()
         except BaseException:
             if self._thread.ident is None:
-                self._clean_up()
+                self.clean_up()
             raise
         _running.add(self)
         # A child of `multiprocessing` waits for its own children before it runs the other hook.
         if not _exit_hook or not _exit_hook[0].still_active():
             _exit_hook[:] = [util.Finalize(None, _at_exit, exitpriority=20)]
+
+    def start_workers(self) -> None:
+        """In place of `start`, for a caller that runs `take_event` and `clean_up` itself."""
+        for seat in range(self._options.seats):
+            self._start_worker(seat)
 
     def new_encoder(self) -> Encoder:
         encoder = self._encoder_type(self._jobs._channel, self._options.reducers)
@@ -180,14 +184,15 @@ class Driver:
 
     def _run(self) -> None:
         try:
-            while self._take_event():
+            while self.take_event(None):
                 if self.held_back or self.is_closed:
                     self._send_held_back()
         finally:
-            self._clean_up()
+            self.clean_up()
 
-    def _take_event(self) -> bool:
-        if (event := self.engine.next()) is None:
+    def take_event(self, deadline: float | None) -> bool:
+        """Waits for the engine's next event, and deals with it. Returns False after the last."""
+        if (event := self.engine.next(deadline)) is None:
             return False
         kind, details = event
         if kind == "results":
@@ -250,8 +255,8 @@ class Driver:
                 lost[0], lambda job: WorkerDied(f"{job} failed: {how} ({tries})", pid, exitcode)
             )
 
-    def _clean_up(self) -> None:
-        """However the thread ends, no worker is left and no job goes unanswered."""
+    def clean_up(self) -> None:
+        """However the events end, no worker is left and no job goes unanswered."""
         with self.gate:
             self.is_closed = self.is_stopped = True
         unanswered = dict(self.engine.abandon())

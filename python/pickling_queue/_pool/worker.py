@@ -59,6 +59,16 @@ class Kit:
 
 
 def serve(kit: Kit, parent_sentinel: int) -> None:
+    """The whole life of an executor's worker."""
+    detach(kit, parent_sentinel)
+    _set_up(kit)
+    runner = _Runner(take_seat(kit), kit)
+    while runner.run_next():
+        pass
+
+
+def detach(kit: Kit, parent_sentinel: int) -> None:
+    """Leaves the terminal's signals to the parent, and ends with it."""
     # In a group of its own, it gets no Ctrl-C, and can be killed with the programs that it starts.
     os.setpgid(0, 0)
     # Unlike ignoring the signal, this is not inherited by those programs.
@@ -69,14 +79,14 @@ def serve(kit: Kit, parent_sentinel: int) -> None:
     # Or else a `print` could stop it, since it is no longer in the terminal's foreground.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     end_with_parent(kit.parent, Descriptor.copy(parent_sentinel))
-    _set_up(kit)
+
+
+def take_seat(kit: Kit) -> Seat:
+    """Tells the parent that this worker is set up."""
     options, channels = kit.options, (kit.jobs._channel, kit.results._channel)
-    seat = Seat(
+    return Seat(
         *channels, kit.board.block, seats=options.seats, number=kit.seat, max_jobs=options.max_jobs
     )
-    runner = _Runner(seat, kit)
-    while runner.run_next():
-        pass
 
 
 def _set_up(kit: Kit) -> None:
@@ -116,7 +126,9 @@ class _Runner:
             return False
         stage = "unpickling the job in its worker"
         try:
-            function, args, kwargs = loads(message) if type(message) is bytes else _decode(message)
+            function, args, kwargs = (
+                loads(message) if type(message) is bytes else decode_job(message)
+            )
             if type(function) is not tuple:
                 self._mapped = -1, None
             elif function[0] == self._mapped[0]:
@@ -147,7 +159,7 @@ class _Runner:
         return self._mapped[1]
 
 
-def _decode(message: Any) -> Any:
+def decode_job(message: Any) -> Any:
     data, blocks, attached, _ = message
     # The parent keeps the blocks for another try, so the job gets copies. Large ones are lazy.
     with descriptors.reading(attached):

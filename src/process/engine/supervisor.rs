@@ -34,7 +34,7 @@ pub(crate) enum Event<J, W> {
     /// Find out how this seat's worker ended, and tell [`Supervisor::ended`].
     Ended(usize, W),
     Failed(Failed<J>),
-    /// [`Jobs::wake_supervisor`] was called.
+    /// [`Jobs::wake_supervisor`] was called, or a wait with a deadline has ended.
     Woken,
 }
 
@@ -108,7 +108,11 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
 
     /// Waits for something to do. There is nothing once the pool is dropped, or drained and without
     /// workers. [`abandon`](Self::abandon) then follows.
-    pub(crate) fn next(&mut self) -> Option<Event<J, W>> {
+    ///
+    /// With a `deadline` it waits only once, and gives [`Event::Woken`] if that brings nothing. So a
+    /// signal ends the wait, for a driver that has no thread of its own.
+    pub(crate) fn next(&mut self, deadline: Deadline) -> Option<Event<J, W>> {
+        let mut has_waited = false;
         loop {
             if let Some(event) = self.events.pop_front() {
                 return Some(event);
@@ -122,8 +126,12 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
                 }
             }
             if self.results.status().waiting() == 0 {
+                if replace(&mut has_waited, true) && deadline != Deadline::Never {
+                    return Some(Event::Woken);
+                }
+                let until = self.next_round.remaining().map_or(deadline, |it| deadline.within(it));
                 let workers = self.seats.iter().filter_map(SeatState::running).map(W::as_fd);
-                self.results.wait_with(workers.chain([self.bell.as_fd()]), self.next_round);
+                self.results.wait_with(workers.chain([self.bell.as_fd()]), until);
             }
             match Tagged::receive(&self.results, RESULTS_AT_ONCE, Deadline::Now) {
                 Ok(results) => {

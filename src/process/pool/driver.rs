@@ -11,6 +11,7 @@ use crate::process::engine::{self, Ending, Event, Failed, Supervisor, Tagged};
 use crate::process::panics::{Panic, catch};
 use crate::process::{JoinError, JoinHandle, SpawnError};
 use crate::queue::GetError;
+use crate::sys::time::Deadline;
 
 pub(super) struct Worker<R>(pub JoinHandle<Served, R>);
 pub(super) type Start<R> = Box<dyn FnMut(usize) -> Result<Worker<R>, SpawnError> + Send>;
@@ -39,7 +40,7 @@ pub(super) struct Driver<J: Serialize, O, R: ReducerSet> {
 
 impl<J: Serialize, O: DeserializeOwned, R: ReducerSet> Driver<J, O, R> {
     pub(super) fn run(mut self) {
-        while let Some(event) = self.supervisor.next() {
+        while let Some(event) = self.supervisor.next(Deadline::Never) {
             match event {
                 Event::Start(seat) => {
                     let worker = (self.start)(seat).map_err(|error| error.to_string());

@@ -1,0 +1,100 @@
+"""What `DataLoader.report` returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+# The loop waits too little to matter, or the workers are as busy as they can be.
+_LITTLE, _MOST = 0.05, 0.7
+
+
+@dataclass(frozen=True)
+class Incident:
+    """A batch that was made again, or a sample that was skipped.
+
+    Attributes:
+        batch: The batch's number in its epoch, or for a stream in its shard.
+        shard: For a stream, the id of the worker that reads it. Otherwise `None`.
+        sample: The sample's index, or for a stream its place in the shard. It is `None` if no one
+            sample was being loaded.
+        cause: The exception, or how the worker ended.
+
+    >>> names = pq.DataLoader({0: "a", 2: "c"}, sampler=range(3), skip_bad_samples=True)
+    >>> list(names), names.report().skipped
+    ([['a'], ['c']], (Incident(batch=1, shard=None, sample=1, cause='KeyError: 1'),))
+    """
+
+    __module__ = "pickling_queue"
+
+    batch: int
+    shard: int | None
+    sample: Any
+    cause: str
+
+
+@dataclass(frozen=True)
+class LoaderReport:
+    """How an epoch has gone so far. Print it for a summary in words.
+
+    Times are in seconds. The workers' times are summed over all of them.
+
+    Attributes:
+        batches: The batches that the loop has had.
+        seconds: The time from the epoch's start to its latest batch, or to its end.
+        waited: How much of that the loop spent waiting for a batch.
+        waited_for_first: How much of that was for the first batch, which workers must start for.
+        workers: How many workers there are.
+        loading: Their time in the dataset.
+        collating: Their time in `collate_fn`.
+        sending: Their time in sending batches, and in waiting for room to.
+        idle: The rest of their time.
+        replaced: How many workers were started in place of one that had died or hung.
+        retried: An `Incident` for each time that a batch was made again for that reason.
+        skipped: An `Incident` for each sample that was left out.
+
+    >>> loader = pq.DataLoader(range(8), batch_size=2, num_workers=2)
+    >>> len(list(loader)), loader.report().batches, loader.report().retried
+    (4, 4, ())
+    """
+
+    __module__ = "pickling_queue"
+
+    batches: int = 0
+    seconds: float = 0.0
+    waited: float = 0.0
+    waited_for_first: float = 0.0
+    workers: int = 0
+    loading: float = 0.0
+    collating: float = 0.0
+    sending: float = 0.0
+    idle: float = 0.0
+    replaced: int = 0
+    retried: tuple[Incident, ...] = ()
+    skipped: tuple[Incident, ...] = ()
+
+    def __str__(self) -> str:
+        if not self.batches:
+            return "No batch has been loaded."
+        work = {"loading": self.loading, "collating": self.collating, "sending": self.sending}
+        shares = (f"{name} {time / self._all_time():.0%}" for name, time in work.items())
+        who = f"{self.workers} workers" if self.workers else "With no workers, the loop"
+        return (
+            f"{self.batches} batches in {self.seconds:.3g} s. The loop waited {self.waited:.3g} s "
+            f"({self.waited / self.seconds:.0%}), {self.waited_for_first:.3g} s for the first.\n"
+            f"{who} spent the time on {', '.join(shares)}.\n"
+            f"Workers replaced: {self.replaced}. Batches retried: {len(self.retried)}. "
+            f"Samples skipped: {len(self.skipped)}.\n{self._advice()}"
+        )
+
+    def _all_time(self) -> float:
+        return self.seconds * max(self.workers, 1)
+
+    def _advice(self) -> str:
+        if self.waited <= _LITTLE * self.seconds:
+            return "The loop hardly waits, so more workers would not help."
+        if self.workers and self.waited_for_first > self.waited / 2:
+            return "Most of the wait is for the first batch. persistent_workers may shorten it."
+        if not self.workers or self.loading + self.collating >= _MOST * self._all_time():
+            return "Making batches holds the loop up, so more workers would help if cores are free."
+        return "The workers have time to spare. Try larger batches, or a larger prefetch_factor."

@@ -1,0 +1,328 @@
+"""`pq.DataLoader`'s state, alone and in the frameworks that take a loader."""
+
+import io
+import json
+import random
+import sys
+
+import numpy as np
+import pytest
+import torch
+from common import ROOT, run, run_script, script
+from datasets_for_tests import KeepsPlace, Noisy, Stream, batches, fail, indices, seeded
+from test_data_loader import loader
+from torch.utils import data
+
+import pickling_queue as pq
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
+def stored(state):
+    torch.save({"loader": state}, file := io.BytesIO())
+    file.seek(0)
+    return json.loads(json.dumps(torch.load(file)["loader"]))
+
+
+class Episodes:
+    """It draws as it goes, from a global generator or from its own."""
+
+    def __init__(self, source=None):
+        self.source = source
+
+    def __iter__(self):
+        return (int((self.source or np.random).random() * 24) for _ in range(24))
+
+
+class Rotating:
+    turn = 0
+
+    def __iter__(self):
+        self.turn += 1
+        return iter([(n + self.turn) % 24 for n in range(24)])
+
+    def state_dict(self):
+        return {"turn": self.turn}
+
+    def load_state_dict(self, state):
+        self.turn = state["turn"]
+
+
+KINDS = {
+    "shuffled": lambda: (Noisy(), {"shuffle": True}),
+    "by the global generator": lambda: (Noisy(), {"shuffle": True, "generator": None}),
+    "persistent": lambda: (Noisy(), {"shuffle": True, "persistent_workers": True}),
+    "weighted": lambda: (Noisy(), {"sampler": data.WeightedRandomSampler(range(1, 25), 24)}),
+    "NumPy's generator": lambda: (Noisy(), {"sampler": Episodes(np.random.default_rng())}),
+    "Python's generator": lambda: (Noisy(), {"sampler": Episodes(random.Random())}),
+    "sampler with a state": lambda: (Noisy(), {"sampler": Rotating()}),
+    "stream": lambda: (Stream(20), {}),
+    "persistent stream": lambda: (Stream(20), {"persistent_workers": True}),
+    "stream with a state": lambda: (KeepsPlace(20), {}),
+    "stream with no workers": lambda: (Stream(22), {"num_workers": 0}),
+    "no workers": lambda: (Noisy(), {"shuffle": True, "num_workers": 0}),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_point_of_an_epoch_resumes_and_the_next_epoch_follows(kind):
+    def make():
+        dataset, options = KINDS[kind]()
+        return loader(dataset, **options)
+
+    first = make()
+    list(first)
+    states, second = [first.state_dict()], []
+    epoch = iter(first)
+    states.append(first.state_dict())
+    for batch in epoch:
+        second += batches([batch])
+        states.append(first.state_dict())
+    between, third = first.state_dict(), batches(first)
+    for at, state in zip([0, *range(len(second) + 1)], states, strict=True):
+        torch.manual_seed(at)
+        (resumed := make()).load_state_dict(stored(state))
+        assert stored(resumed.state_dict()) == stored(state)
+        assert (batches(resumed), batches(resumed)) == (second[at:], third), at
+    (resumed := make()).load_state_dict(stored(between))
+    assert batches(resumed) == third != second
+
+
+@pytest.mark.parametrize("workers", [0, 1, 5])
+def test_it_resumes_twice_with_any_number_of_workers_and_loads_nothing_again(workers):
+    expected, got, state = batches(loader(Noisy(100), shuffle=True)), [], None
+    for count, steps in (3, 7), (workers, 1), (2, 99):
+        one = loader(
+            dataset := Noisy(100),
+            num_workers=count,
+            shuffle=True,
+            generator=seeded(steps if state else 0),
+        )
+        state and one.load_state_dict(stored(state))
+        done = [index for batch in got for index in batch[0]]
+        got += batches(batch for _, batch in zip(range(steps), one, strict=False))
+        state = one.state_dict()
+        assert not dataset.loads[done].any()
+    assert got == expected
+
+
+def test_an_iterator_that_gave_nothing_does_not_use_up_the_state():
+    (one := loader(Noisy())).load_state_dict(in_the_middle(Noisy()))
+    iter(one)
+    assert (indices(one), indices(one)) == (list(range(4, 24)), list(range(24)))
+
+
+def test_a_stream_with_its_own_state_is_not_read_again():
+    first = loader(KeepsPlace())
+    done = indices(batch for _, batch in zip(range(5), first, strict=False))
+    (second := loader(dataset := KeepsPlace())).load_state_dict(first.state_dict())
+    assert (
+        sorted(done + indices(second)) == list(range(40)) and not dataset.samples.loads[done].any()
+    )
+
+
+def test_batches_that_came_out_of_order_are_not_repeated():
+    go_on = pq.get_context().Event()
+    first = loader(Noisy(40, [0], go_on.wait), in_order=False)
+    epoch = iter(first)
+    done = indices(next(epoch) for _ in range(5))
+    (second := loader(Noisy(40))).load_state_dict(first.state_dict())
+    go_on.set()
+    assert done == list(range(4, 24)) and indices(second) == [*range(4), *range(24, 40)]
+
+
+def test_a_batch_that_failed_is_still_to_come():
+    first = loader(Noisy(12, [5], fail))
+    with pytest.raises(KeyError):
+        list(first)
+    (second := loader(Noisy(12))).load_state_dict(first.state_dict())
+    assert indices(second) == list(range(4, 12))
+
+
+def test_the_state_is_small_whatever_the_datasets_size():
+    one = loader(range(2_000_000), 256, shuffle=True, generator=None)
+    next(iter(one))
+    assert len(json.dumps(one.state_dict())) < 6000
+
+
+def test_a_resume_leaves_the_global_generators_alone():
+    first = loader(Noisy(), sampler=Episodes(), generator=None)
+    epoch = iter(first)
+    next(epoch)
+    state, rest = first.state_dict(), batches(epoch)
+    before = torch.get_rng_state().tolist(), np.random.get_state()[1:3]
+    (second := loader(Noisy(), sampler=Episodes(), generator=None)).load_state_dict(state)
+    assert batches(second) == rest and before[0] == torch.get_rng_state().tolist()
+    assert before[1][1] == np.random.get_state()[2]
+
+
+@pytest.mark.parametrize("how", ["restores", "seeds each epoch"])
+def test_a_program_that_sees_to_torchs_generator_itself_is_repeated_exactly(how):
+    def train(epochs, saved=None):
+        one, steps = loader(Noisy(), shuffle=True, generator=None), []
+        if saved:
+            one.load_state_dict(saved[0])
+            how == "restores" and torch.set_rng_state(saved[1])
+        for epoch in epochs:
+            how == "restores" or torch.manual_seed(epoch)
+            for batch in one:
+                step = batches([batch]), torch.rand(()).item() * (how == "restores")
+                steps.append((step, (one.state_dict(), torch.get_rng_state())))
+        return steps
+
+    whole = train([1, 2])
+    assert [it[0] for it in train([1, 2], whole[2][1])] == [it[0] for it in whole[3:]]
+
+
+def in_the_middle(dataset, **options):
+    next(iter(one := loader(dataset, **options)))
+    return one.state_dict()
+
+
+def test_a_state_that_does_not_fit_is_refused():
+    indexed, stream = in_the_middle(Noisy(), shuffle=True), in_the_middle(Stream())
+    for one, state, words in [
+        (loader(Noisy(25)), indexed, "samples=24, and this loader has samples=25"),
+        (loader(Noisy(), 3), indexed, "batch_size=4"),
+        (loader(Noisy()), stream, "a stream"),
+        (loader(Stream(), num_workers=3), stream, "shards=2"),
+        (loader(Noisy()), indexed | {"version": 2}, "version 2, and this release reads 1"),
+        (loader(Noisy()), indexed | {"rank": 1}, "rank 1's"),
+        (loader(Noisy()), indexed | {"generators": {"generator": "AAAA"}}, "damaged"),
+        (loader(Noisy(), generator=None), indexed, "a generator that this loader lacks"),
+        (loader(Noisy()), {"version": 1}, "lacks"),
+        (loader(Noisy()), {"_snapshot": {}}, "not the state"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            one.load_state_dict(state)
+    (unshuffled := loader(Noisy())).load_state_dict(indexed)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="the sampler does not give the batches"):
+            iter(unshuffled)
+
+
+def test_stored_states_of_version_1_still_resume():
+    for case in json.loads((ROOT / "python/tests/loader_states.json").read_text()):
+        dataset, options = KINDS[case["kind"]]()
+        (one := loader(dataset, **options)).load_state_dict(case["state"])
+        assert [batches(one), batches(one)] == case["epochs"]
+
+
+RANKS = """
+    import json, sys, torch, torch.distributed as dist
+    from torch.utils.data import DistributedSampler
+
+    class Numbers:
+        def __len__(self):
+            return 40
+        def __getitem__(self, index):
+            return 1 // (index % 3) * 0 + index
+
+    folder, workers = sys.argv[1], int(sys.argv[2])
+    dist.init_process_group("gloo")
+    sampler, seen, first = DistributedSampler(Numbers()), [], 0
+    options = dict(num_workers=workers, multiprocessing_context="fork", skip_bad_samples=True)
+    loader = pq.DataLoader(Numbers(), 2, sampler=sampler, **options)
+    if workers == 1:
+        first, state = torch.load(f"{folder}/saved")
+        loader.load_state_dict(state)
+    for epoch in range(first, 3):
+        sampler.set_epoch(epoch)
+        for batch in loader:
+            dist.all_reduce(torch.ones(1))
+            seen.append(batch.tolist())
+            if workers == 2 and len(seen) == 14 and dist.get_rank() == 0:
+                torch.save((epoch, loader.state_dict()), f"{folder}/saved")
+    json.dump(seen, open(f"{folder}/{workers}-{dist.get_rank()}", "w"))
+    dist.destroy_process_group()
+"""
+
+
+def test_under_torchrun_rank_0s_state_serves_all_and_skipping_keeps_the_ranks_in_step(tmp_path):
+    torchrun = (
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    )
+    for workers in "21":
+        run(*torchrun, "--nproc-per-node=2", script(tmp_path, RANKS), tmp_path, workers)
+    whole, rest = (
+        [json.loads((tmp_path / f"{n}-{rank}").read_text()) for rank in (0, 1)] for n in (2, 1)
+    )
+    assert [len(it) for it in whole] == [30, 30] and rest == [it[14:] for it in whole]
+    assert {n for it in whole for batch in it[:10] for n in batch} == {
+        n for n in range(40) if n % 3
+    }
+
+
+LIGHTNING = """
+    import os, sys, torch, lightning
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    class Numbers:
+        def __len__(self):
+            return 16
+        def __getitem__(self, index):
+            if index == 9 and not os.path.exists(mark := f"{sys.argv[1]}/died"):
+                open(mark, "w").close()
+                os.kill(os.getpid(), 9)
+            return index
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.seen = torch.nn.Parameter(torch.ones(())), []
+        def training_step(self, batch):
+            assert type(self.trainer.train_dataloader) is pq.DataLoader
+            assert self.trainer.train_dataloader.retries == 7
+            self.seen.append((self.current_epoch, batch.tolist()))
+            return self.weight * batch.sum()
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def fit(checkpoint=None):
+        options = dict(num_workers=1, multiprocessing_context="fork", shuffle=True, retries=7)
+        keep = dict(dirpath=sys.argv[1], save_top_k=-1)
+        saves = [ModelCheckpoint(filename="{step}", every_n_train_steps=1, **keep)]
+        saves += [ModelCheckpoint(filename="{epoch}", **keep)]
+        trainer = lightning.Trainer(
+            accelerator="cpu", devices=int(sys.argv[2]), max_epochs=3, logger=False,
+            enable_progress_bar=False, enable_model_summary=False, default_root_dir=sys.argv[1],
+            callbacks=[] if checkpoint else saves, enable_checkpointing=not checkpoint,
+        )
+        path = checkpoint and f"{sys.argv[1]}/{checkpoint}.ckpt"
+        trainer.fit(model := Model(), pq.DataLoader(Numbers(), 2, **options), ckpt_path=path)
+        return model.seen
+
+    whole, steps = fit(), 8 // int(sys.argv[2])
+    assert len(whole) == 3 * steps
+    for done in steps + 1, steps:
+        assert fit(f"step={done}") == whole[done:]
+    # From this one, Lightning gives the loader no state.
+    assert [epoch for epoch, _ in fit("epoch=0")] == [1] * steps + [2] * steps
+"""
+
+
+@pytest.mark.parametrize("ranks", ["1", "2"])
+def test_lightning_survives_a_death_and_resumes_from_its_checkpoints(tmp_path, ranks):
+    run_script(tmp_path, LIGHTNING, tmp_path, ranks)
+    assert (tmp_path / "died").exists()
+
+
+def test_accelerate_makes_a_stock_loader_of_it_that_has_our_context(tmp_path):
+    code = """
+        import logging, sys
+        from accelerate import Accelerator
+
+        logging.getLogger("pickling_queue").addHandler(logging.StreamHandler(sys.stdout))
+        logging.getLogger("pickling_queue").setLevel("INFO")
+        if __name__ == "__main__":
+            for workers in 2, 0:
+                ours = pq.DataLoader(range(4), 2, num_workers=workers)
+                loader = Accelerator(cpu=True).prepare(ours)
+                print([batch.tolist() for batch in loader], flush=True)
+    """
+    logged, *printed = run_script(tmp_path, code).splitlines()
+    assert "pass through shared memory" in logged and printed == ["[[0, 1], [2, 3]]"] * 2
