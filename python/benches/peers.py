@@ -17,6 +17,7 @@ from pathlib import Path
 import broadcasts
 import faster_fifo
 import loaders
+import own_loader
 import pools
 import queues
 import scale
@@ -97,6 +98,37 @@ def rows(photos: Path) -> list[Row]:
         bare = partial(pools.on_bare_queues, one_at_a_time)
         return Row(f"Pools: {title}", "k/s", partial(rate, "ours"), "bare queues", bare)
 
+    def own(
+        title: str, dataset: Callable[[], loaders.Samples], peer: str, target: float | None
+    ) -> Row:
+        rate = partial(own_loader.batches_a_second, dataset)
+        cases = partial(rate, "ours"), peer, partial(rate, peer)
+        return Row(f"`pq.DataLoader`, {title}", "batches/s", *cases, target, rounds=5)
+
+    def gpu(title: str, measure: Callable[..., float], peer: str, target: float) -> list[Row]:
+        rate = partial(measure, images)
+        return [
+            Row(
+                f"GPU: {title}, {path}",
+                "batches/s",
+                partial(rate, path),
+                peer,
+                partial(rate, peer),
+                target,
+                rounds=3,
+            )
+            for path in ("through pinned memory", "direct")
+        ]
+
+    def small(title: str, kind: str, target: int | None) -> Row:
+        cases = (
+            partial(queues.put_and_get, kind),
+            "a small dict",
+            partial(queues.put_and_get, "dict"),
+        )
+        return Row(f"`put` and `get` of {title}", "µs", *cases, at_most=target)
+
+    images, floats = partial(loaders.Ready, (3, 224, 224)), partial(loaders.Ready, (512,))
     executor, others = "ProcessPoolExecutor", ("loky", "pebble", "mpire")
     standard, by_torch = "multiprocessing.Queue", "torch.multiprocessing.Queue"
     fifo, batch = partial(faster_fifo.Queue, max_size_bytes=1 << 20), 32 * 3 * 224 * 224 * 4
@@ -108,6 +140,21 @@ def rows(photos: Path) -> list[Row]:
         loader("32x3x224x224 floats", partial(loaders.Ready, (3, 224, 224)), 5),
         loader("32x512 floats", partial(loaders.Ready, (512,)), 8),
         loader("decoding JPEGs", partial(loaders.Photos, photos), 1),
+        own("32x512 floats", floats, "no workers", 0.8),
+        Row("`pq.DataLoader`, the floor of that, with nothing sent", "batches/s",
+            partial(own_loader.made_but_not_sent, floats), "no workers",
+            partial(own_loader.batches_a_second, floats, "no workers"), rounds=5),
+        *(own("32x512 floats", floats, peer, None) for peer in ("stock", "our context")),
+        own("100 small tensors", own_loader.ManyTensors, "stock", 10),
+        own("tokenized text with padding", own_loader.Tokens, "stock", 3),
+        *(own("32x3x224x224 floats", images, peer, 1) for peer in ("our context", "SPDL's arena")),
+        own("decoding JPEGs", partial(loaders.Photos, photos), "stock", 1),
+        *gpu("38 MB batches", own_loader.to_the_gpu, "a bare pinned copy", 0.8),
+        *gpu("38 MB batches", own_loader.to_the_gpu, "stock with pin_memory", 3),
+        *gpu("ResNet-18 in bf16", own_loader.resnet_steps, "no loader", 0.95),
+        small("a 1 KiB array", "array", 2),
+        small("a 1 KiB tensor", "tensor", 2),
+        small("that tensor's finished pickle, with its unpickling", "floor", None),
         jobs("Small jobs", standard, partial(stock.Queue, 1024), False, 4),
         jobs("Small jobs", "faster-fifo", fifo, False, 4),
         jobs("Small jobs, 100 at a time", "faster-fifo", fifo, True, None),
@@ -179,7 +226,11 @@ def main() -> None:
     print("| --- | --- | --- | --- | --- | --- |")
     for row in rows(options.photos or loaders.sample_photos()):
         if all(word.lower() in row.title.lower() for word in options.words):
-            print(row.measure(), flush=True)
+            is_skipped = row.title.startswith("GPU") and not torch.cuda.is_available()
+            print(
+                f"| {row.title} | skipped: there is no GPU |" if is_skipped else row.measure(),
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -3,12 +3,16 @@
 import contextlib
 import itertools
 import multiprocessing
+import pickle
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+
+import pickling_queue as pq
 
 SECONDS = 0.5
 
@@ -92,3 +96,18 @@ def through_a_pipe(ctx: Any, size: int) -> float:
     took = time.perf_counter() - began
     sender.join()
     return count / took
+
+
+def put_and_get(kind: str) -> float:
+    """The microseconds for both, in one process."""
+    queue, floats = pq.Queue(), torch.rand(256)
+    job = {"id": 1, "path": "train/n01440764/n014_1002.JPG", "indices": [*range(8)], "scale": 0.5}
+    stored = pq.Queue()._new_encoder().encode(floats, None)
+    message = {"dict": job, "tensor": floats, "array": floats.numpy(), "floor": stored}[kind]
+
+    def step() -> object:
+        queue.put(message)
+        return pickle.loads(queue.get()) if kind == "floor" else queue.get()
+
+    assert len(step()) in (4, 256)
+    return timeit.timeit(step, number=50_000) / 50_000 * 1e6

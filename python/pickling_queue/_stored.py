@@ -85,5 +85,7 @@ def add_stand_ins() -> None:
     for written in {written for written, home in NAMES if written != home}:
         module = _StandIn(f"{_PACKAGE}.{written}")
         module.__spec__ = ModuleSpec(module.__name__, None)
+        # Each pickling and unpickling of a name asks for this, and a miss raises inside CPython.
+        vars(module.__spec__)["_initializing"] = False
         sys.modules[module.__name__] = module
         setattr(sys.modules[_PACKAGE], written, module)

@@ -7,6 +7,7 @@ use pickling_queue::__binding as core;
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use pyo3::types::PyByteArray;
 
 use crate::wait::SLOW_FROM;
 
@@ -37,6 +38,22 @@ impl AsRef<[u8]> for Exported {
     fn as_ref(&self) -> &[u8] {
         bytes_of(&self.0).unwrap_or_default()
     }
+}
+
+/// A few bytes from `address`, as a new `bytearray`. The caller keeps the source alive.
+#[pyfunction]
+pub(crate) fn bytes_at(
+    py: Python<'_>,
+    address: usize,
+    len: usize,
+) -> PyResult<Bound<'_, PyByteArray>> {
+    if address == 0 || len >= SLOW_FROM {
+        return Err(PyValueError::new_err(format!("cannot copy {len} bytes from there")));
+    }
+    // SAFETY: the caller vouches for the source, as it would to `ctypes`.
+    let source =
+        unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(address), len) };
+    Ok(PyByteArray::new(py, source))
 }
 
 /// Fills `out` with `span` bytes from `address`, or else with the elements of a view within them:

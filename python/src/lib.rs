@@ -43,7 +43,7 @@ mod _native {
     #[pymodule_export]
     use crate::channel::Channel;
     #[pymodule_export]
-    use crate::copy::gather;
+    use crate::copy::{bytes_at, gather};
     #[pymodule_export]
     use crate::descriptor::Descriptor;
     #[pymodule_export]

@@ -27,6 +27,15 @@ class MessageWriter(Protocol):
     def attaching(self, reduce: Callable[[], Any]) -> Any: ...
 
 
+#: The functions that nearly every array or tensor is rebuilt by. They always travel by name.
+REBUILDERS: set[object] = set()
+
+#: For exactly a library's own type: a function that gives an object's *small form*, or `None` if
+#: it is not small, plain and contiguous. The form is its layout, which can be a key, and its bytes.
+#: With it goes a function from the two to what the adapter would reduce the object to.
+SMALL_FORMS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {}
+
+
 def derives_from(kind: type, module: str, name: str) -> bool:
     """Like `issubclass`, for a class whose library may not be loaded."""
     return any(base.__name__ == name and base.__module__ == module for base in kind.__mro__)

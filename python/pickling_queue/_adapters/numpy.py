@@ -10,9 +10,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from .._native import Block, find_shared, has_shared
+from .._native import SHARED_FROM, Block, find_shared, has_shared
 from .._stored import stored
-from . import MessageWriter
+from . import REBUILDERS, SMALL_FORMS, MessageWriter
+
+
+def _is_number(dtype: np.dtype[Any]) -> bool:
+    return dtype.num < 24 and dtype.kind in "biufc" and dtype.metadata is None
+
+
+def _small_form(array: NDArray[Any]) -> tuple[Any, bytearray] | None:
+    dtype = array.dtype
+    if not (dtype.itemsize < array.nbytes < SHARED_FROM and dtype.isnative and _is_number(dtype)):
+        return None
+    if not array.flags.c_contiguous or _shared_block(array) is not None:
+        return None
+    return (array.shape, dtype, array.strides), bytearray(array.data)
+
+
+def _reduce_small(layout: Any, data: bytearray) -> Any:
+    shape, dtype, strides = layout
+    return np.ndarray, (shape, dtype.str, data, 0, strides)
 
 
 def reduce_array(array: NDArray[Any], encoder: MessageWriter) -> Any:
@@ -22,6 +40,8 @@ def reduce_array(array: NDArray[Any], encoder: MessageWriter) -> Any:
         if _pickles_itself(kind):
             return NotImplemented
         plain = np.ndarray.view(array, np.ndarray)
+    elif small := _small_form(array):
+        return _reduce_small(*small)
     else:
         plain = array
     if dtype.hasobject or not dtype.itemsize:
@@ -42,8 +62,7 @@ def reduce_array(array: NDArray[Any], encoder: MessageWriter) -> Any:
         offset, strides = 0, _dense_strides(plain)
         data = encoder.snapshot(array, plain.nbytes, lambda memory: _copy(plain, memory, strides))
 
-    is_number = dtype.num < 24 and dtype.kind in "biufc" and dtype.metadata is None
-    arguments = shape, dtype.str if is_number else dtype, data, offset, strides
+    arguments = shape, dtype.str if _is_number(dtype) else dtype, data, offset, strides
     if kind is np.ndarray and writable:
         return np.ndarray, arguments
     return rebuild, (kind, writable, *arguments)
@@ -106,3 +125,7 @@ def share(array: NDArray[Any]) -> NDArray[Any]:
     block, strides = Block.shared(plain.nbytes), _dense_strides(plain)
     _copy(plain, block, strides)
     return rebuild(kind, True, plain.shape, plain.dtype, block, 0, strides)
+
+
+REBUILDERS.add(np.ndarray)
+SMALL_FORMS[np.ndarray] = _small_form, _reduce_small

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.multiprocessing import reductions
 
-from .._native import SHARED_FROM, Block, find_shared, gather, has_shared, take_loan
+from .._native import SHARED_FROM, Block, bytes_at, find_shared, gather, has_shared, take_loan
 from .._stored import stored
-from . import Memory, MessageWriter
+from . import REBUILDERS, SMALL_FORMS, Memory, MessageWriter
 
 _DTYPES = {str(kind)[6:]: kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}
 _NAMES = {kind: name for name, kind in _DTYPES.items()}
 _PLAIN_REBUILDS = torch._utils._rebuild_tensor_v2, torch._utils._rebuild_tensor_v3
+_is_storage_shared: Any = UntypedStorage.is_shared
 _HAS_NAMES = getattr(Tensor, "has_names", None)
 
 
@@ -34,7 +35,7 @@ def is_plain(tensor: Any) -> bool:
     return (
         type(tensor) is Tensor
         and is_dense(tensor)
-        and not (vars(tensor) or tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
+        and not (tensor.__dict__ or tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
     )
 
 
@@ -44,9 +45,31 @@ def span_of(tensor: Tensor) -> int:
     return tensor.itemsize * (1 + sum((length - 1) * stride for length, stride in steps))
 
 
+def _small_form(tensor: Tensor) -> tuple[Any, bytearray] | None:
+    if not (
+        is_plain(tensor) and 0 < (size := tensor.nbytes) < SHARED_FROM and tensor.is_contiguous()
+    ):
+        return None
+    address = tensor.data_ptr()
+    if (
+        not address
+        or _is_storage_shared(tensor.untyped_storage())
+        or find_shared(address) is not None
+    ):
+        return None
+    return (tensor.shape, tensor.dtype, tensor.stride()), bytes_at(address, size)
+
+
+def _reduce_small(layout: Any, data: bytearray) -> Any:
+    shape, dtype, strides = layout
+    return rebuild, (tuple(shape), _NAMES[dtype], data, 0, strides, False)
+
+
 def reduce_tensor(tensor: Tensor, encoder: MessageWriter) -> Any:
     kind = type(tensor)
     if kind is Tensor and not tensor.__dict__ and is_dense(tensor):
+        if tensor.nbytes < SHARED_FROM and (small := _small_form(tensor)):
+            return _reduce_small(*small)
         return _reduce_dense(tensor, encoder) or NotImplemented
     if (
         not (tensor.is_cpu or tensor.is_meta)
@@ -107,7 +130,7 @@ def _row_major(shape: Sequence[int]) -> tuple[int, ...]:
 
 def _is_torch_shared(storage: UntypedStorage) -> bool:
     """Whether it has had `share_memory_`. torch says the same of a file that it has mapped."""
-    if not storage.is_shared():
+    if not _is_storage_shared(storage):
         return False
     try:
         return bool(storage._get_shared_fd() >= 0)  # type: ignore[attr-defined]
@@ -173,6 +196,8 @@ def view(
     count = len(data) // dtype.itemsize
     if count:
         flat = torch.frombuffer(data, dtype=dtype, count=count)
+        if strides == (1,) and shape == (count,) and not offset:
+            return flat
     else:
         flat = torch.empty(0, dtype=dtype, device="cpu")
     return flat.resize_(shape) if strides is None else flat.as_strided_(shape, strides, offset)
@@ -234,3 +259,7 @@ def _kind(tensor: Tensor) -> str:
         if tensor.is_nested
         else str(tensor.dtype if tensor.is_quantized else tensor.layout)
     )
+
+
+REBUILDERS.add(rebuild)
+SMALL_FORMS[Tensor] = _small_form, _reduce_small

@@ -58,9 +58,14 @@ def _of_numpy(source: Any) -> Generator:
         return Generator(
             lambda: bits.state, functools.partial(setattr, bits, "state"), _json, json.loads
         )
-    return Generator(
-        functools.partial(source.get_state, False), source.set_state, _json, json.loads
-    )
+
+    def set_state(state: dict[str, Any]) -> None:
+        # NumPy reads the words one by one, which is fifteen times as fast from a list.
+        if isinstance(key := state["state"].get("key"), numpy.ndarray):
+            state = state | {"state": state["state"] | {"key": key.tolist()}}
+        source.set_state(state)
+
+    return Generator(functools.partial(source.get_state, False), set_state, _json, json.loads)
 
 
 def of(source: object) -> Generator | None:
@@ -95,18 +100,20 @@ class Swapped:
     The program's own states are put back afterwards.
     """
 
-    def __init__(self, states: dict[str, Any]) -> None:
-        self.states = states
+    def __init__(self, states: dict[str, Any], *, is_seeded_inside: bool = False) -> None:
+        """If the code inside seeds them anyway, only the names in `states` matter."""
+        self.states, self._is_kept = states, not is_seeded_inside
         self._outer: dict[str, Any] = {}
 
     def __enter__(self) -> None:
         self._outer = {name: GLOBAL[name].get() for name in self.states}
-        for name, state in self.states.items():
+        for name, state in self.states.items() if self._is_kept else ():
             GLOBAL[name].set(state)
 
     def __exit__(self, *_exception: object) -> None:
         for name, outer in self._outer.items():
-            self.states[name] = GLOBAL[name].get()
+            if self._is_kept:
+                self.states[name] = GLOBAL[name].get()
             GLOBAL[name].set(outer)
 
     def drop_equal(self) -> None:

@@ -55,7 +55,8 @@ class Here:
         self.activity = Activity(memoryview(bytearray(Activity.size(1))))
         self._maker = makers.maker_for(recipe, self.activity.rows[0], 0)
         # The dataset's random numbers are not taken from the loop's.
-        self._own = generators.Swapped({name: it.get() for name, it in generators.GLOBAL.items()})
+        states = {name: it.get() for name, it in generators.GLOBAL.items()}
+        self._own = generators.Swapped(states, is_seeded_inside=not recipe.is_stream)
         self._arguments: tuple[Any, ...] = ()
 
     def submit(self, task: Task, arguments: tuple[Any, ...]) -> None:

@@ -22,7 +22,7 @@ from multiprocessing.reduction import ForkingPickler
 from types import FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from .._adapters import Memory, derives_from
+from .._adapters import REBUILDERS, SMALL_FORMS, Memory, derives_from
 from .._native import SHARED_FROM, Block, Channel, Descriptor, Voucher
 from . import descriptors, main_module
 from .reducers import Reducer, Reducers
@@ -81,6 +81,8 @@ class Encoder(pickle.Pickler):
         super().__init__(SimpleNamespace(write=self._parts.append), 5, buffer_callback=set_aside)
 
     def encode(self, obj: object, deadline: float | None) -> _Outgoing:
+        if type(obj) in SMALL_FORMS and (whole := self._encode_small(obj)) is not None:
+            return whole
         self._deadline, parts = deadline, self._parts
         try:
             self.dump(obj)
@@ -99,6 +101,22 @@ class Encoder(pickle.Pickler):
         self._reset()
         return message
 
+    def _encode_small(self, obj: Any) -> bytes | None:
+        """For a message that is one small array or tensor: the pickle, without the pickler."""
+        kind: type = type(obj)
+        stock = FORKING_TABLE.get(kind)
+        if (
+            self.reducers.find(kind)
+            or kind in copyreg.dispatch_table
+            or (stock and not _is_stock(stock))
+        ):
+            return None
+        if (form := SMALL_FORMS[kind][0](obj)) is None:
+            return None
+        layout, data = form
+        before, after = _around_bytes(kind, layout, len(data))
+        return b"".join((before, data, after))
+
     def dumps(self, obj: object) -> bytes:
         """A pickle that refers to nothing, from an encoder with no channel."""
         message = self.encode(obj, None)
@@ -111,6 +129,8 @@ class Encoder(pickle.Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         kind: type = type(obj)
+        if (kind is FunctionType or kind is type) and obj in REBUILDERS:
+            return NotImplemented
         reducer = self.reducers.find(kind)
         if reducer is not None:
             return reducer(obj)
@@ -195,6 +215,18 @@ def _set_aside(
         return True
     blocks.append(handles[id(buffer)][1])
     return False
+
+
+@functools.lru_cache(maxsize=1024)
+def _around_bytes(kind: type, layout: Any, size: int) -> tuple[bytes, bytes]:
+    """The pickle of any small array or tensor of this layout, before and after its bytes."""
+    function, arguments = SMALL_FORMS[kind][1](layout, bytearray(size))
+    whole, marker = (
+        pickle.dumps(Call(function, *arguments), 5),
+        pickle.BYTEARRAY8 + size.to_bytes(8, "little"),
+    )
+    start = whole.index(marker + bytes(size)) + len(marker)
+    return whole[:start], whole[start + size :]
 
 
 def _is_stock(reducer: Reducer) -> bool:
