@@ -2,18 +2,18 @@
 
 import functools
 import itertools
-import multiprocessing
-import random
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from loaders import BATCH, Samples
 from torch.utils.data import DataLoader, default_collate
 
 import pickling_queue as pq
+from pickling_queue._data import stacking
+from pickling_queue._data.sending import BatchEncoder
+from pickling_queue._loader.generators import seed_all
 
 GPU_WORKERS = 12
 
@@ -100,27 +100,43 @@ def batches_a_second(make: Callable[[], Samples], kind: str) -> float:
     return a_second(step)
 
 
-def made_but_not_sent(make: Callable[[], Samples]) -> float:
-    """The floor: two processes seed the three generators for each batch, make it, and drop it."""
-    fork, dataset = multiprocessing.get_context("fork"), make()
-    rates = fork.SimpleQueue()
+def on_bare_queues(make: Callable[[], Samples], reuses: bool) -> float:
+    """A floor: two workers that seed, collate and send, with no order, retries or state.
+
+    If it `reuses`, they stack into four fixed shared tensors and send none. That is no loader,
+    since a batch is overwritten as soon as the loop has read it.
+    """
+    fork, dataset = pq.get_context("fork"), make()
+    jobs, done = fork.Queue(), fork.Queue()
+    slots = [pq.empty((BATCH, *dataset[0].shape), torch.float32) for _ in range(4)]
+    sampler = enumerate(DataLoader(dataset, BATCH).batch_sampler)
 
     def work() -> None:
-        batches, seeds = _batches_of(dataset), itertools.count()
+        stacking.hook()
+        encoder = BatchEncoder(done._channel, done._reducers, sends_main=False)
+        for slot, (number, indices) in iter(jobs.get, None):
+            seed_all(number)
+            samples = [dataset[index] for index in indices]
+            if reuses:
+                torch.stack(samples, out=slots[slot])
+            batch = None if reuses else default_collate(samples)
+            done._channel.put(encoder.encode((slot, batch), None), None)
+            encoder.loans.clear()
 
-        def step() -> None:
-            for seed in torch.default_generator.manual_seed, np.random.seed, random.seed:
-                seed(next(seeds))
-            _last_value(next(batches))
+    def step() -> None:
+        slot, batch = done.get()
+        assert _last_value(slots[slot] if reuses else batch) == expected
+        jobs.put((slot, next(sampler)))
 
-        rates.put(a_second(step))
-
-    workers = [fork.Process(target=work) for _ in range(2)]
+    workers, expected = [fork.Process(target=work) for _ in range(2)], _last_value(dataset[-1])
     for worker in workers:
         worker.start()
+    jobs.put_many(zip(range(4), sampler, strict=False))
+    rate = a_second(step)
+    jobs.put_many([None, None])
     for worker in workers:
         worker.join()
-    return rates.get() + rates.get()
+    return rate
 
 
 def _on_gpu(kind: str, dataset: Samples, size: int) -> Iterator[torch.Tensor]:

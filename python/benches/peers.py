@@ -103,7 +103,8 @@ def rows(photos: Path) -> list[Row]:
     ) -> Row:
         rate = partial(own_loader.batches_a_second, dataset)
         cases = partial(rate, "ours"), peer, partial(rate, peer)
-        return Row(f"`pq.DataLoader`, {title}", "batches/s", *cases, target, rounds=5)
+        rounds = 9 if dataset is floats else 5
+        return Row(f"`pq.DataLoader`, {title}", "batches/s", *cases, target, rounds=rounds)
 
     def gpu(title: str, measure: Callable[..., float], peer: str, target: float) -> list[Row]:
         rate = partial(measure, images)
@@ -141,9 +142,10 @@ def rows(photos: Path) -> list[Row]:
         loader("32x512 floats", partial(loaders.Ready, (512,)), 8),
         loader("decoding JPEGs", partial(loaders.Photos, photos), 1),
         own("32x512 floats", floats, "no workers", 0.8),
-        Row("`pq.DataLoader`, the floor of that, with nothing sent", "batches/s",
-            partial(own_loader.made_but_not_sent, floats), "no workers",
-            partial(own_loader.batches_a_second, floats, "no workers"), rounds=5),
+        *(Row(f"`pq.DataLoader`, a floor of that, {title}", "batches/s",
+            partial(own_loader.on_bare_queues, floats, reuses), "no workers",
+            partial(own_loader.batches_a_second, floats, "no workers"))
+            for title, reuses in (("on bare queues", False), ("overwriting its batches", True))),
         *(own("32x512 floats", floats, peer, None) for peer in ("stock", "our context")),
         own("100 small tensors", own_loader.ManyTensors, "stock", 10),
         own("tokenized text with padding", own_loader.Tokens, "stock", 3),

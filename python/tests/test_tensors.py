@@ -166,3 +166,27 @@ def test_a_cuda_tensor_is_left_to_torchs_reducer():
 def fill_on_gpu(tensor):
     tensor.fill_(1)
     torch.cuda.synchronize()
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, np.ndarray])
+def test_a_message_that_is_one_small_tensor_is_like_any_other(kind):
+    queue, whole = pq.Queue(), torch.arange(150.0)
+    views = (
+        whole,
+        whole[3:9],
+        whole.view(10, 15),
+        whole.view(10, 15).T,
+        whole[:1],
+        whole[0],
+        whole > 4,
+    )
+    for view in views if kind is torch.Tensor else (it.numpy() for it in views):
+        alone, (inside,) = through(view, queue), through([view], queue)
+        assert (
+            (alone.dtype, alone.shape) == (inside.dtype, inside.shape) == (view.dtype, view.shape)
+        )
+        assert alone.tolist() == inside.tolist() == view.tolist()
+        alone[...] = 0
+    assert whole.tolist() == list(range(150))
+    queue.register(kind, lambda _: (str, ("reduced",)))
+    assert through(view[:9] if kind is torch.Tensor else whole.numpy(), queue) == "reduced"

@@ -111,8 +111,9 @@ class Epoch:
             self._latest = perf_counter()
             self._waited += self._latest - began
             if found is None:
-                self.has_ended = True
                 self.close("it has ended")
+                # Only now, since after Ctrl-C meanwhile the loop has not left this epoch.
+                self.has_ended = True
                 raise StopIteration
             task, batch, remarks = found
             if not self._batches:
@@ -158,8 +159,9 @@ class Epoch:
         shard = self._shard_of(task)
         self._skipped += (Incident(task.batch, shard, *bad) for bad in remarks.skipped)
         if remarks.no_room is not None and remarks.error is None:
+            later = sum(it.arena_bytes for it in self._tasks() if it.outcome is not None)
             try:
-                self._workers.check_room(task, remarks.no_room)
+                self._workers.check_room(task, later, remarks.no_room)
             except MemoryError as refusal:
                 remarks.error = refusal
         self._read_remarks(task, remarks)

@@ -10,7 +10,6 @@ import os
 import resource
 import signal
 import time
-import weakref
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import CancelledError
@@ -72,7 +71,7 @@ class Here:
     def cancel(self, task: Task) -> None:
         pass
 
-    def check_room(self, task: Task, why: str) -> None:
+    def check_room(self, task: Task, later: int, why: str) -> None:
         pass
 
     def close(self, at_once: bool = False) -> None:
@@ -97,7 +96,6 @@ class Workers:
         self._numbers, self._last_look = itertools.count(1), 0.0
         #: For each job that the engine has: its task, its tag, and the slot that it may write.
         self._jobs: dict[int, tuple[Task, int, object]] = {}
-        self._arrived = weakref.WeakSet[Task]()
         self._overdue: set[int] = set()
         self._hung_setups: Counter[int] = Counter()
         self._processes: dict[int, Any] = {}
@@ -215,17 +213,15 @@ class Workers:
             _, blocks, files, _ = message
             task.arena_bytes = sum(map(len, blocks))
             task.file_bytes = sum(os.fstat(it.fileno()).st_size for it in files) if files else 0
-            self._arrived.add(task)
             return decode(message)
         except Exception as error:
             error.add_note(f"This was raised while unpickling batch {task.batch}.")
             return None, Remarks(error=error)
 
-    def check_room(self, task: Task, why: str) -> None:
-        """For a batch that came around the arena: raises unless later batches were in its way."""
+    def check_room(self, task: Task, later: int, why: str) -> None:
+        """For a batch that came around the arena: raises unless `later` bytes were in its way."""
         figures = stats()
         own = sum(it.bytes for it in figures.processes if it.pid == self.pid)
-        later = sum(it.arena_bytes for it in self._arrived if it.outcome is not None)
         if own - later + task.file_bytes > figures.bytes_limit:
             raise SharedMemoryError(why)
 
