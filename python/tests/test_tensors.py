@@ -2,6 +2,7 @@
 
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from common import MB, PATIENCE, finish, in_use, start, through
