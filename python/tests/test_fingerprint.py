@@ -207,3 +207,60 @@ def test_the_vectors_for_code_and_libraries_hold():
     assert fingerprint(re.compile("a+")).startswith("ff1548974ac00e4f696360962f043aee")
     if sys.version_info[:2] == (3, 11):
         assert fingerprint(lambda x, y=2: x + y).startswith("e21822ff265322677119104dcb041d86")
+
+
+WAYS = {
+    "absolute": "from app.helpers import step; return step(x)",
+    "relative": "from .helpers import step; return step(x)",
+    "relative module": "from . import helpers; return helpers.step(x)",
+    "dotted": "import app.helpers; return app.helpers.step(x)",
+    "through the package": "import app.empty; return app.other(x)",
+    "nested": "def inner():\n        from .helpers import step\n    return inner",
+    "beside a missing one": "import missing, sqlite3; from .helpers import step",
+    "singledispatch": "return by_type(x)",
+    "singledispatchmethod": "return Methods().by_type(x)",
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_an_edit_is_noticed_however_the_code_is_reached(tmp_path, way):
+    (app := tmp_path / "site-packages" / "app").mkdir(parents=True)
+    (app / "empty.py").touch()
+    (app / "main.py").write_text(f"from . import by_type, Methods\ndef work(x):\n    {WAYS[way]}")
+    package = """if True:
+        import functools
+        other = lambda x: x + {0}
+        by_type = functools.singledispatch(lambda x: x)
+        by_type.register(int, lambda x: x + {0})
+        class Methods:
+            by_type = functools.singledispatchmethod(lambda self, x: x)
+            by_type.register(int, lambda self, x: x + {0})
+    """
+    code = """
+        import sys
+        from app.main import work
+        first = pq.fingerprint(work)
+        import app.helpers
+        assert pq.fingerprint(work) == first and "sqlite3" not in sys.modules
+        print(first)
+    """
+
+    def digest(amount):
+        (app / "helpers.py").write_text(f"def step(x): return x + {amount}")
+        (app / "__init__.py").write_text(package.format(amount))
+        return run_script(tmp_path, code, PYTHONPATH=str(app.parent), PYTHONDONTWRITEBYTECODE="1")
+
+    assert digest(1) == digest(1) != digest(2)
+
+
+@pytest.mark.parametrize(("record", "is_library"), [("tool.py,,", True), ("tool.pth,,", False)])
+def test_a_library_is_known_by_its_distribution_in_any_folder(tmp_path, record, is_library):
+    (tmp_path / "tool-1.dist-info").mkdir()
+    (tmp_path / "tool-1.dist-info" / "RECORD").write_text(record)
+
+    def digest(amount):
+        (tmp_path / "tool.py").write_text(f"def step(x): return x + {amount}")
+        code = "import tool; print(pq.fingerprint(tool.step))"
+        return run_script(tmp_path, code, PYTHONDONTWRITEBYTECODE="1")
+
+    assert (digest(1) == digest(2)) == is_library

@@ -9,13 +9,15 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import importlib.util
 import inspect
 import sys
-import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
+
+from .origins import import_own, is_library
 
 _LRU_WRAPPER = type(functools.cache(len))
 _HOLDERS = classmethod, staticmethod, property, functools.cached_property
@@ -24,8 +26,20 @@ _HOLDERS = classmethod, staticmethod, property, functools.cached_property
 def describe(obj: Any) -> tuple[Any, ...] | None:
     """Its kind and its parts, or `None` if it is not code."""
     kind = type(obj)
+    if kind is functools.singledispatchmethod:
+        return "dispatching method", obj.dispatcher
+    if (registered := _registered(obj)) is not None:
+        if not (is_library(obj.__module__) and _is_importable(obj)):
+            return "dispatch", registered
+        # The user may have added to a library's.
+        if own := {
+            on: it
+            for on, it in registered.items()
+            if not is_library(getattr(it, "__module__", None))
+        }:
+            return "dispatch", obj.__module__, obj.__qualname__, own
     if kind in (FunctionType, _LRU_WRAPPER) or issubclass(kind, type):
-        if _is_library(obj.__module__) and _is_importable(obj):
+        if is_library(obj.__module__) and _is_importable(obj):
             # A class stays a global, so that plain objects have the digests that they have in Rust.
             is_global = isinstance(obj, type) or obj.__module__.startswith(_REBUILDERS)
             return None if is_global else ("name", obj.__module__, obj.__qualname__)
@@ -43,7 +57,7 @@ def describe(obj: Any) -> tuple[Any, ...] | None:
     if kind is MappingProxyType:
         return "mapping", dict(obj)
     if issubclass(kind, ModuleType):
-        return "module", obj.__name__ if _is_library(obj.__name__) else None
+        return "module", obj.__name__ if is_library(obj.__name__) else None
     return None
 
 
@@ -65,26 +79,6 @@ def uncompiled(obj: Any) -> Any:
             break
         obj = vars(obj).get("_torchdynamo_inline", original)
     return obj
-
-
-@functools.cache
-def _library_folders() -> tuple[Path, ...]:
-    paths = sysconfig.get_paths()
-    return Path(paths["stdlib"]), Path(paths["platstdlib"]), Path(__file__).parents[1]
-
-
-def _is_library(name: str | None) -> bool:
-    # A module may have been imported by a name that is not in `sys.modules`, as in `torch._C`.
-    top = (name or "__main__").partition(".")[0]
-    if top in ("__main__", "__mp_main__") or (module := sys.modules.get(top)) is None:
-        return False
-    places = getattr(module, "__path__", None) or [getattr(module, "__file__", None)]
-    place = next(iter(places), None)
-    if place is None:
-        return top in sys.builtin_module_names or top in sys.stdlib_module_names
-    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(place).parts)
-    is_compiled = place.endswith(".so")
-    return is_installed or is_compiled or any(map(Path(place).is_relative_to, _library_folders()))
 
 
 def _is_importable(obj: Any) -> bool:
@@ -126,28 +120,76 @@ def _function(function: FunctionType) -> tuple[Any, ...]:
 
     # Of the user's own modules, it uses whatever it names.
     names = sorted({name for code in codes for name in code.co_names})
-    imported = (sys.modules.get(step.argval) for step in steps if step.opname == "IMPORT_NAME")
+    imported, packages = _imports(steps, function.__globals__.get("__package__"))
     modules = [*(used[name] for name in sorted(used)), *cells.values(), *imported]
-    attributes, seen = [], set()
-    for module in modules:
+    attributes = _named_in(modules, names, seen := set[ModuleType]())
+    # `import a.b` binds `a`. It counts only if it adds something, so that other digests hold.
+    attributes += _named_in([it for it in packages if _adds(it, names, seen)], names, seen)
+    values = function.__defaults__, function.__kwdefaults__, cells, sorted(used.items())
+    return "function", function.__code__, *values, attributes
+
+
+def _named_in(values: list[Any], names: list[str], seen: set[ModuleType]) -> list[Any]:
+    """For each of the user's modules among `values`, and each that those lead to, what is named."""
+    attributes = []
+    for module in values:
         if (
             isinstance(module, ModuleType)
-            and not _is_library(module.__name__)
+            and not is_library(module.__name__)
             and module not in seen
         ):
             seen.add(module)
             attributes.append(
                 [(name, vars(module)[name]) for name in names if name in vars(module)]
             )
-            modules += (value for _, value in attributes[-1])
-    values = function.__defaults__, function.__kwdefaults__, cells, sorted(used.items())
-    return "function", function.__code__, *values, attributes
+            values += (value for _, value in attributes[-1])
+    return attributes
+
+
+def _imports(
+    steps: list[dis.Instruction], package: str | None
+) -> tuple[list[ModuleType | None], list[ModuleType]]:
+    """The user's modules that these steps import, and the packages that those lie in."""
+    steps, modules, packages = [it for it in steps if it.opname != "EXTENDED_ARG"], [], []
+    for level, wanted, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname != "IMPORT_NAME":
+            continue
+        try:
+            name = importlib.util.resolve_name("." * level.argval + step.argval, package)
+        except ImportError:
+            continue  # It would fail in the function too.
+        modules.append(module := import_own(name))
+        for part in wanted.argval or ():
+            if hasattr(module, "__path__") and not hasattr(module, part):
+                import_own(f"{name}.{part}")
+        while module is not None and not wanted.argval and (name := name.rpartition(".")[0]):
+            packages.append(sys.modules[name])
+    return modules, packages
+
+
+def _adds(package: ModuleType, names: list[str], seen: set[ModuleType]) -> bool:
+    """Whether anything that is named in it is more than a step on the way to a module in `seen`."""
+    ways = {it.__name__ for it in seen}
+    values = (vars(package)[name] for name in names if name in vars(package))
+    return not all(
+        isinstance(it, ModuleType) and any(f"{way}.".startswith(f"{it.__name__}.") for way in ways)
+        for it in values
+    )
+
+
+def _registered(function: Any) -> dict[type, Any] | None:
+    """What a function of `functools.singledispatch` chooses from."""
+    is_dispatcher = type(function) is FunctionType and function.__globals__ is vars(functools)
+    return dict(function.registry) if is_dispatcher and hasattr(function, "registry") else None
 
 
 def _class(kind: type) -> tuple[Any, ...]:
     def counts(name: str, value: object) -> bool:
         if name.startswith("__") and name.endswith("__"):
-            return isinstance(value, (FunctionType, *_HOLDERS)) and "annotate" not in name
+            return (
+                isinstance(value, (FunctionType, functools.singledispatchmethod, *_HOLDERS))
+                and "annotate" not in name
+            )
         is_slot = inspect.ismemberdescriptor(value) or inspect.isgetsetdescriptor(value)
         return name != "_abc_impl" and not is_slot
 
