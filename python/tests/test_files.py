@@ -7,7 +7,11 @@ import gzip
 import io
 import os
 import pickle
+import subprocess
+import sys
 import tarfile
+import tempfile
+import threading
 
 import joblib
 import numpy as np
@@ -15,7 +19,7 @@ import pytest
 import scipy.io
 import scipy.sparse
 import torch
-from common import MB, in_use, kill, run_script, start, through
+from common import MB, finish, in_use, kill, run, run_script, start, through
 
 import pickling_queue as pq
 
@@ -305,3 +309,84 @@ def test_tensors_load_as_arrays_without_importing_torch(tmp_path):
         print(pq.load(sys.argv[1], tensors="numpy")["weight"].shape, "torch" in sys.modules)
     """
     assert run_script(tmp_path, code, tmp_path / "a.pt") == "(3, 2) False\n"
+
+
+@pytest.mark.parametrize(
+    "name", ["a.pt", *(f"a.joblib.{it}" for it in ("z", "gz", "bz2", "xz", "lz4"))]
+)
+def test_a_file_loads_though_its_array_changed_while_it_was_saved(tmp_path, name):
+    array, done = np.zeros(5 * MB // 8, "i8"), threading.Event()
+
+    def change():
+        while not done.is_set():
+            array.__iadd__(1)
+
+    (thread := threading.Thread(target=change)).start()
+    try:
+        for _ in range(3):
+            before = array[-1]
+            pq.save(
+                array if "joblib" in name else torch.from_numpy(array), tmp_path / name, level=1
+            )
+            assert pq.load(tmp_path / name).min() >= before
+    finally:
+        done.set()
+        thread.join()
+
+
+def test_a_save_goes_to_an_open_descriptors_file(tmp_path):
+    with tempfile.TemporaryFile(dir=tmp_path) as unnamed, open(tmp_path / "named", "w+b") as named:
+        for file in unnamed, named:
+            os.pwrite(file.fileno(), bytes(100), 0)
+            pq.save([1, 2], f"/dev/fd/{file.fileno()}", sync=True)
+            assert pq.load(file) == [1, 2]
+    assert os.listdir(tmp_path) == ["named"]
+
+
+NOBODY, OTHER = 65534, 4242
+as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other users")
+
+
+def save_as_nobody(folder):
+    os.chdir(folder)
+    os.setgroups([OTHER])
+    os.setgid(NOBODY)
+    os.setuid(NOBODY)
+    pq.save("new", "file")
+
+
+@as_root
+def test_a_save_keeps_the_owner_the_group_and_the_attributes(tmp_path):
+    pq.save(1, path := tmp_path / "file")
+    os.chown(path, NOBODY, OTHER)
+    os.setxattr(path, "user.tag", b"1")
+    path.chmod(0o6750)
+    pq.save(2, path)
+    found = path.stat()
+    assert (found.st_uid, found.st_gid, found.st_mode & 0o7777) == (NOBODY, OTHER, 0o6750)
+    assert os.getxattr(path, "user.tag") == b"1" and pq.load(path) == 2
+
+
+@as_root
+@pytest.mark.parametrize(("mode", "owner"), [(0o777, NOBODY), (0o555, 0), (0o1777, 0)])
+def test_another_users_file_is_saved_over_in_any_folder_and_loses_setuid(mode, owner):
+    with tempfile.TemporaryDirectory() as folder:
+        pq.save("a longer, older value", path := f"{folder}/file")
+        os.chown(path, 0, OTHER)
+        os.chmod(path, 0o4660)
+        os.chmod(folder, mode)
+        finish(start(save_as_nobody, folder))
+        found = os.stat(path)
+        assert (found.st_uid, found.st_gid, found.st_mode & 0o7777) == (owner, OTHER, 0o660)
+        assert pq.load(path) == "new" and os.listdir(folder) == ["file"]
+
+
+def test_a_save_goes_to_a_file_that_is_a_mount_point(tmp_path):
+    apart = "unshare", "--map-root-user", "--mount"
+    if subprocess.run([*apart, "true"], capture_output=True).returncode:
+        pytest.skip("this process may not have mounts of its own")
+    for name in "outside", "inside":
+        pq.save("a longer, older value", tmp_path / name)
+    save = f"{sys.executable} -c 'import pickling_queue as pq; pq.save(2, \"inside\")'"
+    run(*apart, "sh", "-c", f"mount --bind outside inside && {save}", cwd=tmp_path)
+    assert pq.load(tmp_path / "outside") == 2 and len(os.listdir(tmp_path)) == 2

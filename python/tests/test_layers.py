@@ -28,7 +28,7 @@ def test_python_imports_go_downward():
 
 
 RUST = "sys", "pickle shm", "tensor", "queue", "process", "data formats", "fingerprint", "binding"
-FORMATS = "error parallel", "compress input output parts", "arrays", "categories flo mat torch"
+FORMATS = "error parallel", "input output parts", "compress", "arrays", "categories flo mat torch"
 FORMATS += "plain", "joblib", "format", "load save"
 
 

@@ -8,6 +8,33 @@ use crate::pickle::{Buffer, Encoder, Hole, Value};
 /// A file whose contents are known to be in order, so that only writing it can fail.
 pub(crate) type WriteJob = Box<dyn FnOnce(&mut dyn Write) -> io::Result<()>>;
 
+/// Hands on a copy of what it is given, for a writer that reads its input twice: once for a
+/// checksum. One of Python's threads may be changing an array while it is saved.
+pub(crate) struct Snapshots<W> {
+    pub out: W,
+    copy: Vec<u8>,
+}
+
+impl<W> Snapshots<W> {
+    pub(crate) fn new(out: W) -> Self {
+        Self { out, copy: Vec::new() }
+    }
+}
+
+impl<W: Write> Write for Snapshots<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        /// A copy of this size is still in the cache when it is read.
+        const PART: usize = 256 << 10;
+
+        bytes[..bytes.len().min(PART)].clone_into(&mut self.copy);
+        self.out.write_all(&self.copy).map(|()| self.copy.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.out.flush()
+    }
+}
+
 /// A pickle whose large buffers have not been copied into it.
 pub(crate) struct Pieces {
     pub pickle: Vec<u8>,

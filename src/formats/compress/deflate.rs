@@ -22,7 +22,7 @@ pub(super) struct Deflater<'a> {
     out: &'a mut dyn Write,
     wrapper: Wrapper,
     level: Compression,
-    /// Less than a block, or several if they came in small pieces.
+    /// The blocks that are gathered, to be deflated side by side.
     pending: Vec<u8>,
     adler: simd_adler32::Adler32,
     crc: flate2::Crc,
@@ -39,19 +39,20 @@ impl<'a> Deflater<'a> {
         Ok(Self { out, wrapper, level: Compression::new(level), pending, adler, crc })
     }
 
-    fn emit(&mut self, bytes: &[u8]) -> io::Result<()> {
+    fn emit(&mut self) -> io::Result<()> {
+        let bytes = &self.pending;
         match self.wrapper {
             Wrapper::Zlib => self.adler.write(bytes),
             Wrapper::Gzip => self.crc.update(bytes),
         }
         let (blocks, level) = (Vec::from_iter(bytes.chunks(BLOCK)), self.level);
         let packed = in_parallel(&blocks, |block| deflate(block, level));
+        self.pending.clear();
         packed.into_iter().try_for_each(|block| self.out.write_all(&block?))
     }
 
     pub(super) fn finish(mut self) -> io::Result<()> {
-        let pending = std::mem::take(&mut self.pending);
-        self.emit(&pending)?;
+        self.emit()?;
         // An empty block that is marked as the last.
         self.out.write_all(&[3, 0])?;
         match self.wrapper {
@@ -66,17 +67,11 @@ impl<'a> Deflater<'a> {
 impl Write for Deflater<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         const FULL: usize = BLOCK * BLOCKS_AT_ONCE;
-        let is_large = bytes.len() >= 4 * BLOCK;
-        if is_large || self.pending.len() >= FULL {
-            let pending = std::mem::take(&mut self.pending);
-            self.emit(&pending)?;
+        if self.pending.len() == FULL {
+            self.emit()?;
         }
-        let bytes = &bytes[..bytes.len().min(FULL)];
-        if is_large {
-            self.emit(bytes)?
-        } else {
-            self.pending.extend_from_slice(bytes)
-        }
+        let bytes = &bytes[..bytes.len().min(FULL - self.pending.len())];
+        self.pending.extend_from_slice(bytes);
         Ok(bytes.len())
     }
 

@@ -10,6 +10,7 @@ use lz4_flex::frame::FrameDecoder;
 
 use self::deflate::{Deflater, Wrapper};
 use super::error::{Error, Result, error};
+use super::output::Snapshots;
 
 /// A compressor around a whole file, as joblib has them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -97,9 +98,9 @@ impl Compression {
     ) -> Result<()> {
         macro_rules! through {
             ($encoder:expr) => {{
-                let mut encoder = $encoder;
+                let mut encoder = Snapshots::new($encoder);
                 write(&mut encoder)?;
-                encoder.finish()?;
+                encoder.out.finish()?;
             }};
         }
         let run = || {

@@ -13,7 +13,7 @@ use super::{Lowering, Storages};
 use crate::formats::arrays::element_named;
 use crate::formats::error::{Error, Result, error};
 use crate::formats::input::{Budget, Input, Whole};
-use crate::formats::output::{Pieces, WriteJob};
+use crate::formats::output::{Pieces, Snapshots, WriteJob};
 use crate::formats::parallel::in_parallel;
 use crate::pickle::{Buffer, Value};
 use crate::tensor::ElementType;
@@ -163,15 +163,14 @@ pub(in crate::formats) fn prepare(
     let mut lowering = Lowering::new(Storages::Zip);
     let pickle = Pieces::new(&lowering.run(value, keeps_arrays)?, protocol)?.to_vec();
     Ok(Box::new(move |out| {
-        let mut archive = ZipWriter::new_stream(out);
+        let mut archive = Snapshots::new(ZipWriter::new_stream(out));
         let mut add = |name: &str, bytes: &[u8]| -> io::Result<()> {
             // Stored and aligned, so that `torch.load` can map it.
             let options =
                 SimpleFileOptions::default().compression_method(CompressionMethod::Stored);
             let options = options.with_alignment(64).large_file(bytes.len() >= u32::MAX as usize);
-            archive.start_file(format!("archive/{name}"), options)?;
-            // In parts, each of which is still in the cache from its checksum when it is written.
-            bytes.chunks(1 << 20).try_for_each(|part| archive.write_all(part))
+            archive.out.start_file(format!("archive/{name}"), options)?;
+            archive.write_all(bytes)
         };
         add("data.pkl", &pickle)?;
         add("byteorder", b"little")?;
@@ -179,6 +178,6 @@ pub(in crate::formats) fn prepare(
             add(&format!("data/{key}"), &storage.data[..storage.byte_len()])?;
         }
         add("version", b"3\n")?;
-        Ok(archive.finish().map(drop)?)
+        Ok(archive.out.finish().map(drop)?)
     }))
 }
