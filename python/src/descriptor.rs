@@ -37,6 +37,12 @@ impl Descriptor {
         Ok(unsafe { OwnedFd::from_raw_fd(checked(fd)?) }.into())
     }
 
+    /// Owns a new, empty file in memory. conda's Python has no `os.memfd_create`.
+    #[staticmethod]
+    fn anonymous_file() -> PyResult<Self> {
+        Ok(pickling_queue::__binding::anonymous_file()?.into())
+    }
+
     fn fileno(&self) -> PyResult<RawFd> {
         self.0.as_ref().map(AsRawFd::as_raw_fd).ok_or_else(taken)
     }

@@ -37,3 +37,9 @@ pub use crate::tensor::{ELEMENT_TYPES, ElementType, RawView, SHARED_FROM};
 pub fn trim(deadline: Deadline) -> Result<u64, crate::MemoryError> {
     crate::shm::trim_by(deadline)
 }
+
+/// An empty file in memory, with no name. Some builds of Python cannot make one.
+pub fn anonymous_file() -> std::io::Result<std::os::fd::OwnedFd> {
+    use nix::sys::memfd::{MFdFlags, memfd_create};
+    Ok(memfd_create("pickling-queue-batches", MFdFlags::MFD_CLOEXEC)?)
+}

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 from multiprocessing import reduction
 from typing import TYPE_CHECKING, Any
 
-from .._native import Block, Channel, return_loan
+from .._native import Block, Channel, Descriptor, return_loan
 from .._pickling import descriptors
 from .._pickling.encoder import Encoder
 from .._pickling.reducers import Reducers
@@ -42,7 +41,7 @@ class BatchEncoder(Encoder):
         """A message that takes no room in the arena, since `obj` is in an anonymous file."""
         plain = Encoder(None, self.reducers)
         plain.sends_main = self.sends_main
-        with open(os.memfd_create("batch"), "wb") as file:
+        with open(Descriptor.anonymous_file().detach(), "wb") as file:
             file.write(plain.dumps(obj))
             file.flush()
             return self.encode(_InFile(file.fileno()), None)

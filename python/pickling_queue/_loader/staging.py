@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 
 from .._adapters.torch import is_plain, view
-from .._native import SHARED_FROM
+from .._native import SHARED_FROM, Descriptor
 from .._pickling import descriptors
 from .._pickling.encoder import Encoder
 from .batches import mapped
@@ -59,7 +59,7 @@ class StagingFile:
     """It can be among a process's arguments."""
 
     def __init__(self, handle: descriptors.Handle | None = None) -> None:
-        self.fd = os.memfd_create("batches") if handle is None else handle.detach()
+        self.fd = (handle or Descriptor.anonymous_file()).detach()
         os.set_inheritable(self.fd, False)
         weakref.finalize(self, os.close, self.fd).atexit = False
         self._mappings: dict[int, mmap.mmap] = {}
