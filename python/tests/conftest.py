@@ -1,6 +1,7 @@
 import gc
 import multiprocessing
 import os
+import signal
 
 import pytest
 
@@ -10,6 +11,9 @@ import pickling_queue as pq
 ABSENT = (
     os.environ.get("ABSENT_PACKAGES", "").replace("pillow", "PIL").replace("scikit-", "sk").split()
 )
+
+# A shell starts a background job with Ctrl-C ignored, which the tests' processes would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def skipped_if_absent(report, path):
