@@ -138,6 +138,13 @@ def test_what_is_compiled_counts_as_its_original():
         assert fingerprint(compiled) == before
 
 
+def test_the_mark_that_autocast_leaves_on_a_function_does_not_count():
+    function = torch.autocast("cpu")(lambda x: x)
+    before = fingerprint(function)
+    del vars(function)["__script_unsupported"]
+    assert fingerprint(function) == before
+
+
 def tiktoken_with(word):
     import tiktoken
 

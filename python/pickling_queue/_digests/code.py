@@ -11,26 +11,58 @@ import dis
 import functools
 import importlib.util
 import inspect
+import itertools
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
-from .origins import import_own, is_library
+from .libraries import fields_of
+from .origins import import_own, is_library, is_own, is_own_module, own_binary
+from .reach import Mention, Namespace, is_lookup, mention, reached, refusal, resolved, subclasses
+from .steps import Step, nested, steps_of
 
 _LRU_WRAPPER = type(functools.cache(len))
 _HOLDERS = classmethod, staticmethod, property, functools.cached_property
+_HELD_AS = "__func__", "fget", "func"
+_BOUND = _LRU_WRAPPER, MethodType, functools.partial, functools.partialmethod
+#: What `functools` sets on the functions that it makes.
+_MACHINERY = {"cache_parameters", "register", "dispatch", "registry", "_clear_cache"}
+#: What `torch.compile` and `torch.autocast` leave on a function, for torch's own use.
+_MARKS = "_torchdynamo", "__script_unsupported"
+#: What Python sets on a module or a class: where it lies, and what its members say already.
+_BOOKKEEPING = re.compile(
+    "__(annotate|(conditional_)?annotations|builtins|cached|class|dataclass_fields|dict|file|"
+    "firstlineno|loader|module|name|package|path|qualname|spec|warningregistry|weakref)__"
+)
 
 
 def describe(obj: Any) -> tuple[Any, ...] | None:
     """Its kind and its parts, or `None` if it is not code."""
     kind = type(obj)
+    if kind is Mention:
+        is_function = is_lookup(obj.of)
+        return ("name", obj.of.__module__, obj.of.__qualname__) if is_function else ("module", None)
+    if kind is Namespace:
+        return "namespace", _contents(obj.names)
+    if is_lookup(obj):
+        raise refusal("it", obj.__name__)
+    if (binary := _binary(obj)) is not None:
+        return "compiled", getattr(obj, "__qualname__", None), binary
     if kind is functools.singledispatchmethod:
         return "dispatching method", obj.dispatcher
     if (registered := _registered(obj)) is not None:
         if not (is_library(obj.__module__) and _is_importable(obj)):
-            return "dispatch", registered
+            return "dispatch", registered, *_attributes(obj)
         # The user may have added to a library's.
         if own := {
             on: it
@@ -39,12 +71,12 @@ def describe(obj: Any) -> tuple[Any, ...] | None:
         }:
             return "dispatch", obj.__module__, obj.__qualname__, own
     if kind in (FunctionType, _LRU_WRAPPER) or issubclass(kind, type):
-        if is_library(obj.__module__) and _is_importable(obj):
+        if is_library(obj.__module__) and _is_importable(obj) and not is_own(obj):
             # A class stays a global, so that plain objects have the digests that they have in Rust.
             is_global = isinstance(obj, type) or obj.__module__.startswith(_REBUILDERS)
             return None if is_global else ("name", obj.__module__, obj.__qualname__)
         if kind is _LRU_WRAPPER:
-            return "cached", obj.__wrapped__
+            return "cached", obj.__wrapped__, *_attributes(obj)
         return _function(obj) if kind is FunctionType else _class(obj)
     if kind is CodeType:
         return _bytecode(obj)
@@ -57,7 +89,7 @@ def describe(obj: Any) -> tuple[Any, ...] | None:
     if kind is MappingProxyType:
         return "mapping", dict(obj)
     if issubclass(kind, ModuleType):
-        return "module", obj.__name__ if is_library(obj.__name__) else None
+        return _module(obj) if is_own_module(obj) else ("module", obj.__name__)
     return None
 
 
@@ -88,11 +120,34 @@ def _is_importable(obj: Any) -> bool:
     return found is obj or obj in (type(None), type(...), type(NotImplemented))
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
+def _is_special(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
+def _binary(obj: Any) -> bytes | None:
+    """The hash of the user's extension module that this is, or is a function or class of."""
+    kind = type(obj)
+    if kind is BuiltinFunctionType and isinstance(obj.__self__, ModuleType):
+        return own_binary(obj.__self__)
+    if kind is BuiltinFunctionType or issubclass(kind, type) or "cython_function" in kind.__name__:
+        return own_binary(sys.modules.get(obj.__module__))
+    return own_binary(obj)
+
+
+def _module(module: ModuleType) -> tuple[Any, ...]:
+    """All of it counts, since nothing says which parts will be used."""
+    kind = type(module)
+    maker = vars(module).get("__getattr__") or getattr(kind, "__getattr__", None)
+    if maker is not None and not is_own(inspect.unwrap(maker)):
+        raise refusal(module.__name__, "a library's __getattr__")
+    return "namespace", _contents(vars(module)), *([] if kind is ModuleType else [kind])
+
+
+def _contents(names: dict[str, Any]) -> list[tuple[str, Any]]:
+    kept = sorted(name for name in names if not _BOOKKEEPING.fullmatch(name))
+    values = [(name, resolved(names[name])) for name in kept]
+    # The functions that use a lookup answer for it.
+    return [(name, it if is_own_module(it) else mention(it)) for name, it in values]
 
 
 def _bytecode(code: CodeType) -> tuple[Any, ...]:
@@ -109,60 +164,83 @@ def _bytecode(code: CodeType) -> tuple[Any, ...]:
 
 
 def _function(function: FunctionType) -> tuple[Any, ...]:
-    codes, cells = list(_nested(function.__code__)), {}
-    steps = [step for code in codes for step in dis.get_instructions(code)]
-    loaded = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
-    used = {name: function.__globals__[name] for name in loaded & function.__globals__.keys()}
-    used.pop("__name__", None)
+    steps, cells = steps_of(function.__code__), {}
+    loaded = {step.argument for step in steps if step.does == "global"} - {"__name__"}
+    known = sorted(loaded & function.__globals__.keys())
+    used = {name: resolved(function.__globals__[name]) for name in known}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # It has no value yet.
             cells[name] = cell.cell_contents
 
-    # Of the user's own modules, it uses whatever it names.
-    names = sorted({name for code in codes for name in code.co_names})
+    # These two import modules, so they come before anything is read from one.
     imported, packages = _imports(steps, function.__globals__.get("__package__"))
-    modules = [*(used[name] for name in sorted(used)), *cells.values(), *imported]
+    others = reached(function, steps, cells)
+
+    # Of the user's own modules, it uses whatever it names.
+    names = sorted(_names_in(function))
+    modules = [*used.values(), *cells.values(), *imported]
     attributes = _named_in(modules, names, seen := set[ModuleType]())
     # `import a.b` binds `a`. It counts only if it adds something, so that other digests hold.
     attributes += _named_in([it for it in packages if _adds(it, names, seen)], names, seen)
-    values = function.__defaults__, function.__kwdefaults__, cells, sorted(used.items())
-    return "function", function.__code__, *values, attributes
+    values = function.__defaults__, function.__kwdefaults__, dict(_mentions(cells)), _mentions(used)
+    # Each of these is left out if it is empty, for the same reason.
+    rest = [*([("reached", others)] if others else []), *_attributes(function, names)]
+    return "function", function.__code__, *values, attributes, *rest
+
+
+def _names_in(function: FunctionType) -> set[str]:
+    return {name for code in nested(function.__code__) for name in code.co_names}
+
+
+def _mentions(values: dict[str, Any]) -> list[tuple[str, Any]]:
+    return [(name, mention(value)) for name, value in values.items()]
+
+
+def _attributes(function: Any, named: Collection[str] = ()) -> list[tuple[str, Any]]:
+    """What has been set on a function, as one part of its description or none."""
+    copied = getattr(vars(function).get("__wrapped__"), "__dict__", {})
+    is_from_functools = type(function) is _LRU_WRAPPER or _registered(function) is not None
+
+    def counts(name: str, value: object) -> bool:
+        if name in named:
+            return True
+        is_copy = name in copied and copied[name] is value
+        is_machinery = is_from_functools and name in _MACHINERY
+        return not (is_copy or is_machinery or _is_special(name) or name.startswith(_MARKS))
+
+    kept = sorted((name, value) for name, value in vars(function).items() if counts(name, value))
+    return [("attributes", kept)] if kept else []
 
 
 def _named_in(values: list[Any], names: list[str], seen: set[ModuleType]) -> list[Any]:
     """For each of the user's modules among `values`, and each that those lead to, what is named."""
     attributes = []
     for module in values:
-        if (
-            isinstance(module, ModuleType)
-            and not is_library(module.__name__)
-            and module not in seen
-        ):
+        if is_own_module(module) and module not in seen:
             seen.add(module)
-            attributes.append(
-                [(name, vars(module)[name]) for name in names if name in vars(module)]
-            )
-            values += (value for _, value in attributes[-1])
+            named = {name: resolved(vars(module)[name]) for name in names if name in vars(module)}
+            attributes.append(_mentions(named))
+            values += named.values()
     return attributes
 
 
 def _imports(
-    steps: list[dis.Instruction], package: str | None
+    steps: list[Step], package: str | None
 ) -> tuple[list[ModuleType | None], list[ModuleType]]:
     """The user's modules that these steps import, and the packages that those lie in."""
-    steps, modules, packages = [it for it in steps if it.opname != "EXTENDED_ARG"], [], []
+    modules, packages = [], []
     for level, wanted, step in zip(steps, steps[1:], steps[2:], strict=False):
-        if step.opname != "IMPORT_NAME":
+        if step.does != "IMPORT_NAME":
             continue
         try:
-            name = importlib.util.resolve_name("." * level.argval + step.argval, package)
+            name = importlib.util.resolve_name("." * level.argument + step.argument, package)
         except ImportError:
             continue  # It would fail in the function too.
         modules.append(module := import_own(name))
-        for part in wanted.argval or ():
+        for part in wanted.argument or ():
             if hasattr(module, "__path__") and not hasattr(module, part):
                 import_own(f"{name}.{part}")
-        while module is not None and not wanted.argval and (name := name.rpartition(".")[0]):
+        while module is not None and not wanted.argument and (name := name.rpartition(".")[0]):
             packages.append(sys.modules[name])
     return modules, packages
 
@@ -183,17 +261,42 @@ def _registered(function: Any) -> dict[type, Any] | None:
     return dict(function.registry) if is_dispatcher and hasattr(function, "registry") else None
 
 
+def _methods(kind: type) -> Iterator[FunctionType]:
+    """The functions that the user wrote in a class's body, without their decorators."""
+    for member in vars(kind).values():
+        if type(member) in _HOLDERS:
+            member = next(filter(None, (getattr(member, it, None) for it in _HELD_AS)), None)
+        if type(member) in (FunctionType, _LRU_WRAPPER):
+            member = inspect.unwrap(member)
+        if type(member) is FunctionType and is_own(member):
+            yield member
+
+
+def _special_names_read(method: FunctionType) -> Iterator[str]:
+    if any(map(_is_special, _names_in(method))):
+        for owner, (does, name) in itertools.pairwise(steps_of(method.__code__)):
+            # A decorator reads the `__doc__` of a function, which is not that of its class.
+            if does == "attribute" and (name != "__doc__" or owner.argument in ("self", "cls")):
+                yield name
+
+
 def _class(kind: type) -> tuple[Any, ...]:
+    named = {name for method in _methods(kind) for name in _special_names_read(method)}
+
     def counts(name: str, value: object) -> bool:
-        if name.startswith("__") and name.endswith("__"):
-            return (
-                isinstance(value, (FunctionType, functools.singledispatchmethod, *_HOLDERS))
-                and "annotate" not in name
-            )
+        if _is_special(name):
+            if isinstance(value, (FunctionType, functools.singledispatchmethod, *_HOLDERS)):
+                return "annotate" not in name
+            is_code = isinstance(value, _BOUND) or is_own(value) or is_own(type(value))
+            is_data = name in named and not callable(value)
+            return (is_code or is_data) and not _BOOKKEEPING.fullmatch(name)
         is_slot = inspect.ismemberdescriptor(value) or inspect.isgetsetdescriptor(value)
         return name != "_abc_impl" and not is_slot
 
     if kind.__module__ == "builtins":
         return "built-in", kind.__qualname__
     members = sorted((name, value) for name, value in vars(kind).items() if counts(name, value))
-    return "class", kind.__name__, type(kind), kind.__bases__, members
+    below = subclasses(kind) if "__subclasses__" in named else []
+    # Each of these is left out if it is empty, so that other digests hold.
+    rest = [it for it in (("subclasses", below), ("fields", fields_of(kind))) if it[1]]
+    return "class", kind.__name__, type(kind), kind.__bases__, members, *rest

@@ -5,7 +5,9 @@ The name `described`, and what it is given, are part of every digest that covers
 
 from __future__ import annotations
 
+import copyreg
 import pickle
+import sys
 from typing import Any
 
 from .._adapters import derives_from
@@ -16,14 +18,16 @@ from .._stored import stored
 from . import code
 from .canonical import CanonicalStorer
 from .libraries import LIBRARY_TYPES, is_mark, unmarked
+from .origins import is_own, is_own_module
 
 
 @stored
 def fingerprint(obj: object, *, keep_order: bool = False, reducers: Table | None = None) -> str:
     """Returns a digest that equal values share, in any process, as 64 hexadecimal digits.
 
-    It does not depend on the order of dicts and sets, on object identity, or on an array's layout.
-    Your own functions and classes count by their code and the values that it uses.
+    It does not depend on the order of dicts and sets, on object identity, or on the layout of an
+    array, a pandas frame or an Arrow table. Your own functions, classes and modules count by their
+    code and the values that it uses.
 
     Args:
         obj: The value.
@@ -31,16 +35,29 @@ def fingerprint(obj: object, *, keep_order: bool = False, reducers: Table | None
         reducers: A dict from types, or their full names, to reducers. See `Queue.register`.
 
     Raises:
-        TypeError: Something in it, such as a lock, cannot be covered. Give that a reducer.
+        TypeError: Something in it, such as a lock, cannot be covered. Give that a reducer. Or
+            a function in it picks code by a name that is known only when it runs.
 
     >>> pq.fingerprint({"a": 1, "b": 2}) == pq.fingerprint({"b": 2, "a": 1})
     True
     """
+    whole: list[str] = []
     try:
         pickled = None if reducers else store_plain(obj)
-        return (pickled or _Describer(reducers).store(obj)).fingerprint(keep_order)
+        while pickled is None:
+            loaded = len(sys.modules)
+            pickled = _Describer(reducers, whole).store(obj)
+            if whole and len(sys.modules) > loaded:
+                pickled = None  # An import may have added to a package that was already described.
+        return pickled.fingerprint(keep_order)
     except (TypeError, AttributeError, pickle.PicklingError, RecursionError, FileError) as error:
-        raise TypeError(f"cannot fingerprint this {type(obj).__name__}: {error}") from error
+        message = f"cannot fingerprint this {type(obj).__name__}: {error}"
+        if whole:
+            message += (
+                f"; all of {', '.join(dict.fromkeys(whole))} counts, as a module does unless it is "
+                "used only as in `module.name`"
+            )
+        raise TypeError(message) from error
 
 
 @stored
@@ -49,6 +66,11 @@ def described(kind: str) -> None:
 
 
 class _Describer(CanonicalStorer):
+    def __init__(self, reducers: Table | None, whole: list[str]) -> None:
+        """Adds to `whole` the name of each of the user's modules that counts in full."""
+        super().__init__(reducers)
+        self._whole = whole
+
     def reduce(self, obj: Any) -> Any:
         kind = type(obj)
         if derives_from(kind, "torch._dynamo.eval_frame", "OptimizedModule"):
@@ -61,13 +83,32 @@ class _Describer(CanonicalStorer):
             return self._as(twin)
         for base in kind.__mro__:
             describe = LIBRARY_TYPES.get((base.__module__.partition(".")[0], base.__name__))
-            if describe:
-                return described, (base.__name__,), describe(obj)
+            if describe and (parts := describe(obj)) is not NotImplemented:
+                return described, (base.__name__,), parts
+        if is_own_module(obj):
+            self._whole.append(obj.__name__)
         if (description := code.describe(obj)) is not None:
             return described, description[:1], description[1:]
-        return super().reduce(obj)
+        reduced = super().reduce(obj)
+        return _unless_by_name(obj) if reduced is NotImplemented else reduced
 
     def _as(self, original: Any) -> Any:
         """Reduces to what `original` does, even if that goes by name."""
         reduced = self.reducer_override(original)
         return original.__reduce_ex__(5) if reduced is NotImplemented else reduced
+
+
+def _unless_by_name(obj: Any) -> Any:
+    """An object may pickle as its name alone, which would leave out the user's code in it."""
+    kind: Any = type(obj)
+    is_plain = kind.__reduce__ is object.__reduce__ and kind.__reduce_ex__ is object.__reduce_ex__
+    if is_plain or issubclass(kind, type) or kind in copyreg.dispatch_table:
+        return NotImplemented
+    # Not through `vars`, which would give a partial a `__dict__`, and so another pickle.
+    wrapped = getattr(obj, "__wrapped__", None) if callable(obj) else None
+    if not (is_own(kind) or is_own(wrapped)):
+        return NotImplemented
+    if not isinstance(reduced := obj.__reduce_ex__(5), str):
+        return reduced
+    state = object.__getstate__(obj) if is_own(kind) else wrapped
+    return described, ("named object",), (kind, reduced, state)

@@ -37,9 +37,36 @@ def _language(nlp: Any) -> Any:
     return type(nlp), nlp.to_bytes(exclude=["vocab", "tokenizer"]), nlp.tokenizer, tables
 
 
-#: By a class's top-level package and its name, what describes an instance.
+def _pandas(obj: Any) -> Any:
+    from . import frames
+
+    return frames.describe(obj)
+
+
+def _arrow(obj: Any) -> Any:
+    from . import arrow
+
+    return arrow.describe(obj)
+
+
+def fields_of(kind: type) -> list[tuple[Any, ...]]:
+    """pydantic takes a model's fields out of its class, with the types and defaults they name."""
+    fields = vars(kind).get("__pydantic_fields__") or {}
+    return [(name, field) for name, field in fields.items()]
+
+
+#: By a class's top-level package and its name, what describes an instance. It may leave one to
+#: pickle, by giving `NotImplemented`.
 LIBRARY_TYPES: dict[tuple[str, str], Callable[[Any], Any]] = {
     ("_regex", "Pattern"): lambda pattern: (pattern.pattern, pattern.flags, pattern.named_lists),
+    ("pandas", "DataFrame"): _pandas,
+    ("pandas", "ExtensionArray"): _pandas,
+    ("pandas", "Index"): _pandas,
+    ("pandas", "Series"): _pandas,
+    ("pyarrow", "Array"): _arrow,
+    ("pyarrow", "ChunkedArray"): _arrow,
+    ("pyarrow", "RecordBatch"): _arrow,
+    ("pyarrow", "Table"): _arrow,
     ("spacy", "Language"): _language,
     ("spacy", "Tokenizer"): lambda tokenizer: tokenizer.to_bytes(exclude=["vocab"]),
     ("tiktoken", "Encoding"): lambda code: (

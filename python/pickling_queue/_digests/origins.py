@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import hashlib
+import importlib.machinery
 import importlib.metadata
 import importlib.util
 import sys
 import sysconfig
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
+from typing import Any
 
 _PACKAGE_FOLDERS = frozenset(("site-packages", "dist-packages"))
 
@@ -16,38 +19,106 @@ _PACKAGE_FOLDERS = frozenset(("site-packages", "dist-packages"))
 def is_library(name: str | None) -> bool:
     """Whether the module is Python's, is compiled, or is a file of an installed distribution."""
     # A module may have been imported by a name that is not in `sys.modules`, as in `torch._C`.
-    top = (name or "__main__").partition(".")[0]
+    top, *parts = (name or "__main__").split(".")
     if top in ("__main__", "__mp_main__") or (module := sys.modules.get(top)) is None:
         return False
+    # The user's packages may share a namespace package with a library's.
+    while parts and _is_namespace(module) and f"{top}.{parts[0]}" in sys.modules:
+        module = sys.modules[top := f"{top}.{parts.pop(0)}"]
     places = getattr(module, "__path__", None) or [getattr(module, "__file__", None)]
     return _is_library_at(top, next(iter(places), None))
 
 
+def is_own_module(value: object) -> bool:
+    if not issubclass(type(value), ModuleType):
+        return False
+    return is_own_namespace(vars(value)) or not is_library(getattr(value, "__name__", None))
+
+
+def is_own_namespace(names: dict[str, Any]) -> bool:
+    """Whether these are the globals of one of the user's modules, or of a file of theirs."""
+    name, file = names.get("__name__"), names.get("__file__")
+    if type(name) is not str:
+        return False
+    if getattr(sys.modules.get(name), "__dict__", None) is names:
+        return not is_library(name)
+    # A module that was loaded from a path may have any name, even a library's.
+    return type(file) is str and not _is_library_at(name, file)
+
+
+def is_own(value: Any) -> bool:
+    """Whether it is a function, class or module that the user wrote, whatever name it goes by."""
+    if type(value) is FunctionType:
+        return is_own_namespace(value.__globals__)
+    if issubclass(type(value), type):
+        # Cython keeps its own types in a module that has no file, and so looks like the user's.
+        home = str(value.__module__)
+        return home in sys.modules and not home.startswith("_cython_") and not is_library(home)
+    return is_own_module(value)
+
+
+def own_binary(module: object) -> bytes | None:
+    """The hash of an extension module's file, unless Python or a distribution installed that."""
+    file = vars(module).get("__file__") if issubclass(type(module), ModuleType) else None
+    return _hash_unless_installed(file) if type(file) is str and file.endswith(".so") else None
+
+
+def is_library_name(top: str) -> bool:
+    """Whether nothing under this top-level name is the user's. It imports nothing."""
+    return not _is_own_name(top)
+
+
 def import_own(name: str) -> ModuleType | None:
     """Imports a module, unless it is a library's or there is none."""
-    top = name.partition(".")[0]
-    if top in sys.modules:
-        is_own = not is_library(top)
-    elif (spec := importlib.util.find_spec(top)) is None:
-        return None
-    else:
-        file = spec.origin if spec.has_location else None
-        is_own = not _is_library_at(top, next(iter(spec.submodule_search_locations or ()), file))
     try:
-        return importlib.import_module(name) if is_own else None
+        return importlib.import_module(name) if _is_own_name(name) else None
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             return None
         raise TypeError(f"it imports {name}, which raises {error!r}") from error
 
 
+def _is_own_name(name: str) -> bool:
+    top, *parts = name.split(".")
+    while True:
+        if top in sys.modules:
+            is_own, is_namespace = not is_library(top), _is_namespace(sys.modules[top])
+        elif not top or (spec := importlib.util.find_spec(top)) is None:
+            return False
+        else:
+            folders, file = spec.submodule_search_locations, spec.has_location and spec.origin
+            is_own = not _is_library_at(top, next(iter(folders or ()), file or None))
+            is_namespace = bool(folders) and spec.origin is None
+        if not (parts and is_namespace):
+            return is_own
+        top = f"{top}.{parts.pop(0)}"
+
+
+def _is_namespace(module: object) -> bool:
+    return isinstance(getattr(module, "__loader__", None), importlib.machinery.NamespaceLoader)
+
+
+@functools.cache
+def _hash_unless_installed(file: str) -> bytes | None:
+    """It is kept, since the code that is loaded stays the same when the file is built again."""
+    path = Path(file)
+    if _is_installed(path) or path.parent == Path(__file__).parents[1]:
+        return None
+    try:
+        return hashlib.sha256(path.read_bytes()).digest()
+    except OSError as error:
+        raise TypeError(f"it uses code from {file}, which cannot be read: {error}") from error
+
+
 @functools.cache
 def _is_library_at(top: str, place: str | None) -> bool:
     if place is None:
         return top in sys.builtin_module_names or top in sys.stdlib_module_names
-    path, standard = Path(place), map(sysconfig.get_path, ("stdlib", "platstdlib"))
-    if path.suffix == ".so" or top == "pickling_queue":
-        return True
+    return place.endswith(".so") or top == "pickling_queue" or _is_installed(Path(place))
+
+
+def _is_installed(path: Path) -> bool:
+    standard = map(sysconfig.get_path, ("stdlib", "platstdlib"))
     if any(map(path.is_relative_to, standard)) and _PACKAGE_FOLDERS.isdisjoint(path.parts):
         return True
     # A top-level name may stand for a module that lies deep in a package.
