@@ -222,7 +222,7 @@ impl SleepHost for RawQueue {
         self.arena().tidy_if_due()
     }
 
-    fn wake_to_tidy_by(&self, deadline: Deadline) -> Option<Deadline> {
-        self.arena().wake_to_tidy_by(deadline)
+    fn wake_to_tidy_by(&self, deadline: Deadline, has_woken: bool) -> Option<Deadline> {
+        self.arena().wake_to_tidy_by(deadline, has_woken)
     }
 }

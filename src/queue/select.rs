@@ -111,8 +111,10 @@ impl<'a> Select<'a> {
             let is_busy =
                 |queue: &&&RawQueue| queue.tidy() || queue.silence_messages(turn()) != Ok(true);
             if queues.clone().filter(is_busy).count() == 0 {
-                let to_tidy = queues.clone().find_map(|queue| queue.wake_to_tidy_by(deadline));
-                let until = to_tidy.filter(|_| !has_woken_to_tidy).unwrap_or(deadline);
+                let to_tidy = queues
+                    .clone()
+                    .find_map(|queue| queue.wake_to_tidy_by(deadline, has_woken_to_tidy));
+                let until = to_tidy.unwrap_or(deadline);
                 let bells = queues.map(|queue| queue.bell(Bell::Message));
                 has_woken_to_tidy |=
                     self.spinner.sleep(|| poll::wait(bells, until)) == Woken::Deadline;

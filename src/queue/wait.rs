@@ -34,7 +34,7 @@ pub(super) trait SleepHost: Host {
     }
 
     /// When to wake for more of that, if it is before `deadline`.
-    fn wake_to_tidy_by(&self, _deadline: Deadline) -> Option<Deadline> {
+    fn wake_to_tidy_by(&self, _deadline: Deadline, _has_woken: bool) -> Option<Deadline> {
         None
     }
 }
@@ -186,10 +186,10 @@ impl<'a, H: SleepHost> Wait<'a, H> {
         }))
     }
 
-    /// When to wake for the arena's sake. A wait does so once, and is then left in peace.
+    /// When to wake for the arena's sake.
     pub(super) fn wake_to_tidy_at(&self) -> Option<Deadline> {
-        let is_due = self.awaited.bell() == Bell::Message && !self.has_woken_to_tidy;
-        is_due.then(|| self.host.wake_to_tidy_by(self.deadline))?
+        let is_reader = self.awaited.bell() == Bell::Message;
+        is_reader.then(|| self.host.wake_to_tidy_by(self.deadline, self.has_woken_to_tidy))?
     }
 
     /// Notes what ended a sleep. An early deadline was that of [`wake_to_tidy_at`](Self::wake_to_tidy_at).

@@ -40,16 +40,23 @@ impl Arena {
     /// The same, for a caller that has just read the coarse clock.
     #[inline]
     pub(crate) fn tidy_if_due_at(&self, now: u64) -> bool {
-        now.abs_diff(self.notices().tidied_at.load(Relaxed)) >= TICK_MILLIS
-            && self.try_lock().is_some_and(|heap| heap.tidy())
+        self.is_tidying_due(now) && self.try_lock().is_some_and(|heap| heap.tidy())
     }
 
-    /// When a reader that is about to sleep until `deadline` should wake, if it has not yet done so
-    /// for the arena's sake.
-    pub(crate) fn wake_to_tidy_by(&self, deadline: Deadline) -> Option<Deadline> {
+    #[inline]
+    fn is_tidying_due(&self, now: u64) -> bool {
+        now.abs_diff(self.notices().tidied_at.load(Relaxed)) >= TICK_MILLIS
+    }
+
+    /// When a reader that is about to sleep until `deadline` should wake for the arena's sake. One
+    /// that `has_woken` for that is left in peace, unless it then found the lock taken.
+    pub(crate) fn wake_to_tidy_by(&self, deadline: Deadline, has_woken: bool) -> Option<Deadline> {
         /// Less than this is not worth waking for.
         const LITTLE: u64 = 256 << 10;
 
+        if has_woken && !self.is_tidying_due(time::coarse_millis()) {
+            return None;
+        }
         let sizes = self.suspects().map(|block| self.record(block).size.load(Relaxed).max(PAGE));
         let has_spare = self.bytes_cached() + sizes.take(64).sum::<u64>() >= LITTLE;
         (has_spare && deadline.slice(IDLE_AFTER) == IDLE_AFTER).then(|| Deadline::after(IDLE_AFTER))

@@ -405,8 +405,10 @@ fn pages_go_back_while_a_reader_waits_in_any_way() {
             drop([0; 20].map(|n| filled(n, MIB)));
             std::thread::scope(|scope| {
                 scope.spawn(|| wait(&queue));
-                eventually("the pages go back", || resident(&queue) < MIB);
+                let gone = || eventually("the pages go back", || resident(&queue) < MIB);
+                let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(gone));
                 queue.shutdown();
+                outcome.unwrap();
             });
         }
     });

@@ -134,8 +134,8 @@ impl SleepHost for Common {
         self.anchor.arena().tidy_if_due()
     }
 
-    fn wake_to_tidy_by(&self, deadline: Deadline) -> Option<Deadline> {
-        self.anchor.arena().wake_to_tidy_by(deadline)
+    fn wake_to_tidy_by(&self, deadline: Deadline, has_woken: bool) -> Option<Deadline> {
+        self.anchor.arena().wake_to_tidy_by(deadline, has_woken)
     }
 }
 

@@ -44,7 +44,7 @@ pub(super) trait SleepHost: Host + Sized {
     }
 
     /// When to wake for more of that, if it is before `deadline`.
-    fn wake_to_tidy_by(&self, _deadline: Deadline) -> Option<Deadline> {
+    fn wake_to_tidy_by(&self, _deadline: Deadline, _has_woken: bool) -> Option<Deadline> {
         None
     }
 }
@@ -186,9 +186,7 @@ impl<'a, H: SleepHost> Wait<'a, H> {
         };
         let until = match rest {
             Rest::Nap => deadline.within(nap),
-            // A wait wakes once for the arena's sake, and is then left in peace.
-            Rest::Sleep if self.has_slept_out => deadline,
-            Rest::Sleep => host.wake_to_tidy_by(deadline).unwrap_or(deadline),
+            Rest::Sleep => host.wake_to_tidy_by(deadline, self.has_slept_out).unwrap_or(deadline),
         };
         let sleeper = Sleeper { listener, watch, until, rest };
         if self.is_ready() { Next::Prepare } else { Next::Sleep(sleeper) }

@@ -3,3 +3,4 @@
 mod exhaustion;
 mod model;
 mod runs;
+mod tidying;
