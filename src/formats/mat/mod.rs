@@ -2,8 +2,11 @@
 //! versions 5 to 7.
 
 mod numbers;
+mod text;
 mod v4;
 mod v5;
+
+use std::collections::HashMap;
 
 use self::numbers::Numbers;
 use super::arrays::{View, element_named};
@@ -83,30 +86,25 @@ fn nest(shape: &[usize], item: &mut dyn FnMut(usize) -> Value, budget: &Budget) 
     Ok(level(shape, (0, 1), item))
 }
 
-/// A string if it is one row, and otherwise lists of them. `units` are UTF-16, or whole characters.
-fn text(shape: &[usize], units: &[u32], budget: &Budget) -> Result<Value> {
-    let (&width, outer) = shape.split_last().unwrap_or((&0, &[]));
-    let rows = count_of(outer)?;
-    // MATLAB writes some empty strings with a shape that says otherwise.
-    if units.is_empty() && rows <= 1 {
-        return Ok("".into());
-    }
-    if rows.checked_mul(width) != Some(units.len()) {
-        return Err(error!(Damaged, "text of shape {shape:?} has {} characters", units.len()));
-    }
-    let mut row = |first: usize| {
-        let mut wide = Vec::with_capacity(width);
-        for &unit in units.iter().skip(first).step_by(rows) {
-            match (u16::try_from(unit), char::from_u32(unit)) {
-                (Ok(unit), _) => wide.push(unit),
-                (_, letter) => {
-                    wide.extend_from_slice(letter.unwrap_or('\u{fffd}').encode_utf16(&mut [0; 2]))
-                }
-            }
+/// The names of variables or fields. As in SciPy, repeats of `a` become `_1_a`, `_2_a` and so on.
+fn distinct(names: impl Iterator<Item = String>) -> Vec<Value> {
+    let mut repeats = HashMap::<String, usize>::new();
+    let rename = |name: String| {
+        let mut unused = name.clone();
+        while repeats.contains_key(&unused) {
+            let count = repeats.entry(name.clone()).or_default();
+            *count += 1;
+            unused = format!("_{count}_{name}");
         }
-        String::from_utf16_lossy(&wide).into()
+        repeats.insert(unused.clone(), 0);
+        unused.into()
     };
-    if rows == 1 { Ok(row(0)) } else { nest(outer, &mut row, budget) }
+    names.map(rename).collect()
+}
+
+fn variables(all: Vec<(String, Value)>) -> Value {
+    let (names, values): (Vec<_>, Vec<_>) = all.into_iter().unzip();
+    Value::dict(distinct(names.into_iter()).into_iter().zip(values))
 }
 
 /// `scipy.sparse.csc_matrix((data, rows, starts), shape)`.

@@ -1,7 +1,8 @@
 //! MATLAB 4: for each matrix, five integers, its name, and its real and imaginary parts.
 
 use super::numbers::{Number, Numbers};
-use super::{array, count_of, sparse, take, text};
+use super::text::text;
+use super::{array, count_of, sparse, take};
 use crate::formats::arrays::element_named;
 use crate::formats::error::{Result, error};
 use crate::formats::input::Budget;
@@ -79,7 +80,7 @@ pub(super) fn read(mut bytes: &[u8], budget: &Budget) -> Result<Value> {
             matrix().map_err(|error| error.within(format_args!("variable {name}")))?,
         ));
     }
-    Ok(Value::dict(variables))
+    Ok(super::variables(variables))
 }
 
 /// Each row is an entry's row and column, from one, and its value. The last row is the shape.

@@ -5,7 +5,8 @@
 //! and what its class has.
 
 use super::numbers::{Number, Numbers};
-use super::{ITEM_COST, array, count_of, nest, sparse, take, text};
+use super::text::text;
+use super::{ITEM_COST, array, count_of, distinct, nest, sparse, take};
 use crate::formats::arrays::element_named;
 use crate::formats::error::{Result, error};
 use crate::formats::input::Budget;
@@ -68,7 +69,7 @@ pub(super) fn read(bytes: &[u8], is_big: bool, budget: &Budget) -> Result<Value>
         variables
             .push((if name.is_empty() { "__function_workspace__".into() } else { name }, value));
     }
-    Ok(Value::dict(variables))
+    Ok(super::variables(variables))
 }
 
 #[derive(Clone, Copy)]
@@ -208,7 +209,8 @@ impl<'a> Elements<'a> {
         let (_, names) = self.next()?;
         // Each struct has its own copy of them.
         self.budget.spend(count.saturating_mul(names.len()) as u64)?;
-        let names: Vec<Value> = names.chunks(width).map(|name| name_in(name).into()).collect();
+        self.budget.spend((names.len() / width) as u64 * ITEM_COST)?;
+        let names = distinct(names.chunks(width).map(name_in));
         let fields = (0..count.saturating_mul(names.len()))
             .map(|_| Ok(self.matrix()?.1))
             .collect::<Result<Vec<_>>>()?;

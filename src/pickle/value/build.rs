@@ -59,6 +59,24 @@ impl Value {
         Self::leaf(Node::int(bytes))
     }
 
+    /// A `str`, in which a lone surrogate stays one.
+    #[cfg(feature = "files")]
+    pub(crate) fn from_utf16(units: &[u16]) -> Self {
+        let mut bytes = Vec::with_capacity(units.len());
+        for letter in char::decode_utf16(units.iter().copied()) {
+            match letter.map_err(|lone| lone.unpaired_surrogate()) {
+                Ok(letter) => bytes.extend(letter.encode_utf8(&mut [0; 4]).bytes()),
+                Err(lone) => {
+                    bytes.extend([0xed, 0x80 | (lone >> 6) as u8 & 0x3f, 0x80 | lone as u8 & 0x3f])
+                }
+            }
+        }
+        Self::leaf(match String::from_utf8(bytes) {
+            Ok(text) => Node::Str(text.into()),
+            Err(fault) => Node::Surrogates(fault.into_bytes().into()),
+        })
+    }
+
     /// `bytes`.
     pub fn bytes(bytes: impl Into<Vec<u8>>) -> Self {
         Self::leaf(Node::Bytes(bytes.into().into()))
