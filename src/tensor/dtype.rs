@@ -85,6 +85,7 @@ table! {
     }
     only_in_files {
         "complex32", 4, None, None;
+        "bcomplex32", 4, None, None;
         "qint8", 1, None, Some("QInt8");
         "quint8", 1, None, Some("QUInt8");
         "qint32", 4, None, Some("QInt32");
@@ -94,6 +95,7 @@ table! {
         "float8_e4m3fnuz", 1, None, None;
         "float8_e5m2", 1, None, None;
         "float8_e5m2fnuz", 1, None, None;
+        "float8_e5m3fnu", 1, None, None;
         "float8_e8m0fnu", 1, None, None;
         "float4_e2m1fn_x2", 1, None, None;
         "bits8", 1, None, None;
@@ -101,6 +103,20 @@ table! {
         "bits1x8", 1, None, None;
         "bits2x4", 1, None, None;
         "bits4x2", 1, None, None;
+        "int1", 1, None, None;
+        "int2", 1, None, None;
+        "int3", 1, None, None;
+        "int4", 1, None, None;
+        "int5", 1, None, None;
+        "int6", 1, None, None;
+        "int7", 1, None, None;
+        "uint1", 1, None, None;
+        "uint2", 1, None, None;
+        "uint3", 1, None, None;
+        "uint4", 1, None, None;
+        "uint5", 1, None, None;
+        "uint6", 1, None, None;
+        "uint7", 1, None, None;
     }
 }
 
@@ -135,7 +151,7 @@ impl ElementType {
 
     /// The bytes in each number of an element, of which a complex one has two.
     pub(crate) fn number_size(&self) -> usize {
-        if self.name.starts_with("complex") { self.size / 2 } else { self.size }
+        if self.name.contains("complex") { self.size / 2 } else { self.size }
     }
 
     /// Turns big-endian elements into little-endian ones.
