@@ -15,7 +15,7 @@ from ._data.install import install
 from ._digests.canonical import dumps
 from ._digests.fingerprint import fingerprint
 from ._errors import Busy, DecodeError, FileError, SharedMemoryError, ShutDown, WorkerDied
-from ._files import load, save
+from ._files import load, names_in, save
 from ._files.unknown import Unknown
 from ._loader.report import Incident, LoaderReport
 from ._memory.shared_list import SharedList
@@ -62,6 +62,7 @@ __all__ = [
     "get_context",
     "install",
     "load",
+    "names_in",
     "register_joblib",
     "save",
     "set_memory_limit",

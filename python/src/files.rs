@@ -1,9 +1,12 @@
 //! Saving, loading and fingerprints.
 
+use std::cell::Cell;
 use std::io::{self, Write};
+use std::ops::ControlFlow;
 use std::path::PathBuf;
+use std::rc::Rc;
 
-use pickling_queue::__binding::{self as core, FileSource, Loaded, LoadedMemory};
+use pickling_queue::__binding::{self as core, ArraysIn, FileSource, Holding, Loaded};
 use pickling_queue::MemoryError;
 use pickling_queue::formats::{self, Canonical, Compression, ErrorKind, Format, Loader, Saver};
 use pyo3::exceptions::{PyOSError, PyValueError};
@@ -11,8 +14,8 @@ use pyo3::import_exception;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::block::Block;
 use crate::copy::Exported;
+use crate::unpickle::Machine;
 
 import_exception!(pickling_queue._errors, FileError);
 import_exception!(pickling_queue._errors, FileTooLarge);
@@ -39,7 +42,7 @@ fn choose<T: Copy>(what: &str, name: &str, known: &[(&str, T)]) -> PyResult<T> {
     })
 }
 
-const FORMATS: [(&str, Format); 7] = [
+const FORMATS: [(&str, Format); 10] = [
     ("pickle", Format::Pickle),
     ("joblib", Format::Joblib),
     ("torch", Format::Torch),
@@ -47,9 +50,12 @@ const FORMATS: [(&str, Format); 7] = [
     ("flo", Format::Flo),
     ("mat", Format::Mat),
     ("categories", Format::Categories),
+    ("safetensors", Format::Safetensors),
+    ("npy", Format::Npy),
+    ("npz", Format::Npz),
 ];
 
-const COMPRESSORS: [(&str, Compression); 7] = [
+const COMPRESSORS: [(&str, Compression); 8] = [
     ("none", Compression::None),
     ("zlib", Compression::Zlib),
     ("gzip", Compression::Gzip),
@@ -57,20 +63,54 @@ const COMPRESSORS: [(&str, Compression); 7] = [
     ("xz", Compression::Xz),
     ("lzma", Compression::Lzma),
     ("lz4", Compression::Lz4),
+    ("zstd", Compression::Zstd),
 ];
 
-/// Loads a path, or the bytes of a file, as a pickle and its buffers.
+/// Runs `work` without the GIL. Ten times a second, signals are handled and `progress` is told how
+/// many bytes are done. Whatever they raise ends it.
+fn watched<T: Send>(
+    py: Python<'_>,
+    progress: Option<&Py<PyAny>>,
+    work: impl FnOnce() -> T + Send,
+) -> PyResult<T> {
+    let progress = progress.map(|progress| progress.clone_ref(py));
+    py.detach(|| {
+        let failure = Rc::new(Cell::new(None));
+        let raised = failure.clone();
+        let report = move |done: u64| {
+            let outcome = Python::try_attach(|py| {
+                py.check_signals()?;
+                progress.iter().try_for_each(|progress| progress.call1(py, (done,)).map(drop))
+            });
+            let Some(Err(error)) = outcome else { return ControlFlow::Continue(()) };
+            raised.set(Some(error));
+            ControlFlow::Break(())
+        };
+        let outcome = core::watching(Box::new(report), work);
+        failure.take().map_or(Ok(outcome), Err)
+    })
+}
+
+/// Loads a path, or the bytes of a file, and gives the machine that makes its objects.
 #[pyfunction]
-#[pyo3(signature = (source, *, format, max_size, trusted, share))]
-pub(crate) fn load<'py>(
-    source: &Bound<'py, PyAny>,
+#[pyo3(signature = (source, *, format, max_size, max_depth, arrays, progress))]
+pub(crate) fn load(
+    source: &Bound<'_, PyAny>,
     format: Option<&str>,
     max_size: Option<u64>,
-    trusted: bool,
-    share: bool,
-) -> PyResult<(Bound<'py, PyBytes>, Vec<Bound<'py, Block>>)> {
-    let (py, mut loader) =
-        (source.py(), max_size.into_iter().fold(Loader::new(), Loader::max_size));
+    max_depth: Option<usize>,
+    arrays: &str,
+    progress: Option<Py<PyAny>>,
+) -> PyResult<Machine> {
+    const ARRAYS: [(&str, ArraysIn); 3] = [
+        ("any form", ArraysIn::AnyForm),
+        ("one form", ArraysIn::OneForm),
+        ("arena", ArraysIn::Arena),
+    ];
+
+    let (py, arrays) = (source.py(), choose("arrays", arrays, &ARRAYS)?);
+    let mut loader = max_size.into_iter().fold(Loader::new(), Loader::max_size);
+    loader = max_depth.into_iter().fold(loader, Loader::max_depth);
     if let Some(format) = format {
         loader = loader.format(choose("format", format, &FORMATS)?);
     }
@@ -81,74 +121,101 @@ pub(crate) fn load<'py>(
         path = source.extract()?;
         FileSource::Path(&path)
     };
-    let Loaded { pickle, memories, order } = loop {
-        match py.detach(|| core::load(loader, source, trusted, share)) {
+    loop {
+        match watched(py, progress.as_ref(), || Loaded::new(loader, source, arrays))? {
             Err(error) if matches!(error.memory_error(), Some(MemoryError::Busy)) => {
                 py.check_signals()?;
             }
-            outcome => break outcome.map_err(raise)?,
+            outcome => return Machine::new(py, outcome.map_err(raise)?),
         }
-    };
-    let block = |memory| match memory {
-        LoadedMemory::Own(own) => Bound::new(py, Block::own(own)),
-        LoadedMemory::Shared(block) => Bound::new(py, Block::received(py, block, true)?),
-    };
-    let blocks = memories.into_iter().map(block).collect::<PyResult<Vec<_>>>()?;
-    let pickle = PyBytes::new_with(py, pickle.len(), |out| {
-        out.copy_from_slice(&pickle);
-        Ok(())
-    })?;
-    Ok((pickle, order.into_iter().map(|index| blocks[index].clone()).collect()))
+    }
 }
 
 /// An object that has been pickled, with its arrays still where they lie.
 #[pyclass(frozen, module = "pickling_queue._native")]
 pub(crate) struct Pickled(core::Pickled);
 
+/// The options of `save`.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Saving {
+    format: Option<String>,
+    compression: Option<String>,
+    level: Option<u32>,
+    protocol: Option<u8>,
+    max_depth: Option<usize>,
+    sync: bool,
+}
+
+impl Saving {
+    fn saver(self) -> PyResult<Saver> {
+        let mut saver = self.level.into_iter().fold(Saver::new().sync(self.sync), Saver::level);
+        saver = self.protocol.into_iter().fold(saver, Saver::protocol);
+        saver = self.max_depth.into_iter().fold(saver, Saver::max_depth);
+        if let Some(format) = self.format {
+            saver = saver.format(choose("format", &format, &FORMATS)?);
+        }
+        if let Some(compression) = self.compression {
+            saver = saver.compression(choose("compression", &compression, &COMPRESSORS)?);
+        }
+        Ok(saver)
+    }
+}
+
 #[pymethods]
 impl Pickled {
     #[new]
-    fn new(py: Python<'_>, pickle: &[u8], buffers: Vec<Bound<'_, PyAny>>) -> PyResult<Self> {
-        let export = |buffer| Ok(Box::new(Exported::new(buffer)?) as _);
+    #[pyo3(signature = (pickle, buffers, holding="anything"))]
+    fn new(
+        pickle: &Bound<'_, PyAny>,
+        buffers: Vec<Bound<'_, PyAny>>,
+        holding: &str,
+    ) -> PyResult<Self> {
+        const HOLDINGS: [(&str, Holding); 3] = [
+            ("no arrays", Holding::NoArrays),
+            ("plain arrays", Holding::PlainArrays),
+            ("anything", Holding::Anything),
+        ];
+
+        let export = |buffer| Ok(Box::new(Exported::new(buffer)?) as core::PythonBytes);
         let buffers = buffers.iter().map(export).collect::<PyResult<_>>()?;
-        py.detach(|| core::Pickled::new(pickle, buffers)).map(Self).map_err(raise)
+        Ok(Self(core::Pickled::new(
+            export(pickle)?,
+            buffers,
+            choose("holding", holding, &HOLDINGS)?,
+        )))
     }
 
-    /// `target` is a path, or a function that writes bytes.
-    #[pyo3(signature = (target, *, format=None, compression=None, level=None, protocol=None, sync=false))]
+    fn size(&self) -> usize {
+        self.0.size()
+    }
+
+    /// `target` is a path, or a function that writes bytes. Returns a warning, if there is one.
+    #[pyo3(signature = (target, options=None, progress=None))]
     fn save(
         &self,
         target: &Bound<'_, PyAny>,
-        format: Option<&str>,
-        compression: Option<&str>,
-        level: Option<u32>,
-        protocol: Option<u8>,
-        sync: bool,
-    ) -> PyResult<()> {
-        let mut saver = level.into_iter().fold(Saver::new().sync(sync), Saver::level);
-        saver = protocol.into_iter().fold(saver, Saver::protocol);
-        if let Some(format) = format {
-            saver = saver.format(choose("format", format, &FORMATS)?);
-        }
-        if let Some(compression) = compression {
-            saver = saver.compression(choose("compression", compression, &COMPRESSORS)?);
-        }
+        options: Option<Saving>,
+        progress: Option<Py<PyAny>>,
+    ) -> PyResult<Option<String>> {
+        let (py, saver) = (target.py(), options.map_or(Ok(Saver::new()), Saving::saver)?);
         if !target.is_callable() {
             let path: PathBuf = target.extract()?;
-            return target.py().detach(|| self.0.save(saver, &path)).map_err(raise);
+            return watched(py, progress.as_ref(), || self.0.save(saver, &path))?.map_err(raise);
         }
         let mut stream = Stream { write: target.as_unbound(), failure: None };
-        let saved = target.py().detach(|| self.0.save_to(saver, &mut stream));
-        stream.failure.map_or(saved.map_err(raise), Err)
+        let saved = watched(py, progress.as_ref(), || self.0.save_to(saver, &mut stream))?;
+        stream.failure.map_or(saved.map(|()| None).map_err(raise), Err)
     }
 
     fn fingerprint(&self, py: Python<'_>, keeps_order: bool) -> PyResult<String> {
-        let digest = py.detach(|| self.0.fingerprint(Canonical::new().keep_order(keeps_order)));
-        digest.map(|digest| digest.to_string()).map_err(raise)
+        let options = Canonical::new().keep_order(keeps_order);
+        Ok(watched(py, None, || self.0.fingerprint(options))?.map_err(raise)?.to_string())
     }
 
     fn canonical(&self, py: Python<'_>, keeps_order: bool) -> PyResult<Vec<u8>> {
-        py.detach(|| self.0.canonical(Canonical::new().keep_order(keeps_order))).map_err(raise)
+        let options = Canonical::new().keep_order(keeps_order);
+        watched(py, None, || self.0.canonical(options))?.map_err(raise)
     }
 }
 

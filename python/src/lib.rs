@@ -1,6 +1,6 @@
 //! The native part of the `pickling_queue` package: a queue of finished pickles, and blocks of
 //! shared memory. Pickling is left to the package, so no Python code runs below a Rust frame but
-//! for signal handlers, and a stream that is being saved to.
+//! for signal handlers, a progress bar, and a stream that is being saved to.
 //!
 //! The locks here are taken only under the GIL, and nothing is called while one is held. So a fork,
 //! which holds the GIL too, never finds one taken.
@@ -21,6 +21,7 @@ mod events;
 mod files;
 mod message;
 mod pool;
+mod unpickle;
 mod voucher;
 mod wait;
 
@@ -54,6 +55,8 @@ mod _native {
     use crate::files::{Pickled, load};
     #[pymodule_export]
     use crate::pool::{Engine, Seat, end_with_parent};
+    #[pymodule_export]
+    use crate::unpickle::{Machine, fits};
     #[pymodule_export]
     use crate::voucher::Voucher;
 

@@ -28,8 +28,8 @@ def test_python_imports_go_downward():
 
 
 RUST = "sys", "pickle shm", "tensor", "queue", "process", "data formats", "fingerprint", "binding"
-FORMATS = "error parallel", "input output parts", "compress", "arrays", "categories flo mat torch"
-FORMATS += "plain", "joblib", "format", "load save"
+FORMATS = "error parallel", "input output parts", "archive compress", "arrays"
+FORMATS += "categories flo mat npy safetensors torch", "plain", "joblib", "format", "load save"
 
 
 def rust_imports(folder, prefixes):

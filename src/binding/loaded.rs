@@ -1,12 +1,17 @@
-//! A loaded value on its way to Python: one pickle, and the memory of its large arrays.
+//! A loaded file on its way to Python: one pickle, and the memory of its large arrays.
+//!
+//! A pickle that today's Python wrote is handed on as it is. Anything else is read as a value, in
+//! which each array and tensor has one form, and that is pickled.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::{HeldBlock, OwnMemory};
-use crate::formats::{Error, Result};
+use crate::formats::load::FileSource;
+use crate::formats::{Contents, Error, Loader, Result};
+use crate::pickle::limits::Limits;
 use crate::pickle::{self, Buffer, Encoder, OutOfBand, Value};
-use crate::tensor::{SHARED_FROM, Storage, views_its_buffer};
+use crate::tensor::{Placement, SHARED_FROM, Storage, views_its_buffer};
 
 /// A loaded file.
 #[derive(Debug)]
@@ -17,6 +22,24 @@ pub struct Loaded {
     pub memories: Vec<LoadedMemory>,
     /// For each buffer that the pickle asks for, which of them it is.
     pub order: Vec<usize>,
+    /// Whether each buffer stands for a `bytes` or a `bytearray` of the file, and not for itself.
+    pub is_verbatim: bool,
+    /// How many bytes its objects may take.
+    pub max_size: u64,
+    /// How deep they may nest.
+    pub max_depth: usize,
+}
+
+/// Where a file's arrays are wanted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ArraysIn {
+    /// In ordinary memory, in any form that NumPy pickles.
+    AnyForm,
+    /// In ordinary memory, in the one form that a value has them in.
+    OneForm,
+    /// In the arena. That fails with a [`memory_error`](Error::memory_error) of `Busy` if the arena
+    /// stays locked for a second.
+    Arena,
 }
 
 /// One of a loaded file's large buffers.
@@ -29,8 +52,24 @@ pub enum LoadedMemory {
 }
 
 impl Loaded {
-    /// Each buffer is taken over if it lies where the current placement wants it, and else copied.
-    pub(super) fn of(value: Value, shares: bool) -> Result<Self> {
+    /// Loads a file.
+    pub fn new(loader: Loader, source: FileSource<'_>, arrays: ArraysIn) -> Result<Self, Error> {
+        let shares = arrays == ArraysIn::Arena;
+        let finish = |contents: Contents<'_>| match contents {
+            Contents::Pickle(first, _) if first.needs_no_change(arrays == ArraysIn::AnyForm) => {
+                let (pickle, runs) = first.pickle.into_parts();
+                let order = Vec::from_iter(0..runs.len());
+                Ok(Self { is_verbatim: true, ..Self::of_parts(pickle, runs, order, shares)? })
+            }
+            contents => {
+ // On its own, so that the value from before is dropped and holds no buffer.
+ let value = contents.into_value()?.modernise()?; Self::of_value(value, shares) }
+        };
+        let placement = if shares { Placement::ArenaOrBusy } else { Placement::Private };
+        placement.apply(|| loader.open(source, finish))
+    }
+
+    fn of_value(value: Value, shares: bool) -> Result<Self> {
         let (mut pickle, mut order) = (Vec::new(), Vec::new());
         // By address. The clones keep an address from being used again.
         let (mut buffers, mut places) = (Vec::<Buffer>::new(), HashMap::new());
@@ -52,8 +91,20 @@ impl Loaded {
         let encoded = Encoder::new().encode(&value, &mut pickle, out_of_band, None);
         encoded.map_err(|error| failure.map_or_else(|| Error::from(error), Error::from))?;
         drop(value);
+        Self::of_parts(pickle, buffers, order, shares)
+    }
+
+    /// Each buffer is taken over if it lies where the current placement wants it, and else copied.
+    fn of_parts(
+        pickle: Vec<u8>,
+        buffers: Vec<Buffer>,
+        order: Vec<usize>,
+        shares: bool,
+    ) -> Result<Self> {
         let memories = buffers.into_iter().map(|buffer| take_over(buffer, shares));
-        Ok(Self { pickle, memories: memories.collect::<Result<_>>()?, order })
+        let memories = memories.collect::<Result<_>>()?;
+        let Limits { size, depth, .. } = Limits::current().expect("a file is being loaded");
+        Ok(Self { pickle, memories, order, is_verbatim: false, max_size: size, max_depth: depth })
     }
 }
 

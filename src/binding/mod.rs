@@ -19,12 +19,20 @@ mod tasks;
 pub use block::{HeldBlock, OwnMemory, Voucher};
 pub use channel::Channel;
 #[cfg(feature = "files")]
-pub use files::{FileSource, Pickled, load};
+pub use files::{Holding, Pickled, PythonBytes};
 #[cfg(feature = "files")]
-pub use loaded::{Loaded, LoadedMemory};
+pub use loaded::{ArraysIn, Loaded, LoadedMemory};
 pub use messages::{Message, Messages, Pickle, Readers};
 pub use pool::{JobFailure, Pool, PoolEvent, Results};
 pub use seat::{Seat, end_with_parent};
+
+#[cfg(feature = "files")]
+pub use crate::{
+    formats::load::FileSource,
+    pickle::limits::{too_deep, too_many},
+    pickle::ops::{Container, Items, Op},
+    sys::watch::watching,
+};
 
 pub use crate::queue::{MAX_INLINE, Pause, Status, Waiting};
 pub use crate::sys::fork::generation as fork_generation;

@@ -11,6 +11,7 @@ use crate::formats::arrays::Form;
 use crate::formats::output::Pieces;
 use crate::formats::torch::{Normaliser, Subclass};
 use crate::formats::{Error, Result, plain};
+use crate::pickle::limits::Limits;
 use crate::pickle::{Encoder, ReducerSet, Value};
 
 /// A digest that equal values share, in any process and in every release.
@@ -83,22 +84,25 @@ impl Canonical {
 
     /// Like [`fingerprint`].
     pub fn fingerprint<T: Serialize + ?Sized>(self, value: &T) -> Result<Fingerprint, Error> {
-        self.digest(&self.encoder.telling_sets().to_value(value)?)
+        self.digest(|| Ok(self.encoder.telling_sets().to_value(value)?))
     }
 
     /// A pickle that has the same bytes for equal values, and that `pickle.loads` reads. What is
     /// shared is written in full each time, unless it closes a cycle.
     pub fn to_vec<T: Serialize + ?Sized>(self, value: &T) -> Result<Vec<u8>, Error> {
-        self.pickle(&self.encoder.telling_sets().to_value(value)?)
+        self.pickle(|| Ok(self.encoder.telling_sets().to_value(value)?))
     }
 
-    pub(crate) fn digest(self, value: &Value) -> Result<Fingerprint> {
-        Ok(Fingerprint(summary::digest(&compact(value)?, self.keeps_order)?))
+    pub(crate) fn digest(self, value: impl FnOnce() -> Result<Value>) -> Result<Fingerprint> {
+        Limits::new(None, u64::MAX)
+            .apply(|| Ok(Fingerprint(summary::digest(&compact(&value()?)?, self.keeps_order)?)))
     }
 
-    pub(crate) fn pickle(self, value: &Value) -> Result<Vec<u8>> {
-        let sorted = sorted::sorted(&compact(value)?, self.keeps_order)?;
-        Ok(Pieces::new(&plain::lower(&sorted)?, 5)?.to_vec())
+    pub(crate) fn pickle(self, value: impl FnOnce() -> Result<Value>) -> Result<Vec<u8>> {
+        Limits::new(None, u64::MAX).apply(|| {
+            let sorted = sorted::sorted(&compact(&value()?)?, self.keeps_order)?;
+            Ok(Pieces::new(&plain::lower(&sorted)?, 5)?.to_vec())
+        })
     }
 }
 

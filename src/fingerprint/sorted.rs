@@ -2,7 +2,7 @@
 
 use super::summary::{Order, Summariser, groups, is_module_state, one_nan, order_of};
 use crate::pickle::graph::{Index, Node, NodeRef};
-use crate::pickle::{Error, ErrorKind, Value};
+use crate::pickle::{Error, ErrorKind, Value, limits};
 
 /// How many parts a canonical form may have, with 256 bytes counting as one. A value that is
 /// shared stands there in full each time.
@@ -59,9 +59,9 @@ impl Sorter {
                 }
             };
             for place in places {
-                edges.push(
-                    self.copy(view.child(group[place]), order_of(view, group, place, is_module))?,
-                );
+                let (part, order) =
+                    (view.child(group[place]), order_of(view, group, place, is_module));
+                edges.push(limits::deeper(self.indices.len() - 1, || self.copy(part, order))?);
             }
         }
         // The groups are in the order in which a node lists its edges.

@@ -9,7 +9,7 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use crate::pickle::graph::{Container, Identity, Index, Making, Node, NodeRef};
-use crate::pickle::{Error, ErrorKind, MAX_DEPTH, Value, int};
+use crate::pickle::{Error, ErrorKind, Value, int, limits};
 
 const LONGEST_SUMMARY: usize = 64;
 
@@ -125,15 +125,15 @@ impl Summariser {
             self.stand_in(start, &hash);
             return Ok(Reach::of(parts));
         }
-        if depth >= MAX_DEPTH {
-            return Err(Error::too_deep());
-        }
         self.path.push(identity);
         let mut reach = Reach::of(1);
-        for (tag, group, sorted_by) in groups(view, self.keeps_order || order == Order::Kept) {
-            self.head(tag, group.len());
-            reach.add(self.group(view, group, sorted_by)?.0);
-        }
+        limits::deeper(depth, || {
+            for (tag, group, sorted_by) in groups(view, self.keeps_order || order == Order::Kept) {
+                self.head(tag, group.len());
+                reach.add(self.group(view, group, sorted_by)?.0);
+            }
+            Ok::<_, Error>(())
+        })?;
         self.path.pop();
 
         // Something inside a cycle may be met from outside it too, and reads differently then.

@@ -3,7 +3,10 @@
 use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
 
 use super::error::{Result, error};
-use crate::pickle::Value;
+use crate::pickle::{Value, limits};
+
+/// A name that stands alone takes about as much memory as this many values of a pickle.
+const NAME_STEPS: usize = 6;
 
 /// A list with a string for each row of one name, and a tuple for each row of several.
 pub(super) fn read(bytes: &[u8]) -> Result<Value> {
@@ -20,6 +23,7 @@ pub(super) fn read(bytes: &[u8]) -> Result<Value> {
     for row in reader.has_headers(false).flexible(true).from_reader(text.as_bytes()).into_records()
     {
         let row = row.map_err(|cause| error!(Damaged, "{cause}"))?;
+        limits::take_steps(NAME_STEPS * row.len())?;
         if let Some(open) = row.iter().find_map(|name| name.split_once('\n')) {
             return Err(error!(Damaged, "the quote before {:?} is not closed on its line", open.0));
         }

@@ -15,7 +15,7 @@ pub(super) fn read(input: &mut Input<'_>) -> Result<Value> {
     let (Ok(columns), Ok(rows)) = (usize::try_from(width), usize::try_from(height)) else {
         return Err(error!(Damaged, "a flow cannot be {width} wide and {height} high"));
     };
-    let data = input.storage((rows * columns, 8), |_| ())?;
+    let data = input.storage((rows * columns, 8), None)?;
     input.end()?;
     let layout = (vec![2, rows, columns], vec![1, 2 * columns as isize, 2], 0);
     Ok(View::new(element_named("float32")?, layout, data)?.compact()?.to_array())

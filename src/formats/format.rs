@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::compress::Compression;
 use super::error::{Result, error};
-use super::{joblib, mat};
+use super::{joblib, mat, npy, safetensors};
 
 /// A kind of file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -24,6 +24,12 @@ pub enum Format {
     Mat,
     /// A CSV of class names. It is only read.
     Categories,
+    /// safetensors: a dict of tensors.
+    Safetensors,
+    /// NumPy's `.npy`: one array.
+    Npy,
+    /// NumPy's `.npz`: a dict of arrays.
+    Npz,
 }
 
 /// How many bytes are enough to tell by.
@@ -34,16 +40,15 @@ impl Format {
     pub(super) fn of_content(head: &[u8]) -> Result<Option<Self>> {
         let refuse = |what: &str, advice: &str| Err(error!(Unsupported, "it is {what}; {advice}"));
         Ok(Some(match head {
+            _ if safetensors::is_safetensors(head) => Self::Safetensors,
+            // Or a `.npz`, which only the names inside tell.
             [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => Self::Torch,
             [b'P', b'I', b'E', b'H', ..] => Self::Flo,
             [b'Z', b'F', b'0', b'x', ..] => return Err(joblib::too_old()),
-            _ if head.starts_with(b"\x93NUMPY") => return refuse("a .npy file", "use numpy.load"),
+            _ if head.starts_with(npy::MAGIC) => Self::Npy,
             _ if head.starts_with(b"\x89HDF") => return refuse("an HDF5 file", "use h5py"),
             _ if head.starts_with(b"version https://git-lfs") => {
                 return refuse("a Git LFS pointer, and not the file itself", "run `git lfs pull`");
-            }
-            [_, _, _, _, 0, 0, 0, 0, b'{', b'"', ..] => {
-                return refuse("a safetensors file", "use the safetensors library");
             }
             _ if is_tar(head) => Self::TorchTar,
             _ if mat::is_mat(head) => Self::Mat,
@@ -53,11 +58,9 @@ impl Format {
 
     /// What a name such as `model.pt` or `data.pkl.gz` asks for.
     pub(super) fn of_name(path: &Path) -> (Option<Self>, Option<Compression>) {
-        let name = path.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
-        let mut extensions =
-            name.split('.').skip(1).collect::<Vec<_>>().into_iter().rev().peekable();
-        let compression = extensions.peek().copied().and_then(Compression::of_extension);
-        let format = match extensions.nth(compression.iter().len()) {
+        let (extensions, compression) = extensions_of(path);
+        let mut extensions = extensions.iter().map(String::as_str);
+        let format = match extensions.next() {
             Some("pt" | "pth" | "ckpt" | "bin") => Self::Torch,
             // By custom, `.pth.tar` is whatever `torch.save` writes.
             Some("tar") if matches!(extensions.next(), Some("pt" | "pth")) => Self::Torch,
@@ -67,10 +70,42 @@ impl Format {
             Some("flo") => Self::Flo,
             Some("mat") => Self::Mat,
             Some("categories") => Self::Categories,
+            Some("safetensors") => Self::Safetensors,
+            Some("npy") => Self::Npy,
+            Some("npz") => Self::Npz,
             _ => return (None, compression),
         };
         (Some(format), compression)
     }
+
+    /// The extension, if it is that of a format which holds nothing but arrays.
+    pub(super) fn arrays_only(self) -> Option<&'static str> {
+        match self {
+            Self::Safetensors => Some("safetensors"),
+            Self::Npy => Some("npy"),
+            Self::Npz => Some("npz"),
+            _ => None,
+        }
+    }
+}
+
+/// A name's extensions from the last to the first, apart from a compressor's.
+fn extensions_of(path: &Path) -> (Vec<String>, Option<Compression>) {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
+    let mut extensions = Vec::from_iter(name.split('.').skip(1).map(String::from));
+    let compression = extensions.last().and_then(|last| Compression::of_extension(last));
+    extensions.truncate(extensions.len() - compression.iter().len());
+    extensions.reverse();
+    (extensions, compression)
+}
+
+/// The extension of `path`, if it is well known as that of a format which is not written here.
+pub(super) fn foreign_extension(path: &Path) -> Option<String> {
+    const FOREIGN: &str = "arrow avro bmp csv db feather flac gguf gif h5 hdf hdf5 html ipc jpeg jpg \
+        json jsonl keras mp3 mp4 msgpack nc ndjson nii onnx orc parquet pb pdf png pq sqlite tflite \
+        tfrecord tif tiff toml tsv txt wav webp xls xlsx xml yaml yml zarr zip";
+    let last = extensions_of(path).0.into_iter().next();
+    last.filter(|last| FOREIGN.split(' ').any(|known| known == last))
 }
 
 /// The sum rules out a pickle that happens to have the mark.

@@ -4,13 +4,21 @@ use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
+use std::sync::Mutex;
 
 use super::error::{Result, error};
+use super::parallel::in_parallel;
 use crate::pickle::Buffer;
 use crate::sys::private::vec_with_room;
-use crate::tensor::Storage;
+use crate::sys::watch::Watched;
+use crate::tensor::{ElementType, Placement, Storage};
 
 pub(super) const BUFFER: usize = 64 << 10;
+/// How much of a large array each thread reads at a time.
+const PARALLEL_PART: usize = 16 << 20;
+
+/// The elements that some bytes hold, if they are big-endian.
+pub(super) type Swapped = Option<&'static ElementType>;
 
 /// Bytes that can be read at any place, by any thread.
 #[derive(Clone, Copy)]
@@ -37,8 +45,33 @@ impl<'a> Whole<'a> {
     /// The `len` bytes from `start`, or as many as there are.
     pub(super) fn part(self, start: u64, len: u64) -> Input<'a> {
         let left = len.min(self.len().saturating_sub(start));
-        Input { reader: Box::new(self.cursor(start).take(left)), left, limit: None }
+        Input {
+            origin: Some((self, start + left)),
+            ..Input::exactly(self.reader(start, left), left)
+        }
     }
+
+    /// The same, unbuffered.
+    pub(super) fn reader(self, start: u64, len: u64) -> impl Read + 'a {
+        Watched::new(SeekableReader { whole: self, position: start }).take(len)
+    }
+
+    /// Reads into `out` on all cores, which share the cost of its page faults.
+    fn read_in_parallel(self, start: u64, out: &mut [u8], swapped: Swapped) -> Result<()> {
+        let starts = (start..).step_by(PARALLEL_PART);
+        let parts = Vec::from_iter(starts.zip(out.chunks_mut(PARALLEL_PART).map(Mutex::new)));
+        let outcomes = in_parallel(&parts, |(start, part)| {
+            let part = &mut **part.lock().expect("one thread takes each part");
+            fill(&mut self.reader(*start, u64::MAX), part, swapped)
+        });
+        outcomes.into_iter().collect()
+    }
+}
+
+fn fill(reader: &mut impl Read, out: &mut [u8], swapped: Swapped) -> Result<()> {
+    reader.read_exact(out)?;
+    swapped.into_iter().for_each(|element| element.swap(out));
+    Ok(())
 }
 
 pub(super) struct SeekableReader<'a> {
@@ -77,7 +110,7 @@ impl Seek for SeekableReader<'_> {
 }
 
 /// How many more bytes a file may turn into.
-pub(super) struct Budget {
+pub(crate) struct Budget {
     limit: u64,
     left: Cell<u64>,
 }
@@ -98,10 +131,15 @@ impl Budget {
         Ok(())
     }
 
+    /// Fails if so many bytes are more than is left.
+    pub(super) fn allows(&self, bytes: u64) -> Result<()> {
+        if bytes > self.left.get() { Err(too_large(self.limit).into()) } else { Ok(()) }
+    }
+
     /// What `reader` gives, up to what is left.
     pub(super) fn cap<'a>(&self, reader: impl Read + 'a) -> Input<'a> {
-        let reader = Box::new(BufReader::with_capacity(BUFFER, reader));
-        Input { reader, left: self.left.get(), limit: Some(self.limit) }
+        let reader = Box::new(BufReader::with_capacity(BUFFER, Watched::uncounted(reader)));
+        Input { reader, left: self.left.get(), limit: Some(self.limit), origin: None }
     }
 }
 
@@ -112,9 +150,17 @@ pub(super) struct Input<'a> {
     left: u64,
     /// Nothing if `left` is simply what there is.
     limit: Option<u64>,
+    /// What it is a part of and where it ends there, if it comes straight from that.
+    origin: Option<(Whole<'a>, u64)>,
 }
 
-impl Input<'_> {
+impl<'a> Input<'a> {
+    /// What `reader` gives, which is known to be no more than `len` bytes.
+    pub(super) fn exactly(reader: impl Read + 'a, len: u64) -> Self {
+        let reader = Box::new(BufReader::with_capacity(len.min(BUFFER as u64) as usize, reader));
+        Self { reader, left: len, limit: None, origin: None }
+    }
+
     /// The first bytes, without taking them.
     pub(super) fn peek(&mut self, len: u64) -> Result<Vec<u8>> {
         let mut head = Vec::new();
@@ -136,11 +182,11 @@ impl Input<'_> {
         count.try_into().map_err(|_| error!(Damaged, "it has a count of {count}"))
     }
 
-    /// Reads `count` elements of `size` bytes into shared memory. `fix` sees each part as it comes.
+    /// Reads `count` elements of `size` bytes into a storage.
     pub(super) fn storage(
         &mut self,
         (count, size): (usize, usize),
-        mut fix: impl FnMut(&mut [u8]),
+        swapped: Swapped,
     ) -> Result<Buffer> {
         let (len, left) = (count as u128 * size as u128, self.left);
         match self.limit {
@@ -153,11 +199,14 @@ impl Input<'_> {
                 ));
             }
         }
-        Storage::streamed(len as usize, |part| {
-            self.read_exact(part)?;
-            fix(part);
-            Ok(())
-        })
+        match self.origin.filter(|_| Placement::is_private() && len >= 2 * PARALLEL_PART as u128) {
+            Some((whole, end)) => {
+                let (start, len) = (end - left, len as u64);
+                *self = whole.part(start + len, left - len);
+                Storage::filled(len as usize, |out| whole.read_in_parallel(start, out, swapped))
+            }
+            None => Storage::streamed(len as usize, |part| fill(self, part, swapped)),
+        }
     }
 
     pub(super) fn rest(&mut self) -> Result<Vec<u8>> {

@@ -6,7 +6,9 @@
 use std::collections::HashMap;
 use std::io::Read;
 
-use super::arrays::{Form, Forms, View, identity};
+use memchr::memmem;
+
+use super::arrays::{Dense, Form, Forms, View, identity};
 use super::error::{Error, Result, error};
 use super::input::{Budget, Input};
 use super::output::Pieces;
@@ -14,8 +16,9 @@ use super::parts::{malformed, number, numbers};
 use super::plain;
 use super::torch::Normaliser;
 use crate::pickle::{Buffer, Encoder, Hole, Kind, Pause, Piecewise, Value};
+use crate::tensor::Placement;
+use crate::tensor::numpy::ARRAY;
 use crate::tensor::numpy::values::{self, AnyDType};
-use crate::tensor::numpy::{ARRAY, NumpyType};
 
 const MODULES: [&str; 2] = ["joblib.numpy_pickle", "sklearn.externals.joblib.numpy_pickle"];
 const WRAPPER: &str = "NumpyArrayWrapper";
@@ -27,33 +30,79 @@ pub(super) fn too_old() -> Error {
 }
 
 /// A pickle that has been read to its end, and the arrays that were spliced into it.
-pub(super) struct Spliced {
+#[derive(Default)]
+pub(crate) struct Spliced {
     pub pickle: Piecewise,
     arrays: Vec<Value>,
+    mentions: Mentions,
+}
+
+/// Which libraries a pickle may name. Searching is far quicker than following its opcodes, and a
+/// mere string that is taken for a name only costs time.
+#[derive(Clone, Copy, Default)]
+struct Mentions {
+    numpy: bool,
+    joblib: bool,
+    /// Whether there may be tensors, or anything else of torch's.
+    torch: bool,
+    searched: usize,
+}
+
+impl Mentions {
+    /// Searches what has been added to `pickle`.
+    fn update(&mut self, pickle: &[u8]) {
+        // An opcode is gathered whole, so no name lies across the end of the last search.
+        let has = |name: &str| memmem::find(&pickle[self.searched..], name.as_bytes()).is_some();
+        self.numpy = self.numpy || has("numpy");
+        self.joblib = self.joblib || has(MODULES[0]);
+        self.torch = self.torch || has("torch.") || has("pickling_queue._torch");
+        // A run that is taken out shortens the pickle by less than this.
+        self.searched = pickle.len().saturating_sub(9).max(self.searched);
+    }
 }
 
 impl Spliced {
     /// A plain pickle is one with no arrays.
     pub(super) fn read(input: &mut Input<'_>) -> Result<Self> {
-        let (mut pickle, mut arrays) = (Piecewise::default(), Vec::new());
-        while pickle.gather(input)? == Pause::Built {
-            if let Some(state) =
-                pickle.built(|module, name| name == WRAPPER && MODULES.contains(&module))?
-            {
-                pickle.append_to_built(arrays.len() as u32);
-                arrays.push(read_array(input, &state)?);
+        let Self { mut pickle, mut arrays, mut mentions } = Self::default();
+        let is_wrapper = |module: &str, name: &str| name == WRAPPER && MODULES.contains(&module);
+        loop {
+            let pause = pickle.gather(input)?;
+            mentions.update(pickle.bytes());
+            match pause {
+                Pause::Built if mentions.joblib => {
+                    if let Some(state) = pickle.built(is_wrapper)? {
+                        pickle.append_to_built(arrays.len() as u32);
+                        arrays.push(read_array(input, &state)?);
+                    }
+                }
+                Pause::Built => {}
+                // It is read into the memory that it will stay in. Mere bytes stay out of the arena.
+                Pause::Before(run) if mentions.numpy || Placement::is_private() => {
+                    pickle.take_run(run, input.storage((run.len, 1), None)?);
+                }
+                Pause::Before(run) => pickle.keep_run(run, input)?,
+                Pause::Ended => return Ok(Self { pickle, arrays, mentions }),
             }
         }
-        Ok(Self { pickle, arrays })
     }
 
-    pub(super) fn finish(self) -> Result<(Value, Vec<Value>)> {
-        Ok((self.pickle.finish()?, self.arrays))
+    /// Whether normalising it would change nothing, but for NumPy's arrays if the caller `takes_arrays`
+    /// as they are, and it has only the opcodes of today's Python.
+    pub(crate) fn needs_no_change(&self, takes_arrays: bool) -> bool {
+        let Mentions { numpy, joblib, torch, .. } = self.mentions;
+        let may_change = joblib || torch || (numpy && !takes_arrays);
+        self.pickle.is_modern() && !(may_change && self.pickle.has_names())
+    }
+
+    /// Its value, normalised.
+    pub(super) fn finish(self, budget: &Budget) -> Result<Value> {
+        assemble(&self.pickle.finish()?, &self.arrays, budget)
     }
 }
 
 /// Puts each of `arrays` in its wrapper's place, and normalises the rest.
-pub(super) fn assemble(value: &Value, arrays: &[Value], budget: &Budget) -> Result<Value> {
+fn assemble(value: &Value, arrays: &[Value], budget: &Budget) -> Result<Value> {
     let mut normaliser = Normaliser::loading(budget, None);
     value.rewrite(&mut |object| {
         let class = object.name().and_then(|name| name.rsplit_once('.'));
@@ -84,22 +133,11 @@ fn read_array(input: &mut Input<'_>, state: &Value) -> Result<Value> {
     }
 
     let lengths: Vec<usize> = numbers(&shape).ok_or_else(|| malformed(WRAPPER))?;
-    let count = lengths.iter().fold(1usize, |count, &len| count.saturating_mul(len));
     let is_fortran = field("order")?.as_str() == Some("F");
     // What was mapped from a file is an ordinary array once it is loaded.
-    let is_plain = class.name().is_some_and(|name| name == ARRAY || name.ends_with(".memmap"));
-    let Some(plain) = NumpyType::read(&dtype).filter(|_| is_plain) else {
-        let class = if is_plain { Value::global(ARRAY) } else { class };
-        let data = input.storage((count, size), |_| ())?;
-        return Ok(values::reconstruct(class, &lengths, dtype, is_fortran, data.into()));
-    };
-    let element = plain.dtype.element_type();
-    let data = input.storage((count, element.size), |part| {
-        if plain.is_big_endian {
-            element.swap(part)
-        }
-    })?;
-    Ok(View::dense(element, lengths, is_fortran, data)?.to_array())
+    let is_mapped = class.name().is_some_and(|name| name.ends_with(".memmap"));
+    let class = if is_mapped { Value::global(ARRAY) } else { class };
+    Dense { class, dtype, size, shape: lengths, is_fortran }.read(input)
 }
 
 /// While a file is written, an array is this call, of its wrapper and its data. It is not a name
@@ -139,8 +177,7 @@ pub(super) fn prepare(value: &Value, protocol: u8) -> Result<Pieces> {
 }
 
 fn wrap(view: &View, code: &str) -> Result<Value> {
-    let is_fortran = !view.is_dense(false) && view.is_dense(true);
-    let data = if is_fortran { view.data.clone() } else { view.compact()?.data };
+    let (data, is_fortran) = view.in_either_order()?;
     let state = Value::dict([
         ("subclass", Value::global(ARRAY)),
         ("shape", Value::tuple(view.shape.iter().copied())),

@@ -1,22 +1,28 @@
 //! Loading.
 
-use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use nix::fcntl::OFlag;
 use serde::de::DeserializeOwned;
 
+use super::archive::Archive;
 use super::compress::Compression;
 use super::error::{Error, Result, error};
 use super::format::{Format, HEAD};
 use super::input::{Budget, Input, Whole};
-use super::joblib::{self, Spliced};
-use super::{categories, flo, mat, torch};
+use super::joblib::Spliced;
+use super::torch::Normaliser;
+use super::{categories, flo, mat, npy, safetensors, torch};
+use crate::pickle::limits::Limits;
 use crate::pickle::{Decoder, ReducerSet, Value};
+use crate::sys::watch::{self, Watched};
 
 /// By default, a file may expand to this many bytes, and to `FACTOR` times its size on top.
 const FLOOR: u64 = 4 << 30;
 const FACTOR: u64 = 16;
+/// The same for its objects. An empty set takes two bytes of a pickle, and 216 of Python's memory.
+const OBJECT_FACTOR: u64 = 256;
 
 /// Reads a file of any known format, as a [`Value`] or any other type.
 ///
@@ -34,12 +40,22 @@ pub struct Loader {
     decoder: Decoder<'static>,
     format: Option<Format>,
     max_size: Option<u64>,
+    max_depth: Option<usize>,
+}
+
+/// What a file is loaded from.
+#[derive(Clone, Copy, Debug)]
+pub enum FileSource<'a> {
+    /// A file.
+    Path(&'a Path),
+    /// A file's contents.
+    Bytes(&'a [u8]),
 }
 
 /// What a file holds.
-enum Contents {
-    /// A pickle of built-in data, which can be read straight into any type.
-    Plain(Box<Spliced>),
+pub(crate) enum Contents<'a> {
+    /// One pickle, which has been gathered but not decoded.
+    Pickle(Box<Spliced>, &'a Budget),
     Value(Value),
 }
 
@@ -59,16 +75,23 @@ impl Loader {
         Self { format: Some(format), ..self }
     }
 
-    /// Limits how many bytes a file may expand to. The default is 4 GiB plus 16 times its size.
+    /// Limits how many bytes a file may expand to, and how many its values may take. The defaults
+    /// are 4 GiB plus 16 times its size, and 4 GiB plus 256 times.
     ///
     /// It also takes the place of the [limit on shared references](Decoder::max_expansion).
     pub fn max_size(self, bytes: u64) -> Self {
         Self { max_size: Some(bytes), decoder: self.decoder.max_expansion(bytes), ..self }
     }
 
+    /// Limits how deep a [`Value`] in the file may nest. The default is 20,000 levels. Any other type
+    /// may nest to [`MAX_DEPTH`](crate::pickle::MAX_DEPTH).
+    pub fn max_depth(self, levels: usize) -> Self {
+        Self { max_depth: Some(levels), ..self }
+    }
+
     /// Like [`load`].
     pub fn load<T: DeserializeOwned>(self, path: impl AsRef<Path>) -> Result<T, Error> {
-        self.with_file(path.as_ref(), Contents::decode)
+        self.open(FileSource::Path(path.as_ref()), |contents| contents.decode(self.decoder))
     }
 
     /// Reads all of `reader` into memory, and loads that. The reader needs no buffering.
@@ -80,49 +103,55 @@ impl Loader {
 
     /// Loads a file that is in memory.
     pub fn load_bytes<T: DeserializeOwned>(self, bytes: &[u8]) -> Result<T, Error> {
-        self.read(Whole::Bytes(bytes), None)?.decode(self.decoder)
+        self.open(FileSource::Bytes(bytes), |contents| contents.decode(self.decoder))
     }
 
-    /// Like `load::<Value>`, without the copy that a trip through serde would make.
-    pub(crate) fn value_of_file(self, path: &Path) -> Result<Value> {
-        self.with_file(path, |contents, _| contents.into_value())
-    }
-
-    pub(crate) fn value_of_bytes(self, bytes: &[u8]) -> Result<Value> {
-        self.read(Whole::Bytes(bytes), None)?.into_value()
-    }
-
-    fn with_file<T>(
+    /// Reads a file, and has `finish` make something of it under the same limits.
+    pub(crate) fn open<T>(
         self,
-        path: &Path,
-        finish: fn(Contents, Decoder<'_>) -> Result<T>,
+        source: FileSource<'_>,
+        finish: impl FnOnce(Contents<'_>) -> Result<T>,
     ) -> Result<T> {
-        let (load, named) = (
-            || File::open(path).and_then(|file| Ok((file.metadata()?, file))),
-            Format::of_name(path).0,
-        );
-        let contents = load().map_err(Error::of_stream).and_then(|(about, mut file)| {
+        let read = |whole: Whole<'_>, named| {
+            let default = |factor| whole.len().saturating_mul(factor).saturating_add(FLOOR);
+            let budget = Budget::new(self.max_size.unwrap_or(default(FACTOR)));
+            Limits::new(self.max_depth, self.max_size.unwrap_or(default(OBJECT_FACTOR)))
+                .apply(|| finish(self.read(whole, named, &budget)?))
+        };
+        let path = match source {
+            FileSource::Bytes(bytes) => return read(Whole::Bytes(bytes), None),
+            FileSource::Path(path) => path,
+        };
+        let read_file = || {
+            let file = watch::open(path, OFlag::O_RDONLY).map_err(Error::of_stream)?;
+            let (about, named) =
+                (file.metadata().map_err(Error::of_stream)?, Format::of_name(path).0);
             if about.is_file() {
-                return self.read(Whole::File(&file, about.len()), named);
+                return read(Whole::File(&file, about.len()), named);
             }
+            // One byte too many is enough to fail on.
+            let most = self.max_size.map_or(u64::MAX, |size| size.saturating_add(1));
             let mut bytes = Vec::new();
-            file.read_to_end(&mut bytes).map_err(Error::of_stream)?;
-            self.read(Whole::Bytes(&bytes), named)
-        });
-        contents
-            .and_then(|contents| finish(contents, self.decoder))
-            .map_err(|error| error.in_file(path))
+            Watched::new(file).take(most).read_to_end(&mut bytes).map_err(Error::of_stream)?;
+            read(Whole::Bytes(&bytes), named)
+        };
+        read_file().map_err(|error| error.in_file(path))
     }
 
-    fn read(self, whole: Whole<'_>, named: Option<Format>) -> Result<Contents> {
-        let default = || whole.len().saturating_mul(FACTOR).saturating_add(FLOOR);
-        let budget = Budget::new(self.max_size.unwrap_or_else(default));
+    fn read<'a>(
+        self,
+        whole: Whole<'_>,
+        named: Option<Format>,
+        budget: &'a Budget,
+    ) -> Result<Contents<'a>> {
+        budget.allows(whole.len())?;
         let mut input = whole.part(0, u64::MAX);
         let mut head = input.peek(HEAD)?;
         // Text may start with anything, so only a compressor that its name admits to is believed.
         let is_text = self.format.or(named) == Some(Format::Categories);
         let compression = match Compression::of_content(&head) {
             Compression::Zlib if is_text && str::from_utf8(&head).is_ok() => Compression::None,
+            _ if safetensors::is_safetensors(&head) => Compression::None,
             compression => compression,
         };
         if compression != Compression::None {
@@ -142,54 +171,66 @@ impl Loader {
                     .unwrap_or(Format::Pickle)
             }
         };
-        let archive = |read: fn(Whole<'_>, &Budget) -> Result<Value>, input: &mut Input<'_>| {
+        let at_any_place = |read: fn(Whole<'_>, &Budget) -> Result<Value>,
+                            input: &mut Input<'_>| {
             match compression {
-                Compression::None => read(whole, &budget),
-                _ => read(Whole::Bytes(&input.rest()?), &budget),
+                Compression::None => read(whole, budget),
+                _ => read(Whole::Bytes(&input.rest()?), budget),
             }
         };
         Ok(Contents::Value(match format {
-            Format::Pickle | Format::Joblib => return read_pickles(&mut input, &budget),
-            Format::Torch => archive(torch::zip::read, &mut input)?,
-            Format::TorchTar => archive(torch::tar::read, &mut input)?,
+            Format::Pickle | Format::Joblib => return read_pickles(&mut input, budget),
+            Format::Torch | Format::Npz => at_any_place(read_zip, &mut input)?,
+            Format::TorchTar => at_any_place(torch::tar::read, &mut input)?,
+            Format::Safetensors => at_any_place(safetensors::read, &mut input)?,
+            Format::Npy => Normaliser::loading(budget, None).run(&npy::read(&mut input)?)?,
             Format::Flo => flo::read(&mut input)?,
-            Format::Mat => mat::read(&input.rest()?, &budget)?,
+            Format::Mat => mat::read(&input.rest()?, budget)?,
             Format::Categories => categories::read(&input.rest()?)?,
         }))
     }
 }
 
-/// One pickle, with joblib's arrays or without, or the several of torch's legacy stream.
-fn read_pickles(input: &mut Input<'_>, budget: &Budget) -> Result<Contents> {
-    let first = Spliced::read(input)?;
-    let value = match first.pickle.plain() {
-        Some(pickle) if torch::legacy::is_magic(pickle) && !input.peek(1)?.is_empty() => {
-            torch::legacy::read(input, budget)?
-        }
-        // Otherwise the decoder says what is wrong with it.
-        Some(pickle) if pickle.ends_with(b".") => {
-            return input.end().map(|()| Contents::Plain(first.into()));
-        }
-        _ => {
-            first.finish().and_then(|(value, arrays)| joblib::assemble(&value, &arrays, budget))?
-        }
-    };
-    input.end()?;
-    Ok(Contents::Value(value))
+fn read_zip(whole: Whole<'_>, budget: &Budget) -> Result<Value> {
+    let archive = Archive::open(whole)?;
+    if npy::is_npz(&archive) {
+        return Normaliser::loading(budget, None).run(&npy::read_npz(archive, budget)?);
+    }
+    torch::zip::read(archive, budget)
 }
 
-impl Contents {
-    fn into_value(self) -> Result<Value> {
+/// One pickle, with joblib's arrays or without, or the several of torch's legacy stream.
+fn read_pickles<'a>(input: &mut Input<'_>, budget: &'a Budget) -> Result<Contents<'a>> {
+    let first = Spliced::read(input)?;
+    let is_legacy = first.pickle.plain().is_some_and(torch::legacy::is_magic);
+    let contents = if is_legacy && !input.peek(1)?.is_empty() {
+        Contents::Value(torch::legacy::read(input, budget)?)
+    } else if first.pickle.is_whole() {
+        Contents::Pickle(first.into(), budget)
+    } else {
+        // The decoder says what is wrong with it.
+        Contents::Value(first.finish(budget)?)
+    };
+    input.end().map(|()| contents)
+}
+
+impl Contents<'_> {
+    /// Like `decode::<Value>`, without the copy that a trip through serde would make.
+    pub(crate) fn into_value(self) -> Result<Value> {
         match self {
-            Self::Plain(plain) => Ok(plain.finish()?.0),
+            Self::Pickle(pickle, budget) => pickle.finish(budget),
             Self::Value(value) => Ok(value),
         }
     }
 
-    fn decode<T: DeserializeOwned>(self, decoder: Decoder<'_>) -> Result<T> {
-        Ok(match self {
-            Self::Plain(plain) => decoder.from_slice(plain.pickle.plain().unwrap_or_default())?,
-            Self::Value(value) => decoder.from_value(value)?,
-        })
+    fn decode<T: DeserializeOwned>(mut self, decoder: Decoder<'_>) -> Result<T> {
+        // Built-in data can be read straight into any type.
+        if let Self::Pickle(first, _) = &mut self {
+            first.pickle.count_opcodes()?;
+            if let Some(plain) = first.pickle.plain() {
+                return Ok(decoder.from_slice(plain)?);
+            }
+        }
+        Ok(decoder.from_value(self.into_value()?)?)
     }
 }

@@ -1,4 +1,5 @@
-//! Files: pickles, torch's and joblib's, and a few of datasets. This needs the feature `files`.
+//! Files: pickles, torch's, joblib's, NumPy's, safetensors, and a few of datasets. This needs the
+//! feature `files`.
 //!
 //! [`load()`] tells the format from the content, and runs no code. Tensors land in shared memory,
 //! ready to send. [`save()`] picks the format by extension, and leaves the old file or the new one
@@ -20,16 +21,20 @@
 mod error;
 mod parallel;
 
-mod compress;
 mod input;
 pub(crate) mod output;
 mod parts;
+
+mod archive;
+mod compress;
 
 pub(crate) mod arrays;
 
 mod categories;
 mod flo;
 mod mat;
+mod npy;
+mod safetensors;
 pub(crate) mod torch;
 
 pub(crate) mod plain;
@@ -38,13 +43,14 @@ mod joblib;
 
 mod format;
 
-mod load;
+pub(crate) mod load;
 mod save;
 
 pub use compress::Compression;
 pub(crate) use error::Result;
 pub use error::{Error, ErrorKind};
 pub use format::Format;
+pub(crate) use load::Contents;
 pub use load::{Loader, load};
 pub use save::{Saver, save};
 

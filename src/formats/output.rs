@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use super::error::Result;
-use crate::pickle::{Buffer, Encoder, Hole, Value};
+use crate::pickle::{Buffer, Encoder, Hole, Value, with_buffers_in_band};
 
 /// A file whose contents are known to be in order, so that only writing it can fail.
 pub(crate) type WriteJob = Box<dyn FnOnce(&mut dyn Write) -> io::Result<()>>;
@@ -50,6 +50,12 @@ impl Pieces {
             Hole::AfterStandIn(_) => None,
         });
         Ok(Self { pickle, inserts: inserts.collect() })
+    }
+
+    /// A finished pickle, with its out-of-band `buffers` put into it as `bytearray`s.
+    pub(crate) fn in_band(pickle: &[u8], buffers: &[Buffer]) -> Result<Self> {
+        let (pickle, holes) = with_buffers_in_band(pickle, buffers.iter().map(|it| it.len()))?;
+        Ok(Self { pickle, inserts: holes.into_iter().zip(buffers.iter().cloned()).collect() })
     }
 
     pub(crate) fn len(&self) -> usize {

@@ -2,7 +2,10 @@
 
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::mpsc::{self, RecvTimeoutError};
 
+use crate::pickle::limits::Limits;
+use crate::sys::watch;
 use crate::tensor::Placement;
 
 /// The results of `work` on each of `jobs`, in order. This thread takes part, and does it all if no
@@ -18,8 +21,22 @@ pub(super) fn in_parallel<J: Sync, O: Send>(jobs: &[J], work: impl Fn(&J) -> O +
     let cores = || std::thread::available_parallelism().map_or(1, NonZeroUsize::get).min(16);
     let mut results = std::thread::scope(|scope| {
         let count = if jobs.len() < 2 { 1 } else { jobs.len().min(cores()) };
-        let start = |_| std::thread::Builder::new().spawn_scoped(scope, share).ok();
-        let (helpers, mut results) = (Vec::from_iter((1..count).filter_map(start)), share());
+        // It is disconnected once every helper has ended.
+        let (at_work, ended) = mpsc::channel::<()>();
+        let start = |at_work| {
+            let (progress, limits) = (watch::current(), Limits::current());
+            let help = move || {
+                let _at_work = at_work;
+                watch::helping(progress, || limits.map_or_else(share, |limits| limits.apply(share)))
+            };
+            std::thread::Builder::new().spawn_scoped(scope, help).ok()
+        };
+        let helpers = Vec::from_iter(std::iter::repeat_n(at_work, count - 1).filter_map(start));
+        let mut results = share();
+        while ended.recv_timeout(watch::INTERVAL) == Err(RecvTimeoutError::Timeout) {
+            // If the work is to stop, the helpers' jobs fail.
+            let _ = watch::advance(0);
+        }
         for helper in helpers {
             results.extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
         }

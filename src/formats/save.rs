@@ -6,14 +6,16 @@ use std::path::Path;
 use serde::Serialize;
 
 use super::compress::Compression;
-use super::error::{Error, Result, error};
-use super::format::Format;
+use super::error::{Error, ErrorKind, Result, error};
+use super::format::{Format, foreign_extension};
 use super::input::BUFFER;
 use super::output::{Pieces, WriteJob};
 use super::torch::Normaliser;
-use super::{joblib, plain, torch};
+use super::{joblib, npy, plain, safetensors, torch};
+use crate::pickle::limits::Limits;
 use crate::pickle::{Decoder, Encoder, Piecewise, ReducerSet, Value};
 use crate::sys::replace::Replacement;
+use crate::sys::watch::Watched;
 use crate::tensor::SHARED_FROM;
 
 /// Writes `value` in the format that the extension names. After a kill or a full disk, the path
@@ -23,10 +25,14 @@ use crate::tensor::SHARED_FROM;
 /// | --- | --- |
 /// | `.pt`, `.pth`, `.ckpt`, `.bin`, `.pth.tar` | torch's zip |
 /// | `.tar` | torch's tar |
+/// | `.safetensors`, `.npy`, `.npz` | That format |
 /// | `.joblib`, `.jbl`, or only a compressor's | joblib's |
 /// | Any other | A plain pickle |
 ///
-/// A last extension of `.z`, `.gz`, `.bz2`, `.xz`, `.lzma` or `.lz4` compresses the file.
+/// A last extension of `.z`, `.gz`, `.bz2`, `.xz`, `.lzma`, `.lz4` or `.zst` compresses the file.
+///
+/// A value that safetensors or NumPy's format cannot hold is written as a pickle, and so is any value
+/// under a name such as `.parquet`. A warning then goes to standard error.
 pub fn save<T: Serialize + ?Sized>(path: impl AsRef<Path>, value: &T) -> Result<(), Error> {
     Saver::new().save(path, value)
 }
@@ -40,6 +46,7 @@ pub struct Saver {
     compression: Option<Compression>,
     level: Option<u32>,
     protocol: Option<u8>,
+    max_depth: Option<usize>,
     syncs: bool,
     /// Whether NumPy's arrays stay so in torch's files. Rust has one type for both.
     pub(crate) keeps_arrays: bool,
@@ -66,7 +73,7 @@ impl Saver {
         Self { compression: Some(compression), ..self }
     }
 
-    /// Sets the compressor's level, from 0 to 9. The default is 3, as in joblib.
+    /// Sets the compressor's level, from 0 to 9, or 1 to 22 for zstd. The default is 3, as in joblib.
     pub fn level(self, level: u32) -> Self {
         Self { level: Some(level), ..self }
     }
@@ -74,6 +81,11 @@ impl Saver {
     /// Sets the pickle protocol, from 2 to 5. The default is 5, except that `torch.load` wants 2.
     pub fn protocol(self, protocol: u8) -> Self {
         Self { protocol: Some(protocol), ..self }
+    }
+
+    /// Limits how deep a [`Value`] may nest, as [`Loader::max_depth`](super::Loader::max_depth) does.
+    pub fn max_depth(self, levels: usize) -> Self {
+        Self { max_depth: Some(levels), ..self }
     }
 
     /// Sets whether to wait until the file is on the disk, so that it also survives a power cut.
@@ -87,7 +99,9 @@ impl Saver {
         path: impl AsRef<Path>,
         value: &T,
     ) -> Result<(), Error> {
-        self.save_with(path.as_ref(), |saver| saver.prepare(value))
+        let warning = self.save_with(path.as_ref(), |saver| saver.prepare(value))?;
+        warning.into_iter().for_each(|warning| eprintln!("pickling-queue: {warning}"));
+        Ok(())
     }
 
     /// Writes to a stream, which needs no buffering. Unless told, it is a plain pickle. If `value`
@@ -97,52 +111,89 @@ impl Saver {
         mut writer: impl Write,
         value: &T,
     ) -> Result<(), Error> {
-        self.write(&mut writer, self.prepare(value)?)
+        self.save_to_with(&mut writer, |saver| saver.prepare(value))
     }
 
+    /// Returns a warning if the file is not what its name says.
     pub(crate) fn save_with(
         self,
         path: &Path,
-        prepare: impl FnOnce(Self) -> Result<WriteJob>,
-    ) -> Result<()> {
-        let (format, compression) = Format::of_name(path);
-        let format = self.format.or(format).or(compression.map(|_| Format::Joblib));
+        prepare: impl Fn(Self) -> Result<WriteJob>,
+    ) -> Result<Option<String>> {
+        let (named, compression) = Format::of_name(path);
+        let by_default = compression.map(|_| Format::Joblib);
+        let format = self.format.or(named).or(by_default);
         let saver = Self { format, compression: self.compression.or(compression), ..self };
         let save = || {
-            let job = prepare(saver)?;
+            let arrays_only = named.and_then(Format::arrays_only).filter(|_| self.format.is_none());
+            let (job, misnamed) = match (saver.prepared_by(&prepare), arrays_only) {
+                (Err(error), Some(extension)) if error.kind() == ErrorKind::Data => {
+                    let job = Self { format: by_default, ..saver }.prepared_by(&prepare)?;
+                    (job, Some(format!("a .{extension} file cannot hold the value: {error}")))
+                }
+                (job, _) => {
+                    let foreign = foreign_extension(path).filter(|_| self.format.is_none());
+                    (job?, foreign.map(|extension| format!(".{extension} files are not written")))
+                }
+            };
             let mut new = Replacement::new(path).map_err(Error::of_stream)?;
             saver.write(&mut new.file, job)?;
-            new.commit(self.syncs).map_err(Error::of_stream)
+            new.commit(self.syncs).map_err(Error::of_stream)?;
+            Ok(misnamed.map(|why| format!("{} was saved as a pickle, since {why}", path.display())))
         };
-        save().map_err(|error| error.in_file(path))
+        save().map_err(|error: Error| error.in_file(path))
     }
 
-    pub(crate) fn write(self, out: &mut dyn Write, job: WriteJob) -> Result<()> {
-        let (compression, level) =
-            (self.compression.unwrap_or(Compression::None), self.level.unwrap_or(3));
+    pub(crate) fn save_to_with(
+        self,
+        out: &mut dyn Write,
+        prepare: impl Fn(Self) -> Result<WriteJob>,
+    ) -> Result<()> {
+        self.write(out, self.prepared_by(prepare)?)
+    }
+
+    /// All that can fail before a byte is written.
+    fn prepared_by(self, prepare: impl Fn(Self) -> Result<WriteJob>) -> Result<WriteJob> {
+        let (compression, level) = self.compressor();
         compression.check(level)?;
-        let mut out = BufWriter::with_capacity(BUFFER, out);
-        compression.write(level, &mut out, job)?;
+        Limits::new(self.max_depth, u64::MAX).apply(|| prepare(self))
+    }
+
+    fn compressor(self) -> (Compression, u32) {
+        (self.compression.unwrap_or(Compression::None), self.level.unwrap_or(3))
+    }
+
+    fn write(self, out: &mut dyn Write, job: WriteJob) -> Result<()> {
+        let (compression, level) = self.compressor();
+        let mut out = BufWriter::with_capacity(BUFFER, Watched::uncounted(out));
+        compression.write(level, &mut out, |out| job(&mut Watched::new(out)))?;
         out.flush().map_err(Error::of_stream)
     }
 
     fn prepare<T: Serialize + ?Sized>(self, value: &T) -> Result<WriteJob> {
         let (pickle, buffers) = self.encoder.to_vec_with_buffers(value, SHARED_FROM)?;
-        let is_pickle = matches!(self.format, None | Some(Format::Pickle | Format::Joblib));
-        if is_pickle
-            && self.protocol.unwrap_or(5) == 5
-            && buffers.is_empty()
-            && has_no_arrays(&pickle)
-        {
+        if self.takes_pickles(false) && buffers.is_empty() && has_no_arrays(&pickle) {
             return Ok(Box::new(move |out| out.write_all(&pickle)));
         }
         self.prepare_value(&Decoder::new().buffers(&buffers).from_slice(&pickle)?)
+    }
+
+    /// Whether a pickle of protocol 5 with no tensors can be written as it is.
+    pub(crate) fn takes_pickles(self, has_arrays: bool) -> bool {
+        self.protocol.unwrap_or(5) == 5
+            && match self.format {
+                None | Some(Format::Pickle) => true,
+                format => format == Some(Format::Joblib) && !has_arrays,
+            }
     }
 
     pub(crate) fn prepare_value(self, value: &Value) -> Result<WriteJob> {
         let value = Normaliser::saving().run(value)?;
         let for_torch = self.protocol.unwrap_or(2);
         match self.format.unwrap_or(Format::Pickle) {
+            Format::Safetensors => safetensors::prepare(&value, self.keeps_arrays),
+            Format::Npy => npy::prepare(&value),
+            Format::Npz => npy::prepare_npz(&value),
             Format::Torch => torch::zip::prepare(&value, for_torch, self.keeps_arrays),
             Format::TorchTar => torch::tar::prepare(&value, for_torch, self.keeps_arrays),
             format @ (Format::Pickle | Format::Joblib) => {

@@ -65,6 +65,11 @@ impl Error {
         Self::new(ErrorKind::Limit, message)
     }
 
+    #[cold]
+    pub(super) fn no_buffer() -> Self {
+        Self::data("the pickle needs an out-of-band buffer that was not supplied")
+    }
+
     /// Places the error, unless something further in has done so.
     #[cold]
     pub(super) fn at(mut self, offset: usize) -> Self {

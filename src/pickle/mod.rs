@@ -32,8 +32,12 @@ mod decoder;
 mod encoder;
 mod error;
 pub(crate) mod int;
+#[cfg(feature = "files")]
+pub(crate) mod limits;
 pub(crate) mod object;
 mod opcode;
+#[cfg(feature = "files")]
+pub(crate) mod ops;
 mod persistent;
 #[cfg(feature = "files")]
 mod piecewise;
@@ -64,6 +68,8 @@ pub(crate) use piecewise::{Pause, Piecewise};
 pub(crate) use read::read_plain;
 pub use reduced::Reduced;
 pub use reducers::{ReducerError, ReducerSet, Reducers, Standard};
+#[cfg(feature = "files")]
+pub(crate) use scan::with_buffers_in_band;
 pub use stream::Stream;
 #[cfg(feature = "fingerprint")]
 pub(crate) use value::graph;
@@ -74,8 +80,28 @@ pub(crate) use write::OutOfBand;
 
 /// How deep containers may nest, in reading and in writing.
 ///
-/// CPython's own pickler gives up at about this depth under its default recursion limit.
+/// Python 3.11's own pickler gives up at about this depth. A file that is loaded as a [`Value`] has
+/// a far higher limit of its own.
 pub const MAX_DEPTH: usize = 512;
+
+/// Without files, every value has the limit of a Rust type.
+#[cfg(not(feature = "files"))]
+mod limits {
+    use super::{Error, MAX_DEPTH};
+
+    pub(super) fn take_steps(_: usize) -> Result<(), Error> {
+        Ok(())
+    }
+
+    pub(super) fn note_steps(_: usize) {}
+
+    pub(super) fn deeper<T>(
+        depth: usize,
+        work: impl FnOnce() -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        if depth >= MAX_DEPTH { Err(Error::too_deep()) } else { work() }
+    }
+}
 
 /// Pickles `value`.
 pub fn to_vec<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>, Error> {

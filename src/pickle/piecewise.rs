@@ -1,23 +1,34 @@
-//! Reading one pickle from the middle of a file, with a pause after each `BUILD`.
+//! Reading one pickle from the middle of a file, with a pause after each `BUILD` and before each long
+//! run of bytes.
 //!
 //! Nothing is read past the pause or the end, so the caller can read what lies there itself.
 
 use std::io::BufRead;
 
-use super::opcode::{APPEND, BININT, BINPERSID, BUILD, FRAME, GLOBAL, INST, PERSID, STACK_GLOBAL};
+use super::opcode::*;
 use super::read::tape::{Data, Id};
 use super::read::{self, Progress, Source, Tape};
 use super::scan::{self, End};
 use super::scope::{self, Reading};
-use super::{Decoder, Error, Value, value};
+use super::{Buffer, Decoder, Error, Value, limits, ops, value};
+
+/// A shorter run of bytes stays in the pickle.
+const LONG_RUN: usize = 64 << 10;
 
 #[derive(Default)]
 pub(crate) struct Piecewise {
     pickle: Vec<u8>,
+    /// The runs that were [taken out](Self::take_run) of it.
+    runs: Vec<Buffer>,
     tape: Tape,
     progress: Progress,
+    /// How many of its opcodes are not on the tape yet.
+    unread: usize,
     /// Whether it names a class or a persistent id.
     has_names: bool,
+    /// Whether it has an opcode that [`ops`] lacks.
+    has_old_opcodes: bool,
+    is_whole: bool,
     /// How much of the limit on expansion the states at its pauses have used.
     spent: u64,
 }
@@ -25,36 +36,74 @@ pub(crate) struct Piecewise {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Pause {
     Built,
+    /// The caller must [keep](Piecewise::keep_run) it or [take](Piecewise::take_run) it.
+    Before(Run),
     /// At `STOP`, or wherever it stops making sense; decoding then says why.
     Ended,
+}
+
+/// A long `bytes` or `bytearray`, which is what the reader has next.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Run {
+    pub len: usize,
+    code: u8,
 }
 
 impl Piecewise {
     /// The next pickle of `reader`.
     pub(crate) fn read(reader: &mut impl BufRead) -> Result<Value, Error> {
+        Self::gathered(reader)?.finish()
+    }
+
+    fn gathered(reader: &mut impl BufRead) -> Result<Self, Error> {
         let mut pickle = Self::default();
-        while pickle.gather(reader)? == Pause::Built {}
-        pickle.finish()
+        loop {
+            match pickle.gather(reader)? {
+                Pause::Built => {}
+                Pause::Before(run) => pickle.keep_run(run, reader)?,
+                Pause::Ended => return Ok(pickle),
+            }
+        }
     }
 
     /// Whether a whole pickle names no class or function.
     pub(crate) fn is_plain(mut pickle: &[u8]) -> bool {
-        let mut all = Self::default();
-        all.gather(&mut pickle).is_ok() && !all.has_names
+        Self::gathered(&mut pickle).is_ok_and(|all| !all.has_names)
     }
 
     /// Reads on to the next pause.
     pub(crate) fn gather(&mut self, reader: &mut impl BufRead) -> Result<Pause, Error> {
-        let end = scan::copy_opcodes(reader, &mut self.pickle, |code, argument| {
-            match code {
-                // A frame's length would count what has not been gathered yet.
-                FRAME => argument.fill(0),
-                GLOBAL | STACK_GLOBAL | INST | PERSID | BINPERSID => self.has_names = true,
-                _ => {}
-            }
-            code == BUILD
-        })?;
-        Ok(if end == End::Paused { Pause::Built } else { Pause::Ended })
+        let end =
+            scan::copy_opcodes(reader, &mut self.pickle, Some(LONG_RUN), |code, argument| {
+                self.unread += 1;
+                self.has_old_opcodes |= !ops::is_modern(code);
+                match code {
+                    // A frame's length would count what has not been gathered yet.
+                    FRAME => argument.fill(0),
+                    GLOBAL | STACK_GLOBAL | INST | PERSID | BINPERSID => self.has_names = true,
+                    _ => {}
+                }
+                code == BUILD
+            })?;
+        self.is_whole = end == End::Stop;
+        Ok(match end {
+            End::Paused => Pause::Built,
+            End::Run { code, len } => Pause::Before(Run { len, code }),
+            End::Stop | End::Lost => Pause::Ended,
+        })
+    }
+
+    /// Reads `run` into the pickle.
+    pub(crate) fn keep_run(&mut self, run: Run, reader: &mut impl BufRead) -> Result<(), Error> {
+        Ok(scan::copy_bytes(reader, &mut self.pickle, run.len)?)
+    }
+
+    /// Makes `run` an out-of-band buffer. The caller has read its `bytes`.
+    pub(crate) fn take_run(&mut self, run: Run, bytes: Buffer) {
+        self.pickle.truncate(self.pickle.len() - if run.code == BINBYTES { 5 } else { 9 });
+        self.pickle.push(NEXT_BUFFER);
+        self.pickle.extend((run.code != BYTEARRAY8).then_some(READONLY_BUFFER));
+        self.runs.push(bytes);
     }
 
     /// The state of the object that was just built, if `is_wanted` holds for its class's module and name.
@@ -62,7 +111,7 @@ impl Piecewise {
         &mut self,
         is_wanted: impl Fn(&str, &str) -> bool,
     ) -> Result<Option<Value>, Error> {
-        read::resume(&mut self.tape, &self.pickle, &mut self.progress)?;
+        self.resume()?;
         let Some(Data::Object(index)) = self.tape.top().map(|top| self.tape.data(top)) else {
             return Ok(None);
         };
@@ -78,23 +127,57 @@ impl Piecewise {
         self.pickle.extend(number.to_le_bytes().into_iter().chain([APPEND]));
     }
 
-    /// The whole pickle, if it is nothing but built-in data.
+    /// What has been gathered so far.
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &self.pickle
+    }
+
+    /// Whether it has been gathered up to its `STOP`.
+    pub(crate) fn is_whole(&self) -> bool {
+        self.is_whole
+    }
+
+    pub(crate) fn has_names(&self) -> bool {
+        self.has_names
+    }
+
+    /// Whether [`ops`] reads all of it.
+    pub(crate) fn is_modern(&self) -> bool {
+        !self.has_old_opcodes
+    }
+
+    /// The pickle, if it is nothing but built-in data and nothing was taken out of it.
     pub(crate) fn plain(&self) -> Option<&[u8]> {
-        (!self.has_names).then_some(&self.pickle)
+        (!self.has_names && self.runs.is_empty()).then_some(&self.pickle)
+    }
+
+    /// Counts its opcodes against the [`limits`]. On the tape, each is about two steps' worth.
+    pub(crate) fn count_opcodes(&mut self) -> Result<(), Error> {
+        limits::take_steps(2 * std::mem::take(&mut self.unread))
+    }
+
+    /// The pickle and its out-of-band buffers.
+    pub(crate) fn into_parts(self) -> (Vec<u8>, Vec<Buffer>) {
+        (self.pickle, self.runs)
     }
 
     pub(crate) fn finish(mut self) -> Result<Value, Error> {
-        let root = read::resume(&mut self.tape, &self.pickle, &mut self.progress)?;
+        let root = self.resume()?;
         let cut_short = || Error::truncated("the input ends too soon").at(self.pickle.len());
         let root = root.ok_or_else(cut_short)?;
         self.value(root)
     }
 
+    fn resume(&mut self) -> Result<Option<Id>, Error> {
+        self.count_opcodes()?;
+        read::resume(&mut self.tape, &self.pickle, self.runs.len(), &mut self.progress)
+    }
+
     fn value(&mut self, id: Id) -> Result<Value, Error> {
         let allowance = Decoder::new().allowance(&self.pickle).saturating_sub(self.spent);
         let _reading = Reading { stable: [(0, 0); 2], allowance }.begin();
-        let value =
-            value::read(&Source { tape: &self.tape, input: &self.pickle, buffers: &[] }, id, 0);
+        let source = Source { tape: &self.tape, input: &self.pickle, buffers: &self.runs };
+        let value = value::read(&source, id, 0);
         self.spent += allowance - scope::allowance_left();
         value
     }

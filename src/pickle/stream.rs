@@ -66,7 +66,7 @@ impl<'b, R: Read, T: DeserializeOwned> Stream<'b, R, T> {
     /// Copies opcodes up to `STOP`. Returns false if it stops short; decoding then says why.
     fn gather(&mut self) -> Result<bool, Error> {
         self.pickle.clear();
-        Ok(scan::copy_opcodes(&mut self.reader, &mut self.pickle, |_, _| false)? == End::Stop)
+        Ok(scan::copy_opcodes(&mut self.reader, &mut self.pickle, None, |_, _| false)? == End::Stop)
     }
 
     fn read_next(&mut self) -> Result<Option<T>, Error> {

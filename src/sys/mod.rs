@@ -30,6 +30,8 @@ pub(crate) mod tally;
 pub(crate) mod time;
 #[allow(unsafe_code)]
 pub(crate) mod timerfd;
+#[cfg(feature = "files")]
+pub mod watch;
 
 /// Repeats a system call that a signal interrupted.
 fn uninterrupted<T>(mut call: impl FnMut() -> nix::Result<T>) -> nix::Result<T> {

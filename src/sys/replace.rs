@@ -7,9 +7,11 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use nix::fcntl::{AT_FDCWD, AtFlags};
+use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
 use nix::unistd::linkat;
 use xattr::FileExt;
+
+use super::watch;
 
 /// A file that has no name while it is written, so that a kill leaves nothing of it. Where the file
 /// system cannot do that, it has a hidden name beside its target.
@@ -25,7 +27,10 @@ pub(crate) struct Replacement {
 
 impl Replacement {
     pub(crate) fn new(path: &Path) -> io::Result<Self> {
-        let in_place = || Ok(Self { file: File::create(path)?, target: None, interim: None });
+        let in_place = || {
+            let file = watch::open(path, OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_TRUNC)?;
+            Ok(Self { file, target: None, interim: None })
+        };
         let old = match fs::metadata(path) {
             Ok(old) if !old.is_file() => return in_place(),
             // A rename would get past a file's being read-only.
@@ -52,6 +57,7 @@ impl Replacement {
     pub(crate) fn commit(mut self, syncs: bool) -> io::Result<()> {
         let Some(target) = self.target.take() else { return flush(&self.file, syncs) };
         flush(&self.file, syncs)?;
+        watch::report_now()?;
         let own = PathBuf::from(format!("/proc/self/fd/{}", self.file.as_raw_fd()));
         let link =
             |name: &Path| Ok(linkat(AT_FDCWD, &own, AT_FDCWD, name, AtFlags::AT_SYMLINK_FOLLOW)?);

@@ -39,6 +39,11 @@ impl Placement {
         PLACEMENT.get()
     }
 
+    #[cfg(feature = "files")]
+    pub(crate) fn is_private() -> bool {
+        matches!(Self::current(), Self::Private)
+    }
+
     /// Runs `work` with this placement.
     #[cfg(feature = "files")]
     pub(crate) fn apply<T>(self, work: impl FnOnce() -> T) -> T {

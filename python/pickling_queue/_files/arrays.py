@@ -1,91 +1,161 @@
-"""The arrays and tensors of a loaded file."""
+"""The arrays and tensors of a loaded file, in the forms that Rust gives them."""
 
 from __future__ import annotations
 
 import importlib.util
-import sys
-from collections.abc import Callable
+import math
 from typing import Any
 
 from .._adapters import Memory, Tensors
-from .._native import Block
-from .unknown import full_name, name_of, named
+from .._native import Block, element_types, fits
+from .rules import Guard, Maker, Unexpected, expect, expect_each
+from .unknown import Unknown, full_name, name_of, named
+
+_SIZES = {name: size for name, size, _ in element_types()}
+_NAMES = {code: name for name, _, code in element_types() if code}
 
 
 class Arrays:
-    """Makes arrays and tensors of their loaded forms, as the kind that was asked for."""
+    """Makes arrays and tensors as the kind that was asked for."""
 
-    def __init__(self, tensors: Tensors | None) -> None:
-        self._tensors = tensors
+    def __init__(self, maker: Maker, tensors: Tensors | None) -> None:
+        self._maker, self._tensors = maker, tensors
         self.uses_torch = tensors != "numpy"
         # By the identity of their data, which is kept, so that what was tied stays tied.
-        self._memories: dict[int, tuple[object, Memory]] = {}
+        self._memories: dict[int, tuple[bytes, bytearray]] = {}
         self._storages: dict[int, Any] = {}
 
-    def find(self, name: str) -> Callable[..., Any] | None:
+    def find(self, name: str) -> Guard | None:
         if name.startswith("torch._utils._rebuild_parameter") and not self.uses_torch:
-            return lambda array, *_: array
-        own: dict[str, Callable[..., Any]] = {
-            "pickling_queue._numpy.array": self._array,
+            return Guard(call=_bare_parameter, is_always=True)
+        if name == "numpy.ndarray" and self._tensors == "torch":
+            numpy = importlib.util.find_spec("numpy") and importlib.import_module("numpy")
+            return Guard(numpy and numpy.ndarray, self._array_as_tensor, is_always=True)
+        if name == "torch.torch_version.TorchVersion" and not self._has_torch():
+            return Guard(new=lambda args, _: expect(*args, str), is_always=True)
+        own: dict[str, Any] = {
             "pickling_queue._torch.rebuild": self._tensor,
             "pickling_queue._torch.storage": self._storage,
             "torch._tensor._rebuild_from_type_v2": self._subclass,
         }
-        return own.get(name)
+        return Guard(call=own[name], is_always=True) if name in own else None
 
-    def _memory(self, data: Any) -> Memory:
+    def close(self) -> None:
+        self._memories.clear()
+        self._storages.clear()
+
+    def memory(self, data: Any) -> Memory:
+        """`data` if it is writable, and otherwise one copy of it however many ask."""
+        if type(data) is not bytes:
+            memory: Memory = expect(data, bytearray, Block)
+            return memory
         if id(data) not in self._memories:
-            # Unpickling puts a read-only view around each buffer that Rust wrote.
-            owner = data.obj if type(data) is memoryview else data
-            self._memories[id(data)] = data, owner if type(owner) is Block else bytearray(data)
+            self._memories[id(data)] = data, bytearray(data)
         return self._memories[id(data)][1]
 
-    def _array(self, shape: Any, code: Any, data: Any, offset: int, strides: Any) -> Any:
-        if self._tensors == "torch":
-            from .._adapters.rust_tensors import tensor_on
+    def _has_torch(self) -> bool:
+        return self.uses_torch and importlib.util.find_spec("torch") is not None
 
-            return tensor_on(self._memory(data), shape, code, offset, strides)
-        from .safe_numpy import array_on
+    def _array_as_tensor(self, shape: Any, code: Any, data: Any, offset: Any, strides: Any) -> Any:
+        from .._adapters.rust_tensors import tensor_on
 
-        return array_on(self._memory(data), shape, code, offset, strides)
+        size = _SIZES["bfloat16" if is_bfloat16(code) else _NAMES[expect(code, str)]]
+        check_layout(memory := self.memory(data), shape, strides, offset, size)
+        if any(stride < 0 for stride in strides):  # torch has none, so it is copied.
+            self._maker.allowance.spend(math.prod(shape) * size)
+        return tensor_on(memory, shape, code, offset, strides)
 
-    def _tensor(
-        self, shape: Any, dtype: str, data: Any, offset: int, strides: Any, grad: bool
-    ) -> Any:
+    def _tensor(self, shape: Any, dtype: Any, data: Any, offset: Any, steps: Any, grad: Any) -> Any:
+        size, memory = _SIZES[expect(dtype, str)], self.memory(data)
+        strides = tuple(size * step for step in expect_shape(steps))
+        check_layout(memory, shape, strides, size * expect(offset, int), size)
         if not self.uses_torch:
-            from .safe_numpy import array_of_tensor
+            import numpy as np
 
-            return array_of_tensor(self._memory(data), shape, dtype, offset, strides)
+            return np.ndarray(shape, _numpy_type(dtype), memory, size * offset, strides)  # type: ignore[arg-type, unused-ignore]
         storage = self._storage(dtype, data)
-        return (
-            sys.modules["torch"]
-            ._utils._rebuild_tensor(storage, offset, shape, strides)
-            .requires_grad_(grad)
-        )
+        import torch
 
-    def _storage(self, dtype: str, data: Any) -> Any:
+        tensor = torch._utils._rebuild_tensor(storage, offset, shape, steps)  # type: ignore[no-untyped-call]
+        return tensor.requires_grad_(expect(grad, bool))
+
+    def _storage(self, dtype: Any, data: Any) -> Any:
+        size, memory = _SIZES[expect(dtype, str)], self.memory(data)
         if not self.uses_torch:
-            from .safe_numpy import array_of_tensor
-
-            return array_of_tensor(self._memory(data), None, dtype, 0, (1,))
-        if not importlib.util.find_spec("torch"):
+            return self._tensor((len(memory) // size,), dtype, data, 0, (1,), False)
+        if not self._storages and not self._has_torch():
             raise ModuleNotFoundError(
                 'the file has tensors; install torch, or pass tensors="numpy"'
             )
         from .._adapters import torch
 
-        if id(data) not in self._storages:
-            self._storages[id(data)] = torch.untyped(self._memory(data))
-        return torch.typed(self._storages[id(data)], dtype)
+        if id(memory) not in self._storages:
+            self._storages[id(memory)] = torch.untyped(memory), memory
+        return torch.typed(self._storages[id(memory)][0], dtype)
 
     def _subclass(self, make: Any, kind: Any, arguments: Any, state: Any) -> Any:
-        tensor = make(*arguments)
-        if not self.uses_torch and not state and name_of(kind) in (None, "torch.Tensor"):
+        """A tensor of a subclass, or one with attributes."""
+        maker = self._maker
+        if (call := maker.rule_for(make).call) == self._subclass:
+            raise Unexpected(None, "itself")
+        maker.allowance.spend_on_copy(expect(arguments, tuple), as_keys=False)
+        tensor = maker.run(call, *arguments)
+        name = name_of(kind) or full_name(expect_class(kind))
+        if not self.uses_torch and not state and name == "torch.Tensor":
             return tensor
-        if not self.uses_torch or name_of(kind) not in (None, "torch.Tensor"):
-            unknown = (kind if name_of(kind) else named(full_name(kind)))(tensor)
+        is_made = self.uses_torch and not isinstance(tensor, Unknown)
+        if not (is_made and (name == "torch.Tensor" or maker.is_allowed(kind))):
+            maker.allowance.spend(0 if name_of(kind) else CLASS_COST)
+            unknown = (kind if name_of(kind) else named(name))(tensor)
             unknown.state = state
             return unknown
-        torch = sys.modules["torch"]
-        kind = torch.Tensor if name_of(kind) else kind
-        return torch._tensor._rebuild_from_type_v2(lambda: tensor, kind, (), state)
+        import torch
+
+        from .safe_torch import expect_tensor, with_attributes
+
+        if not maker.is_allowed(kind):
+            return with_attributes(maker, expect_tensor(tensor), state)
+        maker.note(kind, state)
+        return torch._tensor._rebuild_from_type_v2(lambda: tensor, kind, (), state)  # type: ignore[no-untyped-call]
+
+
+#: What Python takes for a class.
+CLASS_COST = 2 << 10
+
+
+def expect_class(kind: Any) -> type:
+    if not isinstance(kind, type):
+        raise Unexpected(kind)
+    return kind
+
+
+def expect_shape(shape: Any) -> Any:
+    """Lengths or strides."""
+    if not isinstance(shape, tuple) or len(shape) > 64:
+        raise Unexpected(shape)
+    if any(it.bit_length() > 63 for it in expect_each(shape, int)):
+        raise Unexpected(shape, "a length that is out of range")
+    return shape
+
+
+def check_layout(memory: Memory, shape: Any, strides: Any, offset: Any, size: int) -> None:
+    """NumPy's own check overflows, and takes empty memory to be of any size."""
+    if not fits(shape, strides, offset, size, len(memory)):
+        raise Unexpected(None, "a layout that does not fit its data")
+
+
+def is_bfloat16(code: Any) -> bool:
+    """Whether it is the record that stands for what NumPy lacks."""
+    field = code[0] if type(code) is list and len(code) == 1 else None
+    return type(field) is tuple and expect_each(field[:3], str) == ("bfloat16", "<u2")
+
+
+def _numpy_type(dtype: str) -> Any:
+    """What NumPy has no dtype for, such as bfloat16, is a record with one field of that name."""
+    return dtype if dtype in _NAMES.values() else [(dtype, f"<u{_SIZES[dtype]}")]
+
+
+def _bare_parameter(array: Any, *_: Any) -> Any:
+    import numpy as np
+
+    return array if isinstance(array, Unknown) else expect(array, np.ndarray)

@@ -1,86 +1,216 @@
-"""NumPy's constructors, for a file that is not trusted.
+"""NumPy's arrays and scalars, for a file that is not trusted.
 
-Given the chance, NumPy takes any bytes for pointers to objects. These do not give it one.
+Given the chance, NumPy takes any bytes for pointers to objects, and reads past the end of its data.
+These do not give it one.
 """
 
 from __future__ import annotations
 
-import pickle
-from collections.abc import Callable
+import datetime
+import importlib.util
+import math
+import re
+from types import NoneType
 from typing import Any
 
 import numpy as np
 
-from .._native import element_types
-from .unknown import name_of
+from .._adapters import derives_from
+from .._native import Block, fits
+from .arrays import Arrays, check_layout, expect_class, expect_shape, is_bfloat16
+from .rules import Guard, Maker, Unexpected, expect
+from .safe_dtypes import DTypes, expect_dtype, of_code, of_strings
+from .unknown import Unknown, name_of
 
-_CLASSES: dict[str | None, type] = {
-    "numpy.ndarray": np.ndarray,
-    "numpy.memmap": np.ndarray,
-    "numpy.matrix": np.matrix,
-    "numpy.matrixlib.defmatrix.matrix": np.matrix,
-    "numpy.recarray": np.recarray,
-    "numpy.rec.recarray": np.recarray,
-}
-_SIZES = {name: size for name, size, _ in element_types()}
-
-
-def find(name: str) -> Callable[..., Any] | None:
-    return _GUARDED.get(name.replace("numpy._core.", "numpy.core."))
+#: The module that a name has today, for those that it has had.
+_MOVED = re.compile(r"^numpy\.(_?core\.(records\.|memmap\.)?|rec\.|matrixlib\.defmatrix\.)")
+#: An array of these is no more than its elements.
+_PLAIN_CLASSES = np.ndarray, np.matrix, np.recarray
+_SCALARS = bool, int, float, complex, str, bytes, NoneType
+_SCALARS_AND_TIMES = *_SCALARS, datetime.date, datetime.datetime, datetime.timedelta
 
 
-def _without_objects(dtype: Any) -> np.dtype[Any]:
-    checked: np.dtype[Any] = np.dtype(dtype)
-    if checked.hasobject:
-        raise pickle.UnpicklingError("an array of objects cannot be made of raw bytes")
-    return checked
+class Numpy:
+    """The guards for one file."""
+
+    def __init__(self, maker: Maker, arrays: Arrays) -> None:
+        self._maker, self._spend, self._memory = maker, maker.allowance.spend, arrays.memory
+        self._dtypes = DTypes(maker.allowance)
+        self._codes: dict[str, np.dtype[Any]] = {}
+
+    def find(self, name: str) -> Guard | None:
+        if name == "scipy.sparse.csc_matrix":  # What Rust makes of MATLAB's sparse matrices.
+            return Guard(call=self._sparse) if importlib.util.find_spec("scipy") else None
+        match short := _MOVED.sub("numpy.", name).removeprefix("numpy."):
+            case "ndarray":
+                return Guard(np.ndarray, self._array, is_always=True)
+            case "multiarray._reconstruct" | "_internal._reconstruct":
+                return Guard(call=self._blank, build=self._build, is_always=True)
+            case "numeric._frombuffer":
+                return Guard(call=self._from_buffer, is_always=True)
+            case "dtype":
+                return Guard(np.dtype, self._dtypes.call, build=self._dtypes.build)
+            case "_internal._convert_to_stringdtype_kwargs":
+                return Guard(call=of_strings)
+            case "multiarray.scalar":
+                return Guard(call=self._scalar)
+            case "ma.core._mareconstruct":
+                return Guard(call=_blank_masked, build=self._build_masked)
+            case "matrix" | "recarray" | "memmap":
+                return Guard(getattr(np, short))
+        kind = vars(np).get(short)
+        return Guard(kind) if isinstance(kind, type) and issubclass(kind, np.generic) else None
+
+    def takes_block(self, user: Any, place: int) -> bool:
+        """Whether a tuple has an array's data at `place`, if it is for `user` or is its state."""
+        if type(user) is np.ndarray:
+            return place == 4
+        if user is np.ndarray:
+            return place in (2, 3)  # It may be inside a call of `bytearray`.
+        return place == 0 and (name_of(user) or "").endswith("core.numeric._frombuffer")
+
+    def _array(
+        self, shape: Any, code: Any = None, data: Any = None, offset: Any = 0, strides: Any = None
+    ) -> Any:
+        if type(code) is not str or (dtype := self._codes.get(code)) is None:
+            dtype = self._raw_dtype(code, data, strides)
+        if type(data) is not bytearray:
+            data = self._memory(data)
+        if not fits(shape, strides, offset, dtype.itemsize, len(data)):
+            check_layout(data, shape, strides, offset, dtype.itemsize)
+        array = np.ndarray(shape, dtype, data, offset, strides)
+        return array if dtype.isnative else self._little_endian(array)
+
+    def _raw_dtype(self, code: Any, data: Any, strides: Any) -> np.dtype[Any]:
+        if data is None or strides is None:
+            raise Unexpected(Unknown)
+        if is_bfloat16(code):
+            return expect_dtype(np.dtype(code))
+        dtype = _without_objects(of_code(code) if type(code) is str else expect_dtype(code))
+        if dtype.shape:
+            raise Unexpected(None, "a dtype that has a shape")
+        return self._codes.setdefault(code, dtype) if type(code) is str else dtype
+
+    def _from_buffer(self, data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None) -> Any:
+        if type(data) is not bytearray:
+            data = self._memory(data)
+        if not isinstance(dtype, np.dtype) or dtype.hasobject or type(shape) is not tuple:
+            _without_objects(expect_dtype(dtype))
+            raise Unexpected(shape)
+        # With no strides and no offset, NumPy does check that the data is long enough.
+        array = np.ndarray(shape, dtype, data, 0, None, order if axes is None else "C")
+        if array.nbytes != len(data):
+            raise Unexpected(None, f"{len(data)} bytes for an array of {array.nbytes}")
+        if axes is not None:
+            array = array.transpose(expect_shape(axes))
+        return array if dtype.isnative else self._little_endian(array)
+
+    def _little_endian(self, array: Any) -> Any:
+        if array.dtype.kind not in "iufc":
+            return array
+        self._spend(array.nbytes)
+        return array.astype(array.dtype.newbyteorder("="))
+
+    def _blank(self, kind: Any, shape: Any = None, code: Any = None) -> Any:
+        if kind is np.ndarray or kind is np.memmap:
+            return np.empty(0, "b")
+        if name_of(kind):
+            return kind()
+        is_known = expect_class(kind) in _PLAIN_CLASSES or self._maker.is_allowed(kind)
+        if not (is_known and issubclass(kind, np.ndarray)):
+            raise Unexpected(Unknown)
+        return np.ndarray.__new__(kind, (0,), "b")
+
+    def _build(self, array: Any, state: Any) -> Any:
+        if type(array) not in _PLAIN_CLASSES:
+            return self._maker.rule_for(type(array)).build(array, state)
+        if type(state) is not tuple or len(state) != 5:
+            state = 1, *expect(state, tuple)[:5]  # NumPy before 1.0 wrote no version.
+        _, shape, dtype, is_fortran, data = state
+        if type(data) is bytes and isinstance(dtype, np.dtype) and not dtype.hasobject:
+            # NumPy checks the length, and uses long bytes where they lie.
+            if len(data) <= 1000 or not dtype.isnative:
+                self._spend(len(data))
+            if type(shape) is not tuple or dtype.names or dtype.shape:
+                self._check(shape, dtype, data)
+        elif type(data) is Block:
+            order = "F" if expect(is_fortran, bool, int) else "C"
+            return self._from_buffer(data, dtype, shape, order)
+        else:
+            self._check(shape, dtype, data)
+        array.__setstate__(state)
+        return array
+
+    def _check(self, shape: Any, dtype: Any, data: Any) -> None:
+        """Checks the parts of a state, and spends what NumPy will on them."""
+        count = math.prod(expect_shape(shape))
+        if expect_dtype(dtype).shape:
+            raise Unexpected(None, "a dtype that has a shape")
+        self._spend(64 * self._dtypes.count_fields(dtype))
+        if not dtype.hasobject:
+            self._spend(len(expect(data, bytes)) if not dtype.isnative else 0)
+            return
+        if len(expect(data, list)) != count:
+            raise Unexpected(None, f"{len(data)} items for an array of {count}")
+        self._spend(count * (dtype.itemsize + 8 * (self._dtypes.count_fields(dtype) - 1)))
+        if dtype.kind != "O":
+            for item in data:
+                self._check_element(item, dtype)
+
+    def _check_element(self, value: Any, dtype: np.dtype[Any]) -> None:
+        """NumPy converts whatever it a field is given, and would print a tuple to fill a string."""
+        if dtype.names is not None:
+            for part, name in zip(expect(value, tuple), dtype.names, strict=True):
+                self._check_element(part, dtype[name])
+        elif dtype.shape:
+            if expect(value, np.ndarray).shape != dtype.shape or value.dtype != dtype.base:
+                raise Unexpected(None, "a field of another shape or dtype")
+        elif dtype.kind == "T":
+            if value is not getattr(dtype, "na_object", None):
+                self._spend(len(value) if type(expect(value, str, float)) is str else 0)
+        elif dtype.kind != "O" and not isinstance(value, np.number):
+            expect(value, *_SCALARS_AND_TIMES)
+
+    def _build_masked(self, array: Any, state: Any) -> Any:
+        _, shape, dtype, _, data, mask, fill_value = expect(state, tuple)
+        self._check(shape, dtype, data)
+        self._spend(len(data) + len(expect(mask, bytes)) + 2 * dtype.itemsize)
+        if type(fill_value) is np.ndarray:
+            if fill_value.shape or fill_value.dtype.hasobject:
+                raise Unexpected(None, "a fill value that is no scalar")
+        elif not isinstance(fill_value, np.generic):
+            expect(fill_value, *_SCALARS)
+        array.__setstate__(state)
+        return array
+
+    def _scalar(self, dtype: Any, data: Any) -> Any:
+        if expect_dtype(dtype).hasobject:
+            raise Unexpected(Unknown)
+        self._spend(len(expect(data, bytes, bytearray)))
+        if not dtype.itemsize and not dtype.names:
+            return dtype.type(b"") if dtype.kind == "V" else dtype.type()
+        return np.frombuffer(bytearray(data), dtype, 1)[0]
+
+    def _sparse(self, parts: Any, shape: Any) -> Any:
+        from scipy.sparse import csc_matrix
+
+        data, rows, starts = (
+            np.asarray(it if derives_from(type(it), "torch", "Tensor") else expect(it, np.ndarray))
+            for it in expect(parts, tuple)
+        )
+        if {rows.dtype.kind, starts.dtype.kind} != {"i"} or data.dtype.kind not in "biufc":
+            raise Unexpected(None, "arrays of the wrong dtypes")
+        self._spend(4 * (data.size + rows.size + starts.size))
+        matrix = csc_matrix((data, rows, starts), expect_shape(shape))
+        matrix.check_format()
+        return matrix
 
 
-def array_on(memory: Any, shape: Any, code: Any, offset: int, strides: Any) -> Any:
-    return np.ndarray(shape, _without_objects(code), memory, offset, strides)
+def _without_objects(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    if dtype.hasobject:
+        raise Unexpected(None, "raw bytes for an array of objects")
+    return dtype
 
 
-def array_of_tensor(memory: Any, shape: Any, dtype: str, offset: int, strides: Any) -> Any:
-    """What NumPy has no dtype for, such as bfloat16, is a record with one field of that name."""
-    kind = np.dtype(dtype if dtype in np.sctypeDict else [(dtype, f"<u{_SIZES[dtype]}")])
-    shape = (len(memory) // kind.itemsize,) if shape is None else shape
-    steps = [stride * kind.itemsize for stride in strides]
-    return array_on(memory, shape, kind, offset * kind.itemsize, steps)
-
-
-def _dtype(description: Any, options: Any = None, *_: Any) -> Any:
-    """Rust has turned a dtype's state into these arguments, so that NumPy checks all of it."""
-    if not isinstance(options, dict):
-        return np.dtype(description)
-    if options["class"] is not None:
-        description = np.record, np.dtype(description)
-    metadata = options["metadata"]
-    return np.dtype(description, metadata=metadata) if metadata else np.dtype(description)
-
-
-def _reconstruct(kind: Any, *_: Any) -> Any:
-    if name_of(kind) and name_of(kind) not in _CLASSES:
-        return kind()
-    return np.ndarray.__new__(_CLASSES.get(name_of(kind), kind), (0,), "b")
-
-
-def _masked(*_: Any) -> Any:
+def _blank_masked(*_: Any) -> Any:
     return np.ma.MaskedArray(np.empty(0, "b"), mask=np.empty(0, bool))  # type: ignore[no-untyped-call, unused-ignore]
-
-
-def _scalar(dtype: Any, data: bytes) -> Any:
-    kind = _without_objects(dtype)
-    return np.frombuffer(bytearray(data), kind, 1)[0] if kind.itemsize else kind.type()
-
-
-def _from_buffer(data: Any, dtype: Any, shape: Any, order: str, axes: Any) -> Any:
-    return np.frombuffer(data, _without_objects(dtype)).reshape(shape).transpose(axes)
-
-
-_GUARDED: dict[str, Callable[..., Any]] = {
-    "numpy.dtype": _dtype,
-    "numpy.core.multiarray._reconstruct": _reconstruct,
-    "numpy.core.multiarray.scalar": _scalar,
-    "numpy.core.numeric._frombuffer": _from_buffer,
-    "numpy.ma.core._mareconstruct": _masked,
-}

@@ -6,17 +6,26 @@ import ctypes
 import io
 import pickle
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 from .._adapters import derives_from
-from .._native import Pickled
+from .._native import Pickled, element_types
 from .._pickling.reducers import Reducers, Table
 from .unknown import Unknown
+
+#: A smaller array is copied into the pickle, which takes less memory than a buffer beside it.
+_BESIDE_FROM = 256
+
+
+class _Pickle(io.BytesIO):
+    def write(self, part: Any, /) -> int:
+        """The pickler calls this for each 64 KiB. It is in Python so that Ctrl-C is noticed."""
+        return super().write(part)
 
 
 class Storer(pickle.Pickler):
     def __init__(self, reducers: Table | None) -> None:
-        self._file, self._reducers = io.BytesIO(), Reducers(reducers)
+        self._file, self._reducers = _Pickle(), Reducers(reducers) or None
         ours: dict[int, pickle.PickleBuffer] = {}
         aside: list[pickle.PickleBuffer] = []
 
@@ -27,20 +36,28 @@ class Storer(pickle.Pickler):
 
         self._ours, self._aside = ours, aside
         self._copies: dict[int, tuple[Any, Any]] = {}
+        self._holding: Literal["no arrays", "plain arrays", "anything"] = "no arrays"
+        #: NumPy's class of arrays and its dtypes of numbers, once an array has turned up.
+        self._ndarray: Any = None
+        self._codes: dict[object, str] = {}
         super().__init__(self._file, 5, buffer_callback=is_inline)
 
     def store(self, obj: object) -> Pickled:
         self.dump(obj)
-        return Pickled(self._file.getvalue(), self._aside)
+        self.clear_memo()
+        return Pickled(self._file.getvalue(), self._aside, self._holding)
 
     def reducer_override(self, obj: Any) -> Any:
-        reducer = self._reducers.find(type(obj))
-        return reducer(obj) if reducer else self.reduce(obj)
+        if self._reducers and (reducer := self._reducers.find(type(obj))):
+            return reducer(obj)
+        return self.reduce_array(obj) if type(obj) is self._ndarray else self.reduce(obj)
 
     def reduce(self, obj: Any) -> Any:
         kind = type(obj)
         if derives_from(kind, "numpy", "ndarray"):
             return self.reduce_array(obj)
+        if kind.__module__.startswith(("numpy", "torch")):
+            self._holding = "anything"
         if kind.__module__.startswith("torch") and kind.__name__.endswith("Storage"):
             return self._reduce_storage(obj)
         if issubclass(obj if isinstance(obj, type) else kind, Unknown):
@@ -48,7 +65,31 @@ class Storer(pickle.Pickler):
         return NotImplemented
 
     def reduce_array(self, array: Any) -> Any:
-        if type(array).__name__ != "ndarray" or array.dtype.kind not in "biufc" or not array.size:
+        if self._ndarray is None:
+            self._meet_numpy()
+        dtype = array.dtype
+        code = self._codes.get(dtype)
+        if code is None or type(array) is not self._ndarray or dtype.metadata is not None:
+            return self._reduce_unusual(array)
+        if not array.flags.forc:
+            array = array.copy()
+        if array.nbytes < _BESIDE_FROM:
+            data: object = bytearray(array.tobytes("A"))
+        else:
+            data = self._in_place(pickle.PickleBuffer(array).raw())
+        return self._ndarray, (array.shape, code, data, 0, array.strides)
+
+    def _meet_numpy(self) -> None:
+        import numpy as np
+
+        self._ndarray = np.ndarray
+        self._codes = {np.dtype(code): code for _, _, code in element_types() if code}
+        if self._holding == "no arrays":
+            self._holding = "plain arrays"
+
+    def _reduce_unusual(self, array: Any) -> Any:
+        self._holding = "anything"
+        if type(array) is not self._ndarray or array.dtype.kind not in "biufc" or not array.size:
             return array.__reduce_ex__(4)
         rebuild, arguments, *rest = (array if array.flags.forc else array.copy()).__reduce_ex__(5)
         if isinstance(arguments[0], pickle.PickleBuffer):

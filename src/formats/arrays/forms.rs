@@ -26,6 +26,13 @@ pub(crate) enum Form {
     Storage(View),
 }
 
+impl Form {
+    pub(crate) fn into_view(self) -> View {
+        let (Self::Array(view) | Self::Tensor(view, _) | Self::Storage(view)) = self;
+        view
+    }
+}
+
 impl Forms {
     pub(crate) fn loading() -> Self {
         Self { is_loading: true, buffers: HashMap::new() }
@@ -85,7 +92,9 @@ impl Forms {
         bytes: &Value,
         swapped: Option<&ElementType>,
     ) -> Result<Buffer> {
-        if let Some(buffer) = bytes.as_buffer().filter(|_| swapped.is_none()) {
+        // What is loaded must be aligned, as only a storage is.
+        let will_do = |buffer: &&Buffer| !self.is_loading || buffer.downcast::<Storage>().is_some();
+        if let Some(buffer) = bytes.as_buffer().filter(will_do).filter(|_| swapped.is_none()) {
             return Ok(buffer.clone());
         }
         let raw =

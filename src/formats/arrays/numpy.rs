@@ -6,7 +6,7 @@
 use super::{Forms, View};
 use crate::formats::error::{Result, error};
 use crate::formats::parts::malformed;
-use crate::pickle::{Kind, Value};
+use crate::pickle::{Kind, Value, limits};
 use crate::tensor::numpy::values::{self, AnyArray};
 use crate::tensor::numpy::{ARRAY, Arrangement, Array, ArrayMaker, NumpyType};
 
@@ -19,6 +19,8 @@ impl Forms {
         };
         let Array { dtype, data, class, shape, arrangement } =
             array.map_err(|_| malformed(object.name().unwrap_or_default()))?;
+        // Text is copied to become bytes, for each array that it is the data of.
+        limits::take_steps(data.as_str().map_or(0, str::len) / limits::STEP_COST)?;
         if maker == ArrayMaker::Scalar {
             return Ok(Some(values::scalar(dtype, data)));
         }
@@ -35,7 +37,7 @@ impl Forms {
             Kind::List if count != Some(given) => {
                 return Err(error!(Damaged, "an array of shape {shape:?} has {given} items"));
             }
-            Kind::ByteArray => Value::bytes(data.as_bytes().unwrap_or_default()),
+            Kind::ByteArray => data.as_buffer().cloned().map_or(data, Value::from),
             _ => data,
         };
         let is_fortran = match arrangement {

@@ -108,6 +108,12 @@ impl View {
         Self::dense(self.element, self.shape.clone(), false, data)
     }
 
+    /// Its elements with no gaps, copied if need be, and whether they are in column-major order.
+    pub(crate) fn in_either_order(&self) -> Result<(Buffer, bool)> {
+        let is_fortran = !self.is_dense(false) && self.is_dense(true);
+        Ok((if is_fortran { self.data.clone() } else { self.compact()?.data }, is_fortran))
+    }
+
     pub(crate) fn to_array(&self) -> Value {
         self.to_array_on(self.data.clone().into())
     }

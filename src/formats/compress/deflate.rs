@@ -8,6 +8,7 @@ use std::io::{self, Write};
 use flate2::{Compress, Compression, FlushCompress};
 
 use crate::formats::parallel::in_parallel;
+use crate::sys::watch;
 
 const BLOCK: usize = 1 << 20;
 const BLOCKS_AT_ONCE: usize = 32;
@@ -81,6 +82,7 @@ impl Write for Deflater<'_> {
 }
 
 fn deflate(block: &[u8], level: Compression) -> io::Result<Vec<u8>> {
+    watch::advance(0)?;
     // More than the worst case, so that one call does it all.
     let mut packed = Vec::with_capacity(block.len() + block.len() / 4 + 64);
     Compress::new(level, false).compress_vec(block, &mut packed, FlushCompress::Sync)?;

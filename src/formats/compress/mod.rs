@@ -12,7 +12,7 @@ use self::deflate::{Deflater, Wrapper};
 use super::error::{Error, Result, error};
 use super::output::Snapshots;
 
-/// A compressor around a whole file, as joblib has them.
+/// A compressor around a whole file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Compression {
@@ -30,10 +30,12 @@ pub enum Compression {
     Lzma,
     /// `.lz4`. It has one speed, whatever the level.
     Lz4,
+    /// `.zst`. Its levels go from 1 to 22.
+    Zstd,
 }
 
-/// The most that a file may ask xz to set aside. Its highest preset asks for 65 MiB.
-const XZ_MEMORY: u64 = 512 << 20;
+/// The most that a file may ask xz or zstd to set aside. Their highest levels ask for 65 and 128 MiB.
+const MAX_WINDOW: u64 = 512 << 20;
 
 impl Compression {
     pub(super) fn of_extension(extension: &str) -> Option<Self> {
@@ -44,6 +46,7 @@ impl Compression {
             "xz" => Self::Xz,
             "lzma" => Self::Lzma,
             "lz4" => Self::Lz4,
+            "zst" | "zstd" => Self::Zstd,
             _ => return None,
         })
     }
@@ -56,6 +59,8 @@ impl Compression {
             [0xfd, b'7', b'z', b'X', b'Z', ..] => Self::Xz,
             [0x5d, 0, ..] => Self::Lzma,
             [0x04, 0x22, 0x4d, 0x18, ..] => Self::Lz4,
+            // pzstd starts with a frame that is to be skipped.
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Self::Zstd,
             _ => Self::None,
         }
     }
@@ -68,17 +73,27 @@ impl Compression {
             Self::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(inner)),
             Self::Bz2 => Box::new(bzip2::bufread::MultiBzDecoder::new(inner)),
             Self::Xz => {
-                lzma(inner, Stream::new_stream_decoder(XZ_MEMORY, liblzma::stream::CONCATENATED)?)
+                lzma(inner, Stream::new_stream_decoder(MAX_WINDOW, liblzma::stream::CONCATENATED)?)
             }
-            Self::Lzma => lzma(inner, Stream::new_lzma_decoder(XZ_MEMORY)?),
+            Self::Lzma => lzma(inner, Stream::new_lzma_decoder(MAX_WINDOW)?),
             Self::Lz4 => {
                 Box::new(Lz4Frames { decoder: FrameDecoder::new(MoreDue(inner)), is_done: false })
+            }
+            Self::Zstd => {
+                let mut decoder = zstd::Decoder::with_buffer(inner)?;
+                decoder.window_log_max(MAX_WINDOW.ilog2())?;
+                Box::new(decoder)
             }
         })
     }
 
     fn levels(self) -> RangeInclusive<u32> {
-        u32::from(self == Self::Bz2)..=if self == Self::Lz4 { 16 } else { 9 }
+        match self {
+            Self::Bz2 => 1..=9,
+            Self::Lz4 => 0..=16,
+            Self::Zstd => 1..=22,
+            _ => 0..=9,
+        }
     }
 
     pub(super) fn check(self, level: u32) -> Result<()> {
@@ -119,6 +134,11 @@ impl Compression {
                 Self::Lz4 => {
                     let frame = lz4_flex::frame::FrameInfo::new().content_checksum(true);
                     through!(lz4_flex::frame::FrameEncoder::with_frame_info(frame, out));
+                }
+                Self::Zstd => {
+                    let mut encoder = zstd::Encoder::new(out, level as i32)?;
+                    encoder.include_checksum(true)?;
+                    through!(encoder);
                 }
             }
             Ok(())

@@ -106,7 +106,7 @@ fn read_parts(input: &mut Input<'_>) -> Result<(Value, HashMap<String, Buffer>)>
         let known = key_of(&key).and_then(|key| elements.get_key_value(&key));
         let (key, element) =
             known.ok_or_else(|| error!(Damaged, "it lists a storage that nothing uses"))?;
-        let storage = input.count().and_then(|count| input.storage((count, element.size), |_| ()));
+        let storage = input.count().and_then(|count| input.storage((count, element.size), None));
         data.insert(
             key.clone(),
             storage.map_err(|error| error.within(format_args!("storage {key}")))?,

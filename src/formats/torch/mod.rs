@@ -19,7 +19,14 @@ use super::parts::{malformed, number, numbers, parts};
 use crate::pickle::Value;
 use crate::tensor::{DType, ElementType, FROM_TORCH, Storage};
 
+const FROM_STORAGE: &str = "torch._utils._rebuild_tensor";
 const FROM_TYPE: &str = "torch._tensor._rebuild_from_type_v2";
+/// How tensors are saved on devices with no storages, such as XLA's.
+const FROM_DEVICE: [&str; 3] = [
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor",
+    "torch._utils._rebuild_device_tensor_from_numpy",
+    "torch._utils._rebuild_xla_tensor",
+];
 const FROM_BYTES: &str = "torch.storage._load_from_bytes";
 
 /// The element of a class such as `torch.cuda.FloatStorage`, given its ending.
@@ -30,6 +37,11 @@ fn element_of(class: &Value, ending: &str) -> Option<&'static ElementType> {
     } else {
         ElementType::find(|element| element.torch_class == Some(name))
     }
+}
+
+/// The element of a dtype such as `torch.float32`.
+fn element_of_dtype(dtype: &Value) -> Result<&'static ElementType> {
+    element_named(dtype.name().unwrap_or_default().trim_start_matches("torch."))
 }
 
 fn storage_element(class: &Value) -> Result<&'static ElementType> {
@@ -149,7 +161,7 @@ fn tensor(normaliser: &mut Normaliser<'_>, object: &Value) -> Result<Option<(Vie
         (Some(element), Some(state)) if state.item(0) == Some(Value::none()) => {
             Ok(Some((View::dense(element, vec![0], false, Vec::new().into())?, false)))
         }
-        (Some(_), Some(state)) => rebuild(normaliser, "torch._utils._rebuild_tensor", &state),
+        (Some(_), Some(state)) => rebuild(normaliser, FROM_STORAGE, &state),
         _ => match (object.name(), object.args()) {
             (Some(name), Some(args)) => rebuild(normaliser, name, &args),
             _ => Ok(None),
@@ -163,9 +175,10 @@ fn rebuild(
     name: &str,
     args: &Value,
 ) -> Result<Option<(View, bool)>> {
-    let flags_at = match name.strip_prefix("torch._utils._rebuild_tensor") {
+    let flags_at = match name.strip_prefix(FROM_STORAGE) {
         Some("" | "_v2") => 6,
         Some("_v3") => 7,
+        _ if FROM_DEVICE.contains(&name) => return from_device(normaliser, name, args).map(Some),
         _ => return (name == FROM_TORCH).then(|| normaliser.forms.tensor(args)).transpose(),
     };
     let arg = |place| args.item(place).unwrap_or_default();
@@ -175,7 +188,7 @@ fn rebuild(
         _ => return Err(malformed(name)),
     };
     let element = match flags_at {
-        7 => element_named(arg(6).name().unwrap_or_default().trim_start_matches("torch."))?,
+        7 => element_of_dtype(&arg(6))?,
         _ => storage.element,
     };
     let layout = || {
@@ -191,10 +204,36 @@ fn rebuild(
     Ok(Some((view, arg(4).as_bool() == Some(true))))
 }
 
+/// The arguments are a copy on the CPU, as an array or a tensor, then the dtype, the device and
+/// `requires_grad`.
+fn from_device(normaliser: &mut Normaliser<'_>, name: &str, args: &Value) -> Result<(View, bool)> {
+    let [copy, dtype, _, requires_grad] = parts(args).ok_or_else(|| malformed(name))?;
+    let is_direct = copy.name().is_some_and(|it| it == FROM_TORCH || it.starts_with(FROM_STORAGE));
+    let view = if is_direct {
+        tensor(normaliser, &copy)?.map(|(view, _)| view)
+    } else {
+        let array = normaliser.forms.normalise_numpy(&copy)?.unwrap_or(copy);
+        normaliser.forms.form(&array)?.map(Form::into_view)
+    };
+    let (view, element) = (view.ok_or_else(|| malformed(name))?, element_of_dtype(&dtype)?);
+    let view = match (view.element.dtype, element.dtype) {
+        _ if view.element == element => view,
+        // NumPy has no bfloat16, so it was widened. It is the upper half of each number.
+        (Some(DType::F32), Some(DType::BF16)) => {
+            let strides = view.strides.iter().map(|stride| stride.wrapping_mul(2)).collect();
+            let halves = View::new(element, (view.shape, strides, 2 * view.offset + 1), view.data)?;
+            normaliser.spend(halves.byte_len())?;
+            halves.compact()?
+        }
+        _ => return Err(malformed(name)),
+    };
+    Ok((view, requires_grad.as_bool() == Some(true)))
+}
+
 /// Does what torch has only noted: negates the real parts, the imaginary ones, or both.
 fn flip_signs(view: View, flips: [bool; 2]) -> Result<View> {
     let (element, name) = (view.element, view.element.name);
-    if !name.contains("float") && !name.starts_with("complex") {
+    if !name.contains("float") && !name.contains("complex") {
         return Err(error!(Unsupported, "a tensor of {name} is marked as negated"));
     }
     let data = Storage::filled(view.data.len(), |out| {

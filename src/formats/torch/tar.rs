@@ -95,11 +95,7 @@ fn read_storages(input: &mut Input<'_>, is_big: bool, table: &mut Table) -> Resu
         let (class, is_swapped) =
             (header.items().last().unwrap_or_default(), is_big && header.items().len() == 2);
         let (element, count) = (storage_element(&class)?, long(input, is_big)?);
-        let data = input.storage((count, element.size), |part| {
-            if is_swapped {
-                element.swap(part)
-            }
-        })?;
+        let data = input.storage((count, element.size), is_swapped.then_some(element))?;
         View::dense(element, vec![count], false, data).map(Stored::Storage)
     })?;
     if input.peek(1)?.is_empty() {

@@ -3,7 +3,7 @@
 use super::tape::Extent;
 use crate::pickle::Error;
 
-pub(super) struct Input<'a> {
+pub(in crate::pickle) struct Input<'a> {
     pub bytes: &'a [u8],
     pub position: usize,
     /// Whether lines end in CRLF, as in a protocol 0 file that was written or checked out as text.
@@ -12,17 +12,17 @@ pub(super) struct Input<'a> {
 
 impl<'a> Input<'a> {
     #[inline]
-    pub(super) fn new(bytes: &'a [u8]) -> Self {
+    pub(in crate::pickle) fn new(bytes: &'a [u8]) -> Self {
         Self { bytes, position: 0, crlf: false }
     }
 
     #[inline]
-    pub(super) fn rest(&self) -> &'a [u8] {
+    pub(in crate::pickle) fn rest(&self) -> &'a [u8] {
         &self.bytes[self.position..]
     }
 
     #[inline]
-    pub(super) fn array<const N: usize>(&mut self) -> Result<[u8; N], Error> {
+    pub(in crate::pickle) fn array<const N: usize>(&mut self) -> Result<[u8; N], Error> {
         let array = self.bytes.get(self.position..self.position + N).and_then(|b| b.first_chunk());
         let array = *array.ok_or_else(|| Error::truncated("the input ends too soon"))?;
         self.position += N;
@@ -31,7 +31,7 @@ impl<'a> Input<'a> {
 
     /// A little-endian number of `N` bytes.
     #[inline]
-    pub(super) fn unsigned<const N: usize>(&mut self) -> Result<u64, Error> {
+    pub(in crate::pickle) fn unsigned<const N: usize>(&mut self) -> Result<u64, Error> {
         let mut wide = [0; 8];
         wide[..N].copy_from_slice(&self.array::<N>()?);
         Ok(u64::from_le_bytes(wide))
@@ -39,7 +39,7 @@ impl<'a> Input<'a> {
 
     /// A length of `N` bytes, which is checked against the input.
     #[inline]
-    pub(super) fn length<const N: usize>(&mut self) -> Result<usize, Error> {
+    pub(in crate::pickle) fn length<const N: usize>(&mut self) -> Result<usize, Error> {
         let len = self.unsigned::<N>()?;
         let left = self.bytes.len() - self.position;
         if len > left as u64 {
@@ -50,14 +50,14 @@ impl<'a> Input<'a> {
 
     /// A length of `N` bytes, and as many bytes as it says.
     #[inline]
-    pub(super) fn counted<const N: usize>(&mut self) -> Result<Extent, Error> {
+    pub(in crate::pickle) fn counted<const N: usize>(&mut self) -> Result<Extent, Error> {
         let len = self.length::<N>()?;
         self.position += len;
         Ok(Extent { start: self.position - len, end: self.position })
     }
 
     /// A line that cannot itself end in a carriage return.
-    pub(super) fn line(&mut self) -> Result<Extent, Error> {
+    pub(in crate::pickle) fn line(&mut self) -> Result<Extent, Error> {
         let line = self.text_line()?;
         let stray = self.get(line).ends_with(b"\r");
         self.crlf |= stray;
@@ -65,7 +65,7 @@ impl<'a> Input<'a> {
     }
 
     /// A line of text, in which old picklers left a carriage return as it was.
-    pub(super) fn text_line(&mut self) -> Result<Extent, Error> {
+    pub(in crate::pickle) fn text_line(&mut self) -> Result<Extent, Error> {
         let (start, rest) = (self.position, self.rest());
         let len = rest.iter().position(|&byte| byte == b'\n');
         let len = len.ok_or_else(|| Error::truncated("a line has no end"))?;
@@ -77,7 +77,7 @@ impl<'a> Input<'a> {
     }
 
     #[inline]
-    pub(super) fn get(&self, extent: Extent) -> &'a [u8] {
+    pub(in crate::pickle) fn get(&self, extent: Extent) -> &'a [u8] {
         &self.bytes[extent.start..extent.end]
     }
 }

@@ -9,8 +9,8 @@ use crate::pickle::{Error, ErrorKind, int};
 /// Runs `input` into an empty tape, and returns the node of its value. It came with this many
 /// out-of-band `buffers`.
 pub(in crate::pickle) fn parse(tape: &mut Tape, input: &[u8], buffers: usize) -> Result<Id, Error> {
-    let mut machine =
-        Machine { tape, input: Input::new(input), at: 0, floor: 0, buffers: 0..buffers as u32 };
+    let (input, buffers) = (Input::new(input), 0..buffers as u32);
+    let mut machine = Machine { tape, input, at: 0, floor: 0, buffers, tells_bytearrays: false };
     machine.run().map_err(|error| error.at(machine.at))
 }
 
@@ -21,20 +21,27 @@ pub(in crate::pickle) struct Progress {
     position: usize,
     floor: usize,
     crlf: bool,
+    next_buffer: u32,
 }
 
 /// Runs what has been added to `input`. Returns nothing if that ends between two opcodes.
+///
+/// The `buffers` are runs of bytes that were taken out of it. One that is not read-only was a
+/// `bytearray`.
 #[cfg(feature = "files")]
 pub(in crate::pickle) fn resume(
     tape: &mut Tape,
     input: &[u8],
+    buffers: usize,
     progress: &mut Progress,
 ) -> Result<Option<Id>, Error> {
-    let Progress { position, floor, crlf } = *progress;
+    let Progress { position, floor, crlf, next_buffer } = *progress;
     let input = Input { bytes: input, position, crlf };
-    let mut machine = Machine { tape, input, at: position, floor, buffers: 0..0 };
+    let buffers = next_buffer..buffers as u32;
+    let mut machine = Machine { tape, input, at: position, floor, buffers, tells_bytearrays: true };
     let outcome = machine.run();
-    *progress = Progress { position: machine.at, floor: machine.floor, crlf: machine.input.crlf };
+    let (crlf, next_buffer) = (machine.input.crlf, machine.buffers.start);
+    *progress = Progress { position: machine.at, floor: machine.floor, crlf, next_buffer };
     match outcome {
         Err(_) if machine.at == machine.input.bytes.len() => Ok(None),
         outcome => outcome.map(Some).map_err(|error| error.at(machine.at)),
@@ -49,6 +56,7 @@ pub(super) struct Machine<'a> {
     /// The stack's height at the last mark. Nothing below that can be reached.
     floor: usize,
     buffers: std::ops::Range<u32>,
+    tells_bytearrays: bool,
 }
 
 impl Machine<'_> {
@@ -107,9 +115,13 @@ impl Machine<'_> {
             LONG1 => self.input.counted::<1>().map(|digits| self.integer(digits))?,
             LONG4 => self.input.counted::<4>().map(|digits| self.integer(digits))?,
             INT | LONG | FLOAT | STRING | UNICODE | PERSID => self.value_from_line(code)?,
-            NEXT_BUFFER => Data::Bytes(Span::Buffer(self.buffers.next().ok_or_else(|| {
-                Error::data("the pickle needs an out-of-band buffer that was not supplied")
-            })?)),
+            NEXT_BUFFER => {
+                let span = Span::Buffer(self.buffers.next().ok_or_else(Error::no_buffer)?);
+                match self.tells_bytearrays && self.input.rest().first() != Some(&READONLY_BUFFER) {
+                    true => Data::ByteArray(span),
+                    false => Data::Bytes(span),
+                }
+            }
 
             EMPTY_TUPLE => Data::Container(Container::Tuple, Chain::default()),
             EMPTY_SET => Data::Container(Container::Set, Chain::default()),

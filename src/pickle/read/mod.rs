@@ -10,7 +10,7 @@ mod calls;
 mod cursor;
 mod de;
 mod direct;
-mod input;
+pub(super) mod input;
 mod instances;
 mod machine;
 pub(super) mod tape;

@@ -43,8 +43,10 @@ pub(in crate::pickle) enum Data {
     Ref(Id),
 }
 
+/// One of Python's built-in containers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Container {
+#[allow(missing_docs)]
+pub enum Container {
     List,
     Tuple,
     Set,

@@ -28,7 +28,7 @@ pub(crate) enum Node {
     LegacyBytes(Box<[u8]>),
     Bytes(Box<[u8]>),
     Buffer(Buffer),
-    ByteArray(Box<[u8]>),
+    ByteArray(Buffer),
     /// A dict has each key followed by its value.
     Container(Container, Box<[Index]>),
     /// `module.name`, and the length of the module.
@@ -135,9 +135,8 @@ impl<'a> NodeRef<'a> {
             Node::Big(bytes)
             | Node::Surrogates(bytes)
             | Node::LegacyBytes(bytes)
-            | Node::Bytes(bytes)
-            | Node::ByteArray(bytes) => Some(bytes),
-            Node::Buffer(buffer) => Some(buffer),
+            | Node::Bytes(bytes) => Some(bytes),
+            Node::Buffer(buffer) | Node::ByteArray(buffer) => Some(buffer),
             _ => None,
         }
     }

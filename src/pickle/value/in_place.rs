@@ -13,7 +13,7 @@ use super::{Kind, Value};
 use crate::pickle::object::{ARGS, CLASS, PARCEL, STATE};
 use crate::pickle::reducers::Table;
 use crate::pickle::scope::{self, Parcel, Scope};
-use crate::pickle::{Error, Standard};
+use crate::pickle::{Error, Standard, limits};
 
 /// An object's parts, under the keys of [`object`](crate::pickle::object).
 type Parts = MapDeserializer<'static, std::vec::IntoIter<(&'static str, InPlace)>, Error>;
@@ -69,8 +69,10 @@ impl<'de> Deserializer<'de> for InPlace {
         } else if let Some(number) = value.as_i64() {
             visitor.visit_i64(number)
         } else if let Some(text) = value.as_str().or(value.view().global()) {
+            limits::note_steps(text.len() / limits::STEP_COST);
             visitor.visit_str(text)
         } else if matches!(value.kind(), Kind::List | Kind::Tuple) {
+            limits::note_steps(value.items().len() / 4);
             SeqDeserializer::new(value.items().map(|it| self.inner(it))).deserialize_any(visitor)
         } else if value.kind() == Kind::Object {
             visitor.visit_map(self.parts(value.class()))

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{Graph, Index, Node, Object, Value};
 use crate::pickle::read::tape::{self, Chain, Data, Id, Span};
 use crate::pickle::read::{ITEM_COST, Source};
-use crate::pickle::{Buffer, Error, MAX_DEPTH};
+use crate::pickle::{Buffer, Error, limits};
 
 /// Copies out the node `root`, which lies at `depth`, and all that it reaches.
 pub(in crate::pickle) fn read(
@@ -40,16 +40,15 @@ impl Reader<'_> {
         }
         self.nodes.push(Node::None);
         let node = match from.data {
-            Data::Container(..) | Data::Object(_) | Data::Persistent(_) if depth >= MAX_DEPTH => {
-                Err(Error::too_deep())
-            }
-            Data::Container(container, chain) => {
+            Data::Container(container, chain) => limits::deeper(depth, || {
                 self.chain(chain, depth + 1).map(|items| Node::Container(container, items))
-            }
-            Data::Object(object) => {
+            }),
+            Data::Object(object) => limits::deeper(depth, || {
                 self.object(&self.source.tape.objects[object as usize], depth + 1)
+            }),
+            Data::Persistent(inner) => {
+                limits::deeper(depth, || self.copy(inner, depth + 1).map(Node::Persistent))
             }
-            Data::Persistent(inner) => self.copy(inner, depth + 1).map(Node::Persistent),
             _ => self.leaf(id),
         };
         self.nodes[index as usize] = node.map_err(|error| error.at(from.at))?;
@@ -60,6 +59,7 @@ impl Reader<'_> {
         self.source.spend(u64::from(chain.len) * ITEM_COST)?;
         let mut items = Vec::with_capacity(chain.len as usize);
         for item in self.source.tape.items(chain) {
+            limits::take_steps(1)?;
             items.push(self.copy(item, depth)?);
         }
         Ok(items.into())
@@ -83,6 +83,10 @@ impl Reader<'_> {
         let source = self.source;
         let bytes =
             |span| source.spend(source.bytes(span).len() as u64).map(|()| source.bytes(span));
+        let buffer = |index: u32| match &source.buffers[index as usize] {
+            frozen if frozen.is_frozen() => Ok(frozen.clone()),
+            changing => Buffer::share_or_copy(changing),
+        };
         Ok(match source.tape.data(id) {
             Data::Bool(value) => Node::Bool(value),
             Data::Int(value) => Node::Int(value),
@@ -99,9 +103,8 @@ impl Reader<'_> {
                 Ok(text) => Node::LegacyStr(text.into()),
                 Err(_) => Node::LegacyBytes(source.bytes(span).into()),
             },
-            Data::Bytes(span @ Span::Buffer(_)) => {
-                Node::Buffer(Buffer::share_or_copy(source.bytes(span))?)
-            }
+            Data::Bytes(Span::Buffer(index)) => Node::Buffer(buffer(index)?),
+            Data::ByteArray(Span::Buffer(index)) => Node::ByteArray(buffer(index)?),
             Data::Bytes(span) => Node::Bytes(copy_of(bytes(span)?)?.into()),
             Data::ByteArray(span) => Node::ByteArray(copy_of(bytes(span)?)?.into()),
             _ => match source.tape.global(source.input, id) {

@@ -6,10 +6,13 @@ use super::build::Builder;
 use super::{Index, Kind, Node, NodeRef, Object, Value};
 use crate::pickle::read::tape::Making;
 use crate::pickle::write::Identity;
-use crate::pickle::{Buffer, Error, MAX_DEPTH};
+use crate::pickle::{Buffer, Error, limits};
 
 /// Shorter text and bytes are copied wherever they occur, which is quicker than looking them up.
 const LOOKED_UP_FROM: usize = 32;
+
+/// A replacement is made of many small graphs, and takes about as much memory as this many nodes.
+const REPLACEMENT_STEPS: usize = 32;
 
 /// Gives what is to stand for an object or a persistent id, if anything.
 type Replace<'a, E> = dyn FnMut(&Value) -> Result<Option<Value>, E> + 'a;
@@ -27,17 +30,14 @@ impl Value {
         }
     }
 
-    /// Like [`rewrite`](Self::rewrite), but Python 2's strings also become `str` or `bytes`.
-    pub(crate) fn modernise<E: From<Error>>(
-        &self,
-        replace: &mut Replace<'_, E>,
-    ) -> Result<Self, E> {
+    /// The same value, with Python 2's strings as `str` or `bytes`.
+    pub(crate) fn modernise(&self) -> Result<Self, Error> {
         let is_old =
             |node: &Node| matches!(node, Node::LegacyStr(_) | Node::LegacyBytes(_) | Node::Link(_));
         if self.graph.0.iter().any(is_old) {
-            self.copy_with(replace, true)
+            self.copy_with(&mut |_| Ok(None), true)
         } else {
-            self.rewrite(replace)
+            Ok(self.clone())
         }
     }
 
@@ -60,15 +60,20 @@ impl Value {
         objects.map(|(_, index)| self.child(index))
     }
 
-    /// The buffer that it is, if it is one.
+    /// The buffer that it is, if it is one. A `bytearray` has one too.
     pub(crate) fn as_buffer(&self) -> Option<&Buffer> {
-        if let Node::Buffer(buffer) = self.node() { Some(buffer) } else { None }
+        if let Node::Buffer(buffer) | Node::ByteArray(buffer) = self.node() {
+            Some(buffer)
+        } else {
+            None
+        }
     }
 
     /// An `OrderedDict` of Python 2, which has a list of pairs as its argument, in today's form.
     pub(crate) fn as_modern_ordered_dict(&self) -> Option<Self> {
         let args = self.args().filter(|_| self.name() == Some("collections.OrderedDict"))?;
         let (pairs, mut builder) = (args.item(0)?, Builder::default());
+        limits::note_steps(pairs.items().len());
         let is_list = args.items().len() == 1 && pairs.kind() == Kind::List;
         if !is_list || self.entries().len() > 0 || pairs.items().any(|pair| pair.items().len() != 2)
         {
@@ -111,6 +116,7 @@ struct Copier<'a, 'b, E> {
 
 impl<E: From<Error>> Copier<'_, '_, E> {
     fn copy(&mut self, view: NodeRef<'_>, depth: usize) -> Result<Index, E> {
+        limits::take_steps(1)?;
         let index = self.nodes.len() as Index;
         let is_shared = match view.node() {
             Node::Container(..) | Node::Object(_) | Node::Persistent(_) | Node::ByteArray(_) => {
@@ -131,15 +137,14 @@ impl<E: From<Error>> Copier<'_, '_, E> {
             if known != index {
                 return Ok(known);
             }
+            limits::take_steps(REPLACEMENT_STEPS)?;
             self.kept.push(replacement.clone());
         }
 
         self.nodes.push(Node::None);
         let view = replacement.as_ref().map_or(view, Value::view);
-        let node = view.node().map(|child| match depth {
-            MAX_DEPTH.. => Err(Error::too_deep().into()),
-            _ => self.copy(view.child(child), depth + 1),
-        })?;
+        let mut copy = || view.node().map(|child| self.copy(view.child(child), depth + 1));
+        let node = if view.holds_others() { limits::deeper(depth, copy)? } else { copy()? };
         self.nodes[index as usize] = if self.is_modern { node.modern() } else { node };
         Ok(index)
     }

@@ -1,10 +1,10 @@
 //! From a value to opcodes, with what is shared written once.
 
 use super::{Index, Node, NodeRef, Object, Value};
-use crate::pickle::Error;
 use crate::pickle::opcode::*;
 use crate::pickle::read::tape::{Container, Making};
 use crate::pickle::write::{Hole, Pickler};
+use crate::pickle::{Error, limits};
 
 /// Shorter text and bytes are written again wherever they occur.
 const MEMOIZED_FROM: usize = 8;
@@ -20,7 +20,10 @@ fn any(pickler: &mut Pickler<'_>, view: NodeRef<'_>) -> Result<(), Error> {
     if pickler.refer_to(view.identity()) {
         return Ok(());
     }
-    pickler.descend()?;
+    pickler.inside_value(|pickler| compound(pickler, view))
+}
+
+fn compound(pickler: &mut Pickler<'_>, view: NodeRef<'_>) -> Result<(), Error> {
     match view.node() {
         Node::Container(kind, items) => container(pickler, view, *kind, items)?,
         Node::Object(parts) => match pickler.stand_in_for(|| view.to_value()) {
@@ -38,7 +41,6 @@ fn any(pickler: &mut Pickler<'_>, view: NodeRef<'_>) -> Result<(), Error> {
         }
         _ => {}
     }
-    pickler.ascend();
     Ok(())
 }
 
@@ -173,6 +175,7 @@ fn add(
 
 fn each(pickler: &mut Pickler<'_>, view: NodeRef<'_>, items: &[Index]) -> Result<(), Error> {
     for &item in items {
+        limits::take_steps(1)?;
         any(pickler, view.child(item))?;
     }
     Ok(())

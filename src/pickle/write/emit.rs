@@ -5,6 +5,9 @@ use crate::pickle::opcode::*;
 use crate::pickle::scope::{self, Parcel};
 use crate::pickle::{Buffer, Error};
 
+/// From this size, a buffer is not copied into a pickle that may have holes.
+const HOLE_FROM: usize = 64 << 10;
+
 impl Pickler<'_> {
     #[inline]
     pub(in crate::pickle) fn op(&mut self, code: u8) {
@@ -143,14 +146,18 @@ impl Pickler<'_> {
         Ok(())
     }
 
-    pub(in crate::pickle) fn bytearray(&mut self, bytes: &[u8]) -> Result<(), Error> {
+    pub(in crate::pickle) fn bytearray(&mut self, bytes: &Buffer) -> Result<(), Error> {
         if self.leaves_out(bytes) {
-            self.call("builtins", "bytearray", |this| this.next_buffer(bytes, None))
+            self.call("builtins", "bytearray", |this| this.next_buffer(bytes, Some(bytes)))
         } else if self.protocol < 5 {
             self.call("builtins", "bytearray", |this| this.bytes_in_band(bytes))
         } else {
             self.op_with(BYTEARRAY8, (bytes.len() as u64).to_le_bytes());
-            self.out.extend_from_slice(bytes);
+            if bytes.len() >= HOLE_FROM {
+                self.leave_hole(Hole::Bytes(bytes.clone()));
+            } else {
+                self.out.extend_from_slice(bytes);
+            }
             Ok(())
         }
     }
@@ -168,7 +175,7 @@ impl Pickler<'_> {
         }
         let identity = scope::key(buffer);
         if !self.refer_to(identity) {
-            if self.protocol >= 3 && buffer.len() >= 1 << 16 {
+            if self.protocol >= 3 && buffer.len() >= HOLE_FROM {
                 self.long_count(BINBYTES, self.since(4, BINBYTES8), buffer.len())?;
                 self.leave_hole(Hole::Bytes(buffer.clone()));
             } else {

@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::opcode::{PROTO, STOP};
 use super::scope::Parcel;
-use super::{Buffer, Error, MAX_DEPTH, Value};
+use super::{Buffer, Error, MAX_DEPTH, Value, limits};
 
 /// Takes bytes that are left out of a pickle, and the buffer that owns them if there is one.
 type Place<'a> = dyn FnMut(&[u8], Option<&Buffer>) -> Result<(), Error> + 'a;
@@ -133,6 +133,17 @@ impl<'a> Pickler<'a> {
     #[inline]
     pub(super) fn ascend(&mut self) {
         self.depth -= 1;
+    }
+
+    /// Has `write` write the parts of a [`Value`], which may lie deeper than a Rust type's.
+    pub(super) fn inside_value(
+        &mut self,
+        write: impl FnOnce(&mut Self) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        self.depth += 1;
+        limits::deeper(self.depth - 1, || write(self))?;
+        self.depth -= 1;
+        Ok(())
     }
 
     /// Like [`dump`](Self::dump), but returns the large buffers rather than copy them.

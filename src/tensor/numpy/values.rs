@@ -46,9 +46,44 @@ pub(crate) fn scalar(dtype: Value, data: Value) -> Value {
 
 /// Writes a real `numpy.dtype` for a code such as `<f4`, as NumPy pickles it.
 pub(crate) fn dtype_call(code: &str) -> Value {
-    let (none, (order, code)) = (Value::none, code.split_at(1));
-    let state =
-        [3.into(), order.into(), none(), none(), none(), (-1).into(), (-1).into(), 0.into()];
+    let (order, code) = code.split_at(1);
+    dtype_with_state(code, order, Default::default(), [-1, -1, 0])
+}
+
+/// Writes a dtype for any code. That of numbers or bools stays a string, as in a tensor's form.
+pub(crate) fn dtype_of_code(code: &str) -> Value {
+    let as_call = || Value::object(DTYPE, [code], None);
+    Some(Value::from(code)).filter(|code| NumpyType::read(code).is_some()).unwrap_or_else(as_call)
+}
+
+fn as_object(dtype: Value) -> Value {
+    if dtype.as_str().is_some() { Value::object(DTYPE, [dtype], None) } else { dtype }
+}
+
+/// Writes the dtype of an array within each element, which has `size` bytes.
+pub(crate) fn subarray_dtype(base: Value, shape: Value, size: usize) -> Value {
+    let parts = [Value::tuple([as_object(base), shape]), Value::none(), Value::none()];
+    dtype_with_state(&format!("V{size}"), "|", parts, [size as i64, 1, 0])
+}
+
+/// Writes the dtype of a record of `size` bytes, which holds no objects.
+pub(crate) fn record_dtype(fields: &[Field], size: usize) -> Value {
+    /// NumPy gives every record this flag.
+    const NEEDS_PYTHON: i64 = 16;
+
+    let entries = fields.iter().flat_map(|Field { name, title, dtype, offset }| {
+        let parts = [as_object(dtype.clone()), (*offset).into()].into_iter().chain(title.clone());
+        let field = Value::tuple(parts);
+        std::iter::once(name).chain(title).map(move |key| (key, field.clone()))
+    });
+    let names = Value::tuple(fields.iter().map(|field| &field.name));
+    let parts = [Value::none(), names, Value::dict(entries)];
+    dtype_with_state(&format!("V{size}"), "|", parts, [size as i64, 1, NEEDS_PYTHON])
+}
+
+/// `parts` are its subarray, names and fields, and `numbers` its size, alignment and flags.
+fn dtype_with_state(code: &str, order: &str, parts: [Value; 3], numbers: [i64; 3]) -> Value {
+    let state = [3.into(), order.into()].into_iter().chain(parts).chain(numbers.map(Value::from));
     Value::object(DTYPE, [code.into(), Value::from(false), true.into()], Some(Value::tuple(state)))
 }
 
@@ -99,49 +134,56 @@ impl AnyDType {
         self.state.size.try_into().ok().or_else(|| self.code_text().get(1..)?.parse().ok())
     }
 
-    /// The same dtype with no state: `numpy.dtype(description, options)`. The description is one
-    /// that NumPy's constructor takes and checks. The options are a dict with its `metadata`, and
-    /// the `class` of its records if it names one. Nothing if the state makes no sense.
-    pub(crate) fn without_state(&self) -> Option<Value> {
-        const UNITS: [&str; 13] =
-            ["Y", "M", "W", "D", "h", "m", "s", "ms", "us", "ns", "ps", "fs", "as"];
-
-        let (DTypeState { order, subarray, names, .. }, code) = (&self.state, self.code_text());
-        let mut metadata = self.state.metadata.clone().unwrap_or_default();
-        let description = match (names, subarray, metadata.item(1)) {
-            (Some(names), ..) => self.describe_record(names)?,
-            (None, Some(subarray), _) => subarray.clone(),
+    /// What a dtype consists of. Nothing if it makes no sense, or has metadata.
+    pub(crate) fn shape_of(dtype: &Value) -> Option<DTypeShape> {
+        if dtype.name() == Some(DTYPE) && dtype.state().is_none() {
+            return Some(DTypeShape::Code(dtype.args()?.item(0)?.as_str()?.into()));
+        }
+        let read = Self::read(dtype)?.ok()?;
+        let (DTypeState { order, subarray, names, .. }, code) = (&read.state, read.code_text());
+        let mut metadata = read.state.metadata.clone().unwrap_or_default();
+        let shape = match (names, subarray, metadata.item(1)) {
+            (Some(names), ..) => DTypeShape::Record(read.fields(names)?, read.size()?),
+            (None, Some(subarray), _) => DTypeShape::Subarray(subarray.item(0)?, subarray.item(1)?),
             (None, None, Some(time)) if code.starts_with(['M', 'm']) => {
-                let (unit, multiple) = (time.item(0)?, time.item(1)?.as_i64()?);
-                let unit = UNITS.iter().find(|known| Some(known.as_bytes()) == unit.as_bytes());
                 metadata = metadata.item(0)?;
-                let unit = unit.map(|unit| format!("[{multiple}{unit}]")).unwrap_or_default();
-                format!("{order}{code}{unit}").into()
+                let (unit, multiple) = (time.item(0)?, time.item(1)?.as_i64()?);
+                DTypeShape::Code(match str::from_utf8(unit.as_bytes()?).ok()? {
+                    "generic" => format!("{order}{code}"),
+                    unit if multiple == 1 => format!("{order}{code}[{unit}]"),
+                    unit => format!("{order}{code}[{multiple}{unit}]"),
+                })
             }
-            _ if code.starts_with('O') => "O".into(),
-            _ => format!("{order}{}", self.code.as_str()?).into(),
+            _ => DTypeShape::Code(format!("{order}{code}")),
         };
-        let class = if names.is_some() && code.is_empty() { &self.code } else { &Value::none() };
-        let options = Value::dict([("metadata", &metadata), ("class", class)]);
-        Some(Value::object(DTYPE, [description, options], None))
+        (metadata.entries().len() == 0).then_some(shape)
     }
 
-    fn describe_record(&self, names: &Value) -> Option<Value> {
-        const IS_ALIGNED: i64 = 128;
-
+    fn fields(&self, names: &Value) -> Option<Vec<Field>> {
         let entries = self.state.fields.as_ref()?.entries();
         let by_name = entries.filter_map(|(name, field)| Some((name.as_bytes()?.to_vec(), field)));
         let by_name: std::collections::HashMap<_, _> = by_name.collect();
-        let fields = names.items().map(|name| by_name.get(name.as_bytes()?));
-        let fields: Vec<&Value> = fields.collect::<Option<_>>()?;
-        let column = |at| Value::list(fields.iter().map(|it| it.item(at).unwrap_or_default()));
-        Some(Value::dict([
-            ("names", names.clone()),
-            ("formats", column(0)),
-            ("offsets", column(1)),
-            ("titles", column(2)),
-            ("itemsize", self.state.size.into()),
-            ("aligned", (self.state.flags & IS_ALIGNED != 0).into()),
-        ]))
+        let field = |name: Value| {
+            let field = by_name.get(name.as_bytes()?)?;
+            let offset = field.item(1)?.as_i64()?.try_into().ok()?;
+            Some(Field { name, title: field.item(2), dtype: field.item(0)?, offset })
+        };
+        names.items().map(field).collect()
     }
+}
+
+pub(crate) enum DTypeShape {
+    /// Such as `<f4` or `<M8[ns]`.
+    Code(String),
+    /// An array in each element: its dtype and its shape.
+    Subarray(Value, Value),
+    /// With the bytes in an element.
+    Record(Vec<Field>, usize),
+}
+
+pub(crate) struct Field {
+    pub name: Value,
+    pub title: Option<Value>,
+    pub dtype: Value,
+    pub offset: usize,
 }

@@ -1,0 +1,129 @@
+//! Zip archives, which torch's files and `.npz` files are.
+
+use std::io::{self, BufReader, Read, Write};
+
+use zip::result::ZipError;
+use zip::write::SimpleFileOptions;
+use zip::{CompressionMethod, ZipArchive, ZipWriter};
+
+use super::error::{Error, Result, error};
+use super::input::{Budget, Input, SeekableReader, Whole};
+use super::output::Snapshots;
+
+impl From<ZipError> for Error {
+    fn from(cause: ZipError) -> Self {
+        match cause {
+            ZipError::Io(cause) => cause.into(),
+            ZipError::UnsupportedArchive(why) => {
+                error!(Unsupported, "its zip cannot be read: {why}")
+            }
+            _ => error!(Damaged, "its zip is cut short or damaged: {cause}"),
+        }
+    }
+}
+
+pub(super) struct Archive<'a> {
+    zip: ZipArchive<BufReader<SeekableReader<'a>>>,
+    whole: Whole<'a>,
+}
+
+impl<'a> Archive<'a> {
+    pub(super) fn open(whole: Whole<'a>) -> Result<Self> {
+        Ok(Self { zip: ZipArchive::new(whole.cursor(0))?, whole })
+    }
+
+    pub(super) fn names(&self) -> Vec<String> {
+        self.zip.file_names().filter_map(|name| Some(name.ok()?.into())).collect()
+    }
+
+    /// The entry of this name, whose size is spent from `budget`.
+    pub(super) fn find(&mut self, name: String, budget: &Budget) -> Result<Option<Entry<'a>>> {
+        let Some(index) = self.zip.index_for_name(&name) else { return Ok(None) };
+        let file = self.zip.by_index_raw(index)?;
+        let is_deflated = file.compression() == CompressionMethod::Deflated;
+        if file.encrypted() || !(is_deflated || file.compression() == CompressionMethod::Stored) {
+            return Err(error!(
+                Unsupported,
+                "{name} is encrypted, or compressed with other than deflate"
+            ));
+        }
+        budget.spend(file.size())?;
+        let (start, stored) = (file.data_start().unwrap_or(u64::MAX), file.compressed_size());
+        let (whole, len, crc) = (self.whole, file.size(), file.crc32());
+        Ok(Some(Entry { name, len, whole, start, stored, is_deflated, crc }))
+    }
+}
+
+/// Where an entry lies, so that any thread can read it.
+pub(super) struct Entry<'a> {
+    pub name: String,
+    pub len: u64,
+    whole: Whole<'a>,
+    start: u64,
+    stored: u64,
+    is_deflated: bool,
+    /// Zero if torch was told not to work it out.
+    crc: u32,
+}
+
+impl Entry<'_> {
+    /// What `read` makes of the contents, which it must take to their end.
+    pub(super) fn read<T>(&self, read: impl FnOnce(&mut Input<'_>) -> Result<T>) -> Result<T> {
+        let stored = self.stored.min(self.whole.len().saturating_sub(self.start));
+        let mut input = if self.is_deflated {
+            let inflated =
+                flate2::bufread::DeflateDecoder::new(self.whole.part(self.start, stored));
+            Budget::new(self.len).cap(self.checked(inflated))
+        } else {
+            Input::exactly(
+                self.checked(self.whole.reader(self.start, stored)),
+                stored.min(self.len),
+            )
+        };
+        read(&mut input)
+            .and_then(|value| input.end().map(|()| value))
+            .map_err(|error| error.within(&self.name))
+    }
+
+    fn checked<R: Read>(&self, reader: R) -> Checked<R> {
+        Checked { reader: reader.take(self.len), sum: Default::default(), expected: self.crc }
+    }
+}
+
+/// Fails with its last bytes if their checksum is wrong.
+struct Checked<R> {
+    reader: io::Take<R>,
+    sum: crc32fast::Hasher,
+    expected: u32,
+}
+
+impl<R: Read> Read for Checked<R> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        let len = self.reader.read(out)?;
+        self.sum.update(&out[..len]);
+        match self.reader.limit() {
+            0 if ![0, self.sum.clone().finalize()].contains(&self.expected) => {
+                Err(io::Error::other("the checksum is wrong"))
+            }
+            1.. if len == 0 && !out.is_empty() => Err(io::ErrorKind::UnexpectedEof.into()),
+            _ => Ok(len),
+        }
+    }
+}
+
+/// Writes each name with its contents, which come in parts. They are stored and aligned, so that a
+/// reader can map them.
+pub(super) fn write<'a, const PARTS: usize>(
+    out: &mut dyn Write,
+    entries: impl Iterator<Item = (String, [&'a [u8]; PARTS])>,
+) -> io::Result<()> {
+    let mut archive = Snapshots::new(ZipWriter::new_stream(out));
+    for (name, parts) in entries {
+        let len: usize = parts.iter().map(|part| part.len()).sum();
+        let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored);
+        let options = options.with_alignment(64).large_file(len >= u32::MAX as usize);
+        archive.out.start_file(name, options)?;
+        parts.iter().try_for_each(|part| archive.write_all(part))?;
+    }
+    Ok(archive.out.finish().map(drop)?)
+}
