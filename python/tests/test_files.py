@@ -7,11 +7,13 @@ import gzip
 import io
 import os
 import pickle
+import struct
 import subprocess
 import sys
 import tarfile
 import tempfile
 import threading
+import zoneinfo
 
 import joblib
 import numpy as np
@@ -264,6 +266,151 @@ def test_what_scipy_saved_for_matlab(tmp_path, options):
     loaded = pq.load(tmp_path / "a.mat")
     same(loaded.pop("sparse").toarray(), sparse.toarray())
     same(loaded, value)
+
+
+def matlab(*variables):
+    return io.BytesIO(b"MATLAB".ljust(124) + b"\0\1IM" + b"".join(variables))
+
+
+def element(kind, data):
+    return struct.pack("<II", kind, len(data)) + data + bytes(-len(data) % 8)
+
+
+def matrix(kind, shape, name, *parts):
+    head = element(6, struct.pack("<II", kind, 0)), element(5, np.int32(shape).tobytes())
+    return element(14, b"".join([*head, element(1, name), *parts]))
+
+
+def characters(name, units):
+    return matrix(4, units.shape, name, element(4, units.tobytes("F")))
+
+
+def units_of(*rows):
+    return np.array([np.frombuffer(row.encode("utf-16-le", "surrogatepass"), "u2") for row in rows])
+
+
+def test_matlab_names_that_repeat_lose_nothing():
+    names = element(5, struct.pack("<i", 4)), element(1, b"a\0\0\0_1_aa\0\0\0a\0\0\0")
+    fields = (characters(b"", units_of(text)) for text in "wxyz")
+    file = matlab(matrix(2, (1, 1), b"s", *names, *fields), characters(b"s", units_of("t")))
+    assert pq.load(file) == {"s": {"a": "w", "_1_a": "x", "_2_a": "y", "_3_a": "z"}, "_1_s": "t"}
+
+
+def test_matlab_text_outside_the_basic_plane_stays_whole(tmp_path):
+    pages = np.stack([units_of("a😀", "😁b"), units_of("cde", "𝄞f")], axis=2)
+    loaded = pq.load(matlab(characters(b"pages", pages), characters(b"cut", units_of("a\ud83d"))))
+    assert loaded == {"pages": [["a😀", "cde"], ["😁b", "𝄞f"]], "cut": "a\ud83d"}
+    scipy.io.savemat(tmp_path / "a.mat", {"rows": np.array(rows := [["a😀", "bc"], ["😁d", "ef"]])})
+    assert pq.load(tmp_path / "a.mat") == {"rows": rows}
+
+
+class Zone(datetime.tzinfo):
+    class Inner:
+        pass
+
+
+@pytest.mark.parametrize("protocol", range(6))
+def test_any_time_zone_and_a_nested_class_load(protocol):
+    paris = datetime.datetime(2020, 1, 1, tzinfo=zoneinfo.ZoneInfo("Europe/Paris"))
+    data = pickle.dumps([paris, datetime.time(1, tzinfo=Zone()), Zone.Inner()], protocol)
+    real, inert, inner = pq.load(io.BytesIO(data))
+    assert real == paris and real.tzinfo is paris.tzinfo and inner.name == "test_files.Zone.Inner"
+    assert inert.name == "datetime.time" and inert.args[1].name == "test_files.Zone"
+    _, time, inner = pq.load(io.BytesIO(data), allow=[Zone, Zone.Inner])
+    assert time.hour == 1 and type(time.tzinfo) is Zone and type(inner) is Zone.Inner
+
+
+def nested_lists(depth):
+    return b"]" * depth + b"a" * (depth - 1) + b"."
+
+
+@pytest.mark.parametrize("start", [b"\x80\x04", b"I0\n0"])
+def test_nesting_has_a_limit_that_can_be_raised(start):
+    for depth, options in (20_000, {}), (30_000, {"max_depth": 30_000}), (5, {"max_depth": 5}):
+        value, levels = pq.load(io.BytesIO(start + nested_lists(depth)), **options), 1
+        while value:
+            value, levels = value[0], levels + 1
+        assert levels == depth
+        with pytest.raises(pq.FileError, match=f"{depth} levels; raise max_depth"):
+            pq.load(io.BytesIO(start + nested_lists(depth + 1)), **options)
+
+
+@pytest.mark.parametrize("name", ["a.pkl", "a.pt", "a.joblib", "a.tar"])
+def test_a_long_chain_of_objects_is_saved_and_loaded(tmp_path, name):
+    code = """
+        import sys, types, torch
+        sys.setrecursionlimit(20_000)
+        chain = torch.ones(2)
+        for _ in range(350 if sys.version_info[:2] == (3, 12) else 1000):
+            chain = types.SimpleNamespace(rest=chain)
+        pq.save(chain, sys.argv[1])
+        loaded = pq.load(sys.argv[1])
+        assert pq.fingerprint(loaded) == pq.fingerprint(chain) != pq.fingerprint(chain.rest)
+    """
+    assert run_script(tmp_path, code, tmp_path / name) == ""
+
+
+class Reduced:
+    def __init__(self, *reduced):
+        self.reduced = reduced
+
+    def __reduce__(self):
+        return self.reduced
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_tensors_that_were_saved_on_xla_load_on_the_cpu(tmp_path, dtype):
+    tensor, rest = torch.tensor([[1.5, -2], [3, 1e30]]).to(dtype).T, (dtype, "xla:0", True)
+    new = Reduced(torch._utils._rebuild_device_tensor_from_cpu_tensor, (tensor, *rest))
+    old = Reduced(torch._utils._rebuild_device_tensor_from_numpy, (tensor.float().numpy(), *rest))
+    torch.save([new, old], tmp_path / "a.pt")
+    same(pq.load(tmp_path / "a.pt"), [tensor.requires_grad_()] * 2)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "name", ["bcomplex32", "float8_e5m3fnu", "float4_e2m1fn_x2", "uint4", "int1"]
+)
+def test_torchs_newest_dtypes_are_saved_and_loaded(tmp_path, name):
+    if not hasattr(torch, name):
+        pytest.skip("this torch does not have it")
+    raw = torch.arange(8, dtype=torch.uint8)
+    storage, dtype = raw.untyped_storage(), getattr(torch, name)
+    layout = 0, (8 // dtype.itemsize,), (1,), False, {}
+    torch.save(
+        Reduced(torch._utils._rebuild_tensor_v3, (storage, *layout, dtype)), tmp_path / "a.pt"
+    )
+    loaded = pq.load(tmp_path / "a.pt")
+    assert loaded.dtype is dtype and loaded.view(torch.uint8).equal(raw)
+
+
+def test_torchs_version_is_loaded_and_saved_again(tmp_path):
+    torch.save({"version": torch.__version__}, path := tmp_path / "a.pt")
+    pq.save(pq.load(path), path)
+    for loaded in pq.load(path), torch.load(path, weights_only=False):
+        assert loaded["version"] == torch.__version__ and loaded["version"] > "2.2"
+    assert type(pq.load(path, tensors="numpy")["version"]) is str
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_quantised_nested_and_meta_tensors_and_attributes_load(tmp_path):
+    rows, scales = torch.arange(6.0).reshape(2, 3), torch.tensor([0.5, 1.0])
+    tagged, parameter = rows.clone(), torch.nn.Parameter(rows)
+    tagged.tag = parameter.tag = "a"
+    value = [
+        torch.quantize_per_tensor(rows, 0.5, 1, torch.quint8),
+        torch.quantize_per_channel(rows, scales, torch.tensor([0, 1]), 0, torch.qint8),
+        rows.to_sparse_csr(),
+        tagged,
+        parameter,
+    ]
+    torch.save(
+        [value, torch.nested.nested_tensor([rows, rows[1:]]), rows.to("meta")], tmp_path / "a"
+    )
+    loaded, nested, meta = pq.load(tmp_path / "a")
+    same(loaded, value)
+    same(nested.unbind(), (rows, rows[1:]))
+    assert loaded[3].tag == loaded[4].tag == "a" and meta.is_meta and meta.shape == (2, 3)
 
 
 def save_forever(path, saved):

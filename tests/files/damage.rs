@@ -73,3 +73,14 @@ fn a_full_disk_leaves_the_old_file_and_nothing_else() {
         assert_eq!(std::fs::read_dir("/dev/shm").unwrap().count(), 3);
     });
 }
+
+#[test]
+fn the_limit_counts_values_as_well_as_bytes() {
+    let nothings = vec![(); 100_000];
+    for format in WRITTEN {
+        let bytes = saved(&nothings, format, Compression::Gzip);
+        let error = Loader::new().max_size(1 << 20).load_bytes::<Value>(&bytes).unwrap_err();
+        assert_mentions(error, &["objects", "1048576", "max_size"]);
+        assert_eq!(Loader::new().load_bytes::<Vec<()>>(&bytes).unwrap(), nothings);
+    }
+}

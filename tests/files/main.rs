@@ -12,9 +12,9 @@ use pickling_queue::formats::{Compression, Format, Saver};
 use serde::Serialize;
 
 const WRITTEN: [Format; 4] = [Format::Pickle, Format::Joblib, Format::Torch, Format::TorchTar];
-const COMPRESSORS: [Compression; 7] = {
+const COMPRESSORS: [Compression; 8] = {
     use Compression::*;
-    [None, Zlib, Gzip, Bz2, Xz, Lzma, Lz4]
+    [None, Zlib, Gzip, Bz2, Xz, Lzma, Lz4, Zstd]
 };
 
 fn saved(value: &impl Serialize, format: Format, compression: Compression) -> Vec<u8> {

@@ -128,3 +128,48 @@ fn categories_read_alike_however_they_were_saved() {
         assert_eq!(loader.load_bytes::<Value>(&bytes).unwrap(), Value::list(rows.clone()));
     }
 }
+
+#[test]
+fn numpy_and_safetensors_read_what_we_write_and_we_read_theirs() {
+    let (folder, weights) = (tempfile::tempdir().unwrap(), checkpoint().weights);
+    let path = |name| folder.path().join(name);
+    save(path("a.npy"), &weights["turned"]).unwrap();
+    ["a.npz", "a.safetensors"].into_iter().for_each(|name| save(path(name), &weights).unwrap());
+    let script = r#"
+import os, numpy as np, safetensors.numpy as st
+os.chdir(data.decode())
+np.save("a.npy", np.load("a.npy"))
+np.savez_compressed("b.npz", **np.load("a.npz"))
+st.save_file(st.load_file("a.safetensors"), "b.safetensors")
+"#;
+    python(script, folder.path().to_str().unwrap().as_bytes());
+    assert_eq!(load::<Tensor>(path("a.npy")).unwrap(), weights["turned"]);
+    for name in ["b.npz", "b.safetensors"] {
+        assert_eq!(load::<BTreeMap<String, Tensor>>(path(name)).unwrap(), weights, "{name}");
+    }
+    // What the format cannot hold is saved as it always was.
+    save(path("a.npy"), &checkpoint()).unwrap();
+    assert_eq!(load::<Checkpoint>(path("a.npy")).unwrap(), checkpoint());
+}
+
+#[test]
+fn a_value_may_nest_to_the_limit_on_a_small_stack() {
+    let test = || {
+        let nested = |depth| (1..depth).fold(Value::list([1]), |inner, _| Value::list([inner]));
+        for format in WRITTEN {
+            let bytes = saved(&nested(20_000), format, Compression::None);
+            assert!(Loader::new().load_bytes::<Value>(&bytes).unwrap() == nested(20_000));
+
+            let (saver, mut bytes) = (Saver::new().format(format), Vec::new());
+            assert_mentions(
+                saver.save_to(&mut bytes, &nested(20_001)).unwrap_err(),
+                &["max_depth"],
+            );
+            saver.max_depth(30_000).save_to(&mut bytes, &nested(20_001)).unwrap();
+            let error = Loader::new().load_bytes::<Value>(&bytes).unwrap_err();
+            assert_mentions(error, &["20000 levels", "max_depth"]);
+            Loader::new().max_depth(20_001).load_bytes::<Value>(&bytes).unwrap();
+        }
+    };
+    std::thread::Builder::new().stack_size(512 << 10).spawn(test).unwrap().join().unwrap();
+}
