@@ -1,8 +1,13 @@
 """Writes a starting corpus for each target: target/venv/bin/python fuzz/seed.py"""
 
 import collections
+import datetime
+import fractions
 import pathlib
 import pickle
+import random
+import uuid
+import zoneinfo
 
 import joblib
 import numpy as np
@@ -53,3 +58,24 @@ for packs in False, True:
     scipy.io.savemat(corpus / f"seed-5-{packs}.mat", matrices, do_compression=packs)
 (corpus / "seed-flo").write_bytes(b"PIEH\x02\0\0\0\x01\0\0\0" + bytes(16))
 (corpus / "seed-categories").write_text('cat\n"a, b",c\n')
+records = np.zeros(2, np.dtype([("a", "u1"), (("title", "b"), ">f4", (2,)), ("c", "M8[s]")], True))
+for number, array in enumerate([cube.T, records, np.array([None])]):
+    np.save(corpus / f"seed-{number}.npy", array)
+np.savez_compressed(corpus / "seed.npz", a=cube, b=records)
+pq.save({"a": base, "b": base.bfloat16()}, corpus / "seed.safetensors")
+pq.save(cube, corpus / "seed.npy.zst")
+
+# The first byte of an input of load.py says how the rest is loaded.
+files = [path.read_bytes() for path in corpus.glob("seed*")]
+unusual = [
+    [base.to_sparse(), base.to_sparse_csr(), base.to("meta"), base.shape, torch.__version__],
+    [torch.quantize_per_tensor(base, 1, 0, torch.qint8), torch.nested.nested_tensor([base])],
+    [records, records[0], np.ma.masked_all(2), np.array(["a"], "T"), np.zeros(1, "O,i4")],
+    [datetime.datetime.now(zoneinfo.ZoneInfo("UTC")), fractions.Fraction(1, 3), uuid.uuid4()],
+]
+files += (pickle.dumps(value, protocol) for value in values + unusual for protocol in (1, 4, 5))
+corpus = corpus.with_name("python")
+corpus.mkdir(exist_ok=True)
+for number, file in enumerate(files):
+    (corpus / f"seed-{number}").write_bytes(b"\0" + file)
+    (corpus / f"seed-choices-{number}").write_bytes(b"\1" + random.randbytes(100))

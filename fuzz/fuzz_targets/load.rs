@@ -10,7 +10,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let told = [Format::Flo, Format::Mat, Format::Categories].map(|format| loader.format(format));
     for loader in told.into_iter().chain([loader]) {
         let Ok(value) = loader.load_bytes::<Value>(input) else { continue };
-        for format in [Format::Pickle, Format::Torch, Format::TorchTar] {
+        use Format::*;
+        for format in [Pickle, Torch, TorchTar, Npy, Npz, Safetensors] {
             let _ = Saver::new().format(format).save_to(std::io::sink(), &value);
         }
     }

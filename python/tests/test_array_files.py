@@ -22,7 +22,9 @@ TORCH_TYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float6
 
 def weights():
     base = torch.arange(24.0).reshape(2, 3, 4)
-    typed = {name: base[0, 0, :3].to(getattr(torch, name), copy=True) for name in TORCH_TYPES.split()}
+    typed = {
+        name: base[0, 0, :3].to(getattr(torch, name), copy=True) for name in TORCH_TYPES.split()
+    }
     odd = {"scalar": torch.tensor(1.5), "empty": torch.ones(0, 2), 'é "\n': torch.rand(10 * MB)}
     return typed | odd | {"base": base}
 

@@ -62,8 +62,10 @@ impl Loaded {
                 Ok(Self { is_verbatim: true, ..Self::of_parts(pickle, runs, order, shares)? })
             }
             contents => {
- // On its own, so that the value from before is dropped and holds no buffer.
- let value = contents.into_value()?.modernise()?; Self::of_value(value, shares) }
+                // On its own, so that the value from before is dropped and holds no buffer.
+                let value = contents.into_value()?.modernise()?;
+                Self::of_value(value, shares)
+            }
         };
         let placement = if shares { Placement::ArenaOrBusy } else { Placement::Private };
         placement.apply(|| loader.open(source, finish))

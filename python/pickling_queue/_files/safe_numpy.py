@@ -14,6 +14,7 @@ from types import NoneType
 from typing import Any
 
 import numpy as np
+from numpy import empty, ndarray
 
 from .._adapters import derives_from
 from .._native import Block, fits
@@ -25,7 +26,10 @@ from .unknown import Unknown, name_of
 #: The module that a name has today, for those that it has had.
 _MOVED = re.compile(r"^numpy\.(_?core\.(records\.|memmap\.)?|rec\.|matrixlib\.defmatrix\.)")
 #: An array of these is no more than its elements.
-_PLAIN_CLASSES = np.ndarray, np.matrix, np.recarray
+_PLAIN_CLASSES = ndarray, np.matrix, np.recarray
+#: NumPy copies a state's data up to this size, and uses longer data where it lies. The machine's
+#: count for an object covers a copy of the smaller size.
+_COPIED, _FREE_COPY = 1000, 64
 _SCALARS = bool, int, float, complex, str, bytes, NoneType
 _SCALARS_AND_TIMES = *_SCALARS, datetime.date, datetime.datetime, datetime.timedelta
 
@@ -36,14 +40,17 @@ class Numpy:
     def __init__(self, maker: Maker, arrays: Arrays) -> None:
         self._maker, self._spend, self._memory = maker, maker.allowance.spend, arrays.memory
         self._dtypes = DTypes(maker.allowance)
-        self._codes: dict[str, np.dtype[Any]] = {}
+        # The dtypes that were found to be native, with no objects and no parts: by their codes with
+        # their sizes, and by their ids.
+        self._codes: dict[str, tuple[np.dtype[Any], int]] = {}
+        self._simple: dict[int, np.dtype[Any]] = {}
 
     def find(self, name: str) -> Guard | None:
         if name == "scipy.sparse.csc_matrix":  # What Rust makes of MATLAB's sparse matrices.
             return Guard(call=self._sparse) if importlib.util.find_spec("scipy") else None
         match short := _MOVED.sub("numpy.", name).removeprefix("numpy."):
             case "ndarray":
-                return Guard(np.ndarray, self._array, is_always=True)
+                return Guard(ndarray, self._array, is_always=True)
             case "multiarray._reconstruct" | "_internal._reconstruct":
                 return Guard(call=self._blank, build=self._build, is_always=True)
             case "numeric._frombuffer":
@@ -63,33 +70,31 @@ class Numpy:
 
     def takes_block(self, user: Any, place: int) -> bool:
         """Whether a tuple has an array's data at `place`, if it is for `user` or is its state."""
-        if type(user) is np.ndarray:
+        if type(user) is ndarray:
             return place == 4
-        if user is np.ndarray:
+        if user is ndarray:
             return place in (2, 3)  # It may be inside a call of `bytearray`.
         return place == 0 and (name_of(user) or "").endswith("core.numeric._frombuffer")
 
     def _array(
         self, shape: Any, code: Any = None, data: Any = None, offset: Any = 0, strides: Any = None
     ) -> Any:
-        if type(code) is not str or (dtype := self._codes.get(code)) is None:
-            dtype = self._raw_dtype(code, data, strides)
-        if type(data) is not bytearray:
-            data = self._memory(data)
-        if not fits(shape, strides, offset, dtype.itemsize, len(data)):
-            check_layout(data, shape, strides, offset, dtype.itemsize)
-        array = np.ndarray(shape, dtype, data, offset, strides)
-        return array if dtype.isnative else self._little_endian(array)
+        # A file may have millions of these, so what most of them are like comes first.
+        if type(code) is str and type(data) is bytearray and code in self._codes:
+            dtype, size = self._codes[code]
+            if fits(shape, strides, offset, size, len(data)):
+                return ndarray(shape, dtype, data, offset, strides)
 
-    def _raw_dtype(self, code: Any, data: Any, strides: Any) -> np.dtype[Any]:
         if data is None or strides is None:
             raise Unexpected(Unknown)
-        if is_bfloat16(code):
-            return expect_dtype(np.dtype(code))
+        code = np.dtype(code) if is_bfloat16(code) else code
         dtype = _without_objects(of_code(code) if type(code) is str else expect_dtype(code))
         if dtype.shape:
             raise Unexpected(None, "a dtype that has a shape")
-        return self._codes.setdefault(code, dtype) if type(code) is str else dtype
+        if dtype.isnative and type(code) is str:
+            self._codes[code] = dtype, dtype.itemsize
+        check_layout(memory := self._memory(data), shape, strides, offset, dtype.itemsize)
+        return self._little_endian(ndarray(shape, dtype, memory, offset, strides))  # type: ignore[arg-type, unused-ignore]
 
     def _from_buffer(self, data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None) -> Any:
         if type(data) is not bytearray:
@@ -98,7 +103,7 @@ class Numpy:
             _without_objects(expect_dtype(dtype))
             raise Unexpected(shape)
         # With no strides and no offset, NumPy does check that the data is long enough.
-        array = np.ndarray(shape, dtype, data, 0, None, order if axes is None else "C")
+        array = ndarray(shape, dtype, data, 0, None, order if axes is None else "C")
         if array.nbytes != len(data):
             raise Unexpected(None, f"{len(data)} bytes for an array of {array.nbytes}")
         if axes is not None:
@@ -106,39 +111,45 @@ class Numpy:
         return array if dtype.isnative else self._little_endian(array)
 
     def _little_endian(self, array: Any) -> Any:
-        if array.dtype.kind not in "iufc":
+        if array.dtype.isnative or array.dtype.kind not in "iufc":
             return array
         self._spend(array.nbytes)
         return array.astype(array.dtype.newbyteorder("="))
 
     def _blank(self, kind: Any, shape: Any = None, code: Any = None) -> Any:
-        if kind is np.ndarray or kind is np.memmap:
-            return np.empty(0, "b")
+        if kind is ndarray or kind is np.memmap:
+            return empty(0)
         if name_of(kind):
             return kind()
         is_known = expect_class(kind) in _PLAIN_CLASSES or self._maker.is_allowed(kind)
-        if not (is_known and issubclass(kind, np.ndarray)):
+        if not (is_known and issubclass(kind, ndarray)):
             raise Unexpected(Unknown)
-        return np.ndarray.__new__(kind, (0,), "b")
+        return ndarray.__new__(kind, (0,), "b")
 
     def _build(self, array: Any, state: Any) -> Any:
+        # As above, the usual case comes first.
+        if type(state) is tuple and len(state) == 5 and type(array) is ndarray:
+            _, shape, dtype, _, data = state
+            if id(dtype) in self._simple and type(shape) is tuple and type(data) is bytes:
+                if _FREE_COPY < len(data) <= _COPIED:
+                    self._spend(len(data))
+                array.__setstate__(state)  # It checks the length.
+                return array
+        return self._build_any(array, state)
+
+    def _build_any(self, array: Any, state: Any) -> Any:
         if type(array) not in _PLAIN_CLASSES:
             return self._maker.rule_for(type(array)).build(array, state)
-        if type(state) is not tuple or len(state) != 5:
-            state = 1, *expect(state, tuple)[:5]  # NumPy before 1.0 wrote no version.
+        if len(expect(state, tuple)) == 4:  # NumPy before 1.0 wrote no version.
+            state = 1, *state
         _, shape, dtype, is_fortran, data = state
-        if type(data) is bytes and isinstance(dtype, np.dtype) and not dtype.hasobject:
-            # NumPy checks the length, and uses long bytes where they lie.
-            if len(data) <= 1000 or not dtype.isnative:
-                self._spend(len(data))
-            if type(shape) is not tuple or dtype.names or dtype.shape:
-                self._check(shape, dtype, data)
-        elif type(data) is Block:
+        if type(data) is Block:
             order = "F" if expect(is_fortran, bool, int) else "C"
             return self._from_buffer(data, dtype, shape, order)
-        else:
-            self._check(shape, dtype, data)
+        self._check(shape, dtype, data)
         array.__setstate__(state)
+        if dtype.isnative and not dtype.hasobject and self._dtypes.count_fields(dtype) == 1:
+            self._simple[id(dtype)] = dtype
         return array
 
     def _check(self, shape: Any, dtype: Any, data: Any) -> None:
@@ -146,9 +157,10 @@ class Numpy:
         count = math.prod(expect_shape(shape))
         if expect_dtype(dtype).shape:
             raise Unexpected(None, "a dtype that has a shape")
-        self._spend(64 * self._dtypes.count_fields(dtype))
+        self._spend(64 * (self._dtypes.count_fields(dtype) - 1))
         if not dtype.hasobject:
-            self._spend(len(expect(data, bytes)) if not dtype.isnative else 0)
+            is_copied = len(expect(data, bytes)) <= _COPIED or not dtype.isnative
+            self._spend(len(data) * is_copied)
             return
         if len(expect(data, list)) != count:
             raise Unexpected(None, f"{len(data)} items for an array of {count}")
@@ -163,7 +175,7 @@ class Numpy:
             for part, name in zip(expect(value, tuple), dtype.names, strict=True):
                 self._check_element(part, dtype[name])
         elif dtype.shape:
-            if expect(value, np.ndarray).shape != dtype.shape or value.dtype != dtype.base:
+            if expect(value, ndarray).shape != dtype.shape or value.dtype != dtype.base:
                 raise Unexpected(None, "a field of another shape or dtype")
         elif dtype.kind == "T":
             if value is not getattr(dtype, "na_object", None):
@@ -175,7 +187,7 @@ class Numpy:
         _, shape, dtype, _, data, mask, fill_value = expect(state, tuple)
         self._check(shape, dtype, data)
         self._spend(len(data) + len(expect(mask, bytes)) + 2 * dtype.itemsize)
-        if type(fill_value) is np.ndarray:
+        if type(fill_value) is ndarray:
             if fill_value.shape or fill_value.dtype.hasobject:
                 raise Unexpected(None, "a fill value that is no scalar")
         elif not isinstance(fill_value, np.generic):
@@ -195,7 +207,7 @@ class Numpy:
         from scipy.sparse import csc_matrix
 
         data, rows, starts = (
-            np.asarray(it if derives_from(type(it), "torch", "Tensor") else expect(it, np.ndarray))
+            np.asarray(it if derives_from(type(it), "torch", "Tensor") else expect(it, ndarray))
             for it in expect(parts, tuple)
         )
         if {rows.dtype.kind, starts.dtype.kind} != {"i"} or data.dtype.kind not in "biufc":

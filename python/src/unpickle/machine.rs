@@ -219,7 +219,7 @@ impl State {
             }
             Op::Stop if self.stack.len() == 1 && self.marks.is_empty() => {
                 let value = self.stack.remove(0).object;
-(py.None().into_bound(py), (value,).into_pyobject(py)?)
+                (py.None().into_bound(py), (value,).into_pyobject(py)?)
             }
             Op::Stop => return Err(damaged("STOP comes before the value is complete")),
             _ => {
