@@ -179,6 +179,12 @@ def test_a_callable_takes_only_what_a_pickler_gives_it(load, case):
     assert "max_size" not in str(caught.value)
 
 
+def test_a_version_is_not_compared_with_an_endless_array(load):
+    version = ops(name("torch.torch_version.TorchVersion")) + ops(((), tensor((1 << 40,), (0,))))
+    with pytest.raises(pq.FileError, match="does not take"):
+        load(Ops(version + pickle.NEWOBJ), tensors="numpy")
+
+
 def doubled_record(levels):
     inner = keep(record(0))
     for _ in range(levels):

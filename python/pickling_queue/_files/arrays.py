@@ -32,7 +32,7 @@ class Arrays:
             numpy = importlib.util.find_spec("numpy") and importlib.import_module("numpy")
             return Guard(numpy and numpy.ndarray, self._array_as_tensor, is_always=True)
         if name == "torch.torch_version.TorchVersion" and not self._has_torch():
-            return Guard(new=lambda args, _: expect(*args, str), is_always=True)
+            return Guard(new=lambda args, _: expect(args[0], str), is_always=True)
         own: dict[str, Any] = {
             "pickling_queue._torch.rebuild": self._tensor,
             "pickling_queue._torch.storage": self._storage,
@@ -59,7 +59,7 @@ class Arrays:
     def _array_as_tensor(self, shape: Any, code: Any, data: Any, offset: Any, strides: Any) -> Any:
         from .._adapters.rust_tensors import tensor_on
 
-        size = _SIZES["bfloat16" if is_bfloat16(code) else _NAMES[expect(code, str)]]
+        size = _SIZES[record_name(code) or _NAMES[expect(code, str)]]
         check_layout(memory := self.memory(data), shape, strides, offset, size)
         if any(stride < 0 for stride in strides):  # torch has none, so it is copied.
             self._maker.allowance.spend(math.prod(shape) * size)
@@ -144,10 +144,12 @@ def check_layout(memory: Memory, shape: Any, strides: Any, offset: Any, size: in
         raise Unexpected(None, "a layout that does not fit its data")
 
 
-def is_bfloat16(code: Any) -> bool:
-    """Whether it is the record that stands for what NumPy lacks."""
+def record_name(code: Any) -> str | None:
+    """The dtype that NumPy lacks, such as bfloat16, if `code` is the record that stands for one."""
     field = code[0] if type(code) is list and len(code) == 1 else None
-    return type(field) is tuple and expect_each(field[:3], str) == ("bfloat16", "<u2")
+    if type(field) is not tuple or len(field) != 2 or expect_each(field, str)[0] not in _SIZES:
+        return None
+    return str(field[0]) if code == _numpy_type(field[0]) else None
 
 
 def _numpy_type(dtype: str) -> Any:

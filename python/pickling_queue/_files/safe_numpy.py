@@ -18,7 +18,7 @@ from numpy import empty, ndarray
 
 from .._adapters import derives_from
 from .._native import Block, fits
-from .arrays import Arrays, check_layout, expect_class, expect_shape, is_bfloat16
+from .arrays import Arrays, check_layout, expect_class, expect_shape, record_name
 from .rules import Guard, Maker, Unexpected, expect
 from .safe_dtypes import DTypes, expect_dtype, of_code, of_strings
 from .unknown import Unknown, name_of
@@ -87,7 +87,7 @@ class Numpy:
 
         if data is None or strides is None:
             raise Unexpected(Unknown)
-        code = np.dtype(code) if is_bfloat16(code) else code
+        code = np.dtype(code) if record_name(code) else code
         dtype = _without_objects(of_code(code) if type(code) is str else expect_dtype(code))
         if dtype.shape:
             raise Unexpected(None, "a dtype that has a shape")

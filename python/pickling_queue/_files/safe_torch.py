@@ -85,7 +85,7 @@ def _sparse(maker: Maker, layout: Any, parts: Any) -> Tensor:
             indices,
             values,
             expect_shape(shape),
-            is_coalesced=expect(*coalesced, bool, NoneType) if coalesced else None,
+            is_coalesced=expect(coalesced[0], bool, NoneType) if coalesced else None,
             check_invariants=True,
         )
     starts, indices, values, shape = expect(parts, tuple)
