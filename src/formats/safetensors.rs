@@ -6,6 +6,9 @@ use std::io::Read;
 
 use serde::de::{self, Deserializer as _, MapAccess};
 use serde::{Deserialize, Serialize};
+use struson::reader::{JsonReader, JsonStreamReader};
+use struson::serde::JsonReaderDeserializer;
+use struson::writer::{JsonStreamWriter, JsonWriter};
 
 use super::arrays::{Form, Forms, View, element_named, named};
 use super::error::{Result, error};
@@ -66,6 +69,21 @@ struct Header {
     tensors: Vec<(String, Description)>,
 }
 
+impl Header {
+    fn parse(json: &[u8]) -> Result<Self, Box<dyn std::error::Error>> {
+        let mut reader = JsonStreamReader::new(json);
+        let header = JsonReaderDeserializer::new(&mut reader).deserialize_map(Self::default())?;
+        reader.consume_trailing_whitespace()?;
+        Ok(header)
+    }
+
+    fn to_json(&self) -> Vec<u8> {
+        let mut writer = JsonStreamWriter::new(Vec::new());
+        writer.serialize_value(self).expect("its keys are strings");
+        writer.finish_document().expect("it is written to memory")
+    }
+}
+
 impl<'de> de::Visitor<'de> for Header {
     type Value = Self;
 
@@ -113,11 +131,8 @@ pub(super) fn read(whole: Whole<'_>, budget: &Budget) -> Result<Value> {
     }
     let mut json = vec![0; len as usize];
     input.read_exact(&mut json)?;
-    let mut parser = serde_json::Deserializer::from_slice(&json);
-    let Header { metadata, tensors } = parser
-        .deserialize_map(Header::default())
-        .and_then(|header| parser.end().map(|()| header))
-        .map_err(|cause| error!(Damaged, "its header is damaged: {cause}"))?;
+    let Header { metadata, tensors } =
+        Header::parse(&json).map_err(|cause| error!(Damaged, "its header is damaged: {cause}"))?;
     budget.spend(tensors.len() as u64 * TENSOR_COST)?;
 
     let start = 8 + len;
@@ -193,7 +208,7 @@ pub(super) fn prepare(value: &Value, keeps_arrays: bool) -> Result<WriteJob> {
         tensors[place].1.data_offsets = [start, end];
     }
     let metadata = Metadata { format: Some(if is_numpy { "np" } else { "pt" }.into()) };
-    let mut json = serde_json::to_vec(&Header { metadata, tensors }).expect("its keys are strings");
+    let mut json = Header { metadata, tensors }.to_json();
     json.resize(json.len().next_multiple_of(8), b' ');
     if json.len() as u64 > MAX_HEADER {
         return Err(error!(Data, "its {} tensors are too many for the header", views.len()));
