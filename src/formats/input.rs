@@ -215,21 +215,32 @@ impl<'a> Input<'a> {
         Ok(bytes)
     }
 
-    /// Fails unless only whitespace is left. A decompressor checks its sum as it reaches the end.
-    pub(super) fn end(&mut self) -> Result<()> {
+    /// Skips whitespace, and says whether anything follows. A decompressor checks its sum as it
+    /// reaches the end.
+    pub(super) fn skip_blanks(&mut self) -> Result<bool> {
         loop {
-            match self.fill_buf()? {
-                [] => return Ok(()),
-                blank if blank.trim_ascii().is_empty() => {
-                    let len = blank.len();
-                    self.consume(len);
-                }
-                _ => {
-                    let advice = "if it holds several pickles in a row, read them as a stream";
-                    return Err(error!(Damaged, "more bytes follow its end; {advice}"));
-                }
+            let bytes = self.fill_buf()?;
+            let (blanks, is_end) = (bytes.len() - bytes.trim_ascii_start().len(), bytes.is_empty());
+            if blanks == 0 {
+                return Ok(!is_end);
             }
+            self.consume(blanks);
         }
+    }
+
+    /// Fails unless only whitespace is left.
+    pub(super) fn end(&mut self) -> Result<()> {
+        let advice = "if it holds several pickles in a row, read them as a stream";
+        if self.skip_blanks()? {
+            Err(error!(Damaged, "more bytes follow its end; {advice}"))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Starts its limit afresh. It must have one.
+    pub(super) fn limit_to(&mut self, budget: &Budget) {
+        (self.left, self.limit) = (budget.left.get(), Some(budget.limit));
     }
 }
 

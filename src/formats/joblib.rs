@@ -90,9 +90,13 @@ impl Spliced {
     /// Whether normalising it would change nothing, but for NumPy's arrays if the caller `takes_arrays`
     /// as they are, and it has only the opcodes of today's Python.
     pub(crate) fn needs_no_change(&self, takes_arrays: bool) -> bool {
-        let Mentions { numpy, joblib, torch, .. } = self.mentions;
-        let may_change = joblib || torch || (numpy && !takes_arrays);
-        self.pickle.is_modern() && !(may_change && self.pickle.has_names())
+        let has_arrays = self.mentions.numpy && self.pickle.has_names();
+        self.pickle.is_modern() && !self.needs_normalising() && (takes_arrays || !has_arrays)
+    }
+
+    /// Whether it may have tensors or joblib's arrays, which nothing reads as they are.
+    pub(super) fn needs_normalising(&self) -> bool {
+        (self.mentions.joblib || self.mentions.torch) && self.pickle.has_names()
     }
 
     /// Its value, normalised.

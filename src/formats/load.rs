@@ -112,12 +112,7 @@ impl Loader {
         source: FileSource<'_>,
         finish: impl FnOnce(Contents<'_>) -> Result<T>,
     ) -> Result<T> {
-        let read = |whole: Whole<'_>, named| {
-            let default = |factor| whole.len().saturating_mul(factor).saturating_add(FLOOR);
-            let budget = Budget::new(self.max_size.unwrap_or(default(FACTOR)));
-            Limits::new(self.max_depth, self.max_size.unwrap_or(default(OBJECT_FACTOR)))
-                .apply(|| finish(self.read(whole, named, &budget)?))
-        };
+        let read = |whole: Whole<'_>, named| self.read_whole(whole, named, finish);
         let path = match source {
             FileSource::Bytes(bytes) => return read(Whole::Bytes(bytes), None),
             FileSource::Path(path) => path,
@@ -136,6 +131,18 @@ impl Loader {
             read(Whole::Bytes(&bytes), named)
         };
         read_file().map_err(|error| error.in_file(path))
+    }
+
+    pub(super) fn read_whole<T>(
+        self,
+        whole: Whole<'_>,
+        named: Option<Format>,
+        finish: impl FnOnce(Contents<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let budget = self.max_size.map_or_else(|| default_budget(whole.len()), Budget::new);
+        let objects = whole.len().saturating_mul(OBJECT_FACTOR).saturating_add(FLOOR);
+        Limits::new(self.max_depth, self.max_size.unwrap_or(objects))
+            .apply(|| finish(self.read(whole, named, &budget)?))
     }
 
     fn read<'a>(
@@ -189,6 +196,11 @@ impl Loader {
             Format::Categories => categories::read(&input.rest()?)?,
         }))
     }
+}
+
+/// For a file of `len` bytes.
+pub(super) fn default_budget(len: u64) -> Budget {
+    Budget::new(len.saturating_mul(FACTOR).saturating_add(FLOOR))
 }
 
 fn read_zip(whole: Whole<'_>, budget: &Budget) -> Result<Value> {

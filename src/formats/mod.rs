@@ -46,6 +46,8 @@ mod format;
 pub(crate) mod load;
 mod save;
 
+pub(crate) mod several;
+
 pub use compress::Compression;
 pub(crate) use error::Result;
 pub use error::{Error, ErrorKind};

@@ -11,6 +11,8 @@ struct Details {
     kind: ErrorKind,
     message: String,
     offset: Option<usize>,
+    /// The keys and indices that lead to the value at fault, innermost first.
+    path: Vec<String>,
     io: Option<io::Error>,
 }
 
@@ -33,7 +35,13 @@ pub enum ErrorKind {
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self(Box::new(Details { kind, message: message.to_string(), offset: None, io: None }))
+        Self(Box::new(Details {
+            kind,
+            message: message.to_string(),
+            offset: None,
+            path: Vec::new(),
+            io: None,
+        }))
     }
 
     #[cold]
@@ -77,6 +85,22 @@ impl Error {
         self
     }
 
+    /// Notes that the value at fault lies under this key or index of a container.
+    #[cold]
+    pub(super) fn under(mut self, key: impl fmt::Display) -> Self {
+        // The way into a value that nests too deep is hundreds of steps of noise.
+        if self.0.kind != ErrorKind::Limit {
+            self.0.path.push(key.to_string());
+        }
+        self
+    }
+
+    #[cold]
+    pub(super) fn without_path(mut self) -> Self {
+        self.0.path.clear();
+        self
+    }
+
     pub(super) fn map_offset(mut self, change: impl FnOnce(usize) -> Option<usize>) -> Self {
         self.0.offset = self.0.offset.and_then(change);
         self
@@ -101,6 +125,8 @@ impl Error {
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.message)?;
+        f.write_str(if self.0.path.is_empty() { "" } else { ", in value" })?;
+        self.0.path.iter().rev().try_for_each(|key| write!(f, "[{key}]"))?;
         self.0.offset.map_or(Ok(()), |offset| write!(f, " (at byte {offset})"))
     }
 }

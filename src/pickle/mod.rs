@@ -65,7 +65,7 @@ pub use error::{Error, ErrorKind};
 pub use persistent::Persistent;
 #[cfg(feature = "files")]
 pub(crate) use piecewise::{Pause, Piecewise};
-pub(crate) use read::read_plain;
+pub(crate) use read::{Arrays, Elements, ReadArrays, Scalar, read_plain};
 pub use reduced::Reduced;
 pub use reducers::{ReducerError, ReducerSet, Reducers, Standard};
 #[cfg(feature = "files")]
@@ -76,7 +76,7 @@ pub(crate) use value::graph;
 pub use value::{Kind, Value};
 #[cfg(feature = "files")]
 pub(crate) use write::Hole;
-pub(crate) use write::OutOfBand;
+pub(crate) use write::{OutOfBand, Place};
 
 /// How deep containers may nest, in reading and in writing.
 ///

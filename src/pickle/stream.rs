@@ -39,9 +39,10 @@ impl<'b, R: Read, T: DeserializeOwned> Stream<'b, R, T> {
         Ok(value)
     }
 
-    /// Reads the last pickle once more, as another type.
-    pub(crate) fn again<U: DeserializeOwned>(&self) -> Result<U, Error> {
-        self.decoder.from_slice(&self.pickle)
+    /// The pickle that was read last.
+    #[cfg(not(feature = "files"))]
+    pub(crate) fn take_last(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.pickle)
     }
 
     fn peek(&mut self) -> Result<Option<u8>, Error> {

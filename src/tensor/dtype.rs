@@ -82,6 +82,10 @@ table! {
         Complex64: "complex64", 8, Some("<c8"), Some("ComplexFloat");
         /// `num_complex::Complex<f64>`
         Complex128: "complex128", 16, Some("<c16"), Some("ComplexDouble");
+        /// A float of 8 bits, up to 448. It has no Rust type: [`cast`](crate::Tensor::cast) it.
+        F8E4M3: "float8_e4m3fn", 1, None, None;
+        /// A float of 8 bits, up to 57,344. It has no Rust type either.
+        F8E5M2: "float8_e5m2", 1, None, None;
     }
     only_in_files {
         "complex32", 4, None, None;
@@ -91,9 +95,7 @@ table! {
         "qint32", 4, None, Some("QInt32");
         "quint4x2", 1, None, Some("QUInt4x2");
         "quint2x4", 1, None, Some("QUInt2x4");
-        "float8_e4m3fn", 1, None, None;
         "float8_e4m3fnuz", 1, None, None;
-        "float8_e5m2", 1, None, None;
         "float8_e5m2fnuz", 1, None, None;
         "float8_e5m3fnu", 1, None, None;
         "float8_e8m0fnu", 1, None, None;

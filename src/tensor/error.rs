@@ -22,6 +22,15 @@ pub enum TensorError {
     /// A shape, axis or range does not fit.
     #[error("{0}")]
     Shape(String),
+    /// An element has no value in the type that it was to be cast to.
+    #[error("cannot cast {value} to {to}")]
+    #[non_exhaustive]
+    Cast {
+        /// The element, as text.
+        value: String,
+        /// The type asked for.
+        to: DType,
+    },
     /// Bytes other than 0 and 1 were offered as bools.
     #[error("a tensor of bools may hold only the bytes 0 and 1")]
     InvalidBool,

@@ -24,6 +24,12 @@ use crate::sys::time::Deadline;
 /// assert_eq!(image.select(0, 2)?.shape(), [224, 224]);
 /// # Ok::<(), pickling_queue::TensorError>(())
 /// ```
+///
+/// ```compile_fail
+/// # use pickling_queue::{PicklingQueue, Tensor, TensorMut};
+/// let queue = PicklingQueue::<Tensor>::new().unwrap();
+/// queue.put(TensorMut::zeros::<f32>(&[3]).unwrap()); // it must be frozen
+/// ```
 pub struct TensorMut {
     /// Row-major and contiguous.
     pub(super) layout: Layout,

@@ -36,6 +36,10 @@ pub struct Tensor {
 debug_as_shape!(Tensor);
 
 impl Tensor {
+    /// The bytes that every storage's start is a multiple of. From 4 KiB up, that is 64 too. A view's
+    /// first element is aligned only for its dtype.
+    pub const ALIGNMENT: usize = 16;
+
     /// A copy of `data`, which must fill `shape` exactly, in row-major order.
     pub fn from_slice<T: Element>(data: &[T], shape: &[usize]) -> Result<Self, TensorError> {
         Ok(TensorMut::from_slice(data, shape)?.freeze())
@@ -69,6 +73,17 @@ impl Tensor {
     pub fn as_bytes(&self) -> Result<&[u8], TensorError> {
         let range = self.layout.contiguous_bytes().ok_or(TensorError::NotContiguous)?;
         Ok(&self.storage.readable()?[range])
+    }
+
+    /// Where the first element lies, for a library that takes a pointer with a shape and
+    /// [strides](Self::strides). It is valid while this tensor or a clone lives. Nothing may be
+    /// written through it, since other processes may be reading.
+    pub fn as_ptr(&self) -> Result<*const u8, TensorError> {
+        Ok(self
+            .storage
+            .readable()?
+            .as_ptr()
+            .wrapping_add(self.layout.offset() * self.dtype().size()))
     }
 
     /// A copy of the elements in row-major order, whatever the strides.
@@ -118,6 +133,35 @@ impl Tensor {
         };
         Ok(TensorMut::filled(first.dtype(), &[&[parts.len()], first.shape()].concat(), fill)?
             .freeze())
+    }
+
+    /// Like [`stack`](Self::stack), for tensors that differ in their first axis alone. Each is made as
+    /// long as the longest with the one element of the tensor beside it.
+    pub(crate) fn stack_padded(parts: &[(&Self, &Self)]) -> Result<Self, TensorError> {
+        let longest = parts.iter().map(|(part, _)| *part).max_by_key(|part| part.shape().first());
+        let Some(longest) = longest else { return Self::from_slice::<f32>(&[], &[0, 0]) };
+        let mut sources = Vec::new();
+        for (part, padding) in parts {
+            let is_like =
+                part.shape().get(1..).is_some_and(|rest| Some(rest) == longest.shape().get(1..));
+            if !is_like
+                || [part.dtype(), padding.dtype()] != [longest.dtype(); 2]
+                || padding.len() != 1
+            {
+                return Err(bad_shape!("cannot pad {part:?} with {padding:?} to {longest:?}"));
+            }
+            sources.push((&part.layout, part.storage.readable()?, padding.as_bytes()?));
+        }
+        let fill = |out: &mut [u8]| {
+            let rows = out.chunks_exact_mut(longest.layout.byte_len().max(1));
+            for (row, (layout, storage, padding)) in rows.zip(sources) {
+                let (own, rest) = row.split_at_mut(layout.byte_len());
+                layout.gather(storage, own);
+                rest.chunks_exact_mut(padding.len()).for_each(|it| it.copy_from_slice(padding));
+            }
+        };
+        let shape = [&[parts.len()], longest.shape()].concat();
+        Ok(TensorMut::filled(longest.dtype(), &shape, fill)?.freeze())
     }
 
     fn copy(&self) -> Result<TensorMut, TensorError> {

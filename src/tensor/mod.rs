@@ -1,6 +1,7 @@
 //! Tensors, in the three states that a block of memory can be in.
 
 pub mod buffer;
+mod cast;
 mod dtype;
 #[allow(unsafe_code)]
 mod element;
@@ -10,7 +11,9 @@ mod frozen;
 mod layout;
 #[cfg(feature = "ndarray-0_17")]
 mod ndarray;
+mod number;
 pub(crate) mod numpy;
+mod scalars;
 #[cfg(feature = "named-segments")]
 #[allow(unsafe_code)]
 mod segment;

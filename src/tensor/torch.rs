@@ -16,6 +16,13 @@ pub(crate) const FROM_TORCH: &str = "pickling_queue._torch.rebuild";
 /// How a loaded file holds a bare storage: as its dtype and its bytes.
 pub(crate) const TORCH_STORAGE: &str = "pickling_queue._torch.storage";
 
+const FROM_TYPE: &str = "torch._tensor._rebuild_from_type_v2";
+
+/// Whether `class` makes a tensor, in a form that is read here or in one that only `load` reads.
+pub(super) fn makes_tensors(class: &str) -> bool {
+    [FROM_TORCH, FROM_TYPE].contains(&class) || class.starts_with("torch._utils._rebuild_")
+}
+
 /// Reads the rest of an object that `class` makes. Nothing if that is not one of these calls.
 pub(super) fn read<'de, D, M>(class: &str, mut map: M) -> Result<Option<Incoming<D>>, M::Error>
 where
@@ -33,13 +40,19 @@ where
                 Layout::row_major(dtype, &[len / dtype.size()]).and_then(|it| it.filling(len));
             all.map(|layout| Incoming { layout, data, big_endian: false })
         }
-        "torch._tensor._rebuild_from_type_v2" => {
+        FROM_TYPE => {
             let (IgnoredAny, IgnoredAny, args, IgnoredAny) =
                 object::part(&mut map, ARGS, PhantomData)?;
             FromTorch::view(args)
         }
         _ if class.starts_with("torch._utils._rebuild_parameter") => {
             Ok(object::part::<_, PhantomData<Parameter<D>>>(&mut map, ARGS, PhantomData)?.0)
+        }
+        _ if makes_tensors(class) => {
+            let advice = "read it with `load`, which needs the feature `files`";
+            return Err(de::Error::custom(format_args!(
+                "a torch tensor as torch pickles it; {advice}"
+            )));
         }
         _ => return Ok(None),
     };

@@ -185,4 +185,31 @@ macro_rules! through_serde {
     )+};
 }
 
+/// Nothing has this. It is the bound of impls that exist only for the compiler's message.
+#[diagnostic::on_unimplemented(
+    message = "a `TensorMut` cannot be sent, since it may still be written",
+    label = "call `.freeze()` on the `TensorMut`, and send the `Tensor`"
+)]
+pub trait Frozen {
+    fn tensor(&self) -> &Tensor;
+}
+
+impl Serialize for TensorMut
+where
+    for<'a> Self: Frozen,
+{
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.tensor().serialize(serializer)
+    }
+}
+
+impl std::borrow::Borrow<Tensor> for TensorMut
+where
+    for<'a> Self: Frozen,
+{
+    fn borrow(&self) -> &Tensor {
+        self.tensor()
+    }
+}
+
 through_serde!(Tensor: into_frozen, SharedTensor: into_shared);

@@ -16,6 +16,7 @@ use crate::pickle::object::{ARGS, CLASS, ENTRIES, ITEMS, KWARGS, PERSISTENT_ID, 
 pub(super) struct Sequence<'t, 'de> {
     inside: Cursor<'t, 'de>,
     items: Items<'t>,
+    len: u32,
 }
 
 impl<'t, 'de> Sequence<'t, 'de> {
@@ -25,8 +26,11 @@ impl<'t, 'de> Sequence<'t, 'de> {
         chain: Chain,
         visitor: V,
     ) -> Result<V::Value, Error> {
-        let mut this =
-            Self { inside: outer.inside(chain.len)?, items: outer.source.tape.items(chain) };
+        let mut this = Self {
+            inside: outer.inside(chain.len)?,
+            items: outer.source.tape.items(chain),
+            len: chain.len,
+        };
         let value = visitor.visit_seq(&mut this)?;
         match this.items.len() {
             0 => Ok(value),
@@ -48,7 +52,8 @@ impl<'de> SeqAccess<'de> for Sequence<'_, 'de> {
     where
         S: DeserializeSeed<'de>,
     {
-        self.items.next().map(|item| self.inside.read(item, seed)).transpose()
+        let item = self.items.next().map(|item| self.inside.read(item, seed)).transpose();
+        item.map_err(|error| error.under(self.len as usize - self.items.len() - 1))
     }
 
     #[inline]
@@ -61,6 +66,8 @@ impl<'de> SeqAccess<'de> for Sequence<'_, 'de> {
 pub(super) struct Entries<'t, 'de, I> {
     inside: Cursor<'t, 'de>,
     items: I,
+    /// The last key, for an error in its value.
+    key: Id,
     /// The fields of a struct that have not come yet.
     fields: std::slice::Iter<'static, &'static str>,
 }
@@ -74,7 +81,7 @@ impl<'t, 'de> Entries<'t, 'de, Items<'t>> {
         visitor: V,
     ) -> Result<V::Value, Error> {
         let (inside, items) = (outer.inside(chain.len)?, outer.source.tape.items(chain));
-        visitor.visit_map(Self { inside, items, fields: fields.iter() })
+        visitor.visit_map(Self { inside, items, key: 0, fields: fields.iter() })
     }
 
     /// Visits a sequence of pairs as a map.
@@ -94,7 +101,7 @@ impl<'t, 'de> Entries<'t, 'de, Items<'t>> {
                 _ => return Err(super::cursor::mismatch(&outer.describe(), &visitor)),
             }
         }
-        visitor.visit_map(Entries { inside, items: items.into_iter(), fields: [].iter() })
+        visitor.visit_map(Entries { inside, items: items.into_iter(), key: 0, fields: [].iter() })
     }
 }
 
@@ -107,6 +114,7 @@ impl<'de, I: ExactSizeIterator<Item = Id>> MapAccess<'de> for Entries<'_, 'de, I
         S: DeserializeSeed<'de>,
     {
         let Some(key) = self.items.next() else { return Ok(None) };
+        self.key = key;
         // Fields nearly always come in order, and a match needs no check for UTF-8.
         if let Some(field) = self.fields.next()
             && let Data::Str(span @ Span::Input(_)) = *self.inside.at(key).data()
@@ -119,7 +127,8 @@ impl<'de, I: ExactSizeIterator<Item = Id>> MapAccess<'de> for Entries<'_, 'de, I
 
     #[inline]
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Error> {
-        self.inside.read(self.items.next().ok_or_else(no_value)?, seed)
+        let value = self.inside.read(self.items.next().ok_or_else(no_value)?, seed);
+        value.map_err(|error| error.under(self.inside.at(self.key).as_key()))
     }
 
     #[inline]
@@ -142,6 +151,10 @@ pub(super) struct Variant<'t, 'de> {
 impl<'t, 'de> Variant<'t, 'de> {
     pub(super) fn new(outer: Cursor<'t, 'de>, pair: Chain) -> Result<Self, Error> {
         Ok(Self { inside: outer.inside(2)?, pair })
+    }
+
+    fn under(&self, error: Error) -> Error {
+        error.under(self.inside.at(self.pair.first).as_key())
     }
 }
 
@@ -166,11 +179,11 @@ impl<'de> VariantAccess<'de> for Variant<'_, 'de> {
     }
 
     fn newtype_variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Result<S::Value, Error> {
-        self.inside.read(self.pair.last, seed)
+        self.inside.read(self.pair.last, seed).map_err(|error| self.under(error))
     }
 
     fn tuple_variant<V: Visitor<'de>>(self, _: usize, visitor: V) -> Result<V::Value, Error> {
-        self.inside.at(self.pair.last).deserialize_seq(visitor)
+        self.inside.at(self.pair.last).deserialize_seq(visitor).map_err(|error| self.under(error))
     }
 
     fn struct_variant<V: Visitor<'de>>(
@@ -178,7 +191,10 @@ impl<'de> VariantAccess<'de> for Variant<'_, 'de> {
         fields: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, Error> {
-        self.inside.at(self.pair.last).deserialize_struct("", fields, visitor)
+        self.inside
+            .at(self.pair.last)
+            .deserialize_struct("", fields, visitor)
+            .map_err(|error| self.under(error))
     }
 }
 
@@ -203,7 +219,9 @@ impl<'t, 'de> Parts<'t, 'de> {
         outer: Cursor<'t, 'de>,
         visitor: V,
     ) -> Result<V::Value, Error> {
-        visitor.visit_map(Self { inside: outer.inside(4)?, parts: Self::of(outer) })
+        // Where it lies among a call's arguments means nothing to whoever made the object.
+        let parts = Self { inside: outer.inside(4)?, parts: Self::of(outer) };
+        visitor.visit_map(parts).map_err(Error::without_path)
     }
 
     fn of(outer: Cursor<'_, '_>) -> SmallVec<[(&'static str, Part); 3]> {

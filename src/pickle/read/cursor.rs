@@ -2,6 +2,7 @@
 
 use serde::de::{self, Deserialize, DeserializeSeed, Unexpected, Visitor};
 
+use super::instances::Wanted;
 use super::tape::{Chain, Container, Data, Id, Object, Span, Tape};
 use crate::pickle::{Buffer, Error, MAX_DEPTH, int, scope};
 
@@ -195,6 +196,7 @@ impl<'t, 'de> Cursor<'t, 'de> {
                 self.source.spend(name.len() as u64)?;
                 visitor.visit_string(name)
             }
+            Data::Object(_) => self.visit_object(Wanted::Scalar, visitor),
             _ => Err(mismatch(&self.describe(), &visitor)),
         }
     }
@@ -206,6 +208,9 @@ impl<'t, 'de> Cursor<'t, 'de> {
     }
 
     pub(super) fn describe(self) -> String {
+        if let Some(kind) = self.array_kind() {
+            return kind.into();
+        }
         match (*self.data(), self.object()) {
             (_, Some(object)) => match self.source.name(self.source.class_and_args(object).0) {
                 Some(name) => format!("object `{name}`"),
@@ -214,6 +219,19 @@ impl<'t, 'de> Cursor<'t, 'de> {
             (Data::Container(container, _), _) => format!("{container:?}").to_lowercase(),
             (Data::Persistent(_), _) => "persistent id".into(),
             _ => "scalar".into(),
+        }
+    }
+
+    /// How Python would write this node as a key.
+    #[cold]
+    pub(super) fn as_key(self) -> String {
+        match *self.data() {
+            Data::Int(value) => value.to_string(),
+            Data::Str(span) | Data::Legacy(span) | Data::Bytes(span) => {
+                let bytes = self.source.bytes(span);
+                format!("{:?}", String::from_utf8_lossy(&bytes[..bytes.len().min(80)]))
+            }
+            _ => "...".into(),
         }
     }
 

@@ -104,24 +104,27 @@ impl<'de> de::Deserializer<'de> for Cursor<'_, 'de> {
                 let bytes = self.source.bytes(self.charged(span)?).iter().copied();
                 SeqDeserializer::new(bytes).deserialize_any(visitor)
             }
-            Data::Object(_) => self.visit_object(Wanted::Fields, visitor),
+            Data::Object(_) => self.visit_object(Wanted::Items, visitor),
             _ => self.reject(visitor),
         }
     }
 
     #[inline]
     fn deserialize_tuple<V: Visitor<'de>>(self, _: usize, visitor: V) -> Result<V::Value, Error> {
-        self.deserialize_seq(visitor)
+        match *self.data() {
+            Data::Object(_) => self.visit_object(Wanted::Fields, visitor),
+            _ => self.deserialize_seq(visitor),
+        }
     }
 
     #[inline]
     fn deserialize_tuple_struct<V: Visitor<'de>>(
         self,
         _: &'static str,
-        _: usize,
+        len: usize,
         visitor: V,
     ) -> Result<V::Value, Error> {
-        self.deserialize_seq(visitor)
+        self.deserialize_tuple(len, visitor)
     }
 
     #[inline]
@@ -159,7 +162,7 @@ impl<'de> de::Deserializer<'de> for Cursor<'_, 'de> {
     fn deserialize_enum<V: Visitor<'de>>(
         self,
         _: &'static str,
-        _: &'static [&'static str],
+        variants: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, Error> {
         match *self.data() {
@@ -169,6 +172,11 @@ impl<'de> de::Deserializer<'de> for Cursor<'_, 'de> {
             }
             Data::Container(Container::Dict | Container::Tuple, chain) if chain.len == 2 => {
                 visitor.visit_enum(Variant::new(self, chain)?)
+            }
+            Data::Object(_) if self.array_kind().is_some() => visitor
+                .visit_enum(StrDeserializer::new(&<String as de::Deserialize>::deserialize(self)?)),
+            Data::Object(index) => {
+                self.visit_member(&self.source.tape.objects[index as usize], variants, visitor)
             }
             _ => self.reject(visitor),
         }

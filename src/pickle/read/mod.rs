@@ -6,6 +6,7 @@
 //! the shortcut in [`direct`].
 
 mod access;
+mod arrays;
 mod calls;
 mod cursor;
 mod de;
@@ -13,9 +14,11 @@ mod direct;
 pub(super) mod input;
 mod instances;
 mod machine;
+mod standard;
 pub(super) mod tape;
 mod text;
 
+pub(crate) use arrays::{Arrays, Elements, ReadArrays, Scalar};
 pub(super) use cursor::{ITEM_COST, Source};
 pub(crate) use direct::read_plain;
 pub(super) use machine::parse;

@@ -14,7 +14,7 @@ use super::scope::Parcel;
 use super::{Buffer, Error, MAX_DEPTH, Value, limits};
 
 /// Takes bytes that are left out of a pickle, and the buffer that owns them if there is one.
-type Place<'a> = dyn FnMut(&[u8], Option<&Buffer>) -> Result<(), Error> + 'a;
+pub(crate) type Place<'a> = dyn FnMut(&[u8], Option<&Buffer>) -> Result<(), Error> + 'a;
 
 /// Where large runs of bytes go instead of into the pickle.
 pub(crate) struct OutOfBand<'a> {

@@ -3,7 +3,7 @@
 //! | Spelling | Example |
 //! | --- | --- |
 //! | A code or a name | `"<f4"`, `"float32"` |
-//! | A list of fields, for bfloat16, which NumPy lacks | `[("bfloat16", "<u2")]` |
+//! | A list of fields, for bfloat16 and float8, which NumPy lacks | `[("bfloat16", "<u2")]` |
 //! | A call with a state, as NumPy writes it | `numpy.dtype("f4", False, True)`, `(3, "<", ...)` |
 
 use std::fmt;
@@ -49,6 +49,20 @@ impl<'de> Deserialize<'de> for NumpyType {
     }
 }
 
+/// Whether NumPy lacks it, so that it is a record with one field of its name.
+fn is_record(dtype: DType) -> bool {
+    dtype.element_type().numpy_code.is_none()
+}
+
+fn is_record_of(code: &str, name: &str) -> bool {
+    let dtype = ElementType::find(|it| it.name == name).and_then(|it| it.dtype);
+    dtype.is_some_and(|dtype| is_record(dtype) && code == format!("V{}", dtype.size()))
+}
+
+fn is_unsigned(bits: DType, size: usize) -> bool {
+    matches!((bits, size), (DType::U8, 1) | (DType::U16, 2))
+}
+
 struct AnySpelling;
 
 impl<'de> Visitor<'de> for AnySpelling {
@@ -73,8 +87,8 @@ impl<'de> Visitor<'de> for AnySpelling {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut fields: A) -> Result<NumpyType, A::Error> {
         match fields.next_element::<(DType, NumpyType)>()? {
-            Some((DType::BF16, bits)) if bits.dtype == DType::U16 => {
-                Ok(NumpyType { dtype: DType::BF16, ..bits })
+            Some((dtype, bits)) if is_record(dtype) && is_unsigned(bits.dtype, dtype.size()) => {
+                Ok(NumpyType { dtype, ..bits })
             }
             _ => Err(de::Error::invalid_type(de::Unexpected::Other("a record"), &self)),
         }
@@ -84,11 +98,44 @@ impl<'de> Visitor<'de> for AnySpelling {
         let class: String = object::part(&mut parts, CLASS, PhantomData)?;
         let (code, state): (String, DTypeState<Vec<String>, IgnoredAny>) = read_call(parts)?;
         let found = match (&*code, state.names.as_deref()) {
-            ("V2", Some([name])) if name == DType::BF16.name() => self.visit_str(name),
+            (code, Some([name])) if is_record_of(code, name) => self.visit_str(name),
             _ => self.visit_str(&format!("{}{code}", state.order)),
         }?;
         let is_unusual = found.is_unusual || class != DTYPE || state.metadata.is_some();
         Ok(NumpyType { is_unusual, ..found })
+    }
+}
+
+/// A dtype whose elements are not numbers, and are still single values.
+pub(in crate::tensor) enum OtherType {
+    Text { chars: usize, is_big_endian: bool },
+    Bytes(usize),
+    Object,
+}
+
+impl<'de> Deserialize<'de> for OtherType {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        /// A call of [`DTYPE`]. With no state, its code has the byte order.
+        #[derive(Deserialize)]
+        #[serde(rename = "$pickle::Object")]
+        struct Call {
+            __args__: Arguments,
+            __state__: Option<DTypeState<IgnoredAny, IgnoredAny>>,
+        }
+
+        #[derive(Deserialize)]
+        struct Arguments(String, #[serde(default)] IgnoredAny, #[serde(default)] IgnoredAny);
+
+        let call = Call::deserialize(deserializer)?;
+        let (spelled, order) = (call.__args__.0, call.__state__.map(|state| state.order));
+        let is_big_endian = spelled.starts_with('>') || order == Some('>');
+        let code = spelled.trim_start_matches(['<', '>', '|', '=']).split_at_checked(1);
+        match code.map(|(kind, count)| (kind, count.parse())) {
+            Some(("U", Ok(chars))) => Ok(Self::Text { chars, is_big_endian }),
+            Some(("S", Ok(len))) => Ok(Self::Bytes(len)),
+            Some(("O", _)) => Ok(Self::Object),
+            _ => Err(de::Error::invalid_value(de::Unexpected::Str(&spelled), &"text or objects")),
+        }
     }
 }
 

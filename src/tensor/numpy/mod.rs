@@ -15,10 +15,9 @@ pub(crate) mod values;
 use serde::ser::SerializeTuple;
 use serde::{Serialize, Serializer};
 
-#[cfg(feature = "files")]
-pub(crate) use array::Arrangement;
-pub(crate) use array::{Array, ArrayMaker};
+pub(crate) use array::{Arrangement, Array, ArrayMaker};
 pub(crate) use dtype::NumpyType;
+pub(super) use dtype::OtherType;
 
 use super::layout::{Layout, Strides};
 use crate::pickle::object::{AnyBuffer, Call};
