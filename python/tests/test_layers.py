@@ -27,9 +27,16 @@ def test_python_imports_go_downward():
     assert_downward(PYTHON, imports)
 
 
-RUST = "sys", "pickle shm", "tensor", "queue", "process", "data formats", "fingerprint", "binding"
+RUST = "sys", "pickle shm", "tensor", "queue", "process", "formats", "data fingerprint", "binding"
 FORMATS = "error parallel", "input output parts", "archive compress", "arrays"
-FORMATS += "categories flo mat npy safetensors torch", "plain", "joblib", "format", "load save"
+FORMATS += (
+    "categories flo mat npy safetensors torch",
+    "plain",
+    "joblib",
+    "format",
+    "load save",
+    "several",
+)
 
 
 def rust_imports(folder, prefixes):

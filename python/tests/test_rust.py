@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import threading
 import uuid
 from pathlib import Path
 
@@ -130,6 +131,20 @@ def test_broadcasts_work_between_the_languages(ask, name, size):
     doubled = ask({"Relay": f"{name}-ones-{size}"})
     got = doubled.subscribe().get_nowait()
     assert (got == 2).all() and not got.flags.writeable and (ones.subscribe().get() == 1).all()
+
+
+@pytest.mark.parametrize("kind", [pq.Queue, pq.Broadcast])
+def test_an_opener_may_start_before_the_creator(kind):
+    name, created = uuid.uuid4().hex, []
+    with pytest.raises(FileNotFoundError):
+        kind.open(name, timeout=0.02)
+    create = pq.Queue.create if kind is pq.Queue else lambda name: pq.Broadcast.create(name, 1)
+    (timer := threading.Timer(0.1, lambda: created.append(create(name)))).start()
+    opened = kind.open(name, timeout=None)
+    timer.join()
+    reader = created[0] if kind is pq.Queue else created[0].subscribe()
+    opened.put(7)
+    assert reader.get(timeout=PATIENCE) == 7
 
 
 def test_a_name_is_taken_until_it_is_given_up():

@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{GetError, PutError};
-use crate::pickle::{self, Buffer, Decoder, Encoder, OutOfBand, ReducerSet};
+use crate::pickle::{self, Buffer, Decoder, Encoder, OutOfBand, Place, ReducerSet};
 use crate::shm::{Arena, Lease, MemoryError, WaitFor};
 use crate::sys::socket::MAX_DESCRIPTORS;
 use crate::sys::time::Deadline;
@@ -76,15 +76,24 @@ impl MessageBatch {
         arena: &Arc<Arena>,
         deadline: Deadline,
     ) -> Result<(), PutError> {
+        self.add(arena, deadline, |pickle, place, descriptors| {
+            encoder.encode(value, pickle, Some(out_of_band(place)), Some(descriptors))
+        })
+    }
+
+    /// Adds the message that `write` writes: its pickle, its large buffers, and its descriptors.
+    #[inline(always)]
+    pub(super) fn add(
+        &mut self,
+        arena: &Arc<Arena>,
+        deadline: Deadline,
+        write: impl FnOnce(&mut Vec<u8>, &mut Place<'_>, &mut Vec<OwnedFd>) -> Result<(), pickle::Error>,
+    ) -> Result<(), PutError> {
         let start = self.bytes.len();
         let mut placer = Placer::new(arena, deadline, &mut self.leases);
         let mut descriptors = Vec::new();
         let place = &mut |bytes: &[u8], owner: Option<&Buffer>| placer.place(bytes, owner);
-        let out_of_band =
-            Some(OutOfBand { threshold: SHARED_FROM, keeps_type: true, views_its_buffer, place });
-        if let Err(error) =
-            encoder.encode(value, &mut self.bytes, out_of_band, Some(&mut descriptors))
-        {
+        if let Err(error) = write(&mut self.bytes, place, &mut descriptors) {
             return Err(placer.failure.map_or(PutError::Encode(error), Into::into));
         }
         let spilled = self.bytes.len() - start > MAX_INLINE;
@@ -158,6 +167,12 @@ impl MessageBatch {
         }
         decoder.buffers(&buffers).decode(spill.as_deref().unwrap_or(inline), Some(descriptors))
     }
+}
+
+/// How a message leaves its large buffers to `place`.
+#[inline(always)]
+pub(super) fn out_of_band<'a>(place: &'a mut Place<'a>) -> OutOfBand<'a> {
+    OutOfBand { threshold: SHARED_FROM, keeps_type: true, views_its_buffer, place }
 }
 
 thread_local! {

@@ -100,8 +100,18 @@ impl Host for RawQueue {
             // Records must follow exactly one byte. No message is pending, or it would be rung.
             pipe::drain(&open(&self.common.pipe)?);
         }
-        pipe::write(&open(&self.send_end().pipe)?, &[0]);
+        match &self.send {
+            Some(end) => pipe::write(&open(&end.pipe)?, &[0]),
+            // A receiver rings this bell only to shut the queue down.
+            None => {
+                pipe::write(&pipe::write_end_of(&open(&self.common.pipe)?).map_err(Stop::Os)?, &[0])
+            }
+        };
         Ok(())
+    }
+
+    fn can_ring_for_room(&self) -> bool {
+        self.receive.is_some()
     }
 
     fn ring_again(&self) -> Result<(), Stop> {

@@ -1,6 +1,6 @@
 //! Why a message did not go in or come out.
 
-use std::io;
+use std::{fmt, io};
 
 use super::protocol::Stop;
 use crate::pickle;
@@ -35,6 +35,35 @@ pub enum PutError {
     /// The message's descriptors could not be sent.
     #[error("cannot send the message's descriptors: {0}")]
     Io(io::Error),
+}
+
+/// Of several messages, only the first few were put.
+#[derive(Debug, thiserror::Error)]
+#[error("{error}, after {count} of the messages")]
+#[non_exhaustive]
+pub struct PartlyPut {
+    /// How many are in the queue. It may be zero.
+    pub count: usize,
+    /// Why the next is not.
+    pub error: PutError,
+}
+
+/// A value was not sent, and is given back.
+#[derive(thiserror::Error)]
+#[error("{error}")]
+#[non_exhaustive]
+pub struct Unsent<T> {
+    /// The value.
+    pub value: T,
+    /// Why it was not sent.
+    pub error: PutError,
+}
+
+/// It leaves out the value, which may be large.
+impl<T> fmt::Debug for Unsent<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Unsent").field("error", &self.error).finish_non_exhaustive()
+    }
 }
 
 /// No message was got. Only [`Decode`](Self::Decode) consumes one.
@@ -84,6 +113,7 @@ impl From<Stop> for PutError {
             Stop::Disconnected => Self::Disconnected,
             Stop::Shutdown => Self::Shutdown,
             Stop::Closed => Self::Memory(MemoryError::Os(Closed.into())),
+            Stop::Os(cause) => Self::Memory(MemoryError::Os(cause.into())),
         }
     }
 }
@@ -96,6 +126,7 @@ impl From<Stop> for GetError {
             Stop::Busy => Self::Busy,
             Stop::Disconnected => Self::Disconnected,
             Stop::Closed => Self::Memory(MemoryError::Os(Closed.into())),
+            Stop::Os(cause) => Self::Memory(MemoryError::Os(cause.into())),
             Stop::Shutdown => Self::Shutdown,
         }
     }

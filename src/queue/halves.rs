@@ -2,6 +2,7 @@
 
 use std::borrow::Borrow;
 use std::fmt;
+use std::iter::FusedIterator;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
@@ -9,7 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::typed::{Handle, handle_basics};
-use super::{GetError, PutError};
+use super::{GetError, PartlyPut, PutError, Unsent};
 use crate::pickle::{ReducerSet, Standard};
 use crate::sys::time::Deadline;
 
@@ -30,13 +31,28 @@ pub struct Sender<T, R = Standard>(pub(super) Handle<T, R>);
 /// let (sender, receiver) = PicklingQueue::<u32>::new()?.split();
 /// sender.send_many([1, 2, 3])?;
 /// drop(sender);
-/// assert_eq!(receiver.iter().sum::<u32>(), 6);
+/// assert_eq!(receiver.messages().sum::<Result<u32, _>>()?, 6);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Receiver<T, R = Standard>(pub(super) Handle<T, R>);
 
 handle_basics!(Sender);
 handle_basics!(Receiver);
+
+impl<T, R> Sender<T, R> {
+    /// Like the [queue's](crate::PicklingQueue::shutdown). It stops every other sender too.
+    pub fn shutdown(&self) -> Result<(), PutError> {
+        self.0.raw.shutdown(Deadline::Never)
+    }
+}
+
+impl<T, R> Receiver<T, R> {
+    /// Like the [queue's](crate::PicklingQueue::shutdown). It needs a descriptor for a moment, and
+    /// changes nothing if it gets none.
+    pub fn shutdown(&self) -> Result<(), PutError> {
+        self.0.raw.shutdown(Deadline::Never)
+    }
+}
 
 impl<T: Serialize, R: ReducerSet> Sender<T, R> {
     /// Like [`put`](crate::PicklingQueue::put).
@@ -64,6 +80,28 @@ impl<T: Serialize, R: ReducerSet> Sender<T, R> {
     pub fn send_many(&self, values: impl IntoIterator<Item: Borrow<T>>) -> Result<(), PutError> {
         self.0.put(values, Deadline::Never)
     }
+
+    /// Like [`try_put_owned`](crate::PicklingQueue::try_put_owned).
+    pub fn try_send_owned(&self, value: T) -> Result<(), Unsent<T>> {
+        self.0.offer(value)
+    }
+
+    /// Like [`try_put_many`](crate::PicklingQueue::try_put_many).
+    pub fn try_send_many(
+        &self,
+        values: impl IntoIterator<Item: Borrow<T>>,
+    ) -> Result<(), PartlyPut> {
+        self.0.put_counted(values, Deadline::Now)
+    }
+
+    /// Like [`put_many_timeout`](crate::PicklingQueue::put_many_timeout).
+    pub fn send_many_timeout(
+        &self,
+        values: impl IntoIterator<Item: Borrow<T>>,
+        timeout: Duration,
+    ) -> Result<(), PartlyPut> {
+        self.0.put_counted(values, Deadline::after(timeout))
+    }
 }
 
 impl<T: DeserializeOwned, R: ReducerSet> Receiver<T, R> {
@@ -90,13 +128,41 @@ impl<T: DeserializeOwned, R: ReducerSet> Receiver<T, R> {
 
     /// Like [`get_many`](crate::PicklingQueue::get_many).
     pub fn recv_many(&self, into: &mut Vec<T>, limit: usize) -> Result<usize, GetError> {
-        self.0.get_many(into, limit)
+        self.0.get_many(into, limit, Deadline::Never)
+    }
+
+    /// Like [`try_get_many`](crate::PicklingQueue::try_get_many).
+    pub fn try_recv_many(&self, into: &mut Vec<T>, limit: usize) -> Result<usize, GetError> {
+        self.0.get_many(into, limit, Deadline::Now)
+    }
+
+    /// Like [`get_many_timeout`](crate::PicklingQueue::get_many_timeout).
+    pub fn recv_many_timeout(
+        &self,
+        into: &mut Vec<T>,
+        limit: usize,
+        timeout: Duration,
+    ) -> Result<usize, GetError> {
+        self.0.get_many(into, limit, Deadline::after(timeout))
     }
 
     /// Waits for each message in turn, until the queue is disconnected or shut down.
     ///
-    /// An iterator has no way to return an error. So it skips a message that does not decode, ends
-    /// at any other failure, and says so on standard error. Use [`recv`](Self::recv) to handle them.
+    /// It goes on after a message that does not decode, and ends after any other error.
+    pub fn messages(&self) -> impl FusedIterator<Item = Result<T, GetError>> {
+        let mut has_failed = false;
+        let next = move || match (!has_failed).then(|| self.recv())? {
+            Err(GetError::Disconnected | GetError::Shutdown) => None,
+            outcome => {
+                has_failed = !matches!(outcome, Ok(_) | Err(GetError::Decode(_)));
+                Some(outcome)
+            }
+        };
+        std::iter::from_fn(next).fuse()
+    }
+
+    /// Like [`messages`](Self::messages), with no way to return an error. So it skips a message that
+    /// does not decode, ends at any other failure, and says so on standard error.
     pub fn iter(&self) -> Iter<'_, T, R> {
         Iter(self)
     }

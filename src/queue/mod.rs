@@ -37,17 +37,21 @@ pub(crate) mod tests;
 mod tokio;
 mod transfer;
 mod typed;
+#[cfg(feature = "tokio")]
+mod unplaced;
 mod wait;
 
 pub use broadcast::{Broadcast, BroadcastBuilder, Subscriber};
 pub use builder::{QueueBuilder, Transport};
 pub use connection::{Connection, ConnectionError};
-pub use error::{GetError, PutError};
+pub use error::{GetError, PartlyPut, PutError, Unsent};
 pub use halves::{IntoIter, Iter, Receiver, Sender, TryIter};
 pub use named::NameError;
 pub use select::Select;
 pub use stats::{ArenaStats, QueueStats, Stats, stats};
 pub use typed::PicklingQueue;
+#[cfg(feature = "tokio")]
+pub(crate) use {self::tokio::nap, unplaced::at_once};
 
 // The queue of bytes, on which the pool and the binding put messages of their own making.
 pub(crate) use batch::{Envelope, MessageBatch, SpareBatch};

@@ -135,6 +135,22 @@ pub(super) fn fetch(
     Ok(socket::peek_descriptors(stream.inner(), &mut [0])?)
 }
 
+/// Tries to `open` a name until it is there. The kernel has no way to wait for that.
+pub(super) fn once_created<T>(
+    timeout: Duration,
+    open: impl Fn() -> Result<T, NameError>,
+) -> Result<T, NameError> {
+    let deadline = Deadline::after(timeout);
+    loop {
+        match open() {
+            Err(NameError::NotFound(_)) if !deadline.has_passed() => {
+                thread::sleep(deadline.slice(Duration::from_millis(10)));
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
 fn listen(name: &str) -> Result<Uninherited<UnixListener>, NameError> {
     let (address, deadline) = (address(name)?, Deadline::after(CALLER_TIME));
     loop {

@@ -48,6 +48,10 @@ pub(super) trait Host {
 
     /// Rings a bell that is silent, or that a dead process left in an unknown state.
     fn ring(&self, bell: Bell, silent: bool) -> Result<(), Stop>;
+    /// A sender alone cannot.
+    fn can_ring_for_room(&self) -> bool {
+        true
+    }
     /// Wakes one more of the readers who sleep in turn. The message bell is rung already.
     fn ring_again(&self) -> Result<(), Stop>;
     fn drain(&self, bell: Bell) -> Result<(), Stop>;
@@ -91,6 +95,7 @@ pub(super) enum Stop {
     Shutdown,
     /// The program has closed the queue's descriptors.
     Closed,
+    Os(nix::Error),
 }
 
 #[repr(C)]
@@ -353,7 +358,9 @@ pub(super) trait Protocol: Host + Sized {
         let _writing = control.write.lock.lock(deadline, || true).ok_or(Stop::Busy)?;
         self.start_alarm(Alarm::Now)?;
         self.make_rung(Bell::Message, &control.write)?;
-        self.make_rung(Bell::Room, &control.read)?;
+        if self.can_ring_for_room() {
+            self.make_rung(Bell::Room, &control.read)?;
+        }
         crash::point("shutdown: bells rung");
         control.shut.store(1, Release);
         Ok(())

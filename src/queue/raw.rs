@@ -156,9 +156,16 @@ impl RawQueue {
         &self.common.anchor.state.for_users
     }
 
-    /// Refuses further puts, and wakes everyone. It takes both ends.
+    /// Refuses further puts, and wakes everyone.
     pub(crate) fn shutdown(&self, deadline: Deadline) -> Result<(), PutError> {
-        Ok(self.shut_down(deadline)?)
+        self.shut_down(deadline)?;
+        if !self.can_ring_for_room() {
+            // This leaves the room bell readable for good, so it must follow the commit. After a kill
+            // in between, a writer sleeps only until the next get, as it would have anyway.
+            let bell = self.send_end().socket.get().map_err(MemoryError::Os)?;
+            socket::stop_reading(&bell).map_err(MemoryError::Os)?;
+        }
+        Ok(())
     }
 
     #[inline]

@@ -5,7 +5,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -17,17 +17,13 @@ use super::protocol::{Host, Stop};
 use super::raw::RawQueue;
 use super::stepwise::Pause;
 use super::typed::Handle;
+use super::unplaced::{Encoded, at_once};
 use super::wait::{Awaited, Wait};
 use super::{Broadcast, GetError, PicklingQueue, PutError, Receiver, Sender, Subscriber};
-use crate::pickle::ReducerSet;
+use crate::pickle::{Encoder, ReducerSet};
 use crate::shm::MemoryError;
 use crate::sys::poll::Woken;
 use crate::sys::time::Deadline;
-
-/// A deadline that spares the runtime even the wait for a lock.
-fn at_once() -> Deadline {
-    Deadline::At(Instant::now())
-}
 
 /// Waits until another attempt is worth making.
 async fn pause(queue: &RawQueue, awaited: Awaited) -> Result<io::Result<()>, Stop> {
@@ -51,7 +47,7 @@ async fn pause(queue: &RawQueue, awaited: Awaited) -> Result<io::Result<()>, Sto
 }
 
 /// Somebody holds a lock, and there is nothing to wait on for that.
-async fn nap() {
+pub(crate) async fn nap() {
     tokio::time::sleep(Duration::from_millis(1)).await;
 }
 
@@ -70,15 +66,17 @@ impl<T: Serialize, R: ReducerSet> Handle<T, R> {
         &'a self,
         value: &T,
     ) -> impl Future<Output = Result<(), PutError>> + Send + use<'a, T, R> {
-        let (raw, mut batch) = (&self.raw, MessageBatch::default());
-        let encoded = self.encode(&mut batch, [value], Deadline::Now);
+        let raw = &self.raw;
+        let encoded = Encoded::new(value, Encoder::new().reducers::<R>(), raw.arena());
         async move {
-            encoded?;
+            let mut message = encoded?;
             tokio::task::coop::consume_budget().await;
-            let room = Awaited::Room(batch.envelopes[0].weight);
             loop {
-                match raw.put_if_room(&mut batch, at_once()) {
-                    Err(PutError::Full) => pause(raw, room).await?.map_err(PutError::Io)?,
+                match message.placed(raw.arena()).and_then(|it| raw.put_if_room(it, at_once())) {
+                    Err(PutError::Full) => {
+                        let room = Awaited::Room(message.placed(raw.arena())?.envelopes[0].weight);
+                        pause(raw, room).await?.map_err(PutError::Io)?;
+                    }
                     Err(PutError::Busy) => nap().await,
                     outcome => return outcome,
                 }
@@ -125,18 +123,19 @@ impl<T: Serialize, R: ReducerSet> Broadcast<T, R> {
         &'a self,
         value: &T,
     ) -> impl Future<Output = Result<(), PutError>> + Send + use<'a, T, R> {
-        let (raw, mut batch) = (&self.raw, MessageBatch::default());
-        let encoded = self.encode(&mut batch, value, Deadline::Now);
+        let raw = &self.raw;
+        let encoded = Encoded::new(value, Encoder::new().reducers::<R>(), raw.arena());
         async move {
-            encoded?;
-            let mut pause = Pause::None;
+            let (mut message, mut pause) = (encoded?, Pause::None);
             loop {
                 take_pause(pause).await.map_err(PutError::Io)?;
-                pause = match raw.put_if_room(&mut batch, at_once()) {
-                    Err(PutError::Full) => raw.pause_for_room()?,
-                    Err(PutError::Busy) => Pause::Nap,
-                    outcome => return outcome,
-                };
+                pause =
+                    match message.placed(raw.arena()).and_then(|it| raw.put_if_room(it, at_once()))
+                    {
+                        Err(PutError::Full) => raw.pause_for_room()?,
+                        Err(PutError::Busy) => Pause::Nap,
+                        outcome => return outcome,
+                    };
             }
         }
     }

@@ -11,7 +11,9 @@ use serde::de::DeserializeOwned;
 use super::batch::MessageBatch;
 use super::protocol::{Bell, Protocol};
 use super::raw::{QueueOptions, RawQueue};
-use super::{GetError, NameError, PutError, QueueBuilder, Receiver, Sender};
+use super::{
+    GetError, NameError, PartlyPut, PutError, QueueBuilder, Receiver, Sender, Unsent, named,
+};
 use crate::pickle::{Encoder, ReducerSet, Standard};
 use crate::shm::MemoryError;
 use crate::sys::time::Deadline;
@@ -58,6 +60,23 @@ impl<T: Serialize, R: ReducerSet> Handle<T, R> {
         self.encode(batch.get(), values, deadline)?;
         self.raw.put(batch.get(), deadline)
     }
+
+    pub(super) fn put_counted(
+        &self,
+        values: impl IntoIterator<Item: Borrow<T>>,
+        deadline: Deadline,
+    ) -> Result<(), PartlyPut> {
+        let mut batch = MessageBatch::borrow();
+        let batch = batch.get();
+        self.encode(batch, values, deadline).map_err(|error| PartlyPut { count: 0, error })?;
+        let all = batch.envelopes.len();
+        let outcome = self.raw.put(batch, deadline);
+        outcome.map_err(|error| PartlyPut { count: all - batch.envelopes.len(), error })
+    }
+
+    pub(super) fn offer(&self, value: T) -> Result<(), Unsent<T>> {
+        self.put([&value], Deadline::Now).map_err(|error| Unsent { value, error })
+    }
 }
 
 impl<T: DeserializeOwned, R: ReducerSet> Handle<T, R> {
@@ -68,12 +87,17 @@ impl<T: DeserializeOwned, R: ReducerSet> Handle<T, R> {
         batch.get().decode::<T, R>()
     }
 
-    pub(super) fn get_many(&self, into: &mut Vec<T>, limit: usize) -> Result<usize, GetError> {
+    pub(super) fn get_many(
+        &self,
+        into: &mut Vec<T>,
+        limit: usize,
+        deadline: Deadline,
+    ) -> Result<usize, GetError> {
         if limit == 0 {
             return Ok(0);
         }
         let mut batch = MessageBatch::borrow();
-        self.raw.get(batch.get(), limit, Deadline::Never)?;
+        self.raw.get(batch.get(), limit, deadline)?;
         let count = batch.get().envelopes.len();
         let mut outcome = Ok(count);
         for _ in 0..count {
@@ -98,6 +122,17 @@ macro_rules! handle_basics {
             /// Whether no message is unread. Peers may change that at any moment.
             pub fn is_empty(&self) -> bool {
                 self.len() == 0
+            }
+
+            /// How many unread messages it takes, if that is limited.
+            pub fn capacity(&self) -> Option<usize> {
+                self.0.raw.status().capacity().map(|messages| messages.max(1) as usize)
+            }
+
+            /// Whether even the smallest message would have to wait. Peers may change that at any
+            /// moment.
+            pub fn is_full(&self) -> bool {
+                !$crate::queue::protocol::Protocol::has_room(&self.0.raw, 1)
             }
 
             /// Figures about the queue and its arena. Getting them frees what dead processes held.
@@ -199,6 +234,12 @@ impl<T, R> PicklingQueue<T, R> {
         RawQueue::open(name, &mut || true).map(|raw| Self(Handle::new(raw)))
     }
 
+    /// Like [`open`](Self::open), but waits up to `timeout` for the queue to be created. So the two
+    /// programs may start in either order.
+    pub fn open_timeout(name: &str, timeout: Duration) -> Result<Self, NameError> {
+        named::once_created(timeout, || Self::open(name))
+    }
+
     /// Parts this handle into halves, each of which notices when all of the other kind are gone.
     ///
     /// A handle that is not split counts as both kinds.
@@ -211,7 +252,7 @@ impl<T, R> PicklingQueue<T, R> {
     /// in the queue can still be got.
     pub fn shutdown(&self) {
         // It fails only if the program has closed the descriptors, as the next put or get will say.
-        let _ = self.0.raw.shut_down(Deadline::Never);
+        let _ = self.0.raw.shutdown(Deadline::Never);
     }
 }
 
@@ -235,12 +276,34 @@ impl<T: Serialize, R: ReducerSet> PicklingQueue<T, R> {
         self.0.put([value], Deadline::after(timeout))
     }
 
+    /// Like [`try_put`](Self::try_put), but gives the value back if it was not put.
+    pub fn try_put_owned(&self, value: T) -> Result<(), Unsent<T>> {
+        self.0.offer(value)
+    }
+
     /// Adds messages in order, taking the lock once if there is room for all.
     ///
     /// They are all encoded first, and if one cannot be, none is put. After any other error, those
     /// before the one that failed are in the queue.
     pub fn put_many(&self, values: impl IntoIterator<Item: Borrow<T>>) -> Result<(), PutError> {
         self.0.put(values, Deadline::Never)
+    }
+
+    /// Like [`put_many`](Self::put_many), but stops where there is no room, and says how many were put.
+    pub fn try_put_many(
+        &self,
+        values: impl IntoIterator<Item: Borrow<T>>,
+    ) -> Result<(), PartlyPut> {
+        self.0.put_counted(values, Deadline::Now)
+    }
+
+    /// The same, after waiting for at most `timeout` in all. That may be `Duration::MAX`.
+    pub fn put_many_timeout(
+        &self,
+        values: impl IntoIterator<Item: Borrow<T>>,
+        timeout: Duration,
+    ) -> Result<(), PartlyPut> {
+        self.0.put_counted(values, Deadline::after(timeout))
     }
 }
 
@@ -267,7 +330,22 @@ impl<T: DeserializeOwned, R: ReducerSet> PicklingQueue<T, R> {
     ///
     /// If some do not decode, the others are still appended, and the first error is returned.
     pub fn get_many(&self, into: &mut Vec<T>, limit: usize) -> Result<usize, GetError> {
-        self.0.get_many(into, limit)
+        self.0.get_many(into, limit, Deadline::Never)
+    }
+
+    /// Like [`get_many`](Self::get_many), but fails with [`Empty`](GetError::Empty) rather than wait.
+    pub fn try_get_many(&self, into: &mut Vec<T>, limit: usize) -> Result<usize, GetError> {
+        self.0.get_many(into, limit, Deadline::Now)
+    }
+
+    /// Like [`get_many`](Self::get_many), but waits for at most `timeout`.
+    pub fn get_many_timeout(
+        &self,
+        into: &mut Vec<T>,
+        limit: usize,
+        timeout: Duration,
+    ) -> Result<usize, GetError> {
+        self.0.get_many(into, limit, Deadline::after(timeout))
     }
 }
 

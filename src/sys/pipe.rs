@@ -17,8 +17,8 @@ const FLAGS: OFlag = OFlag::O_CLOEXEC.union(OFlag::O_NONBLOCK);
 /// The read end and the write end of a new pipe that never blocks.
 pub(crate) fn open() -> io::Result<(OwnedFd, OwnedFd)> {
     let ends = unistd::pipe2(FLAGS)?;
-    // For `read_end_of`, in a process that has changed its user. Nobody else can reach the pipe.
-    let _ = fchmod(&ends.0, Mode::from_bits_truncate(0o644));
+    // For `reopen`, in a process that has changed its user. Nobody else can reach the pipe.
+    let _ = fchmod(&ends.0, Mode::from_bits_truncate(0o666));
     Ok(ends)
 }
 
@@ -27,8 +27,17 @@ pub(crate) fn read_end_of(end: &OwnedFd) -> io::Result<Option<OwnedFd>> {
     if fcntl(end, FcntlArg::F_GETFL)? & libc::O_ACCMODE == libc::O_RDONLY {
         return Ok(None);
     }
+    Ok(Some(reopen(end, OFlag::O_RDONLY)?))
+}
+
+/// Opens a write end of the pipe.
+pub(crate) fn write_end_of(end: &impl AsRawFd) -> nix::Result<OwnedFd> {
+    reopen(end, OFlag::O_WRONLY)
+}
+
+fn reopen(end: &impl AsRawFd, access: OFlag) -> nix::Result<OwnedFd> {
     let path = format!("/proc/self/fd/{}", end.as_raw_fd());
-    Ok(Some(nix::fcntl::open(path.as_str(), FLAGS | OFlag::O_RDONLY, Mode::empty())?))
+    nix::fcntl::open(path.as_str(), FLAGS | access, Mode::empty())
 }
 
 /// Writes at most `PIPE_BUF` bytes, all or none. Returns false if the pipe is full.

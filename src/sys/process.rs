@@ -8,7 +8,7 @@ use std::process::{Child, Command};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
-use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal};
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, SigmaskHow, Signal, sigaction};
 use nix::sys::stat::fstat;
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
@@ -164,6 +164,27 @@ pub(crate) fn is_main_thread() -> bool {
 pub(crate) fn ignore_sigpipe() {
     // SAFETY: no handler is installed, and the old one is not called.
     let _ = unsafe { nix::sys::signal::signal(Signal::SIGPIPE, SigHandler::SigIgn) };
+}
+
+/// Keeps `SIGINT` from ending this process, unless the program has seen to that. It gets a handler that
+/// does nothing: an ignored signal would stay so in the programs that this one runs.
+pub(crate) fn outlast_sigint() {
+    extern "C" fn nothing(_: libc::c_int) {}
+
+    let action = SigAction::new(SigHandler::Handler(nothing), SaFlags::SA_RESTART, SigSet::empty());
+    // SAFETY: the handler does nothing.
+    if let Ok(old) = unsafe { sigaction(Signal::SIGINT, &action) }
+        && !matches!(old.handler(), SigHandler::SigDfl)
+    {
+        // SAFETY: this puts back what the program had installed.
+        let _ = unsafe { sigaction(Signal::SIGINT, &old) };
+    }
+}
+
+/// Sets the name that `ps` and `top` show.
+pub(crate) fn set_name(name: &str) {
+    // Without one, a worker works all the same.
+    let _ = std::fs::write("/proc/self/comm", name);
 }
 
 /// Ends this process at once, whatever its other threads hold.

@@ -25,6 +25,11 @@ pub(crate) fn widen(socket: &impl AsFd) {
     let _ = setsockopt(socket, sockopt::SndBuf, &(16 << 20));
 }
 
+/// Makes the socket readable for good, in every process that has it. It can still send.
+pub(crate) fn stop_reading(socket: &impl AsFd) -> io::Result<()> {
+    Ok(shutdown(socket.as_fd().as_raw_fd(), Shutdown::Read)?)
+}
+
 /// Refuses further callers, and makes `accept` fail with `EINVAL`. gVisor cannot do this.
 pub(crate) fn stop_listening(listener: &impl AsFd) -> io::Result<()> {
     Ok(shutdown(listener.as_fd().as_raw_fd(), Shutdown::Both)?)

@@ -15,6 +15,7 @@ from .._pickling.encoder import Encoder
 from .._pickling.reducers import Reducer, Reducers, Table
 from .base import BaseQueue, checked
 from .deadline import deadline_of
+from .named import channel_named
 
 T = TypeVar("T")
 
@@ -109,14 +110,21 @@ class Broadcast(Generic[T]):
         return cls._of(_channel_of(capacity, overwrite, name), table, tensors)
 
     @classmethod
-    def open(cls, name: str, *, reducers: Table | None = None, tensors: Tensors = "numpy") -> Self:
+    def open(
+        cls,
+        name: str,
+        *,
+        reducers: Table | None = None,
+        tensors: Tensors = "numpy",
+        timeout: float | None = 0,
+    ) -> Self:
         """Joins the broadcast that a running program made with `create`.
 
         Args:
-            name, reducers, tensors: As for `Queue.open`, whose errors it raises too.
+            name, reducers, tensors, timeout: As for `Queue.open`, whose errors it raises too.
         """
         table, tensors = Reducers(reducers), checked(tensors)
-        return cls._of(Channel.open(name, is_broadcast=True), table, tensors)
+        return cls._of(channel_named(name, timeout, is_broadcast=True), table, tensors)
 
     @classmethod
     def _of(cls, channel: Channel, reducers: Reducers, tensors: Tensors) -> Self:

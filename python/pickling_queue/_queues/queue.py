@@ -11,6 +11,7 @@ from .._pickling.reducers import Reducers, Table
 from .._stored import stored
 from .base import BaseQueue, channel_of, checked
 from .deadline import deadline_of
+from .named import channel_named
 
 T = TypeVar("T")
 
@@ -86,7 +87,14 @@ class Queue(BaseQueue[T]):
         return cls._of(channel_of(maxsize, capacity_bytes, name), table, tensors)
 
     @classmethod
-    def open(cls, name: str, *, reducers: Table | None = None, tensors: Tensors = "numpy") -> Self:
+    def open(
+        cls,
+        name: str,
+        *,
+        reducers: Table | None = None,
+        tensors: Tensors = "numpy",
+        timeout: float | None = 0,
+    ) -> Self:
         """Joins the queue that a running program made with `create`.
 
         Args:
@@ -94,13 +102,14 @@ class Queue(BaseQueue[T]):
             reducers: As for `Queue`.
             tensors: What a tensor from Rust arrives as. With `"numpy"` it is a read-only array.
                 With `"torch"` it is a writable tensor, which is copied only if Rust still holds it.
+            timeout: The most seconds to wait for it to be created, or `None` for no limit.
 
         Raises:
             FileNotFoundError: No program of this user, in this network namespace, has that name.
             PermissionError: Its creator is in another PID namespace, or is of another release.
         """
         table, tensors = Reducers(reducers), checked(tensors)
-        return cls._of(Channel.open(name), table, tensors)
+        return cls._of(channel_named(name, timeout), table, tensors)
 
     @classmethod
     def _of(cls, channel: Channel, reducers: Reducers, tensors: Tensors) -> Self:

@@ -63,6 +63,11 @@ impl<T, R> Broadcast<T, R> {
         RawBroadcast::open(name, &mut || true).map(Self::of)
     }
 
+    /// Like [`open`](Self::open), but waits up to `timeout` for the broadcast to be created.
+    pub fn open_timeout(name: &str, timeout: Duration) -> Result<Self, NameError> {
+        crate::queue::named::once_created(timeout, || Self::open(name))
+    }
+
     /// Gives up the name, if this process created the broadcast with one.
     pub fn unlink(&self) {
         self.raw.unlink();
@@ -127,7 +132,7 @@ impl<T: Serialize, R: ReducerSet> Broadcast<T, R> {
     }
 
     #[inline]
-    pub(in crate::queue) fn encode(
+    fn encode(
         &self,
         batch: &mut MessageBatch,
         value: &T,

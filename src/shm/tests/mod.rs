@@ -3,4 +3,6 @@
 mod exhaustion;
 mod model;
 mod runs;
+#[cfg(feature = "tokio")]
+mod tasks;
 mod tidying;

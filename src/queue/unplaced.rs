@@ -1,0 +1,71 @@
+//! Encoding a message without waiting for the arena's lock.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use serde::Serialize;
+
+use super::PutError;
+use super::batch::{MessageBatch, out_of_band};
+use crate::pickle::{self, Buffer, Encoder};
+use crate::shm::Arena;
+use crate::sys::time::Deadline;
+
+/// A deadline that spares the caller even the wait for a lock.
+pub(crate) fn at_once() -> Deadline {
+    Deadline::At(Instant::now())
+}
+
+/// A message that no longer needs its value.
+pub(super) enum Encoded {
+    Placed(MessageBatch),
+    /// The arena was locked, so its large buffers are in ordinary memory for now.
+    Unplaced {
+        pickle: Vec<u8>,
+        buffers: Vec<Buffer>,
+        descriptors: Vec<OwnedFd>,
+    },
+}
+
+impl Encoded {
+    pub(super) fn new<T: Serialize>(
+        value: &T,
+        encoder: Encoder,
+        arena: &Arc<Arena>,
+    ) -> Result<Self, PutError> {
+        let mut batch = MessageBatch::default();
+        match batch.encode(value, encoder, arena, at_once()) {
+            Err(PutError::Busy) => {}
+            outcome => return outcome.map(|()| Self::Placed(batch)),
+        }
+        let (mut pickle, mut buffers, mut descriptors) = (Vec::new(), Vec::new(), Vec::new());
+        let keep = &mut |bytes: &[u8], owner: Option<&Buffer>| {
+            buffers.push(owner.cloned().unwrap_or_else(|| bytes.to_vec().into()));
+            Ok(())
+        };
+        let encoded =
+            encoder.encode(value, &mut pickle, Some(out_of_band(keep)), Some(&mut descriptors));
+        encoded.map_err(PutError::Encode)?;
+        Ok(Self::Unplaced { pickle, buffers, descriptors })
+    }
+
+    /// Its batch. That fails with `Busy` while the arena is locked, and can be tried again.
+    pub(super) fn placed(&mut self, arena: &Arc<Arena>) -> Result<&mut MessageBatch, PutError> {
+        match self {
+            Self::Placed(batch) => Ok(batch),
+            Self::Unplaced { pickle, buffers, descriptors } => {
+                let mut batch = MessageBatch::default();
+                batch.add(arena, at_once(), |out, place, attached| {
+                    out.extend_from_slice(pickle);
+                    buffers.iter().try_for_each(|buffer| place(buffer, Some(buffer)))?;
+                    *attached =
+                        descriptors.iter().map(OwnedFd::try_clone).collect::<Result<_, _>>()?;
+                    Ok::<_, pickle::Error>(())
+                })?;
+                *self = Self::Placed(batch);
+                self.placed(arena)
+            }
+        }
+    }
+}

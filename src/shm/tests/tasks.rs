@@ -1,0 +1,56 @@
+//! Async calls while another thread holds the arena's lock.
+
+use std::sync::mpsc::channel;
+use std::time::Duration;
+
+use tokio::time::timeout;
+
+use crate::pickle::Buffer;
+use crate::shm::{MemoryError, at_home};
+use crate::sys::time::Deadline;
+use crate::{Broadcast, PicklingQueue, Pool};
+
+#[test]
+fn a_task_awaits_the_arenas_lock_and_leaves_the_runtime_free() {
+    let _turn = crate::queue::tests::one_at_a_time();
+    let test = |()| {
+        let (queue, broadcast) =
+            (PicklingQueue::<Buffer>::new().unwrap(), Broadcast::<Buffer>::new(1).unwrap());
+        let (subscriber, pool) = (
+            broadcast.subscribe().unwrap(),
+            Pool::builder().workers(1).build(|it: Buffer| it.len()).unwrap(),
+        );
+        pool.wait_ready(Duration::MAX).unwrap();
+        let ((locked, is_locked), (release, released)) = (channel(), channel::<()>());
+        std::thread::spawn(move || {
+            let arena = at_home(|arena| Ok::<_, MemoryError>(arena.clone())).unwrap();
+            let _heap = arena.lock(Deadline::Never).unwrap();
+            locked.send(()).unwrap();
+            let _ = released.recv();
+        });
+        is_locked.recv().unwrap();
+
+        let large = Buffer::from(vec![7; 3 << 20]);
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        runtime.block_on(async {
+            let all = async {
+                tokio::join!(
+                    queue.put_async(&large),
+                    broadcast.put_async(&large),
+                    pool.submit_async(large.clone())
+                )
+            };
+            tokio::pin!(all);
+            // Only this thread can release the lock, so a call that blocked on it would fail or hang.
+            assert!(timeout(Duration::from_millis(50), &mut all).await.is_err());
+            drop(release);
+            let (put, published, job) = all.await;
+            put.and(published).unwrap();
+            assert_eq!(job.await.unwrap(), large.len());
+        });
+        assert!(
+            queue.get().unwrap()[..] == large[..] && subscriber.get().unwrap()[..] == large[..]
+        );
+    };
+    crate::spawn((), test).unwrap().join().unwrap();
+}
