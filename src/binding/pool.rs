@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use super::{Channel, HeldBlock, Message, Messages};
 use crate::process::engine::{
-    self, BACKLOG, Ending, Event, Failed, Jobs, Stage, Supervisor, Tag, Tagged, Terms, Why,
+    self, BACKLOG, Ending, Event, Failed, IfFull, Jobs, Stage, Supervisor, Tag, Tagged, Terms,
+    Unsubmitted, Why,
 };
 use crate::queue::{MessageBatch, RawQueue};
 use crate::shm::MemoryError;
@@ -146,7 +147,11 @@ impl Pool {
         let copied = message.0.get().copy_to(&mut kept.message);
         copied.map_err(|error| JobFailure::Unsent(error.to_string()))?;
         let (message, terms) = (Tagged::around(message.0), Terms { retries, timeout });
-        self.jobs.submit(kept, message, terms, false).map(|tag| tag.0).map_err(|it| failure(it).1)
+        match self.jobs.submit(kept, message, terms, IfFull::GoOn) {
+            Ok(tag) => Ok(tag.0),
+            Err(Unsubmitted::Failed(failed)) => Err(failure(failed).1),
+            Err(Unsubmitted::Refused(_, error)) => Err(JobFailure::Unsent(error.to_string())),
+        }
     }
 
     /// Whether a worker has the job, or has died with it, and it is not finished.

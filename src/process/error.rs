@@ -2,6 +2,7 @@
 
 use std::io;
 
+use super::RemoteError;
 use crate::queue::{GetError, PutError};
 use crate::shm::MemoryError;
 use crate::sys::process::signal_name;
@@ -28,6 +29,12 @@ pub enum SpawnError {
     /// The process could not be made.
     #[error("cannot start the worker: {0}")]
     Io(#[from] io::Error),
+    /// One of a pool's workers has kept failing to start or to set up.
+    #[error("a worker cannot be set up: {0}")]
+    Setup(String),
+    /// A pool's workers were not all ready in time.
+    #[error("timed out waiting for the workers to be ready")]
+    Timeout,
 }
 
 /// A worker gave no result.
@@ -75,4 +82,7 @@ pub enum JoinError {
     /// Waiting for it failed.
     #[error("cannot wait for the worker: {0}")]
     Io(#[from] io::Error),
+    /// Its function returned an error. See [`spawn_fallible`](crate::spawn_fallible).
+    #[error("the worker failed: {0:#}")]
+    Failed(RemoteError),
 }

@@ -92,6 +92,7 @@ impl<O: DeserializeOwned, R: ReducerSet> JoinHandle<O, R> {
         let status = child.wait();
         match outcomes.try_recv() {
             Ok(Outcome::Returned(value)) => Ok(value),
+            Ok(Outcome::Failed(error)) => Err(JoinError::Failed(error)),
             Ok(Outcome::Panicked(Panic { message, location })) => {
                 Err(JoinError::Panicked { message, location })
             }

@@ -7,18 +7,23 @@
 pub(crate) mod engine;
 mod error;
 mod handle;
+mod identity;
 #[allow(unsafe_code)]
 mod launch;
 mod lifeline;
 mod panics;
 mod pool;
+mod remote;
 mod spawn;
 mod worker;
 
 pub use error::{JoinError, SpawnError};
 pub use handle::JoinHandle;
+pub use identity::worker_index;
 pub(crate) use panics::catch;
-pub use pool::{Cause, JobError, JobHandle, Map, Pool, PoolBuilder};
+pub use pool::{Canceller, Cause, JobError, JobHandle, Map, Pool, PoolBuilder};
 pub(crate) use pool::{Finished, Reply};
-pub use spawn::{SpawnBuilder, spawn};
+pub use remote::RemoteError;
+pub(crate) use remote::with_causes;
+pub use spawn::{SpawnBuilder, spawn, spawn_fallible};
 pub use worker::{init, init_before_main};

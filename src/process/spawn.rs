@@ -9,8 +9,10 @@ use std::process::{Command, Stdio};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::identity::Identity;
 use super::launch::Task;
 use super::lifeline::Lifeline;
+use super::remote::{Fallible, Plain};
 use super::worker::{self, Entry, Instruction, Outcome, SingleCall, Typed};
 use super::{JoinHandle, SpawnError};
 use crate::pickle::{ReducerSet, Standard};
@@ -37,11 +39,34 @@ where
     SpawnBuilder::new().spawn(args, function)
 }
 
+/// Like [`spawn`], for a function that may fail with any error, such as `anyhow`'s. Joining then gives
+/// [`JoinError::Failed`](crate::JoinError::Failed), with the whole chain of causes.
+///
+/// ```
+/// pickling_queue::init();
+///
+/// let worker = pickling_queue::spawn_fallible("7x".to_string(), |text| text.parse::<u32>())?;
+/// assert_eq!(worker.join().unwrap_err().to_string(), "the worker failed: invalid digit found in string");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub fn spawn_fallible<A, O, E>(
+    args: A,
+    function: fn(A) -> Result<O, E>,
+) -> Result<JoinHandle<O>, SpawnError>
+where
+    A: Serialize + DeserializeOwned,
+    O: Serialize + DeserializeOwned,
+    E: Into<Box<dyn std::error::Error + Send + Sync>>,
+{
+    SpawnBuilder::new().spawn_fallible(args, function)
+}
+
 /// Options for a worker. By default it inherits this process's environment, folder and streams.
 #[derive(Debug)]
 #[must_use]
 pub struct SpawnBuilder<R = Standard> {
     command: Command,
+    pub(super) identity: Identity,
     table: PhantomData<fn() -> R>,
 }
 
@@ -52,7 +77,7 @@ impl SpawnBuilder {
         let mut command = Command::new("/proc/self/exe");
         let mut args = std::env::args_os();
         command.arg0(args.next().unwrap_or_default()).args(args);
-        Self { command, table: PhantomData }
+        Self { command, identity: Identity::default(), table: PhantomData }
     }
 }
 
@@ -103,9 +128,23 @@ impl<R: ReducerSet> SpawnBuilder<R> {
         self.with(|command| command.stderr(stream))
     }
 
+    /// Sets the name that `ps` and `top` show. The default is the program's. A pool adds each worker's
+    /// [index](crate::worker_index), and the kernel keeps 15 bytes.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.identity.name = Some(name.into());
+        self
+    }
+
+    /// Sets whether the worker outlasts Ctrl-C, which a terminal sends to the parent and its workers
+    /// alike. The parent can then let it finish. That is the default in a pool, and not elsewhere.
+    pub fn ignore_ctrl_c(mut self, ignores: bool) -> Self {
+        self.identity.ignores_ctrl_c = ignores;
+        self
+    }
+
     /// Sets the reducer table for the arguments and the result.
     pub fn reducers<S: ReducerSet>(self) -> SpawnBuilder<S> {
-        SpawnBuilder { command: self.command, table: PhantomData }
+        SpawnBuilder { command: self.command, identity: self.identity, table: PhantomData }
     }
 
     /// Like [`spawn`], with these options.
@@ -114,7 +153,21 @@ impl<R: ReducerSet> SpawnBuilder<R> {
         A: Serialize + DeserializeOwned,
         O: Serialize + DeserializeOwned,
     {
-        self.enter::<SingleCall<A, O>>(function, args)
+        self.enter::<SingleCall<A, O, Plain>>(function, args)
+    }
+
+    /// Like [`spawn_fallible`], with these options.
+    pub fn spawn_fallible<A, O, E>(
+        self,
+        args: A,
+        function: fn(A) -> Result<O, E>,
+    ) -> Result<JoinHandle<O, R>, SpawnError>
+    where
+        A: Serialize + DeserializeOwned,
+        O: Serialize + DeserializeOwned,
+        E: Into<Box<dyn std::error::Error + Send + Sync>>,
+    {
+        self.enter::<SingleCall<A, O, Fallible<E>>>(function, args)
     }
 
     pub(super) fn enter<E: Entry>(
@@ -131,8 +184,10 @@ impl<R: ReducerSet> SpawnBuilder<R> {
             .reducers::<R>()
             .build()?
             .split();
-        let sent = order
-            .send_many([Instruction::<_, _, R>::ReportTo(report), Instruction::Arguments(args)]);
+        let sent = order.send_many([
+            Instruction::<_, _, R>::ReportTo(report, self.identity),
+            Instruction::Arguments(args),
+        ]);
         sent.map_err(SpawnError::Arguments)?;
 
         // Only the worker will hold the orders, so if it dies they go, and any halves in them.

@@ -7,8 +7,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::identity::Identity;
 use super::launch::{Code, Runner, Task};
 use super::panics::{self, Panic, catch};
+use super::remote::{RemoteError, Returning};
 use crate::pickle::ReducerSet;
 use crate::queue::{Receiver, Sender};
 use crate::sys::time::Deadline;
@@ -22,7 +24,8 @@ const FAILED: i32 = 101;
 /// Lets this program [`spawn`](crate::spawn) workers. Call it first thing in `main`.
 ///
 /// In a worker it runs the worker's function and exits; anywhere else it returns at once. What
-/// comes before it in `main` runs in every worker too.
+/// comes before it in `main` runs in every worker too. That holds for the runtime of
+/// `#[tokio::main]` as well, which works but gives each worker idle threads.
 ///
 /// A test has no `main` of its own, so a test binary uses [`init_tests!`](crate::init_tests).
 pub fn init() {
@@ -34,11 +37,25 @@ pub fn init() {
             Some(Ok((task, queue, parent))) => {
                 process::ignore_sigpipe();
                 end_with(parent);
-                std::process::exit(task.run(queue));
+                std::process::exit(outside_any_runtime(|| task.run(queue)));
             }
             Some(Err(error)) => std::process::exit(cannot_start(error)),
         }
     }
+}
+
+/// Under `#[tokio::main]` the main thread is inside a runtime, where no other may be started and
+/// nothing may block on one. So there a worker gets a thread of its own.
+fn outside_any_runtime(work: impl FnOnce() -> i32 + Send) -> i32 {
+    #[cfg(feature = "tokio")]
+    if tokio::runtime::Handle::try_current().is_ok() {
+        let thread = std::thread::Builder::new().name("main".into()).stack_size(8 << 20);
+        return std::thread::scope(|scope| match thread.spawn_scoped(scope, work) {
+            Ok(thread) => thread.join().unwrap_or(FAILED),
+            Err(error) => cannot_start(error),
+        });
+    }
+    work()
 }
 
 /// What [`init_tests!`](crate::init_tests) puts in `.init_array`.
@@ -94,6 +111,7 @@ fn cannot_start(error: impl std::fmt::Display) -> i32 {
 #[derive(Serialize, Deserialize)]
 pub(super) enum Outcome<O> {
     Returned(O),
+    Failed(RemoteError),
     Panicked(Panic),
     BadArguments(String),
     BadResult(String),
@@ -104,7 +122,7 @@ pub(super) enum Outcome<O> {
 #[derive(Serialize, Deserialize)]
 #[serde(bound(serialize = "A: Serialize", deserialize = "A: Deserialize<'de>"))]
 pub(super) enum Instruction<A, O, R> {
-    ReportTo(Sender<Outcome<O>, R>),
+    ReportTo(Sender<Outcome<O>, R>, Identity),
     Arguments(A),
 }
 
@@ -114,19 +132,24 @@ pub(super) trait Entry {
     type Args: Serialize + DeserializeOwned;
     type Output: Serialize + DeserializeOwned;
 
-    fn call(code: Self::Code, args: Self::Args) -> Self::Output;
+    fn call(code: Self::Code, args: Self::Args) -> Result<Self::Output, RemoteError>;
 }
 
 /// Calls one function once.
-pub(super) struct SingleCall<A, O>(PhantomData<(A, O)>);
+pub(super) struct SingleCall<A, O, F>(PhantomData<(A, O, F)>);
 
-impl<A: Serialize + DeserializeOwned, O: Serialize + DeserializeOwned> Entry for SingleCall<A, O> {
-    type Code = fn(A) -> O;
+impl<A, O, F> Entry for SingleCall<A, O, F>
+where
+    A: Serialize + DeserializeOwned,
+    O: Serialize + DeserializeOwned,
+    F: Returning<O>,
+{
+    type Code = fn(A) -> F::Returned;
     type Args = A;
     type Output = O;
 
-    fn call(function: fn(A) -> O, args: A) -> O {
-        function(args)
+    fn call(function: Self::Code, args: A) -> Result<O, RemoteError> {
+        F::split(function(args))
     }
 }
 
@@ -141,7 +164,10 @@ impl<E: Entry, R: ReducerSet> Runner for Typed<E, R> {
             Err(error) => return cannot_start(error),
         };
         let report = match orders.recv() {
-            Ok(Instruction::ReportTo(report)) => report,
+            Ok(Instruction::ReportTo(report, identity)) => {
+                identity.assume();
+                report
+            }
             Ok(Instruction::Arguments(_)) => return cannot_start("its orders are out of order"),
             Err(error) => return cannot_start(error),
         };
@@ -150,13 +176,14 @@ impl<E: Entry, R: ReducerSet> Runner for Typed<E, R> {
         let failure = catch(|| {
             let args = match orders.recv() {
                 Ok(Instruction::Arguments(args)) => args,
-                Ok(Instruction::ReportTo(_)) => {
+                Ok(Instruction::ReportTo(..)) => {
                     return Some(Outcome::BadArguments("none came".into()));
                 }
                 Err(error) => return Some(Outcome::BadArguments(error.to_string())),
             };
             drop(orders);
-            let sent = report.send(Outcome::Returned(E::call(code, args)));
+            let sent =
+                report.send(E::call(code, args).map_or_else(Outcome::Failed, Outcome::Returned));
             sent.err().map(|error| Outcome::BadResult(error.to_string()))
         });
         let failure = failure.unwrap_or_else(|panic| Some(Outcome::Panicked(panic)));

@@ -27,12 +27,13 @@ impl Tagged {
     pub(crate) fn encode<T: Serialize + ?Sized, R: ReducerSet>(
         value: &T,
         queue: &RawQueue,
+        deadline: Deadline,
     ) -> Result<Self, PutError> {
         let mut message = MessageBatch::borrow();
         let batch = message.get();
         batch.bytes.extend_from_slice(&[0; TAG]);
         let encoder = Encoder::new().reducers::<R>();
-        batch.encode(value, encoder, queue.arena(), Deadline::Never)?;
+        batch.encode(value, encoder, queue.arena(), deadline)?;
         batch.envelopes[0].len += TAG;
         Ok(Self(message))
     }
@@ -54,16 +55,22 @@ impl Tagged {
 
     /// Sends what [`encode`](Self::encode) or [`around`](Self::around) made.
     #[inline]
-    pub(crate) fn send(
+    pub(crate) fn send(self, tag: Tag, is_failure: bool, queue: &RawQueue) -> Result<(), PutError> {
+        self.send_by(tag, is_failure, queue, Deadline::Never)
+    }
+
+    #[inline]
+    pub(super) fn send_by(
         mut self,
         tag: Tag,
         is_failure: bool,
         queue: &RawQueue,
+        deadline: Deadline,
     ) -> Result<(), PutError> {
         let batch = self.0.get();
         let word = if is_failure { tag.0 | IS_FAILURE } else { tag.0 };
         batch.bytes[..TAG].copy_from_slice(&word.to_le_bytes());
-        queue.put(batch, Deadline::Never)
+        queue.put(batch, deadline)
     }
 
     /// Waits for a message, and takes up to `limit`.

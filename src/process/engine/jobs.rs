@@ -7,7 +7,8 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use super::{Board, Tag, Tagged};
-use crate::queue::RawQueue;
+use crate::queue::{PutError, RawQueue};
+use crate::sys::time::Deadline;
 
 /// The bytes of jobs and results that a backlog of more than the least may hold.
 const BACKLOG_BYTES: u64 = 1 << 20;
@@ -44,6 +45,23 @@ pub(crate) enum Why {
     NoWorkers(String),
 }
 
+/// What a job does if the backlog is full.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum IfFull {
+    Wait,
+    /// The caller sees to it that the board has a slot for it.
+    GoOn,
+    /// It is given back. So it is too if a lock stays taken until this deadline.
+    Refuse(Deadline),
+}
+
+/// Why a job was not sent.
+pub(crate) enum Unsubmitted<J> {
+    /// With `Full` or `Busy`. Another try may succeed.
+    Refused(J, PutError),
+    Failed(Failed<J>),
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Stage {
     Running,
@@ -59,6 +77,9 @@ pub(crate) struct Jobs<J> {
     table: Mutex<Table<J>>,
     /// Signalled when jobs finish.
     room: Condvar,
+    /// The same for tasks. One is woken, and it wakes the next if room is left.
+    #[cfg(feature = "tokio")]
+    pub room_for_tasks: tokio::sync::Notify,
     pub board: Board,
     pub queue: RawQueue,
     /// A byte written here wakes the supervisor.
@@ -85,6 +106,8 @@ pub(super) struct Table<J> {
     pub doomed: Vec<usize>,
     /// Why a new job would find no worker, for as long as that is so.
     pub outage: Option<String>,
+    /// For each seat that has been given up on, how its last set-up failed.
+    pub given_up: Vec<Option<String>>,
 }
 
 pub(super) struct Entry<J> {
@@ -123,15 +146,17 @@ impl<J> Table<J> {
         Some(entry.job)
     }
 
+    fn count_timed(&mut self, timeout: Duration) {
+        let shortest = self.shortest_timeout().map_or(timeout, |it| it.min(timeout));
+        self.timed = (self.timed.0 + 1, shortest);
+    }
+
     fn insert(&mut self, job: J, terms: Terms, after: u64) -> Tag {
         let slot = self.free.pop().unwrap_or_else(|| {
             self.slots.push(None);
             self.slots.len() - 1
         });
-        if let Some(timeout) = terms.timeout {
-            let shortest = self.shortest_timeout().map_or(timeout, |it| it.min(timeout));
-            self.timed = (self.timed.0 + 1, shortest);
-        }
+        terms.timeout.into_iter().for_each(|timeout| self.count_timed(timeout));
         self.serial += 1;
         let tag = Tag::new(self.serial, slot);
         self.slots[slot] = Some(Entry { job, tag, terms, deaths: 0, after });
@@ -157,8 +182,19 @@ impl<J> Jobs<J> {
             pids: vec![None; board.seats()],
             doomed: Vec::new(),
             outage: None,
+            given_up: vec![None; board.seats()],
         });
-        Self { table, room: Condvar::new(), board, queue, bell, limits, backlog: limits.0.into() }
+        Self {
+            table,
+            room: Condvar::new(),
+            #[cfg(feature = "tokio")]
+            room_for_tasks: Default::default(),
+            board,
+            queue,
+            bell,
+            limits,
+            backlog: limits.0.into(),
+        }
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, Table<J>> {
@@ -172,6 +208,8 @@ impl<J> Jobs<J> {
         if has_waiters {
             self.room.notify_all();
         }
+        #[cfg(feature = "tokio")]
+        self.room_for_tasks.notify_one();
     }
 
     pub(crate) fn pids(&self) -> Vec<u32> {
@@ -214,24 +252,27 @@ impl<J> Jobs<J> {
         self.wake_supervisor();
     }
 
-    /// Sends a job. Unless it `waits` for the backlog to allow that, the caller must see to it that
-    /// the board has a slot for it.
+    /// Sends a job.
     pub(crate) fn submit(
         &self,
         job: J,
         mut message: Tagged,
         terms: Terms,
-        waits: bool,
-    ) -> Result<Tag, Failed<J>> {
+        if_full: IfFull,
+    ) -> Result<Tag, Unsubmitted<J>> {
+        let failed = |job, why| Err(Unsubmitted::Failed(Failed { job, pid: None, why }));
         let mut table = self.lock();
         self.weigh(&mut table, message.weight(), 0);
-        while waits && table.unfinished() >= self.backlog() {
+        while if_full != IfFull::GoOn && table.unfinished() >= self.backlog() {
+            if if_full != IfFull::Wait {
+                return Err(Unsubmitted::Refused(job, PutError::Full));
+            }
             table.waiters += 1;
             table = self.room.wait(table).unwrap_or_else(PoisonError::into_inner);
             table.waiters -= 1;
         }
         if let Some(why) = table.outage.clone() {
-            return Err(Failed { job, pid: None, why: Why::NoWorkers(why) });
+            return failed(job, Why::NoWorkers(why));
         }
         // An idle supervisor does not watch the clock, nor try again to set up a worker.
         let shortest = table.shortest_timeout();
@@ -241,10 +282,15 @@ impl<J> Jobs<J> {
         self.board.offer(tag);
         drop(table);
 
-        if let Err(error) = message.send(tag, false, &self.queue)
+        let deadline =
+            if let IfFull::Refuse(deadline) = if_full { deadline } else { Deadline::Never };
+        if let Err(error) = message.send_by(tag, false, &self.queue, deadline)
             && let Some(job) = self.take_back(tag, false)
         {
-            return Err(Failed { job, pid: None, why: Why::Unsent(error.to_string()) });
+            return match error {
+                PutError::Busy => Err(Unsubmitted::Refused(job, error)),
+                _ => failed(job, Why::Unsent(error.to_string())),
+            };
         }
         if is_news {
             self.wake_supervisor();
@@ -268,6 +314,26 @@ impl<J> Jobs<J> {
         let finished = results.into_iter().map(take).collect();
         self.unlock_with_room(table);
         finished
+    }
+
+    /// Gives a job another timeout, unless it has finished.
+    pub(crate) fn set_timeout(&self, tag: Tag, timeout: Duration) {
+        let mut table = self.lock();
+        let Some(entry) = table.get_mut(tag) else { return };
+        let had_one = entry.terms.timeout.replace(timeout).is_some();
+        table.timed.0 -= usize::from(had_one);
+        table.count_timed(timeout);
+        drop(table);
+        self.wake_supervisor();
+    }
+
+    /// Whether every seat has a worker that is set up. Fails if one has been given up on.
+    pub(crate) fn are_ready(&self) -> Result<bool, String> {
+        let table = self.lock();
+        let unready =
+            Vec::from_iter((0..self.board.seats()).filter(|&it| !self.board.is_ready(it)));
+        let why = unready.iter().find_map(|&seat| table.given_up[seat].clone());
+        why.map_or(Ok(unready.is_empty()), Err)
     }
 
     /// Whether a worker has the job, or has died with it, and it is not finished.

@@ -22,7 +22,7 @@ mod supervisor;
 
 pub(crate) use board::{Board, MAX_SLOTS, Seat, Tag};
 pub(crate) use framing::Tagged;
-pub(crate) use jobs::{Failed, Job, Jobs, Stage, Terms, Why};
+pub(crate) use jobs::{Failed, IfFull, Job, Jobs, Stage, Terms, Unsubmitted, Why};
 pub(crate) use supervisor::{Ending, Event, Supervisor, Worker};
 
 /// The least and the most of the default backlog, for each worker.

@@ -250,6 +250,7 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
         let (board, mut table) = (&self.jobs.board, self.jobs.lock());
         let was_ready = board.vacate(seat);
         table.pids[seat] = None;
+        table.given_up[seat].take_if(|_| was_ready);
         table.doomed.retain(|&doomed| doomed != seat);
 
         let held = table.entries().map(|it| it.tag).find(|&tag| board.holder(tag) == Some(seat));
@@ -298,6 +299,9 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
         self.seats[seat].occupant = Occupant::None;
         self.seats[seat].failures.add(was_killed);
         self.last_round = None;
+        if self.seats[seat].failures.is_given_up() {
+            self.jobs.lock().given_up[seat] = Some(why.clone());
+        }
         let is_hopeless = |(number, seat): (usize, &SeatState<W>)| {
             seat.failures.is_given_up() && !self.jobs.board.is_ready(number)
         };

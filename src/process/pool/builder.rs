@@ -14,8 +14,10 @@ use super::driver::{Driver, Start, Worker};
 use super::serve::{Served, Stateful, Stateless, WorkerKit};
 use crate::pickle::{ReducerError, ReducerSet, Standard};
 use crate::process::engine::{BACKLOG, MAX_SLOTS, Seat, Supervisor, Terms};
+use crate::process::remote::{Fallible, Plain};
+use crate::process::worker::Entry;
 use crate::process::{JoinHandle, SpawnBuilder, SpawnError};
-use crate::queue::{EncodedMessage, PicklingQueue, Transport};
+use crate::queue::{EncodedMessage, PicklingQueue, Receiver, Transport};
 use crate::shm::MemoryError;
 use crate::sys::fork;
 
@@ -36,13 +38,20 @@ struct Options {
     timeout: Option<Duration>,
     jobs_per_worker: Option<u64>,
     backlog: Option<usize>,
+    first_index: usize,
 }
 
 impl PoolBuilder {
     pub(super) fn new() -> Self {
         let workers = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
-        let options =
-            Options { workers, retries: 1, timeout: None, jobs_per_worker: None, backlog: None };
+        let options = Options {
+            workers,
+            retries: 1,
+            timeout: None,
+            jobs_per_worker: None,
+            backlog: None,
+            first_index: 0,
+        };
         Self { options, configure: None, table: PhantomData }
     }
 }
@@ -84,7 +93,7 @@ impl<R: ReducerSet> PoolBuilder<R> {
         self
     }
 
-    /// Sets each worker's environment, folder and streams.
+    /// Sets each worker's name, environment, folder and streams.
     pub fn spawn_with(
         mut self,
         configure: impl Fn(SpawnBuilder) -> SpawnBuilder + Send + Sync + 'static,
@@ -105,7 +114,21 @@ impl<R: ReducerSet> PoolBuilder<R> {
         J: Serialize + DeserializeOwned + Send + 'static,
         O: Serialize + DeserializeOwned + Send + 'static,
     {
-        self.launch(move |process, kit| process.enter::<Stateless<J, O, R>>(work, kit))
+        self.launch(move |process, kit| process.enter::<Stateless<J, O, Plain, R>>(work, kit))
+    }
+
+    /// Like [`build`](Self::build), for work that may fail with any error, such as `anyhow`'s. That
+    /// job then fails with [`Cause::Failed`](crate::Cause::Failed), which has the whole chain of causes.
+    pub fn build_fallible<J, O, E>(
+        self,
+        work: fn(J) -> Result<O, E>,
+    ) -> Result<Pool<J, O, R>, SpawnError>
+    where
+        J: Serialize + DeserializeOwned + Send + 'static,
+        O: Serialize + DeserializeOwned + Send + 'static,
+        E: Into<Box<dyn std::error::Error + Send + Sync>> + 'static,
+    {
+        self.launch(move |process, kit| process.enter::<Stateless<J, O, Fallible<E>, R>>(work, kit))
     }
 
     /// Like [`build`](Self::build), for workers that each have a state.
@@ -146,6 +169,35 @@ impl<R: ReducerSet> PoolBuilder<R> {
         self.build_encoded(Arc::new(encoded), setup, work)
     }
 
+    /// Like [`build_with`](Self::build_with) and [`build_fallible`](Self::build_fallible) at once. The
+    /// set-up fails with the same type of error as the work.
+    pub fn build_fallible_with<A, S, J, O, E>(
+        self,
+        args: A,
+        setup: fn(A) -> Result<S, E>,
+        work: fn(&mut S, J) -> Result<O, E>,
+    ) -> Result<Pool<J, O, R>, SpawnError>
+    where
+        A: Serialize + DeserializeOwned + 'static,
+        S: 'static,
+        J: Serialize + DeserializeOwned + Send + 'static,
+        O: Serialize + DeserializeOwned + Send + 'static,
+        E: Into<Box<dyn std::error::Error + Send + Sync>> + 'static,
+    {
+        let encoded = EncodedMessage::new::<A, R>(&args).map_err(SpawnError::Arguments)?;
+        drop(args);
+        self.launch_with::<Stateful<A, S, E, J, O, Fallible<E>, R>, A, J, O>(
+            Arc::new(encoded),
+            (setup, work),
+        )
+    }
+
+    /// Numbers the workers from `index`, for pools that share one job between them.
+    pub(crate) fn first_index(mut self, index: usize) -> Self {
+        self.options.first_index = index;
+        self
+    }
+
     /// Like [`build_with`](Self::build_with), for an `A` that is encoded already.
     pub(crate) fn build_encoded<A, S, J, O>(
         self,
@@ -159,10 +211,26 @@ impl<R: ReducerSet> PoolBuilder<R> {
         J: Serialize + DeserializeOwned + Send + 'static,
         O: Serialize + DeserializeOwned + Send + 'static,
     {
+        self.launch_with::<Stateful<A, S, ReducerError, J, O, Plain, R>, A, J, O>(
+            args,
+            (setup, work),
+        )
+    }
+
+    fn launch_with<E, A, J, O>(
+        self,
+        args: Arc<EncodedMessage>,
+        code: E::Code,
+    ) -> Result<Pool<J, O, R>, SpawnError>
+    where
+        E: Entry<Code: Send + 'static, Args = (WorkerKit<R>, Receiver<A, R>), Output = Served>,
+        J: Serialize + Send + 'static,
+        O: DeserializeOwned + Send + 'static,
+    {
         self.launch(move |process, kit| {
             let (sender, receiver) = queue::<A, R>()?.split();
             args.send(&sender).map_err(SpawnError::Arguments)?;
-            process.enter::<Stateful<A, S, J, O, R>>((setup, work), (kit, receiver))
+            process.enter::<E>(code, (kit, receiver))
         })
     }
 
@@ -176,7 +244,8 @@ impl<R: ReducerSet> PoolBuilder<R> {
         J: Serialize + Send + 'static,
         O: DeserializeOwned + Send + 'static,
     {
-        let Options { workers, retries, timeout, jobs_per_worker: quota, backlog } = self.options;
+        let Options { workers, retries, timeout, jobs_per_worker: quota, backlog, first_index } =
+            self.options;
         let each = |jobs: usize| jobs.saturating_mul(workers).min(MAX_SLOTS);
         let limits = backlog.map_or((each(BACKLOG.0), each(BACKLOG.1)), |jobs| (jobs, jobs));
         let (jobs, (result_sender, results)) = (queue::<(), R>()?, queue::<(), R>()?.split());
@@ -184,13 +253,16 @@ impl<R: ReducerSet> PoolBuilder<R> {
         let supervisor = Supervisor::new(queues, (workers.min(MAX_SLOTS), limits.1), limits)?;
 
         let (jobs, configure) = (supervisor.jobs().clone(), self.configure);
-        let (board, is_timed) = (jobs.board.clone(), timeout.is_some());
+        let board = jobs.board.clone();
         let start: Start<R> = Box::new(move |number| {
             let jobs_left = quota.unwrap_or(u64::MAX);
-            let seat = Seat { board: board.clone(), number, is_timed, jobs_left };
+            // Any job may be given a timeout, even once it has started.
+            let seat = Seat { board: board.clone(), number, is_timed: true, jobs_left };
             let kit =
                 WorkerKit { seat, jobs: job_receiver.clone(), results: result_sender.clone() };
-            let process = configure.iter().fold(SpawnBuilder::new(), |process, with| with(process));
+            let process = SpawnBuilder::new().ignore_ctrl_c(true);
+            let mut process = configure.iter().fold(process, |process, with| with(process));
+            process.identity.index = Some(first_index + number);
             spawn(process.reducers(), kit).map(Worker)
         });
         // If a start fails, dropping this ends those that came before it.

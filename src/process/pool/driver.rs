@@ -78,7 +78,11 @@ impl<J: Serialize, O: DeserializeOwned, R: ReducerSet> Driver<J, O, R> {
         };
         let was_killed =
             matches!(end, Err(JoinError::Killed { signal: libc::SIGKILL | libc::SIGTERM, .. }));
-        let is_final = matches!(end, Ok(_) | Err(JoinError::Panicked { .. }));
+        // Whoever pressed Ctrl-C does not want the job to start again.
+        let is_final = matches!(
+            end,
+            Ok(_) | Err(JoinError::Panicked { .. } | JoinError::Killed { signal: libc::SIGINT })
+        );
         let Some((job, tries)) = self.supervisor.ended(seat, Ending { why, was_killed, is_final })
         else {
             return;
@@ -106,6 +110,7 @@ fn decode<O: DeserializeOwned, R: ReducerSet>(
         Failure::Job(why) => Cause::Job(why),
         Failure::Panicked(panic) => panicked(panic),
         Failure::Result(why) => Cause::Result(why),
+        Failure::Returned(error) => Cause::Failed(error),
     })
 }
 

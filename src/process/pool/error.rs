@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::process::JoinError;
+use crate::process::{JoinError, RemoteError};
 
 /// A job failed. It holds the job, so nothing is lost.
 pub struct JobError<J>(Box<Details<J>>);
@@ -52,6 +52,9 @@ pub enum Cause {
     /// Every worker kept failing to start or to set up. The pool tries again for later jobs.
     #[error("no worker could be set up: {0}")]
     Setup(String),
+    /// Its code returned an error. Such a job is not tried again, and its worker goes on.
+    #[error("{0:#}")]
+    Failed(RemoteError),
 }
 
 impl<J> JobError<J> {

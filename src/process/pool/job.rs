@@ -1,14 +1,17 @@
 //! A typed job, as the engine keeps it.
 
 use std::marker::PhantomData;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::Waker;
 
 use serde::Serialize;
 
 use super::{Cause, JobError};
 use crate::pickle::ReducerSet;
-use crate::process::engine::{Failed, Job, Jobs, Tag, Tagged, Terms, Why};
+use crate::process::engine::{Failed, IfFull, Job, Jobs, Tag, Tagged, Terms, Unsubmitted, Why};
 use crate::process::panics::catch;
-use crate::queue::RawQueue;
+use crate::queue::{PutError, RawQueue, Unsent};
+use crate::sys::time::Deadline;
 
 /// A job's number, and how it ended.
 pub(crate) type Finished<J, O> = (u64, Result<O, JobError<J>>);
@@ -22,24 +25,50 @@ pub(super) struct TypedJob<J, O, R> {
     job: J,
     number: u64,
     reply: Reply<J, O>,
+    awaiter: Awaiter,
     table: PhantomData<fn() -> R>,
 }
 
+/// The task that awaits a job, if the job has a handle and that may be awaited.
+#[derive(Clone, Default)]
+pub(super) struct Awaiter(Option<Arc<Mutex<Option<Waker>>>>);
+
+impl Awaiter {
+    pub(super) fn for_handle() -> Self {
+        Self(cfg!(feature = "tokio").then(Arc::default))
+    }
+
+    pub(super) fn replace(&self, waker: Option<Waker>) -> Option<Waker> {
+        let mut known = self.0.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner);
+        std::mem::replace(&mut known, waker)
+    }
+
+    fn wake(self) {
+        self.replace(None).into_iter().for_each(Waker::wake);
+    }
+}
+
 impl<J, O, R> TypedJob<J, O, R> {
+    pub(super) fn new(job: J, number: u64, reply: Reply<J, O>, awaiter: Awaiter) -> Self {
+        Self { job, number, reply, awaiter, table: PhantomData }
+    }
+
     pub(super) fn succeed(self, output: O) {
         // Nobody may want it any more.
         let _ = self.reply.send((self.number, Ok(output)));
+        self.awaiter.wake();
     }
 
     pub(super) fn fail(self, pid: Option<u32>, cause: Cause) {
         let error = JobError::new(self.job, self.number, pid, cause);
         let _ = self.reply.send((self.number, Err(error)));
+        self.awaiter.wake();
     }
 }
 
 impl<J: Serialize, O, R: ReducerSet> Job for TypedJob<J, O, R> {
     fn encode_again(&self, queue: &RawQueue) -> Result<Tagged, String> {
-        let encoded = catch(|| Tagged::encode::<J, R>(&self.job, queue));
+        let encoded = catch(|| Tagged::encode::<J, R>(&self.job, queue, Deadline::Never));
         encoded.map_err(|panic| panic.message)?.map_err(|error| error.to_string())
     }
 }
@@ -65,22 +94,31 @@ impl<J, O, R> TypedJobs<J, O, R> {
 }
 
 impl<J: Serialize, O, R: ReducerSet> TypedJobs<J, O, R> {
-    /// Waits for room, and sends the job. It has no tag if it has failed already.
+    /// Sends the job. It has no tag if it has failed already.
     pub(super) fn send(
         &self,
-        job: J,
-        number: u64,
-        reply: Reply<J, O>,
+        job: TypedJob<J, O, R>,
         terms: Terms,
-    ) -> Option<Tag> {
-        let message = Tagged::encode::<J, R>(&job, &self.queue);
-        let job = TypedJob { job, number, reply, table: PhantomData };
-        match message {
-            Ok(message) => self.submit(job, message, terms, true).map_err(Failed::report).ok(),
-            Err(error) => {
-                job.fail(None, Cause::Job(error.to_string()));
-                None
+        if_full: IfFull,
+    ) -> Result<Option<Tag>, Unsent<J>> {
+        let refused = |job: TypedJob<J, O, R>, error| Err(Unsent { value: job.job, error });
+        let deadline = match if_full {
+            // Encoding may be much work.
+            IfFull::Refuse(_) if self.unfinished() >= self.backlog() => {
+                return refused(job, PutError::Full);
             }
+            IfFull::Refuse(deadline) => deadline,
+            _ => Deadline::Never,
+        };
+        match Tagged::encode::<J, R>(&job.job, &self.queue, deadline) {
+            Ok(message) => match self.submit(job, message, terms, if_full) {
+                Ok(tag) => return Ok(Some(tag)),
+                Err(Unsubmitted::Refused(job, error)) => return refused(job, error),
+                Err(Unsubmitted::Failed(failed)) => failed.report(),
+            },
+            Err(PutError::Busy) => return refused(job, PutError::Busy),
+            Err(error) => job.fail(None, Cause::Job(error.to_string())),
         }
+        Ok(None)
     }
 }

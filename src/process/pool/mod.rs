@@ -6,27 +6,36 @@
 mod builder;
 mod driver;
 mod error;
+mod handle;
 mod job;
 mod map;
 mod serve;
+#[cfg(feature = "tokio")]
+mod tokio;
 
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use crossbeam_channel::{Receiver, RecvTimeoutError};
 use serde::Serialize;
 
 pub use builder::PoolBuilder;
 pub use error::{Cause, JobError};
+pub use handle::{Canceller, JobHandle};
 pub(crate) use job::{Finished, Reply};
 pub use map::Map;
 
-use self::job::TypedJobs;
-use super::engine::{Failed, Stage, Tag, Terms};
+use self::job::{Awaiter, TypedJob, TypedJobs};
+use super::SpawnError;
+use super::engine::{IfFull, Stage, Terms};
 use crate::pickle::{ReducerSet, Standard};
+use crate::queue::Unsent;
 use crate::sys::fork;
+use crate::sys::time::Deadline;
+
+/// Workers say that they are ready in shared memory alone, where this is how often it is looked for.
+const LOOK_EVERY: Duration = Duration::from_millis(2);
 
 /// Worker processes that run one function on many jobs, and finish them whichever is killed.
 ///
@@ -63,10 +72,25 @@ impl Pool<(), ()> {
 impl<J: Serialize, O, R: ReducerSet> Pool<J, O, R> {
     /// Hands over a job. It waits while the pool's [backlog](PoolBuilder::backlog) is full.
     pub fn submit(&self, job: J) -> JobHandle<J, O, R> {
-        let (reply, outcome) = crossbeam_channel::bounded(1);
+        self.hand_over(job, IfFull::Wait).expect("only a job that does not wait is refused")
+    }
+
+    /// Like [`submit`](Self::submit), but gives the job back with [`Full`](crate::PutError::Full)
+    /// rather than wait.
+    pub fn try_submit(&self, job: J) -> Result<JobHandle<J, O, R>, Unsent<J>> {
+        self.hand_over(job, IfFull::Refuse(Deadline::Now))
+    }
+
+    fn hand_over(&self, job: J, if_full: IfFull) -> Result<JobHandle<J, O, R>, Unsent<J>> {
+        let ((reply, outcome), awaiter) = (crossbeam_channel::bounded(1), Awaiter::for_handle());
         let number = self.submitted.fetch_add(1, Relaxed);
-        let tag = self.jobs.send(job, number, reply, self.terms);
-        JobHandle { jobs: self.jobs.clone(), tag, outcome }
+        let sent =
+            self.jobs.send(TypedJob::new(job, number, reply, awaiter.clone()), self.terms, if_full);
+        // A job that is refused gives its number back, unless a later one has been given out.
+        let tag = sent.inspect_err(|_| {
+            let _ = self.submitted.compare_exchange(number + 1, number, Relaxed, Relaxed);
+        })?;
+        Ok(JobHandle { jobs: self.jobs.clone(), tag, outcome, awaiter })
     }
 
     /// Runs each of `jobs`, and yields the results in the same order.
@@ -84,7 +108,10 @@ impl<J: Serialize, O, R: ReducerSet> Pool<J, O, R> {
 
     /// Hands over a job whose outcome goes to `reply`, with `number`.
     pub(crate) fn submit_to(&self, job: J, number: u64, reply: Reply<J, O>) {
-        self.jobs.send(job, number, reply, self.terms);
+        let job = TypedJob::new(job, number, reply, Awaiter::default());
+        self.jobs
+            .send(job, self.terms, IfFull::Wait)
+            .expect("only a job that does not wait is refused");
     }
 }
 
@@ -92,6 +119,20 @@ impl<J, O, R> Pool<J, O, R> {
     /// The process ids of the workers. Any of them may be replaced at any moment.
     pub fn pids(&self) -> Vec<u32> {
         self.jobs.pids()
+    }
+
+    /// Waits up to `timeout` until every worker has started and set up. Jobs need not wait for this.
+    ///
+    /// It fails with [`Setup`](SpawnError::Setup) once a worker has failed to for three seconds.
+    pub fn wait_ready(&self, timeout: Duration) -> Result<(), SpawnError> {
+        let deadline = Deadline::after(timeout);
+        while !self.jobs.are_ready().map_err(SpawnError::Setup)? {
+            if deadline.has_passed() {
+                return Err(SpawnError::Timeout);
+            }
+            std::thread::sleep(deadline.slice(LOOK_EVERY));
+        }
+        Ok(())
     }
 
     /// Waits for all jobs to finish, and then for the workers to drop their state and exit.
@@ -124,44 +165,5 @@ impl<J, O, R> Drop for Pool<J, O, R> {
 impl<J, O, R> fmt::Debug for Pool<J, O, R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Pool").field("pids", &self.pids()).finish_non_exhaustive()
-    }
-}
-
-/// A job that was [submitted](Pool::submit). Dropping the handle lets the job run on.
-pub struct JobHandle<J, O, R = Standard> {
-    jobs: Arc<TypedJobs<J, O, R>>,
-    tag: Option<Tag>,
-    outcome: Receiver<Finished<J, O>>,
-}
-
-impl<J, O, R> JobHandle<J, O, R> {
-    /// Waits for the job's result.
-    pub fn wait(self) -> Result<O, JobError<J>> {
-        self.outcome.recv().expect(job::ANSWERED).1
-    }
-
-    /// Like [`wait`](Self::wait), but gives the handle back if `timeout` passes first.
-    pub fn wait_timeout(self, timeout: Duration) -> Result<Result<O, JobError<J>>, Self> {
-        match self.outcome.recv_timeout(timeout) {
-            Err(RecvTimeoutError::Timeout) => Err(self),
-            outcome => Ok(outcome.expect(job::ANSWERED).1),
-        }
-    }
-
-    /// Whether waiting would return at once.
-    pub fn is_finished(&self) -> bool {
-        !self.outcome.is_empty()
-    }
-
-    /// Makes the job fail with [`Cause::Cancelled`], unless it has finished. If it is running, its
-    /// worker is killed and replaced.
-    pub fn cancel(&self) {
-        self.tag.and_then(|tag| self.jobs.kill(tag)).into_iter().for_each(Failed::report);
-    }
-}
-
-impl<J, O, R> fmt::Debug for JobHandle<J, O, R> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("JobHandle").field("is_finished", &self.is_finished()).finish()
     }
 }

@@ -5,10 +5,11 @@ use std::marker::PhantomData;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::pickle::{ReducerError, ReducerSet};
+use crate::pickle::ReducerSet;
 use crate::process::engine::{Seat, Tag, Tagged};
 use crate::process::launch::{Setup, Step};
 use crate::process::panics::{Panic, catch};
+use crate::process::remote::{RemoteError, Returning, with_causes};
 use crate::process::worker::Entry;
 use crate::queue::{GetError, Receiver, Sender};
 use crate::sys::time::Deadline;
@@ -18,6 +19,7 @@ pub(super) enum Failure {
     Job(String),
     Panicked(Panic),
     Result(String),
+    Returned(RemoteError),
 }
 
 /// All that a worker is given, but for its code.
@@ -33,7 +35,10 @@ pub(super) struct WorkerKit<R> {
 pub(super) type Served = Result<(), String>;
 
 impl<R: ReducerSet> WorkerKit<R> {
-    fn serve<J: DeserializeOwned, O: Serialize>(mut self, mut work: impl FnMut(J) -> O) -> Served {
+    fn serve<J: DeserializeOwned, O: Serialize>(
+        mut self,
+        mut work: impl FnMut(J) -> Result<O, RemoteError>,
+    ) -> Served {
         self.seat.declare_ready();
         loop {
             let mut job = match Tagged::receive(self.jobs.raw(), 1, Deadline::Never) {
@@ -64,16 +69,16 @@ impl<R: ReducerSet> WorkerKit<R> {
         &self,
         mut message: Tagged,
         tag: Tag,
-        work: impl FnOnce(J) -> O,
+        work: impl FnOnce(J) -> Result<O, RemoteError>,
     ) -> Result<(), Failure> {
         let job = message.decode::<J, R>().map_err(|error| Failure::Job(error.to_string()))?;
         drop(message);
-        self.reply(tag, false, work(job)).map_err(Failure::Result)
+        self.reply(tag, false, work(job).map_err(Failure::Returned)?).map_err(Failure::Result)
     }
 
     #[inline]
     fn reply<T: Serialize>(&self, tag: Tag, is_failure: bool, value: T) -> Result<(), String> {
-        let message = Tagged::encode::<T, R>(&value, self.results.raw());
+        let message = Tagged::encode::<T, R>(&value, self.results.raw(), Deadline::Never);
         // The receiver of a tensor then holds it alone.
         drop(value);
         message
@@ -82,35 +87,40 @@ impl<R: ReducerSet> WorkerKit<R> {
     }
 }
 
-pub(super) struct Stateless<J, O, R>(PhantomData<(J, O, R)>);
+pub(super) struct Stateless<J, O, F, R>(PhantomData<(J, O, F, R)>);
 
-impl<J: DeserializeOwned, O: Serialize, R: ReducerSet> Entry for Stateless<J, O, R> {
-    type Code = fn(J) -> O;
+impl<J: DeserializeOwned, O: Serialize, F: Returning<O>, R: ReducerSet> Entry
+    for Stateless<J, O, F, R>
+{
+    type Code = fn(J) -> F::Returned;
     type Args = WorkerKit<R>;
     type Output = Served;
 
-    fn call(work: Self::Code, kit: WorkerKit<R>) -> Served {
-        kit.serve(work)
+    fn call(work: Self::Code, kit: WorkerKit<R>) -> Result<Served, RemoteError> {
+        Ok(kit.serve(|job| F::split(work(job))))
     }
 }
 
-pub(super) struct Stateful<A, S, J, O, R>(PhantomData<(A, S, J, O, R)>);
+/// `E` is the error of its set-up.
+pub(super) struct Stateful<A, S, E, J, O, F, R>(PhantomData<(A, S, E, J, O, F, R)>);
 
-impl<A, S, J, O, R> Entry for Stateful<A, S, J, O, R>
+impl<A, S, E, J, O, F, R> Entry for Stateful<A, S, E, J, O, F, R>
 where
     A: Serialize + DeserializeOwned,
+    E: Into<Box<dyn std::error::Error + Send + Sync>>,
     J: DeserializeOwned,
     O: Serialize,
+    F: Returning<O>,
     R: ReducerSet,
 {
-    type Code = (Setup<A, S, ReducerError>, Step<S, J, O>);
+    type Code = (Setup<A, S, E>, Step<S, J, F::Returned>);
     type Args = (WorkerKit<R>, Receiver<A, R>);
     type Output = Served;
 
-    fn call((setup, work): Self::Code, (kit, args): Self::Args) -> Served {
-        let given = args.recv().map_err(|error| error.to_string())?;
+    fn call((setup, work): Self::Code, (kit, args): Self::Args) -> Result<Served, RemoteError> {
+        let given = args.recv().map_err(with_causes);
         drop(args);
-        let mut state = setup(given).map_err(|error| error.to_string())?;
-        kit.serve(|job| work(&mut state, job))
+        let state = given.and_then(|given| setup(given).map_err(with_causes));
+        Ok(state.and_then(|mut state| kit.serve(|job| F::split(work(&mut state, job)))))
     }
 }
