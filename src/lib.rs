@@ -100,13 +100,13 @@ pub use pickle::{Context, Reduced, ReducerError, ReducerSet, Reducers, Standard,
 #[doc(hidden)]
 pub use process::init_before_main as __init_before_main;
 pub use process::{
-    Cause, JobError, JobHandle, JoinError, JoinHandle, Map, Pool, PoolBuilder, SpawnBuilder,
-    SpawnError, init, spawn,
+    Canceller, Cause, JobError, JobHandle, JoinError, JoinHandle, Map, Pool, PoolBuilder,
+    RemoteError, SpawnBuilder, SpawnError, init, spawn, spawn_fallible, worker_index,
 };
 pub use queue::{
     ArenaStats, Broadcast, BroadcastBuilder, Connection, ConnectionError, GetError, IntoIter, Iter,
-    NameError, PicklingQueue, PutError, QueueBuilder, QueueStats, Receiver, Select, Sender, Stats,
-    Subscriber, Transport, TryIter, stats,
+    NameError, PartlyPut, PicklingQueue, PutError, QueueBuilder, QueueStats, Receiver, Select,
+    Sender, Stats, Subscriber, Transport, TryIter, Unsent, stats,
 };
 pub use shm::{MemoryError, ProcessStats, set_memory_limit, trim};
 pub use tensor::{DType, Element, SharedTensor, Tensor, TensorError, TensorMut, buffer};

@@ -19,8 +19,15 @@ use crate::tensor::{Element, Tensor, TensorMut};
 /// | A number or a `bool` | A tensor with one axis. A `usize` is an `i64`, as torch wants labels |
 /// | A tuple, or a `BTreeMap` | The same, of its parts' batches |
 /// | `String`, `PathBuf`, [`Value`], [`Listed<T>`] | A `Vec` |
-///
-/// A struct can collate its fields as a tuple, or pad them first.
+/// | A struct inside [`collate!`](crate::collate) | A struct of its fields' batches |
+/// | [`Padded`](super::Padded) | A [`PaddedBatch`](super::PaddedBatch) |
+/// | An `Option` | An [`Optional`](super::Optional) |
+/// | A `Vec` of anything but numbers | A [`Ragged`](super::Ragged) |
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be a sample, since there is no way to join several in a batch",
+    label = "this needs `Collate`",
+    note = "define a struct inside `pickling_queue::collate!`, or wrap any serde type in `data::Listed`"
+)]
 pub trait Collate: Sized + 'static {
     /// What a worker sends.
     type Batch: Serialize + DeserializeOwned + Send + 'static;
@@ -62,7 +69,7 @@ macro_rules! listed {
 
 listed!(String, PathBuf, Value);
 
-fn differs<T: PartialEq + Debug>(what: &str, ours: T, theirs: T) -> Option<String> {
+pub(super) fn differs<T: PartialEq + Debug>(what: &str, ours: T, theirs: T) -> Option<String> {
     (ours != theirs).then(|| format!("its {what} is {ours:?}, and the batch's is {theirs:?}"))
 }
 
@@ -103,23 +110,67 @@ impl<T: Element, const N: usize> Collate for [T; N] {
     }
 }
 
-impl<T: Element> Collate for Vec<T> {
-    type Batch = Tensor;
+/// What a `Vec` in a sample may hold. [`collate!`](crate::collate) implements it for a struct.
+#[doc(hidden)]
+#[diagnostic::on_unimplemented(
+    message = "a `Vec` of `{Self}` cannot be a sample",
+    note = "define a struct inside `pickling_queue::collate!`, or wrap the `Vec` in `data::Listed`"
+)]
+pub trait VecItem: Sized + 'static {
+    type Rows: Serialize + DeserializeOwned + Send + 'static;
+
+    fn row_mismatch(row: &[Self], other: &[Self]) -> Option<String>;
+
+    fn collate_rows(rows: Vec<Vec<Self>>) -> Result<Self::Rows>;
+}
+
+impl<T: VecItem> Collate for Vec<T> {
+    type Batch = T::Rows;
 
     fn mismatch(&self, other: &Self) -> Option<String> {
-        differs("length", self.len(), other.len())
+        T::row_mismatch(self, other)
     }
 
-    fn collate(samples: Vec<Self>) -> Result<Tensor> {
+    fn collate(samples: Vec<Self>) -> Result<T::Rows> {
+        T::collate_rows(samples)
+    }
+}
+
+impl<T: Element> VecItem for T {
+    type Rows = Tensor;
+
+    fn row_mismatch(row: &[T], other: &[T]) -> Option<String> {
+        differs("length", row.len(), other.len())
+    }
+
+    fn collate_rows(samples: Vec<Vec<T>>) -> Result<Tensor> {
         let len = samples.first().map_or(0, Vec::len);
-        if let Some(why) = samples.iter().find_map(|sample| sample.mismatch(&samples[0])) {
-            return Err(why.into());
-        }
+        check_alike(&samples)?;
         let mut batch = TensorMut::empty::<T>(&[samples.len(), len])?;
         let rows = batch.as_mut_slice()?.chunks_exact_mut(len.max(1));
         rows.zip(&samples).for_each(|(row, sample)| row.copy_from_slice(sample));
         Ok(batch.freeze())
     }
+}
+
+impl VecItem for usize {
+    type Rows = Tensor;
+
+    fn row_mismatch(row: &[Self], other: &[Self]) -> Option<String> {
+        differs("length", row.len(), other.len())
+    }
+
+    fn collate_rows(rows: Vec<Vec<Self>>) -> Result<Tensor> {
+        let signed = |row: Vec<Self>| row.into_iter().map(i64::try_from).collect();
+        i64::collate_rows(rows.into_iter().map(signed).collect::<Result<_, _>>()?)
+    }
+}
+
+pub(super) fn check_alike<T: Collate>(samples: &[T]) -> Result<()> {
+    samples
+        .iter()
+        .find_map(|sample| sample.mismatch(&samples[0]))
+        .map_or(Ok(()), |why| Err(why.into()))
 }
 
 impl<K, V> Collate for BTreeMap<K, V>
@@ -169,6 +220,8 @@ macro_rules! tuples {
                 Ok(($($part::collate(columns.$index)?,)+))
             }
         }
+
+        crate::__ragged!(impl<$($part: Collate),+> for ($($part,)+));
     )+};
 }
 

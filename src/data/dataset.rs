@@ -22,6 +22,10 @@ pub trait Dataset: Serialize + DeserializeOwned + Send + 'static {
     /// Draw any random numbers from `rng`. It depends only on the seed, the epoch and `index`, so
     /// the sample is the same whichever worker makes it, and however often.
     fn get(&self, index: usize, rng: &mut Rng) -> Result<Self::Sample>;
+
+    /// Tells each copy the epoch, before its first sample of that epoch. It must not change
+    /// [`len`](Self::len), and must not depend on which epochs the copy has been told before.
+    fn set_epoch(&mut self, _epoch: u64) {}
 }
 
 /// Samples that come as a stream. It is pickled once, and each worker gets a copy.
@@ -61,5 +65,12 @@ pub trait Source: Serialize + DeserializeOwned + Send + 'static {
     /// pickles the source. An endless source returns `usize::MAX`.
     fn len(&mut self) -> usize {
         self.stream(Plan::new()).count()
+    }
+
+    /// What tells this stream from others. A loader refuses the [state](super::State) of one with
+    /// another name. The default is the name of its type, so add whatever decides its samples.
+    fn stream_name(&self) -> String {
+        let path = std::any::type_name::<Self>().split('<').next().unwrap_or_default();
+        path.rsplit("::").next().unwrap_or_default().into()
     }
 }

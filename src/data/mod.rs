@@ -41,14 +41,19 @@ mod dataset;
 mod loader;
 mod pipes;
 mod random;
+mod samplers;
 mod shards;
+mod structs;
+mod uneven;
 
-pub use collate::{Collate, Listed};
+pub use collate::{Collate, Listed, VecItem};
 pub use dataset::{Dataset, Source};
 pub use loader::{BadSample, DataLoader, Epoch, LoadError, LoaderBuilder, Report, State};
 pub use pipes::{HasPath, Mapping, PathPart, Pipe, Plan, TryPipe, list_files};
 pub use random::Rng;
+pub use samplers::{Bucketed, Draw, Sampler, Weighted};
 pub use shards::PickledShards;
+pub use uneven::{Optional, Padded, PaddedBatch, Ragged};
 
 /// Why a sample could not be had. `?` turns any error into it.
 pub type Error = Box<dyn std::error::Error + Send + Sync>;

@@ -12,6 +12,7 @@ pub(super) enum Purpose {
     Sample = 2,
     Shuffle = 3,
     Author = 4,
+    Sampler = 5,
 }
 
 /// A random stream that depends only on the loader's seed, the epoch, and the sample or shard.
@@ -47,6 +48,11 @@ impl Rng {
     pub fn below(&mut self, end: usize) -> usize {
         // Favours no number by more than `end` parts in 2⁶⁴.
         ((u128::from(self.bits()) * end as u128) >> 64) as usize
+    }
+
+    /// Puts `items` in a random order.
+    pub fn shuffle<T>(&mut self, items: &mut [T]) {
+        (1..items.len()).rev().for_each(|last| items.swap(last, self.below(last + 1)));
     }
 }
 

@@ -1,6 +1,7 @@
-//! The usual pipe for a folder of pickled lists.
+//! The usual pipe for a folder of shards.
 
 use std::ffi::OsString;
+use std::io;
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::path::Path;
@@ -8,12 +9,27 @@ use std::path::Path;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
+use super::pipes::{Holding, flatten, samples};
 use super::{Collate, Pipe, Plan, Result, Source, TryPipe, list_files};
 
 /// A file, the range of its items to read, and the step between them.
 type Part = (usize, Range<usize>, usize);
 
-const EXTENSIONS: [&str; 4] = ["pkl", "pickle", "pck", "p"];
+const PICKLES: [&str; 8] = ["pkl", "pickle", "pck", "p", "pt", "pth", "joblib", "jbl"];
+/// These often lie beside the shards, with their means or their labels' names.
+const ARRAYS: [&str; 4] = ["npy", "npz", "safetensors", "mat"];
+const COMPRESSORS: [&str; 10] =
+    ["z", "zlib", "gz", "gzip", "bz2", "xz", "lzma", "lz4", "zst", "zstd"];
+
+fn ends_in(path: &Path, extensions: &[&str]) -> bool {
+    path.extension().is_some_and(|end| extensions.iter().any(|it| end.eq_ignore_ascii_case(it)))
+}
+
+/// Whether it ends so, with a compressor's extension after that or without.
+fn is_of(path: &Path, extensions: &[&str]) -> bool {
+    ends_in(path, extensions)
+        || (ends_in(path, &COMPRESSORS) && ends_in(&path.with_extension(""), extensions))
+}
 
 /// The items of the pickled lists in a folder: listed, sharded, opened, unpickled and shuffled.
 ///
@@ -25,9 +41,9 @@ const EXTENSIONS: [&str; 4] = ["pkl", "pickle", "pck", "p"];
 /// use pickling_queue::Tensor;
 /// use pickling_queue::data::{DataLoader, PickledShards};
 ///
-/// let shards = PickledShards::<(Tensor, i64)>::open("data/train")?.take(10_000);
+/// let shards = PickledShards::<(Tensor, i64)>::in_folder("data/train")?.take(10_000);
 /// let loader = DataLoader::builder().batch_size(32).shuffle(true).build_streaming(shards)?;
-/// # Ok::<(), Box<dyn std::error::Error + Send + Sync>>(())
+/// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(bound = "")]
@@ -37,29 +53,75 @@ pub struct PickledShards<T> {
     /// How many of each file's items are wanted, once that is known.
     counts: Option<Vec<usize>>,
     buffer: usize,
+    holding: Holding,
     #[serde(skip)]
     item: PhantomData<fn() -> T>,
 }
 
 impl<T> PickledShards<T> {
-    /// Finds the files below `folder` that end in `.pkl`, `.pickle`, `.pck` or `.p`, in any case.
-    /// It is an error if there are none.
-    pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
-        let is_pickle =
-            |end: &std::ffi::OsStr| EXTENSIONS.iter().any(|e| end.eq_ignore_ascii_case(e));
-        let files = list_files(&folder).filter_by_path(super::PathPart::Extension, is_pickle);
-        let files: Vec<_> = files.collect::<Result<_>>()?;
-        if files.is_empty() {
-            let (folder, ends) = (folder.as_ref().display(), EXTENSIONS.join(", ."));
-            return Err(format!("no file in {folder} ends in .{ends}; use from_files").into());
+    /// Finds the files below `folder` that end in `.pkl`, `.pickle`, `.pck`, `.p`, `.pt`, `.pth`,
+    /// `.joblib` or `.jbl`, in any case, and compressed or not. Only if there are none does it take
+    /// `.npy`, `.npz`, `.safetensors` and `.mat`. It is an error if it finds nothing.
+    ///
+    /// Reading any but plain pickles needs the feature `files`, and is an error without it.
+    pub fn in_folder(folder: impl AsRef<Path>) -> io::Result<Self> {
+        let files: Vec<_> = list_files(&folder).collect::<Result<_>>().map_err(io::Error::other)?;
+        let [pickles, arrays] = [&PICKLES[..], &ARRAYS]
+            .map(|ends| Vec::from_iter(files.iter().filter(|it| is_of(it, ends))));
+        match (pickles.first(), arrays.first()) {
+            (None, None) => {
+                let (folder, ends) = (folder.as_ref().display(), PICKLES.join(", ."));
+                let why = format!("no file in {folder} ends in .{ends}; use from_files");
+                return Err(io::Error::new(io::ErrorKind::NotFound, why));
+            }
+            (Some(_), Some(first)) => eprintln!(
+                "pickling-queue: {} files such as {} lie among the shards, and are not read; use from_files to choose",
+                arrays.len(),
+                first.display()
+            ),
+            _ => {}
         }
-        Ok(Self::from_files(files))
+        Ok(Self::from_files(if pickles.is_empty() { arrays } else { pickles }))
+    }
+
+    /// The same as [`in_folder`](Self::in_folder), with an error that `?` cannot give to `anyhow`.
+    pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
+        Ok(Self::in_folder(folder)?)
     }
 
     /// Reads these files, whatever they are called.
     pub fn from_files(files: impl IntoIterator<Item: AsRef<Path>>) -> Self {
         let files = files.into_iter().map(|file| file.as_ref().into()).collect();
-        Self { files, counts: None, buffer: 1000, item: PhantomData }
+        Self { files, counts: None, buffer: 1000, holding: Holding::List, item: PhantomData }
+    }
+
+    /// Takes each pickle for one item, and not for a list of them.
+    ///
+    /// # Panics
+    ///
+    /// If the items have been counted already, as by [`take`](Self::take).
+    #[must_use]
+    pub fn one_item_per_pickle(self) -> Self {
+        self.holding(Holding::One)
+    }
+
+    /// Takes each file for a dict of columns, as CIFAR's are, and each item for a row of those under
+    /// `keys`. See [`unpickle_columns`](TryPipe::unpickle_columns).
+    ///
+    /// # Panics
+    ///
+    /// If the items have been counted already, as by [`take`](Self::take).
+    #[must_use]
+    pub fn columns(self, keys: &[&str]) -> Self {
+        self.holding(Holding::Columns(keys.iter().map(|&key| key.into()).collect()))
+    }
+
+    fn holding(self, holding: Holding) -> Self {
+        assert!(
+            self.counts.is_none(),
+            "say how the files hold their items before they are counted"
+        );
+        Self { holding, ..self }
     }
 
     /// Sets how many items each shard mixes at a time, on top of the order of the files. The
@@ -84,8 +146,9 @@ impl<T> PickledShards<T> {
             if total == limit {
                 break;
             }
-            let count =
-                known.as_ref().map_or_else(|| read::<IgnoredAny>(file).count(), |all| all[place]);
+            let count = known
+                .as_ref()
+                .map_or_else(|| read::<IgnoredAny>(file, &self.holding).count(), |all| all[place]);
             counts.push(count.min(limit - total));
             total += counts[place];
         }
@@ -118,8 +181,12 @@ impl<T> PickledShards<T> {
     }
 }
 
-fn read<T: DeserializeOwned>(file: &OsString) -> impl Iterator<Item = Result<T>> {
-    std::iter::once(Ok(file)).open_files().unpickle_items()
+fn read<T: DeserializeOwned>(
+    file: &OsString,
+    holding: &Holding,
+) -> impl Iterator<Item = Result<T>> {
+    let files = std::iter::once(Ok(file)).open_files();
+    flatten(files.try_map(|file| Ok(samples(file, holding.clone()))))
 }
 
 impl<T: Collate + DeserializeOwned> Source for PickledShards<T> {
@@ -131,7 +198,7 @@ impl<T: Collate + DeserializeOwned> Source for PickledShards<T> {
         let lazy = plan.clone();
         let parts = std::iter::once_with(move || self.parts(order, lazy.claim_shard())).flatten();
         let items = parts.flat_map(|(file, range, step)| {
-            read(&self.files[file]).take(range.end).skip(range.start).step_by(step)
+            read(&self.files[file], &self.holding).take(range.end).skip(range.start).step_by(step)
         });
         items.shuffle(&plan, self.buffer)
     }
@@ -139,10 +206,21 @@ impl<T: Collate + DeserializeOwned> Source for PickledShards<T> {
     fn len(&mut self) -> usize {
         self.count(usize::MAX)
     }
+
+    /// The files' own names, so that their folder may move.
+    fn stream_name(&self) -> String {
+        let names = self.files.iter().map(|file| Path::new(file).file_name().unwrap_or_default());
+        Vec::from_iter(names.map(|name| name.to_string_lossy())).join("/")
+    }
 }
 
 impl<T> Clone for PickledShards<T> {
     fn clone(&self) -> Self {
-        Self { files: self.files.clone(), counts: self.counts.clone(), ..*self }
+        Self {
+            files: self.files.clone(),
+            counts: self.counts.clone(),
+            holding: self.holding.clone(),
+            ..*self
+        }
     }
 }

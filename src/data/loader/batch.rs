@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{BadSample, LoadError};
 use crate::data::{Collate, Result};
-use crate::process::catch;
+use crate::process::{catch, with_causes};
 
 /// What a worker sends for a step.
 #[derive(Serialize, Deserialize)]
@@ -34,7 +34,7 @@ impl<B> MadeBatch<B> {
 /// Runs an author's code, and gives the text of its error or its panic.
 pub(super) fn attempt<T>(work: impl FnOnce() -> Result<T>) -> Result<T, String> {
     match catch(work) {
-        Ok(outcome) => outcome.map_err(|error| error.to_string()),
+        Ok(outcome) => outcome.map_err(with_causes),
         Err(panic) => Err(panic.to_string()),
     }
 }

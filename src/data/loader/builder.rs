@@ -2,13 +2,14 @@
 
 use std::fmt;
 use std::num::NonZeroUsize;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::indexed::Indexed;
 use super::state::Sharding;
 use super::streaming::Streaming;
 use super::{DataLoader, Engine, LoadError, Record, Report, State};
-use crate::data::{Collate, Dataset, Source};
+use crate::data::{Collate, Dataset, Sampler, Source};
 use crate::pickle::{ReducerSet, Standard};
 use crate::process::{Pool, PoolBuilder, SpawnBuilder};
 
@@ -52,6 +53,7 @@ pub struct LoaderBuilder<R = Standard> {
     seed: u64,
     shuffle: bool,
     rank: Option<(usize, usize)>,
+    sampler: Option<Arc<dyn Sampler>>,
     pool: PoolBuilder<R>,
 }
 
@@ -69,7 +71,14 @@ impl LoaderBuilder {
             rank: 0,
             ranks: 1,
         };
-        Self { options, seed: 0, shuffle: false, rank: None, pool: Pool::builder().retries(3) }
+        Self {
+            options,
+            seed: 0,
+            shuffle: false,
+            rank: None,
+            sampler: None,
+            pool: Pool::builder().retries(3),
+        }
     }
 }
 
@@ -91,13 +100,19 @@ impl<R: ReducerSet> LoaderBuilder<R> {
         Self { shuffle, ..self }
     }
 
+    /// Has `sampler` choose each epoch's indices, such as [`Weighted`](crate::data::Weighted) or
+    /// [`Bucketed`](crate::data::Bucketed). A state then resumes only where it gives the same order.
+    pub fn sampler(self, sampler: impl Sampler) -> Self {
+        Self { sampler: Some(Arc::new(sampler)), ..self }
+    }
+
     /// Sets what the orders and the samples' random streams depend on. The default is zero. All
     /// ranks must have the same.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }
 
-    /// Sets how many workers this rank has. With zero, batches are made in the calling thread, where
+    /// Sets how many workers this rank has. With zero, batches are made in this process, where
     /// a debugger can reach them.
     pub fn workers(mut self, workers: usize) -> Self {
         self.options.workers = workers;
@@ -164,8 +179,8 @@ impl<R: ReducerSet> LoaderBuilder<R> {
 
     /// Sets the reducer table for the dataset and its batches.
     pub fn reducers<S: ReducerSet>(self) -> LoaderBuilder<S> {
-        let Self { options, seed, shuffle, rank, pool } = self;
-        LoaderBuilder { options, seed, shuffle, rank, pool: pool.reducers() }
+        let Self { options, seed, shuffle, rank, sampler, pool } = self;
+        LoaderBuilder { options, seed, shuffle, rank, sampler, pool: pool.reducers() }
     }
 
     /// Makes a loader of an indexed dataset. Its batches depend on the seed and the epoch, and not
@@ -174,7 +189,12 @@ impl<R: ReducerSet> LoaderBuilder<R> {
         self,
         dataset: D,
     ) -> Result<DataLoader<<D::Sample as Collate>::Batch>, LoadError> {
-        Ok(self.assemble(Indexed::new(dataset, self.settle()?, self.pool.clone())?))
+        Ok(self.assemble(Indexed::new(
+            dataset,
+            self.sampler.clone(),
+            self.settle()?,
+            self.pool.clone(),
+        )?))
     }
 
     /// Makes a loader of a stream. Each worker of each rank reads one shard of it, and the loader
@@ -183,6 +203,11 @@ impl<R: ReducerSet> LoaderBuilder<R> {
         self,
         source: S,
     ) -> Result<DataLoader<<S::Sample as Collate>::Batch>, LoadError> {
+        if self.sampler.is_some() {
+            return Err(LoadError::Options(
+                "a stream has no indices for a sampler to choose".into(),
+            ));
+        }
         Ok(self.assemble(Streaming::new(source, self.settle()?, self.pool.clone())?))
     }
 

@@ -4,40 +4,61 @@
 //! make it, as often as need be.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::batch::{Gathered, MadeBatch, attempt};
 use super::builder::Options;
 use super::error::describe;
+use super::order::{Order, Pick};
 use super::schedule::Schedule;
 use super::state::{Progress, Sharding};
 use super::workers::{BatchMaker, EpochJobs, WorkerPools};
 use super::{BadSample, Engine, LoadError, Run, State};
-use crate::data::random::{Permutation, Purpose};
-use crate::data::{Collate, Dataset, Rng};
+use crate::data::{Collate, Dataset, Sampler};
 use crate::pickle::ReducerSet;
-use crate::process::{Cause, JobError, PoolBuilder};
+use crate::process::{Cause, JobError, PoolBuilder, catch};
 
 /// How often a batch is tried afresh when its workers die and no sample is found to be the cause.
 const INQUIRIES: usize = 3;
 
 type Batch<D> = <<D as Dataset>::Sample as Collate>::Batch;
-type Outcome<D> = Result<MadeBatch<Batch<D>>, JobError<Job>>;
+type Made<D> = MadeBatch<Batch<D>>;
+type Outcome<D> = Result<Made<D>, JobError<Job>>;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Job {
     seed: u64,
     epoch: u64,
     skips: bool,
-    indices: Vec<u64>,
+    picks: Vec<Pick>,
 }
 
-fn make<D: Dataset>(dataset: &mut D, job: Job) -> MadeBatch<Batch<D>> {
+/// One copy of a dataset, and the epoch that it was last told.
+struct DatasetCopy<D> {
+    dataset: D,
+    epoch: Option<u64>,
+}
+
+fn make<D: Dataset>(
+    DatasetCopy { dataset, epoch }: &mut DatasetCopy<D>,
+    job: Job,
+) -> MadeBatch<Batch<D>> {
+    if *epoch != Some(job.epoch) {
+        *epoch = None;
+        if let Err(panic) = catch(|| dataset.set_epoch(job.epoch)) {
+            return MadeBatch {
+                batch: Some(Err(format!("in set_epoch, {panic}"))),
+                bad: Vec::new(),
+            };
+        }
+        *epoch = Some(job.epoch);
+    }
     let mut samples = Gathered::new(None);
-    for index in job.indices {
-        let mut rng = Rng::of(job.seed, job.epoch, Purpose::Sample, [index, 0]);
-        samples.add(index as usize, attempt(|| dataset.get(index as usize, &mut rng)));
+    for pick in job.picks {
+        let (index, mut rng) = (pick.0 as usize, pick.rng(job.seed, job.epoch));
+        samples.add(index, attempt(|| dataset.get(index, &mut rng)));
         if samples.has_bad() && !job.skips {
             samples.discard_good();
             break;
@@ -47,7 +68,10 @@ fn make<D: Dataset>(dataset: &mut D, job: Job) -> MadeBatch<Batch<D>> {
 }
 
 pub(super) struct Indexed<D: Dataset, R> {
-    maker: BatchMaker<D, WorkerPools<Job, MadeBatch<Batch<D>>, R>>,
+    maker: BatchMaker<DatasetCopy<D>, WorkerPools<Job, Made<D>, R>>,
+    samples: usize,
+    sampler: Option<Arc<dyn Sampler>>,
+    /// How many places an epoch has.
     len: u64,
     options: Options,
 }
@@ -55,16 +79,33 @@ pub(super) struct Indexed<D: Dataset, R> {
 impl<D: Dataset, R: ReducerSet> Indexed<D, R> {
     pub(super) fn new(
         dataset: D,
+        sampler: Option<Arc<dyn Sampler>>,
         options: Options,
         pool: PoolBuilder<R>,
     ) -> Result<Self, LoadError> {
-        let len = dataset.len() as u64;
+        let samples = dataset.len();
+        let len = sampler.as_ref().map_or(samples, |sampler| sampler.len(samples)) as u64;
         if options.workers == 0 {
-            return Ok(Self { maker: BatchMaker::Here(dataset), len, options });
+            return Ok(Self {
+                maker: BatchMaker::Here(DatasetCopy { dataset, epoch: None }),
+                samples,
+                sampler,
+                len,
+                options,
+            });
         }
         let pool = pool.workers(options.workers).backlog(options.in_flight().saturating_mul(2));
-        let workers = WorkerPools::new((pool, 1, options.keeps_workers), &dataset, Ok, make::<D>)?;
-        Ok(Self { maker: BatchMaker::Workers(workers), len, options })
+        let workers = WorkerPools::new(
+            (pool, 1, options.keeps_workers),
+            &dataset,
+            |dataset| Ok(DatasetCopy { dataset, epoch: None }),
+            make::<D>,
+        )?;
+        Ok(Self { maker: BatchMaker::Workers(workers), samples, sampler, len, options })
+    }
+
+    fn order(&self, state: &State) -> Result<Order, String> {
+        Order::new(self.sampler.as_deref(), self.samples, state, self.options)
     }
 }
 
@@ -74,8 +115,9 @@ impl<D: Dataset, R: ReducerSet> Engine<Batch<D>> for Indexed<D, R> {
         Progress::Indexed { len: self.len, remaining, only_for: None }
     }
 
-    fn check(&self, progress: &Progress) -> Result<(), String> {
-        let Progress::Indexed { len, remaining, only_for } = progress else {
+    fn check(&self, state: &State) -> Result<(), String> {
+        let (digest, Progress::Indexed { len, remaining, only_for }) = state.progress.parts()
+        else {
             return Err("the state is of a stream, and this dataset is indexed".into());
         };
         if *len != self.len {
@@ -88,7 +130,17 @@ impl<D: Dataset, R: ReducerSet> Engine<Batch<D>> for Indexed<D, R> {
         if !edges.chain([self.len]).is_sorted() {
             return Err("the state's ranges are out of order".into());
         }
+        // Which order it was does not matter before its first batch, or after its last.
+        let is_under_way = state.progress.parts().1 != &self.fresh() && !remaining.is_empty();
+        if is_under_way && digest != self.order(state)?.digest() {
+            return Err("the state is of another order: the sampler, the batch size or the number of ranks has changed".into());
+        }
         only_for.map_or(Ok(()), |seat| self.options.check(seat))
+    }
+
+    fn is_over(&self, progress: &Progress) -> bool {
+        let (_, Progress::Indexed { remaining, .. }) = progress.parts() else { return false };
+        Schedule::new(self.len, remaining.clone(), self.options).steps() == 0
     }
 
     fn steps(&self) -> Option<usize> {
@@ -96,23 +148,19 @@ impl<D: Dataset, R: ReducerSet> Engine<Batch<D>> for Indexed<D, R> {
     }
 
     fn begin(&mut self, state: &State) -> Result<Box<dyn Run<Batch<D>> + '_>, LoadError> {
-        let Progress::Indexed { remaining, only_for, .. } = &state.progress else {
+        let (_, Progress::Indexed { remaining, only_for, .. }) = state.progress.parts() else {
             unreachable!("it is fresh or checked")
         };
         let Self { len, options, .. } = *self;
+        let order = self.order(state).map_err(LoadError::Options)?;
         let mut run = IndexedRun {
             maker: match &mut self.maker {
                 BatchMaker::Here(dataset) => BatchMaker::Here(dataset),
                 BatchMaker::Workers(workers) => BatchMaker::Workers(workers.begin_epoch()?),
             },
             schedule: Schedule::new(len, remaining.clone(), options),
-            order: state.shuffle.then(|| Permutation::new(len as usize, state.seed, state.epoch)),
-            job: Job {
-                seed: state.seed,
-                epoch: state.epoch,
-                skips: options.skips,
-                indices: vec![],
-            },
+            order,
+            job: Job { seed: state.seed, epoch: state.epoch, skips: options.skips, picks: vec![] },
             len,
             options,
             is_own: only_for.is_some() || (options.ranks > 1 && !options.is_ordered),
@@ -127,10 +175,10 @@ impl<D: Dataset, R: ReducerSet> Engine<Batch<D>> for Indexed<D, R> {
 }
 
 struct IndexedRun<'a, D: Dataset, R> {
-    maker: BatchMaker<&'a mut D, EpochJobs<'a, Job, MadeBatch<Batch<D>>, R>>,
+    maker: BatchMaker<&'a mut DatasetCopy<D>, EpochJobs<'a, Job, Made<D>, R>>,
     schedule: Schedule,
-    order: Option<Permutation>,
-    /// With no indices.
+    order: Order,
+    /// With no picks.
     job: Job,
     len: u64,
     options: Options,
@@ -144,9 +192,8 @@ struct IndexedRun<'a, D: Dataset, R> {
 }
 
 impl<D: Dataset, R: ReducerSet> IndexedRun<'_, D, R> {
-    fn job(&self, mut places: Vec<u64>) -> Job {
-        self.order.iter().for_each(|order| order.apply(&mut places));
-        Job { indices: places, ..self.job }
+    fn job(&self, places: Vec<u64>) -> Job {
+        Job { picks: self.order.picks(places), ..self.job }
     }
 
     fn prefetch(&mut self) {
@@ -198,16 +245,16 @@ impl<D: Dataset, R: ReducerSet> IndexedRun<'_, D, R> {
                 Err(error) if is_fatal(error.cause()) && inquiries < INQUIRIES => error.into_job(),
                 Err(error) => return Err(LoadError::Batch(describe(&error))),
             };
-            for index in std::mem::take(&mut job.indices) {
-                match self.run(Job { indices: vec![index], ..job }) {
+            for pick in std::mem::take(&mut job.picks) {
+                match self.run(Job { picks: vec![pick], ..job }) {
                     Err(error) if is_fatal(error.cause()) => {
-                        let (index, cause) = (index as usize, describe(&error));
+                        let (index, cause) = (pick.0 as usize, describe(&error));
                         culprits.push(BadSample { index, shard: None, cause });
                         if !job.skips {
                             return Ok(MadeBatch { batch: None, bad: culprits });
                         }
                     }
-                    _ => job.indices.push(index),
+                    _ => job.picks.push(pick),
                 }
             }
             (outcome, inquiries) = (self.run(job), inquiries + 1);
@@ -252,6 +299,6 @@ impl<D: Dataset, R: ReducerSet> Run<Batch<D>> for IndexedRun<'_, D, R> {
         let remaining = self.schedule.remaining_after(self.done, &self.ahead);
         let only_for =
             self.is_own.then(|| Sharding { rank: Some(self.options.rank), ..self.options.seat() });
-        Progress::Indexed { len: self.len, remaining, only_for }
+        Progress::Indexed { len: self.len, remaining, only_for }.of(self.order.digest())
     }
 }

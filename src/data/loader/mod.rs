@@ -4,6 +4,7 @@ mod batch;
 mod builder;
 mod error;
 mod indexed;
+mod order;
 mod schedule;
 mod shard_reader;
 mod state;
@@ -40,13 +41,15 @@ struct Record {
 trait Engine<B>: Send {
     /// The progress at the start of any epoch.
     fn fresh(&self) -> Progress;
-    /// Fails unless this loader can go on from `progress`.
-    fn check(&self, progress: &Progress) -> Result<(), String>;
+    /// Fails unless this loader can go on from `state`.
+    fn check(&self, state: &State) -> Result<(), String>;
+    /// Whether going on from `progress` is known to yield nothing.
+    fn is_over(&self, progress: &Progress) -> bool;
     fn steps(&self) -> Option<usize>;
     fn begin(&mut self, state: &State) -> Result<Box<dyn Run<B> + '_>, LoadError>;
 }
 
-trait Run<B> {
+trait Run<B>: Send {
     fn next(&mut self, skipped: &mut Vec<BadSample>) -> Result<Option<B>, LoadError>;
     /// What has been yielded, as opposed to made.
     fn progress(&self) -> Progress;
@@ -64,11 +67,14 @@ pub struct Report {
     pub waited: Duration,
     /// The samples that were [skipped](LoaderBuilder::skip_bad_samples).
     pub skipped: Vec<BadSample>,
+    /// A state that was [resumed](DataLoader::resume) and then not used, since another epoch than its
+    /// own was asked for. The epoch after one that was over does not count.
+    pub unused_state: Option<State>,
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { batches, elapsed, waited, skipped } = self;
+        let Self { batches, elapsed, waited, skipped, .. } = self;
         let share = 100.0 * waited.div_duration_f64(*elapsed.max(&Duration::from_nanos(1)));
         write!(f, "{batches} batches in {elapsed:.2?}, {share:.0}% of it spent waiting for them")?;
         if skipped.is_empty() { Ok(()) } else { write!(f, "; {} samples skipped", skipped.len()) }
@@ -84,12 +90,22 @@ impl DataLoader<()> {
 
 impl<B> DataLoader<B> {
     /// This rank's batches for one epoch, or the rest of them if a state was
-    /// [resumed](Self::resume) in that epoch.
+    /// [resumed](Self::resume) in that epoch. If it was in another, that is
+    /// [reported](Report::unused_state), and said on standard error.
     ///
     /// The epoch ends after an error. It may be dropped at any point.
     pub fn epoch(&mut self, epoch: u64) -> Epoch<'_, B> {
         let (began, record) = (Instant::now(), &mut self.record);
-        if !std::mem::take(&mut record.is_resumed) || record.state.epoch != epoch {
+        let (is_resumed, own) = (std::mem::take(&mut record.is_resumed), record.state.epoch);
+        let follows =
+            own.checked_add(1) == Some(epoch) && self.engine.is_over(&record.state.progress);
+        let unused_state = (is_resumed && own != epoch && !follows).then(|| record.state.clone());
+        if unused_state.is_some() {
+            eprintln!(
+                "pickling-queue: starting epoch {epoch} afresh, though the state that was resumed is in epoch {own}"
+            );
+        }
+        if !is_resumed || own != epoch {
             (record.state.epoch, record.state.progress) = (epoch, self.engine.fresh());
         }
         let (run, failure) = match self.engine.begin(&record.state) {
@@ -97,7 +113,7 @@ impl<B> DataLoader<B> {
             Err(error) => (None, Some(error)),
         };
         let elapsed = began.elapsed();
-        record.report = Report { elapsed, waited: elapsed, ..Report::default() };
+        record.report = Report { elapsed, waited: elapsed, unused_state, ..Report::default() };
         Epoch { run, failure, record, began }
     }
 
@@ -115,10 +131,7 @@ impl<B> DataLoader<B> {
     /// Takes up a saved state, with its seed and its choice of shuffling. Go on by asking for
     /// [its epoch](State::epoch).
     pub fn resume(&mut self, state: &State) -> Result<(), LoadError> {
-        state
-            .check()
-            .and_then(|()| self.engine.check(&state.progress))
-            .map_err(LoadError::State)?;
+        state.check().and_then(|()| self.engine.check(state)).map_err(LoadError::State)?;
         (self.record.state, self.record.is_resumed) = (state.clone(), true);
         Ok(())
     }

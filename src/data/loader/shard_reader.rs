@@ -3,12 +3,15 @@
 //! Any batch can be asked for. The stream is replayed up to it if need be, which is how a worker
 //! takes over from a dead one, and how an epoch is resumed.
 
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::thread::JoinHandle;
+
 use serde::{Deserialize, Serialize};
 
 use super::batch::{Gathered, MadeBatch};
 use crate::data::pipes::ShardUnlessMarked;
 use crate::data::{Collate, Plan, Result, Source};
-use crate::process::catch;
+use crate::process::{catch, with_causes};
 
 pub(super) type Batch<S> = <<S as Source>::Sample as Collate>::Batch;
 
@@ -62,13 +65,29 @@ impl<'a, S: Source> ShardReader<'a, S> {
             while pass.batches < number && !pass.is_over {
                 pass.gather(self.source);
             }
-            (pass.gather(self.source).finish(), self.pass.insert(pass).is_over)
+            // The loader asks ahead, and so past the end, but never takes what lies there.
+            let made = if pass.is_over {
+                past_the_end(spec, number)
+            } else {
+                pass.gather(self.source).finish()
+            };
+            (made, self.pass.insert(pass).is_over)
         });
         made.unwrap_or_else(|panic| {
             let cause = format!("in shard {}, {panic}", spec.shard);
             (MadeBatch { batch: Some(Err(cause)), bad: Vec::new() }, true)
         })
     }
+}
+
+/// What a loader gets that has taken more batches than the shard now has.
+fn past_the_end<B>(spec: ShardSpec, number: u64) -> MadeBatch<B> {
+    let cause = format!(
+        "shard {} has ended before the {number} batches that were taken from it; the state is of \
+         another stream, or the stream does not repeat itself",
+        spec.shard
+    );
+    MadeBatch { batch: Some(Err(cause)), bad: Vec::new() }
 }
 
 fn stream<S: Source>(source: &S, spec: ShardSpec, shards: usize) -> Items<'_, S> {
@@ -94,7 +113,7 @@ impl<'a, S: Source> ShardPass<'a, S> {
                 break;
             };
             self.good += usize::from(item.is_ok());
-            samples.add(self.place, item.map_err(|error| error.to_string()));
+            samples.add(self.place, item.map_err(with_causes));
             self.place += 1;
             if samples.has_bad() && !skips {
                 samples.discard_good();
@@ -120,5 +139,59 @@ impl<'a, S: Source> ShardPass<'a, S> {
             has_borrowed = self.ran_out_at.replace(self.good).unwrap_or(0) == self.good;
             self.items = stream(source, self.spec, if has_borrowed { 1 } else { self.spec.shards });
         }
+    }
+}
+
+type Request = (ShardSpec, u64);
+
+/// A reader on a thread of its own, for a loader with no workers. A stream need not be `Send`, and an
+/// epoch must be.
+pub(super) struct ReaderThread<S: Source> {
+    /// Nothing asks it to drop its stream.
+    requests: Option<Sender<Option<Request>>>,
+    replies: Receiver<ShardReply<S>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl<S: Source> ReaderThread<S> {
+    pub(super) fn new(source: S) -> std::io::Result<Self> {
+        let ((requests, asked), (answers, replies)) = (channel(), channel());
+        let read = move || {
+            let mut reader = ShardReader::new(&source);
+            for request in asked {
+                match request {
+                    Some(request) => drop(answers.send(reader.make(request))),
+                    None => reader.pass = None,
+                }
+            }
+        };
+        let thread =
+            std::thread::Builder::new().name("stream".into()).stack_size(8 << 20).spawn(read)?;
+        Ok(Self { requests: Some(requests), replies, thread: Some(thread) })
+    }
+
+    pub(super) fn make(&mut self, request: Request) -> ShardReply<S> {
+        self.ask(Some(request));
+        let lost = |_| {
+            (MadeBatch { batch: Some(Err("its stream panicked".into())), bad: Vec::new() }, true)
+        };
+        self.replies.recv().unwrap_or_else(lost)
+    }
+
+    /// Drops the stream that is being read.
+    pub(super) fn rewind(&mut self) {
+        self.ask(None);
+    }
+
+    fn ask(&self, request: Option<Request>) {
+        // If the thread is gone, so are its replies.
+        let _ = self.requests.as_ref().map(|requests| requests.send(request));
+    }
+}
+
+impl<S: Source> Drop for ReaderThread<S> {
+    fn drop(&mut self) {
+        self.requests = None;
+        let _ = self.thread.take().map(JoinHandle::join);
     }
 }

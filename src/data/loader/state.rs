@@ -35,6 +35,34 @@ pub(super) enum Progress {
         turn: usize,
         only_for: Option<Sharding>,
     },
+    /// One of those, that holds only for the stream or the sampler's order with this [`digest`]. It is
+    /// a variant, and not a field, so that older states still read in formats with no names.
+    Of { digest: u64, progress: Box<Progress> },
+}
+
+impl Progress {
+    pub(super) fn of(self, digest: Option<u64>) -> Self {
+        digest
+            .into_iter()
+            .fold(self, |progress, digest| Self::Of { digest, progress: progress.into() })
+    }
+
+    /// The reverse of [`of`](Self::of).
+    pub(super) fn parts(&self) -> (Option<u64>, &Self) {
+        if let Self::Of { digest, progress } = self {
+            (Some(*digest), progress)
+        } else {
+            (None, self)
+        }
+    }
+}
+
+/// Tells one row of numbers from another. It is stored, so it never changes, and it has 52 bits, so
+/// that it suits formats whose integers are floats.
+pub(super) fn digest(numbers: impl Iterator<Item = u64>) -> u64 {
+    let mix =
+        |sum: u64, number: u64| (sum.rotate_left(29) ^ number).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    numbers.chain([0]).fold(1, mix) >> 12
 }
 
 /// What a state may be tied to.

@@ -4,20 +4,22 @@ use std::collections::BTreeMap;
 
 use super::builder::Options;
 use super::error::describe;
-use super::shard_reader::{Batch, ShardReader, ShardReply, ShardSpec};
-use super::state::{Progress, Sharding};
+use super::shard_reader::{Batch, ReaderThread, ShardReader, ShardReply, ShardSpec};
+use super::state::{Progress, Sharding, digest};
 use super::workers::{BatchMaker, EpochJobs, WorkerPools};
 use super::{BadSample, Engine, LoadError, Run, State};
 use crate::data::Source;
 use crate::pickle::ReducerSet;
-use crate::process::{JobError, PoolBuilder};
+use crate::process::{JobError, PoolBuilder, SpawnError};
 
 type Job = (ShardSpec, u64);
 type Outcome<S> = Result<ShardReply<S>, JobError<Job>>;
 
 pub(super) struct Streaming<S: Source, R> {
-    maker: BatchMaker<S, WorkerPools<Job, ShardReply<S>, R>>,
+    maker: BatchMaker<ReaderThread<S>, WorkerPools<Job, ShardReply<S>, R>>,
     quota: Option<usize>,
+    /// Of the source's name.
+    origin: u64,
     options: Options,
 }
 
@@ -41,8 +43,10 @@ impl<S: Source, R: ReducerSet> Streaming<S, R> {
             let (len, shards, size) = (source.len(), options.shards(), options.batch_size);
             if options.drop_last { len / shards / size * size } else { len.div_ceil(shards) }
         });
+        let origin = digest(source.stream_name().bytes().map(u64::from));
         if options.workers == 0 {
-            return Ok(Self { maker: BatchMaker::Here(source), quota, options });
+            let reader = ReaderThread::new(source).map_err(SpawnError::Io)?;
+            return Ok(Self { maker: BatchMaker::Here(reader), quota, origin, options });
         }
         let pool = pool.workers(1).backlog(options.prefetch.saturating_mul(2));
         // A worker has its source until it exits, and its stream borrows from it.
@@ -53,7 +57,7 @@ impl<S: Source, R: ReducerSet> Streaming<S, R> {
             setup,
             ShardReader::make,
         )?;
-        Ok(Self { maker: BatchMaker::Workers(workers), quota, options })
+        Ok(Self { maker: BatchMaker::Workers(workers), quota, origin, options })
     }
 }
 
@@ -62,10 +66,15 @@ impl<S: Source, R: ReducerSet> Engine<Batch<S>> for Streaming<S, R> {
         Progress::Stream { taken: Vec::new(), turn: 0, only_for: None }
     }
 
-    fn check(&self, progress: &Progress) -> Result<(), String> {
-        let Progress::Stream { taken, turn, only_for } = progress else {
+    fn check(&self, state: &State) -> Result<(), String> {
+        let (origin, Progress::Stream { taken, turn, only_for }) = state.progress.parts() else {
             return Err("the state is of an indexed dataset, and this is a stream".into());
         };
+        if origin.is_some_and(|origin| origin != self.origin) {
+            return Err(
+                "the state is of another stream; Source::stream_name tells them apart".into()
+            );
+        }
         let (theirs, ours) = (taken.len(), self.options.local_shards());
         if (theirs != ours && theirs != 0) || *turn >= ours {
             return Err(format!(
@@ -75,12 +84,20 @@ impl<S: Source, R: ReducerSet> Engine<Batch<S>> for Streaming<S, R> {
         only_for.map_or(Ok(()), |seat| self.options.check(seat))
     }
 
+    fn is_over(&self, progress: &Progress) -> bool {
+        let (_, Progress::Stream { taken, .. }) = progress.parts() else { return false };
+        let has_quota = |taken: u64| {
+            self.quota.is_some_and(|it| taken as usize * self.options.batch_size >= it)
+        };
+        !taken.is_empty() && taken.iter().all(|&taken| taken == ENDED || has_quota(taken))
+    }
+
     fn steps(&self) -> Option<usize> {
         self.quota?.div_ceil(self.options.batch_size).checked_mul(self.options.local_shards())
     }
 
     fn begin(&mut self, state: &State) -> Result<Box<dyn Run<Batch<S>> + '_>, LoadError> {
-        let Progress::Stream { taken, turn, .. } = &state.progress else {
+        let (_, Progress::Stream { taken, turn, .. }) = state.progress.parts() else {
             unreachable!("it is fresh or checked")
         };
         let Options { rank, ranks, batch_size, drop_last, skips, .. } = self.options;
@@ -105,9 +122,10 @@ impl<S: Source, R: ReducerSet> Engine<Batch<S>> for Streaming<S, R> {
         let mut run = StreamRun {
             shards: (0..self.options.local_shards()).map(progress).collect(),
             turn: *turn,
+            origin: self.origin,
             options: self.options,
             maker: match &mut self.maker {
-                BatchMaker::Here(source) => BatchMaker::Here(ShardReader::new(&*source)),
+                BatchMaker::Here(reader) => BatchMaker::Here(reader),
                 BatchMaker::Workers(workers) => BatchMaker::Workers(workers.begin_epoch()?),
             },
         };
@@ -128,10 +146,19 @@ struct ShardProgress<S: Source> {
 }
 
 struct StreamRun<'a, S: Source, R> {
-    maker: BatchMaker<ShardReader<'a, S>, EpochJobs<'a, Job, ShardReply<S>, R>>,
+    maker: BatchMaker<&'a mut ReaderThread<S>, EpochJobs<'a, Job, ShardReply<S>, R>>,
     shards: Vec<ShardProgress<S>>,
     turn: usize,
+    origin: u64,
     options: Options,
+}
+
+impl<S: Source, R> Drop for StreamRun<'_, S, R> {
+    fn drop(&mut self) {
+        if let BatchMaker::Here(reader) = &mut self.maker {
+            reader.rewind();
+        }
+    }
 }
 
 impl<S: Source, R: ReducerSet> StreamRun<'_, S, R> {
@@ -203,6 +230,6 @@ impl<S: Source, R: ReducerSet> Run<Batch<S>> for StreamRun<'_, S, R> {
         let Options { rank, ranks, is_ordered, .. } = self.options;
         let is_common = ranks == 1 || (is_ordered && self.options.has_equal_steps());
         let seat = Sharding { rank: (!is_common).then_some(rank), ..self.options.seat() };
-        Progress::Stream { taken, turn: self.turn, only_for: Some(seat) }
+        Progress::Stream { taken, turn: self.turn, only_for: Some(seat) }.of(Some(self.origin))
     }
 }

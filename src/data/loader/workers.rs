@@ -17,7 +17,7 @@ pub(super) enum BatchMaker<H, W> {
     Workers(W),
 }
 
-type Start<J, O, R> = Box<dyn Fn() -> Result<Pool<J, O, R>, SpawnError> + Send>;
+type Start<J, O, R> = Box<dyn Fn(usize) -> Result<Pool<J, O, R>, SpawnError> + Send>;
 
 /// Pools whose workers all have the same dataset, which was encoded once.
 pub(super) struct WorkerPools<J, O, R> {
@@ -41,7 +41,9 @@ where
         work: fn(&mut S, J) -> O,
     ) -> Result<Self, SpawnError> {
         let args = Arc::new(EncodedMessage::new::<A, R>(args).map_err(SpawnError::Arguments)?);
-        let start = Box::new(move || builder.clone().build_encoded(args.clone(), setup, work));
+        let start = Box::new(move |place| {
+            builder.clone().first_index(place).build_encoded(args.clone(), setup, work)
+        });
         let mut workers = Self { start, count, is_kept, pools: Vec::new() };
         if is_kept {
             workers.begin_epoch()?;
@@ -51,7 +53,7 @@ where
 
     pub(super) fn begin_epoch(&mut self) -> Result<EpochJobs<'_, J, O, R>, SpawnError> {
         while self.pools.len() < self.count {
-            self.pools.push((self.start)()?);
+            self.pools.push((self.start)(self.pools.len())?);
         }
         let (reply, finished) = crossbeam_channel::unbounded();
         Ok(EpochJobs { workers: self, reply, finished })

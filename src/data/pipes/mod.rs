@@ -3,6 +3,7 @@
 mod files;
 mod marks;
 mod plan;
+mod samples;
 mod values;
 
 use std::ffi::OsStr;
@@ -14,6 +15,7 @@ use serde::de::DeserializeOwned;
 pub use files::{HasPath, PathPart, list_files};
 pub(super) use marks::ShardUnlessMarked;
 pub use plan::Plan;
+pub(super) use samples::{Holding, samples};
 pub use values::Mapping;
 
 use super::Result;
@@ -77,7 +79,8 @@ pub trait TryPipe<T>: Iterator<Item = Result<T>> + Sized {
         self.try_map(|path| files::open(path.into()))
     }
 
-    /// Streams the items of the pickled lists in each file. A file may hold several in a row.
+    /// Streams the items of the pickled lists in each file. A file may hold several in a row. With
+    /// the feature `files`, it may be anything that `load` reads, and an array's items are its rows.
     ///
     /// One list is in memory at a time. An item that does not fit `U` is one error, and so is the
     /// rest of a file that is damaged.
@@ -85,7 +88,28 @@ pub trait TryPipe<T>: Iterator<Item = Result<T>> + Sized {
     where
         T: Into<(PathBuf, File)>,
     {
-        flatten(self.map(|file| file.map(|file| values::items(file.into()))))
+        flatten(self.map(|file| file.map(|file| samples(file.into(), Holding::List))))
+    }
+
+    /// Like [`unpickle_items`](Self::unpickle_items), for files in which each pickle is one item.
+    fn unpickle_each<U: DeserializeOwned>(self) -> impl Iterator<Item = Result<U>>
+    where
+        T: Into<(PathBuf, File)>,
+    {
+        flatten(self.map(|file| file.map(|file| samples(file.into(), Holding::One))))
+    }
+
+    /// Like [`unpickle_items`](Self::unpickle_items), for dicts of lists or arrays. An item is a row of
+    /// the columns under `keys`, which reads as a tuple or a struct with its fields in that order.
+    fn unpickle_columns<U: DeserializeOwned>(
+        self,
+        keys: &[&str],
+    ) -> impl Iterator<Item = Result<U>> + use<Self, T, U>
+    where
+        T: Into<(PathBuf, File)>,
+    {
+        let holding = Holding::Columns(keys.iter().map(|&key| key.into()).collect());
+        flatten(self.map(move |file| file.map(|file| samples(file.into(), holding.clone()))))
     }
 
     /// Flattens each map into its keys and values.
@@ -155,7 +179,7 @@ pub trait TryPipe<T>: Iterator<Item = Result<T>> + Sized {
 
 impl<T, I: Iterator<Item = Result<T>>> TryPipe<T> for I {}
 
-fn flatten<T>(
+pub(super) fn flatten<T>(
     streams: impl Iterator<Item = Result<impl Iterator<Item = Result<T>>>>,
 ) -> impl Iterator<Item = Result<T>> {
     streams.flat_map(|stream| {

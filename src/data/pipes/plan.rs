@@ -54,6 +54,11 @@ impl Plan {
         Self { index, count: count.max(1), pass: Arc::default(), ..self }
     }
 
+    /// The epoch.
+    pub fn epoch(&self) -> u64 {
+        self.epoch
+    }
+
     /// A random stream that no other shard, epoch or call has. Use it only after the shard mark.
     pub fn rng(&self) -> Rng {
         self.stream(Purpose::Author, self.next_stream(), true)

@@ -1,48 +1,9 @@
-//! Pickled lists, maps and nested values.
+//! Maps and nested values.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs::File;
-use std::path::{Path, PathBuf};
-
-use serde::de::DeserializeOwned;
 
 use crate::data::Result;
-use crate::pickle::{self, Decoder, ErrorKind, Kind, Stream, Value};
-
-pub(super) fn items<T: DeserializeOwned>(
-    (path, file): (PathBuf, File),
-) -> impl Iterator<Item = Result<T>> {
-    let (mut lists, mut is_first) = (Decoder::new().stream::<_, Vec<T>>(file), true);
-    let next_list = move || {
-        let list = match lists.next() {
-            None if is_first => vec![Err(format!("{} is empty", path.display()).into())],
-            None => return None,
-            Some(Ok(list)) => list.into_iter().map(Ok).collect(),
-            Some(Err(error)) => salvage(&lists, &path, &error),
-        };
-        is_first = false;
-        Some(list)
-    };
-    std::iter::from_fn(next_list).flatten()
-}
-
-/// Reads a list item by item, so that one which does not fit costs only itself.
-#[cold]
-fn salvage<T: DeserializeOwned>(
-    lists: &Stream<'_, File, Vec<T>>,
-    path: &Path,
-    error: &pickle::Error,
-) -> Vec<Result<T>> {
-    let path = path.display();
-    let whole = (error.kind() == ErrorKind::Data).then(|| lists.again::<Value>().ok()).flatten();
-    let Some(list) = whole.filter(|whole| whole.items().len() > 0) else {
-        return vec![Err(format!("cannot read a list from {path}: {error}").into())];
-    };
-    let read = |(place, item)| {
-        pickle::from_value(item).map_err(|error| format!("item {place} of {path}: {error}").into())
-    };
-    list.items().enumerate().map(read).collect()
-}
+use crate::pickle::{Kind, Value};
 
 /// A map that [`entries`](super::TryPipe::entries) can flatten.
 pub trait Mapping {
@@ -88,7 +49,7 @@ impl Mapping for Value {
     }
 }
 
-fn describe(value: &Value) -> String {
+pub(super) fn describe(value: &Value) -> String {
     value.name().map_or_else(|| format!("{:?}", value.kind()), Into::into)
 }
 
