@@ -4,9 +4,13 @@
 mod common;
 
 mod both;
+mod collate;
 mod indexed;
 mod pipes;
 mod resume;
+mod samplers;
+#[cfg(feature = "files")]
+mod shards;
 mod streaming;
 
 use std::process::Stdio;

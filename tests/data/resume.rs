@@ -133,16 +133,63 @@ fn a_state_that_does_not_suit_the_loader_is_refused() {
 fn a_stored_state_goes_on_with_the_same_samples_and_draws() {
     let indexed = r#"{"version":1,"seed":7,"shuffle":true,"epoch":2,"progress":{"indexed":{"len":10,"remaining":[[4,10]],"only_for":null}}}"#;
     let stream = r#"{"version":1,"seed":7,"shuffle":true,"epoch":2,"progress":{"stream":{"taken":[1,1],"turn":0,"only_for":{"rank":null,"ranks":1,"batch_size":2}}}}"#;
-    for (kind, text, order, first_draw) in [
-        (INDEXED, indexed, [0, 1, 5, 7, 8, 9], 4160893091873415670),
-        (STREAMING, stream, [4, 3, 1, 2, 8, 7], 16625848610487299405),
+    // A stream's state also says which stream it is of. One that does not is taken on trust.
+    let named = r#"{"version":1,"seed":7,"shuffle":true,"epoch":2,"progress":{"of":{"digest":1846912173879394,"progress":{"stream":{"taken":[1,1],"turn":0,"only_for":{"rank":null,"ranks":1,"batch_size":2}}}}}}"#;
+    for (kind, written, text, order, first_draw) in [
+        (INDEXED, indexed, indexed, [0, 1, 5, 7, 8, 9], 4160893091873415670),
+        (STREAMING, named, stream, [4, 3, 1, 2, 8, 7], 16625848610487299405),
+        (STREAMING, named, named, [4, 3, 1, 2, 8, 7], 16625848610487299405),
     ] {
         let mut loader = kind(builder(2).shuffle(true).seed(7), numbers(10));
         assert_eq!(loader.epoch(2).take(2).count(), 2);
-        assert_eq!(serde_json::to_string(&loader.state()).unwrap(), text);
+        assert_eq!(serde_json::to_string(&loader.state()).unwrap(), written);
 
         loader.resume(&serde_json::from_str(text).unwrap()).unwrap();
         let rest = epoch(&mut loader, 2);
         assert_eq!((ids(&rest).concat(), rest[0][0].1), (order.to_vec(), first_draw));
+    }
+}
+
+#[derive(serde::Serialize, serde::Deserialize)]
+struct Others(Numbers);
+
+impl Source for Others {
+    type Sample = Drawn;
+
+    fn stream(&self, plan: Plan) -> impl Iterator<Item = data::Result<Drawn>> {
+        self.0.stream(plan)
+    }
+}
+
+#[test]
+fn a_state_of_another_stream_is_never_taken_for_an_empty_epoch() {
+    for workers in [0, 2] {
+        let builder = || builder(2).workers(workers);
+        let mut long = STREAMING(builder(), numbers(100));
+        assert_eq!(long.epoch(0).take(20).count(), 20);
+        let mut other = builder().build_streaming(Others(numbers(100))).unwrap();
+        assert_mentions(other.resume(&long.state()).unwrap_err(), &["another stream"]);
+
+        let mut short = STREAMING(builder(), numbers(10));
+        short.resume(&long.state()).unwrap();
+        assert_mentions(
+            short.epoch(0).next().unwrap().unwrap_err(),
+            &["has ended", "another stream"],
+        );
+    }
+}
+
+#[test]
+fn a_state_that_goes_unused_is_reported() {
+    for kind in [INDEXED, STREAMING] {
+        let mut loader = kind(builder(2), numbers(10));
+        for (taken, next, is_unused) in
+            [(2, 0, true), (2, 4, true), (2, 3, false), (99, 4, false), (99, 0, true)]
+        {
+            assert!(loader.epoch(3).take(taken).count() >= 2);
+            let state = loader.state();
+            loader.resume(&state).unwrap();
+            assert_eq!(loader.epoch(next).report().unused_state, is_unused.then_some(state));
+        }
     }
 }

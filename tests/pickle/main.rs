@@ -7,6 +7,7 @@ mod bad_input;
 mod corpus;
 mod cpython;
 mod golden;
+mod objects;
 mod properties;
 mod reducers;
 mod streams;

@@ -3,8 +3,12 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod control;
+mod errors;
 mod failures;
 mod jobs;
+#[cfg(feature = "tokio")]
+mod tasks;
 mod workers;
 
 use std::process::Stdio;

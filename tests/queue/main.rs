@@ -14,6 +14,7 @@ mod named;
 mod old_kernels;
 #[cfg(feature = "tokio")]
 mod tasks;
+mod verbs;
 mod waiting;
 mod workers;
 

@@ -3,6 +3,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod casts;
 mod numpy;
 #[cfg(feature = "named-segments")]
 mod segments;

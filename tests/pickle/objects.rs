@@ -1,0 +1,115 @@
+//! Python's objects that stand for plain values, and those that do not.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::path::PathBuf;
+
+use pickling_queue::Tensor;
+use pickling_queue::pickle::{self, ErrorKind};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use crate::common::assert_mentions;
+use crate::cpython::pickles;
+
+const START: &str = "
+import collections, datetime, enum, fractions, pathlib, numpy as np
+Point = collections.namedtuple('Point', 'x y')
+class Count(int): pass
+class Colour(enum.Enum): DARK_RED = 'dark_red'; BLUE = 2; GREEN = 3
+";
+
+fn read<T: DeserializeOwned>(value: &str) -> Vec<Result<T, pickle::Error>> {
+    pickles(&format!("{START}value = {value}")).iter().map(|it| pickle::from_slice(it)).collect()
+}
+
+#[track_caller]
+fn reads_as<T: DeserializeOwned + PartialEq + Debug>(value: &str, expected: T) {
+    read::<T>(value).into_iter().for_each(|found| assert_eq!(found.unwrap(), expected));
+}
+
+#[track_caller]
+fn is_refused<T: DeserializeOwned + Debug>(value: &str, words: &[&str]) {
+    read::<T>(value).into_iter().for_each(|found| assert_mentions(found.unwrap_err(), words));
+}
+
+#[test]
+fn a_range_is_its_numbers_within_the_limit() {
+    reads_as("range(50000)", Vec::from_iter(0..50_000usize));
+    reads_as(
+        "[range(9, -4, -4), range(3, 3), range(5, 0), range(0, 1, 9)]",
+        vec![vec![9, 5, 1, -3], vec![], vec![], vec![0]],
+    );
+    reads_as("range(3)", (0, 1, 2));
+    for outcome in read::<Vec<u64>>("range(10**18)") {
+        assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Limit);
+    }
+}
+
+#[test]
+fn only_a_named_tuple_is_a_sequence_of_its_arguments() {
+    reads_as("(Point(1, 2), Point(3, 4))", ((1, 2), vec![3, 4]));
+    is_refused::<Vec<i64>>("fractions.Fraction(1, 3)", &["fractions.Fraction"]);
+    is_refused::<(i64, i64, i64)>("datetime.timedelta(1)", &["datetime.timedelta"]);
+    is_refused::<Vec<Option<i64>>>("slice(3)", &["builtins.slice"]);
+    is_refused::<Vec<f64>>("1j", &["complex"]);
+    is_refused::<Vec<String>>("pathlib.Path('a/b')", &["Path"]);
+    is_refused::<Vec<i64>>("Count(3)", &["object `"]);
+}
+
+#[test]
+fn numpys_scalars_and_arrays_are_numbers_strings_and_vectors() {
+    let scalars = "(np.uint64(2**64 - 1), np.int8(-3), np.float16(0.1), np.bool_(True), np.array(2.5, '>f4'), np.str_('é😀'), np.str_(''))";
+    reads_as(
+        scalars,
+        (u64::MAX, -3i32, 0.0999755859375f64, true, 2.5f32, "é😀".to_string(), String::new()),
+    );
+    reads_as("np.arange(6).astype('>i2')[::-2]", vec![5u8, 3, 1]);
+    reads_as("np.arange(4.0).reshape(2, 2).T", vec![[0.0, 2.0], [1.0, 3.0]]);
+    reads_as(
+        "[np.array(['a', 'bcd'], kind) for kind in ('U3', '>U3', 'S3', 'O')]",
+        vec![vec!["a".to_string(), "bcd".into()]; 4],
+    );
+    reads_as("{np.int64(7): np.array([], 'f4')}", BTreeMap::from([(7, Vec::<f32>::new())]));
+    let row = Tensor::from_slice(&[1.0], &[1]).unwrap();
+    reads_as("list(zip(np.ones((2, 1)), np.arange(2)))", vec![(row.clone(), 0i64), (row, 1)]);
+
+    is_refused::<u8>("np.int64(256)", &["256", "u8"]);
+    is_refused::<i64>("np.float32(1.5)", &["1.5"]);
+    is_refused::<i64>("np.ones(1, 'i8')", &["a NumPy array of shape [1]"]);
+    is_refused::<Vec<f64>>("np.ones(1, 'c8')", &["complex"]);
+    is_refused::<Vec<Vec<u8>>>("np.ones((10**12, 0))", &["limit"]);
+}
+
+#[derive(Deserialize, PartialEq, Debug)]
+enum Colour {
+    DarkRed,
+    #[serde(alias = "2")]
+    Blue,
+}
+
+#[test]
+fn paths_and_members_of_enums_are_what_they_are_in_rust() {
+    reads_as(
+        "[pathlib.Path('/a/b'), pathlib.PurePosixPath('c'), pathlib.Path()]",
+        ["/a/b", "c", "."].map(PathBuf::from),
+    );
+    reads_as("[Colour.DARK_RED, Colour.BLUE]", [Colour::DarkRed, Colour::Blue]);
+    assert!(read::<Colour>("Colour.GREEN").iter().all(Result::is_err));
+    // One release of Python pickles a member by its name, and the others by its value.
+    let by_name = b"c__builtin__\ngetattr\n(cm\nColour\nVDARK_RED\ntR.";
+    assert_eq!(pickle::from_slice::<Colour>(by_name).unwrap(), Colour::DarkRed);
+    assert_eq!(pickle::from_slice::<Colour>(b"cm\nColour\n(I2\ntR.").unwrap(), Colour::Blue);
+    assert_mentions(
+        pickle::from_slice::<Colour>(b"cm\nColour\n(I0\ntR.").unwrap_err(),
+        &["m.Colour", "alias"],
+    );
+}
+
+#[test]
+fn a_type_error_says_where_it_is_in_the_users_words() {
+    type Split = BTreeMap<String, Vec<BTreeMap<u8, bool>>>;
+    let words = [r#"value["train"][1][7]"#, "a NumPy array", "a boolean"];
+    is_refused::<Split>("{'train': [{}, {7: np.ones(2)}]}", &words);
+    is_refused::<Vec<Tensor>>("[np.ones(1), np.array(['a'])]", &["value[1] ", "dtype"]);
+}
