@@ -14,12 +14,16 @@ fn assert_mentions(text: impl AsRef<str>, words: &[&str]) {
     assert!(words.iter().all(|word| text.contains(word)), "{text:?} lacks one of {words:?}");
 }
 
+fn program(example: &str) -> std::path::PathBuf {
+    std::env::current_exe().unwrap().parent().unwrap().with_file_name("examples").join(example)
+}
+
 /// Whether it succeeded, and what it wrote to each stream. `cargo test` builds the examples.
 fn run(example: &str, args: &[&OsStr]) -> (bool, String, String) {
-    let program =
-        std::env::current_exe().unwrap().parent().unwrap().with_file_name("examples").join(example);
-    let output =
-        Command::new(program).args(args).output().expect("run `cargo build --examples` first");
+    let output = Command::new(program(example))
+        .args(args)
+        .output()
+        .expect("run `cargo build --examples` first");
     let [out, errors] =
         [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into());
     (output.status.success(), out, errors)
@@ -139,4 +143,38 @@ fn inspect_prints_a_tree_and_names_what_it_cannot_read() {
     assert_eq!(output, "tuple\n  0: dict\n    \"bias\": uint8 [3]\n  1: 7\n");
     let (succeeded, _, errors) = run("inspect", &[missing.as_ref()]);
     assert!(!succeeded && errors.contains("missing.pt"));
+}
+
+#[test]
+fn bucketing_keeps_every_token_and_leaves_little_padding() {
+    let (succeeded, output, errors) = run("padded_batches", &[]);
+    let numbers =
+        |line: &str| Vec::from_iter(line.split([' ', '%']).filter_map(|it| it.parse::<u32>().ok()));
+    let [shuffled, bucketed] = &Vec::from_iter(output.lines().map(numbers))[..] else {
+        panic!("{errors}")
+    };
+    assert!(succeeded && shuffled[..2] == bucketed[..2] && shuffled[0] == 10_000, "{output}");
+    assert!(shuffled[2] > 40 && bucketed[2] < 5, "{output}");
+}
+
+#[cfg(feature = "tokio")]
+#[test]
+fn the_service_answers_every_request_and_ends_well_on_ctrl_c() {
+    use std::io::{BufRead, BufReader};
+    use std::os::unix::process::CommandExt;
+    use std::process::Stdio;
+
+    use nix::sys::signal::{Signal, killpg};
+
+    let mut service =
+        Command::new(program("service")).stdout(Stdio::piped()).process_group(0).spawn().unwrap();
+    let greeting = BufReader::new(service.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    let client = std::net::TcpStream::connect(greeting.rsplit(' ').next().unwrap()).unwrap();
+    (&client).write_all(b"91\n13\nx\n97\n").unwrap();
+    let answers = Vec::from_iter(BufReader::new(&client).lines().take(4).map(Result::unwrap));
+    killpg(nix::unistd::Pid::from_raw(service.id() as i32), Signal::SIGINT).unwrap();
+    assert!(service.wait().unwrap().success());
+    assert_eq!([&answers[0], &answers[3]], ["7", "97"]);
+    assert_mentions(&answers[1], &["SIGABRT", "try 2 of 2"]);
+    assert_mentions(&answers[2], &["\"x\" is not a number: invalid digit"]);
 }
