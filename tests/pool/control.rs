@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::{SigHandler, Signal, kill, signal};
 use nix::unistd::Pid;
 use pickling_queue::{Cause, PicklingQueue, Pool, PutError, Unsent, worker_index};
 
@@ -62,7 +62,11 @@ fn one_job_has_a_timeout_of_its_own_even_once_it_runs() {
 }
 
 #[test]
+#[allow(unsafe_code)]
 fn ctrl_c_lets_a_job_finish_and_never_runs_it_again() {
+    // A shell starts its background jobs with this signal ignored, and workers would inherit that.
+    // SAFETY: it installs no handler.
+    unsafe { signal(Signal::SIGINT, SigHandler::SigDfl) }.unwrap();
     for ignores in [true, false] {
         let builder = if ignores { two() } else { two().spawn_with(|it| it.ignore_ctrl_c(false)) };
         let (pool, started, gate) = gated(builder.retries(5));
