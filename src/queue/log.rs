@@ -91,9 +91,9 @@ pub(super) fn append<H: Host>(
     }
     let pipe =
         for_pipe.then(|| common.for_record(&end.pipe, now)).transpose().map_err(MemoryError::Os)?;
-    let claimed = batch.leases.range(..envelope.leases).chain(segments.iter().flatten());
+    let claimed = || batch.leases.range(..envelope.leases).chain(segments.iter().flatten());
     let _claiming = (envelope.leases > 0 || segments.is_some())
-        .then(|| anchor.claim_all(claimed, tail.number, deadline))
+        .then(|| anchor.claim_all(claimed(), tail.number, deadline))
         .transpose()?;
 
     // Nothing can fail from here on.
@@ -225,8 +225,8 @@ pub(super) fn take<H: Host>(
     let weight = head.weight.wrapping_add(weight);
     let left_behind = Some(reading.head.segment).filter(|&segment| segment != head.segment);
     reading.commit(Mark { number: head.number + 1, position, weight, ..head });
-    for lease in batch.leases.range(batch.leases.len() - leases..) {
-        common.anchor.unclaim(lease, head.number);
+    for place in batch.leases.len() - leases..batch.leases.len() {
+        common.anchor.unclaim(&batch.leases[place], head.number);
     }
     left_behind.into_iter().for_each(|segment| arena.suspect(segment));
     if flags & ATTACHED != 0 {

@@ -13,6 +13,7 @@ use serde::de::{
     VariantAccess, Visitor,
 };
 
+use super::short;
 use crate::pickle::int;
 use crate::pickle::opcode::*;
 
@@ -105,19 +106,8 @@ impl<'de> Direct<'de> {
 
     #[inline]
     fn text(&mut self) -> Outcome<&'de str> {
-        str::from_utf8(self.counted(SHORT_BINUNICODE, BINUNICODE)?).or_else(|_| self.give_up())
-    }
-
-    #[inline]
-    fn integer(&mut self) -> Outcome<i64> {
-        let (value, rest) = match *self.rest {
-            [BININT1, a, ref rest @ ..] => (a.into(), rest),
-            [BININT2, a, b, ref rest @ ..] => (u16::from_le_bytes([a, b]).into(), rest),
-            [BININT, a, b, c, d, ref rest @ ..] => (i32::from_le_bytes([a, b, c, d]).into(), rest),
-            _ => return self.long(),
-        };
-        self.rest = rest;
-        Ok(value)
+        short::to_text(self.counted(SHORT_BINUNICODE, BINUNICODE)?)
+            .map_or_else(|| self.give_up(), Ok)
     }
 
     fn long(&mut self) -> Outcome<i64> {
@@ -194,7 +184,23 @@ impl<'de> Deserializer<'de> for &mut Direct<'de> {
 
     #[inline]
     fn deserialize_i64<V: Visitor<'de>>(self, visitor: V) -> Outcome<V::Value> {
-        match self.integer()? {
+        // The short forms are visited apart, so that the visitor's check of their range folds away.
+        let value = match *self.rest {
+            [BININT1, a, ref rest @ ..] => {
+                self.rest = rest;
+                return visitor.visit_u64(a.into());
+            }
+            [BININT2, a, b, ref rest @ ..] => {
+                self.rest = rest;
+                return visitor.visit_u64(u16::from_le_bytes([a, b]).into());
+            }
+            [BININT, a, b, c, d, ref rest @ ..] => {
+                self.rest = rest;
+                i32::from_le_bytes([a, b, c, d]).into()
+            }
+            _ => self.long()?,
+        };
+        match value {
             value @ 0.. => visitor.visit_u64(value as u64),
             value => visitor.visit_i64(value),
         }
@@ -352,17 +358,22 @@ impl<'de> SeqAccess<'de> for Batch<'_, 'de> {
     /// Counting a short list of numbers is quicker than growing its vector.
     #[inline]
     fn size_hint(&self) -> Option<usize> {
-        let mut at = 0;
-        for count in (0..256).filter(|_| self.open) {
-            at += match *self.direct.rest.get(at)? {
-                BININT1 => 2,
-                BININT2 => 3,
-                BININT => 5,
-                BINFLOAT => 9,
-                code => return (code == APPENDS).then_some(count),
-            };
+        /// The length of each opcode for a number, and zero for any other.
+        const WIDTHS: [u8; 256] = {
+            let mut widths = [0; 256];
+            (widths[BININT1 as usize], widths[BININT2 as usize]) = (2, 3);
+            (widths[BININT as usize], widths[BINFLOAT as usize]) = (5, 9);
+            widths
+        };
+        let near = &self.direct.rest[..self.direct.rest.len().min(2048)];
+        let (mut at, mut count) = (0, 0);
+        loop {
+            let code = *near.get(at)?;
+            match WIDTHS[usize::from(code)] {
+                0 => return (self.open && code == APPENDS).then_some(count),
+                width => (at, count) = (at + usize::from(width), count + 1),
+            }
         }
-        None
     }
 }
 
@@ -378,8 +389,7 @@ impl<'de> MapAccess<'de> for Batch<'_, 'de> {
         if let (Some(field), [SHORT_BINUNICODE, len, rest @ ..]) =
             (self.fields.next(), self.direct.rest)
             && let Some((name, rest)) = rest.split_at_checked(usize::from(*len))
-            && name.len() == field.len()
-            && name.iter().zip(field.as_bytes()).all(|(a, b)| a == b)
+            && short::are_equal(name, field.as_bytes())
         {
             self.direct.rest = rest;
             self.direct.skip(MEMOIZE);

@@ -3,7 +3,7 @@
 //! A pickle is a program for a stack machine, and says what a value is only after its parts. So
 //! [`machine`] first runs it into a flat [`Tape`] of nodes that point into the input, with no
 //! recursion and, once warm, no allocation. Then [`de`] walks the tape for serde. Plain data takes
-//! the shortcut in [`direct`].
+//! the shortcut in [`direct`]. Only [`short`] may use `unsafe`.
 
 mod access;
 mod arrays;
@@ -14,6 +14,8 @@ mod direct;
 pub(super) mod input;
 mod instances;
 mod machine;
+#[allow(unsafe_code)]
+mod short;
 mod standard;
 pub(super) mod tape;
 mod text;
