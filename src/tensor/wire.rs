@@ -191,24 +191,28 @@ macro_rules! through_serde {
     label = "call `.freeze()` on the `TensorMut`, and send the `Tensor`"
 )]
 pub trait Frozen {
-    fn tensor(&self) -> &Tensor;
+    fn tensor(of: &TensorMut) -> &Tensor;
 }
+
+/// If the bound were on `TensorMut` itself, the compiler would give serde's message instead.
+#[derive(Debug)]
+pub enum CallFreezeOnTheTensorMut {}
 
 impl Serialize for TensorMut
 where
-    for<'a> Self: Frozen,
+    for<'a> CallFreezeOnTheTensorMut: Frozen,
 {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.tensor().serialize(serializer)
+        CallFreezeOnTheTensorMut::tensor(self).serialize(serializer)
     }
 }
 
 impl std::borrow::Borrow<Tensor> for TensorMut
 where
-    for<'a> Self: Frozen,
+    for<'a> CallFreezeOnTheTensorMut: Frozen,
 {
     fn borrow(&self) -> &Tensor {
-        self.tensor()
+        CallFreezeOnTheTensorMut::tensor(self)
     }
 }
 
