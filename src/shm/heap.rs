@@ -36,6 +36,10 @@ impl Arena {
         self.enter(self.header().heap.0.lock.try_lock()?).ok()
     }
 
+    pub(super) fn is_locked(&self) -> bool {
+        self.header().heap.0.lock.is_held()
+    }
+
     fn enter<'a>(&'a self, guard: Guard<'a>) -> Result<Heap<'a>, MemoryError> {
         let heap = Heap { arena: self, state: &self.header().heap.0, _guard: guard };
         self.record_runs().finish_change();

@@ -7,6 +7,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::fence;
 use std::time::Duration;
 
 use super::heap::Heap;
@@ -58,7 +59,11 @@ impl Arena {
             return None;
         }
         let sizes = self.suspects().map(|block| self.record(block).size.load(Relaxed).max(PAGE));
-        let has_spare = self.bytes_cached() + sizes.take(64).sum::<u64>() >= LITTLE;
+        // A block goes from the suspects, through the hands of the lock's holder, to the cache. It
+        // cannot slip past a look at the three in that order.
+        let suspected = sizes.take(64).sum::<u64>();
+        fence(Acquire);
+        let has_spare = self.is_locked() || suspected + self.bytes_cached() >= LITTLE;
         (has_spare && deadline.slice(IDLE_AFTER) == IDLE_AFTER).then(|| Deadline::after(IDLE_AFTER))
     }
 
@@ -102,15 +107,19 @@ impl Heap<'_> {
     #[cold]
     fn tidy(&self) -> bool {
         let (state, notices, now) = (self.state, self.arena.notices(), time::coarse_millis());
+        // Once nobody allocates, even the pages that are freed only now have lain idle.
+        let is_idle =
+            now.abs_diff(notices.allocated_at.load(Relaxed)) >= CACHE_MILLIS + TICK_MILLIS;
         if now.abs_diff(state.ticked_at.load(Relaxed)) >= TICK_MILLIS {
             state.ticked_at.store(now, Relaxed);
             self.find_dead(MEMBERS_PER_TICK);
             self.sweep();
-            let _ = state.trim_below.compare_exchange(0, u64::MAX, Relaxed, Relaxed);
+            // A pass that was left half done has skipped pages that were too young then, and this
+            // may be the last.
+            if is_idle || state.trim_below.load(Relaxed) == 0 {
+                state.trim_below.store(u64::MAX, Relaxed);
+            }
         }
-        // Once nobody allocates, even the pages that are freed only now have lain idle.
-        let is_idle =
-            now.abs_diff(notices.allocated_at.load(Relaxed)) >= CACHE_MILLIS + TICK_MILLIS;
         let (age, mut below) =
             (if is_idle { 0 } else { CACHE_MILLIS }, state.trim_below.load(Relaxed));
         let mut group = 0;

@@ -4,7 +4,8 @@ use std::cell::UnsafeCell;
 use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
-use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicU32};
 use std::time::Duration;
 
 use bytemuck::Zeroable;
@@ -84,6 +85,12 @@ impl RobustMutex {
     pub(crate) fn try_lock(&self) -> Option<Guard<'_>> {
         // SAFETY: the mutex is initialised, and the guard's borrow keeps it in place while held.
         self.acquired(unsafe { libc::pthread_mutex_trylock(self.raw.get()) })
+    }
+
+    /// Whether someone holds it, or died holding it. If not, all that holders have done can be seen.
+    pub(crate) fn is_held(&self) -> bool {
+        // SAFETY: glibc's mutex starts with its futex word, which is only ever changed atomically.
+        unsafe { AtomicU32::from_ptr(self.raw.get().cast()) }.load(Acquire) != 0
     }
 
     /// Takes the lock, unless the deadline passes or `wanted` turns false first.

@@ -1,5 +1,6 @@
 //! Giving pages back while other threads use the arena's lock.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use crate::shm::tuning::IDLE_AFTER;
@@ -37,6 +38,35 @@ fn a_reader_that_wakes_to_find_the_lock_taken_gives_the_pages_back_later() {
             queue.shutdown();
             reader.join().unwrap();
         }
+    };
+    crate::spawn((), test).unwrap().join().unwrap();
+}
+
+#[test]
+fn a_reader_plans_to_wake_if_blocks_may_be_in_a_collectors_hands() {
+    let _turn = crate::queue::tests::one_at_a_time();
+    let test = |()| {
+        let arena = at_home(|arena| Ok::<_, MemoryError>(arena.clone())).unwrap();
+        assert_eq!(arena.wake_to_tidy_by(Deadline::Never, false), None);
+        let _heap = arena.lock(Deadline::Never).unwrap();
+        assert!(arena.wake_to_tidy_by(Deadline::Never, false).is_some());
+    };
+    crate::spawn((), test).unwrap().join().unwrap();
+}
+
+#[test]
+fn a_pass_that_was_left_half_done_starts_over_once_the_arena_is_idle() {
+    let _turn = crate::queue::tests::one_at_a_time();
+    let test = |()| {
+        let _queue = PicklingQueue::<()>::new().unwrap();
+        let arena = at_home(|arena| Ok::<_, MemoryError>(arena.clone())).unwrap();
+        drop(arena.allocate(16 << 20, WaitFor::Lock(Deadline::Never)).unwrap());
+        arena.collect(Deadline::Never).unwrap();
+        assert!(arena.bytes_cached() >= 16 << 20);
+        arena.lock(Deadline::Never).unwrap().state.trim_below.store(1, Relaxed);
+        std::thread::sleep(IDLE_AFTER);
+        while arena.tidy_if_due() {}
+        assert_eq!(arena.bytes_cached(), 0);
     };
     crate::spawn((), test).unwrap().join().unwrap();
 }
