@@ -18,11 +18,14 @@ impl Listener {
         Self::on(shared, EpollFlags::EPOLLEXCLUSIVE)?.or_for(alarm)
     }
 
-    /// Waits for something new to arrive on `fd`, whatever is there already.
+    /// Waits for something new to arrive on `fd`, whatever is there already, or for it to be hung up.
     pub(crate) fn for_next(fd: BorrowedFd<'_>) -> io::Result<Self> {
         let listener = Self::on(fd, EpollFlags::EPOLLET)?;
-        listener.wait(Deadline::Now);
-        Ok(listener)
+        match listener.wait(Deadline::Now) {
+            // That edge would never come again.
+            Woken::HungUp => Self::on(fd, EpollFlags::empty()),
+            _ => Ok(listener),
+        }
     }
 
     /// Has it wake as well while `fd` is readable or hung up.
@@ -60,5 +63,20 @@ impl Listener {
 impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.0.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::{poll, socket};
+
+    #[test]
+    fn a_listener_for_the_next_event_hears_of_an_earlier_hang_up() {
+        let (ours, theirs) = socket::pair().unwrap();
+        drop(theirs);
+        // A child that another test is starting may have a copy for a moment.
+        assert!(poll::is_ready_by(ours.as_fd(), Deadline::Never));
+        assert_eq!(Listener::for_next(ours.as_fd()).unwrap().wait(Deadline::Now), Woken::HungUp);
     }
 }
