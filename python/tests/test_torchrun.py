@@ -47,7 +47,7 @@ def test_two_ranks_train_as_with_the_stock_loader(tmp_path):
 
 
 FED = """
-    import os, subprocess, sys, torch, torch.distributed as dist
+    import gc, os, subprocess, sys, torch, torch.distributed as dist
 
     def gather(value):
         values = [None, None]
@@ -72,6 +72,9 @@ FED = """
         else:
             assert gather(steps) == [2, 2] and set(seen) == set(range(11))
     assert feeder.wait() == 0
+    # It would keep gloo's threads alive, and torch aborts if one asks for the GIL during the exit.
+    del model
+    gc.collect()
     print(f"[rank {dist.get_rank()} agrees]")
     dist.destroy_process_group()
 """
