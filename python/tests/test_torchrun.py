@@ -1,4 +1,9 @@
-"""Two ranks under real torchrun, with gloo."""
+"""Two ranks under real torchrun, with gloo.
+
+torch aborts if one of gloo's threads asks for the GIL during the exit, so each script ends them
+first. That takes the group's last reference. A model holds one, and so does `torch.distributed.nn`
+if it is imported after the group is made.
+"""
 
 import os
 import sys
@@ -14,7 +19,7 @@ def torchrun(directory, code, *args):
 
 
 RANKS = """
-    import torch, torch.distributed as dist
+    import gc, torch, torch.distributed.nn, torch.distributed as dist
     from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
     def train(is_ours):
@@ -38,6 +43,7 @@ RANKS = """
         pq.install()
         assert train(True).equal(stock)
         print(f"[rank {dist.get_rank()} agrees]")
+        gc.collect()
         dist.destroy_process_group()
 """
 
@@ -47,7 +53,7 @@ def test_two_ranks_train_as_with_the_stock_loader(tmp_path):
 
 
 FED = """
-    import gc, os, subprocess, sys, torch, torch.distributed as dist
+    import gc, os, subprocess, sys, torch, torch.distributed.nn, torch.distributed as dist
 
     def gather(value):
         values = [None, None]
@@ -72,7 +78,6 @@ FED = """
         else:
             assert gather(steps) == [2, 2] and set(seen) == set(range(11))
     assert feeder.wait() == 0
-    # It would keep gloo's threads alive, and torch aborts if one asks for the GIL during the exit.
     del model
     gc.collect()
     print(f"[rank {dist.get_rank()} agrees]")
