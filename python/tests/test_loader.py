@@ -390,7 +390,8 @@ def test_install_reaches_torchdata_whose_errors_come_through_whole(tmp_path, is_
                 for number in loader:
                     print(number)
             except TypeError as error:
-                print(str(error).splitlines()[-1])
+                # From Python 3.14, pickle's notes follow the message.
+                print([it for it in str(error).splitlines() if it.startswith("TypeError")][-1])
     """
     assert run_script(tmp_path, code).splitlines() == [
         *["True 0 1", "2", "3"],
