@@ -291,7 +291,7 @@ pub fn bare_round_trip() -> f64 {
 /// Runs the program in `benches/iceoryx2`, building it first if need be.
 pub fn iceoryx2(mode: &str, count: u64) -> f64 {
     let output = Command::new(env!("CARGO"))
-        .args(["run", "--quiet", "--release", "--locked", "--manifest-path"])
+        .args(["run", "--quiet", "--profile", "bench", "--locked", "--manifest-path"])
         .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/iceoryx2/Cargo.toml"))
         .args(["--target-dir", concat!(env!("CARGO_TARGET_TMPDIR"), "/../iceoryx2")])
         .args(["--", mode, &count.to_string()])
