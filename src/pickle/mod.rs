@@ -41,6 +41,7 @@ pub(crate) mod ops;
 mod persistent;
 #[cfg(feature = "files")]
 mod piecewise;
+mod rare;
 mod read;
 pub mod reduce;
 mod reduced;
@@ -65,6 +66,7 @@ pub use error::{Error, ErrorKind};
 pub use persistent::Persistent;
 #[cfg(feature = "files")]
 pub(crate) use piecewise::{Pause, Piecewise};
+pub(crate) use rare::Rare;
 pub(crate) use read::{Arrays, Elements, ReadArrays, Scalar, read_plain};
 pub use reduced::Reduced;
 pub use reducers::{ReducerError, ReducerSet, Reducers, Standard};

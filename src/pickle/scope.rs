@@ -9,6 +9,7 @@ use std::collections::HashMap;
 use std::mem::ManuallyDrop;
 use std::os::fd::OwnedFd;
 
+use super::rare::Rare;
 use super::reducers::Table;
 use super::{Buffer, Error, ReducerError, Value};
 
@@ -52,7 +53,7 @@ thread_local! {
 pub(super) struct Scope {
     table: Option<&'static Table>,
     attachments: bool,
-    extras: Option<Box<Extras>>,
+    extras: Rare<Extras>,
 }
 
 impl Scope {
@@ -64,7 +65,7 @@ impl Scope {
         extras: Option<Box<Extras>>,
     ) -> Self {
         let (table, attachments) = (TABLE.replace(Some(table)), ATTACHMENTS.replace(attachments));
-        Self { table, attachments, extras: swap_extras(extras) }
+        Self { table, attachments, extras: Rare(swap_extras(extras)) }
     }
 
     /// What has gathered in this scope.
@@ -79,7 +80,7 @@ impl Drop for Scope {
     fn drop(&mut self) {
         TABLE.set(self.table);
         ATTACHMENTS.set(self.attachments);
-        swap_extras(self.extras.take());
+        drop(Rare(swap_extras(self.extras.take())));
     }
 }
 
@@ -100,7 +101,8 @@ impl Reading {
 
 #[inline]
 fn swap_extras(extras: Option<Box<Extras>>) -> Option<Box<Extras>> {
-    EXTRAS.with(|cell| cell.replace(extras))
+    // It cannot fail. Unlike `with`, it is sure to be inlined.
+    EXTRAS.try_with(|cell| cell.replace(extras)).ok().flatten()
 }
 
 /// The reducer table, inside a scope.

@@ -10,5 +10,6 @@ mod golden;
 mod objects;
 mod properties;
 mod reducers;
+mod shortcut;
 mod streams;
 mod value;

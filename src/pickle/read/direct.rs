@@ -14,8 +14,10 @@ use serde::de::{
 };
 
 use super::short;
+use super::unread::Unread;
 use crate::pickle::int;
 use crate::pickle::opcode::*;
+use crate::pickle::rare::seldom;
 
 /// Deeper data is left to the tape, which has the real limit.
 const MAX_DIRECT_DEPTH: u8 = 32;
@@ -31,8 +33,8 @@ pub(crate) fn read_plain<'de, T: Deserialize<'de>>(input: &'de [u8]) -> Option<T
         [PROTO, 4 | 5, rest @ ..] => rest,
         _ => return None,
     };
-    let mut direct = Direct { rest, depth: 0 };
-    T::deserialize(&mut direct).ok().filter(|_| direct.rest == [STOP])
+    let mut direct = Direct { unread: Unread::new(rest)?, depth: 0 };
+    T::deserialize(&mut direct).ok().filter(|_| direct.unread.before_stop().is_empty())
 }
 
 /// Says nothing, so that it costs nothing. The tape will find the words.
@@ -57,96 +59,114 @@ impl de::Error for NotPlain {
 type Outcome<T> = Result<T, NotPlain>;
 
 struct Direct<'de> {
-    rest: &'de [u8],
+    unread: Unread<'de>,
     depth: u8,
 }
 
 impl<'de> Direct<'de> {
-    /// Empties the input, so that a type that swallows the error cannot read on from a wrong place.
-    #[inline]
+    /// Spoils the input, so that a type that swallows the error cannot read on from a wrong place.
+    #[inline(always)]
     fn give_up<T>(&mut self) -> Outcome<T> {
-        self.rest = &[];
+        seldom();
+        self.unread = Unread::UNREADABLE;
         Err(NotPlain)
     }
 
-    #[inline]
-    fn skip(&mut self, code: u8) -> bool {
-        self.rest.strip_prefix(&[code]).map(|rest| self.rest = rest).is_some()
+    #[inline(always)]
+    fn or_give_up<T>(&mut self, value: Option<T>) -> Outcome<T> {
+        value.map_or_else(|| self.give_up(), Ok)
     }
 
-    #[inline]
+    #[inline(always)]
     fn expect(&mut self, code: u8) -> Outcome<()> {
-        if self.skip(code) { Ok(()) } else { self.give_up() }
+        if self.unread.skip(code) { Ok(()) } else { self.give_up() }
     }
 
     /// Takes an opcode that makes something, and the note that CPython adds after each.
-    #[inline]
+    #[inline(always)]
     fn expect_object(&mut self, code: u8) -> Outcome<()> {
         self.expect(code)?;
-        self.skip(MEMOIZE);
+        self.unread.skip(MEMOIZE);
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
+    fn argument<const N: usize>(&mut self) -> Outcome<[u8; N]> {
+        let argument = self.unread.argument();
+        self.or_give_up(argument)
+    }
+
+    #[inline(always)]
     fn counted(&mut self, short: u8, long: u8) -> Outcome<&'de [u8]> {
-        let (len, rest) = match *self.rest {
-            [code, len, ref rest @ ..] if code == short => (len.into(), rest),
-            [code, a, b, c, d, ref rest @ ..] if code == long => {
-                (u32::from_le_bytes([a, b, c, d]), rest)
+        let bytes = match self.unread.short_run(short) {
+            Some(bytes) => bytes,
+            None => {
+                seldom();
+                self.expect(long)?;
+                let len = self.unread.take(4).and_then(<[u8]>::first_chunk);
+                let bytes = len.and_then(|len| self.unread.take(u32::from_le_bytes(*len)));
+                self.or_give_up(bytes)?
             }
-            _ => return self.give_up(),
         };
-        let Some((bytes, rest)) = rest.split_at_checked(len as usize) else {
-            return self.give_up();
-        };
-        self.rest = rest;
-        self.skip(MEMOIZE);
+        self.unread.skip(MEMOIZE);
         Ok(bytes)
     }
 
-    #[inline]
+    #[inline(always)]
     fn text(&mut self) -> Outcome<&'de str> {
-        short::to_text(self.counted(SHORT_BINUNICODE, BINUNICODE)?)
-            .map_or_else(|| self.give_up(), Ok)
+        let bytes = self.counted(SHORT_BINUNICODE, BINUNICODE)?;
+        self.or_give_up(short::to_text(bytes))
     }
 
+    #[inline(always)]
     fn long(&mut self) -> Outcome<i64> {
-        int::to_i64(self.counted(LONG1, LONG4)?).map_or_else(|| self.give_up(), Ok)
+        seldom();
+        let bytes = self.counted(LONG1, LONG4)?;
+        self.or_give_up(int::to_i64(bytes))
     }
 
     /// Reads one value, which must use some input.
-    #[inline]
+    #[inline(always)]
     fn value<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Outcome<S::Value> {
-        let before = self.rest.len();
+        let before = self.unread;
         let value = seed.deserialize(&mut *self);
-        if self.rest.len() == before { self.give_up() } else { value }
+        if self.unread.is_at(before) { self.give_up() } else { value }
     }
 
-    #[inline]
-    fn inside<T>(&mut self, read: impl FnOnce(&mut Self) -> Outcome<T>) -> Outcome<T> {
+    /// A reader for the parts of a value. It has a position of its own, which the compiler can keep
+    /// in a register, and [`leave`](Self::leave) takes that back.
+    #[inline(always)]
+    fn enter(&mut self) -> Outcome<Self> {
         if self.depth == MAX_DIRECT_DEPTH {
             return self.give_up();
         }
-        self.depth += 1;
-        let value = read(self);
-        self.depth -= 1;
+        Ok(Self { unread: self.unread, depth: self.depth + 1 })
+    }
+
+    #[inline(always)]
+    fn leave<T>(&mut self, inner: &Self, value: Outcome<T>) -> Outcome<T> {
+        self.unread = inner.unread;
         value.or_else(|_| self.give_up())
     }
 
-    /// Reads a list or a dict: `empty`, and then its items between a `MARK` and `fill`.
-    #[inline]
-    fn growing<T>(
+    #[inline(always)]
+    fn inside<T>(&mut self, read: impl FnOnce(&mut Self) -> Outcome<T>) -> Outcome<T> {
+        let mut inner = self.enter()?;
+        let value = read(&mut inner);
+        self.leave(&inner, value)
+    }
+
+    /// Reads a list or a dict: `empty`, and then its items between a `MARK` and `FILL`.
+    #[inline(always)]
+    fn growing<const FILL: u8, T>(
         &mut self,
-        (empty, fill): (u8, u8),
-        fields: &'static [&'static str],
-        visit: impl FnOnce(&mut Batch<'_, 'de>) -> Outcome<T>,
+        empty: u8,
+        visit: impl FnOnce(&mut Batch<'de, FILL>) -> Outcome<T>,
     ) -> Outcome<T> {
-        self.inside(|direct| {
-            direct.expect_object(empty)?;
-            let mut batch = Batch { open: direct.skip(MARK), direct, fill, fields: fields.iter() };
-            let value = visit(&mut batch)?;
-            if batch.has_next() { Err(NotPlain) } else { Ok(value) }
-        })
+        self.expect_object(empty)?;
+        let mut batch = Batch { open: self.unread.skip(MARK), direct: self.enter()? };
+        let value = visit(&mut batch);
+        if batch.has_next() { self.give_up() } else { self.leave(&batch.direct, value) }
     }
 }
 
@@ -178,26 +198,19 @@ impl<'de> Deserializer<'de> for &mut Direct<'de> {
 
     #[inline]
     fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Outcome<V::Value> {
-        let value = self.skip(NEWTRUE) || self.expect(NEWFALSE).map(|()| false)?;
+        let value = self.unread.skip(NEWTRUE) || self.expect(NEWFALSE).map(|()| false)?;
         visitor.visit_bool(value)
     }
 
     #[inline]
     fn deserialize_i64<V: Visitor<'de>>(self, visitor: V) -> Outcome<V::Value> {
         // The short forms are visited apart, so that the visitor's check of their range folds away.
-        let value = match *self.rest {
-            [BININT1, a, ref rest @ ..] => {
-                self.rest = rest;
-                return visitor.visit_u64(a.into());
-            }
-            [BININT2, a, b, ref rest @ ..] => {
-                self.rest = rest;
-                return visitor.visit_u64(u16::from_le_bytes([a, b]).into());
-            }
-            [BININT, a, b, c, d, ref rest @ ..] => {
-                self.rest = rest;
-                i32::from_le_bytes([a, b, c, d]).into()
-            }
+        if self.unread.peek() == BININT1 {
+            return visitor.visit_u64(u8::from_le_bytes(self.argument()?).into());
+        }
+        let value = match self.unread.peek() {
+            BININT2 => return visitor.visit_u64(u16::from_le_bytes(self.argument()?).into()),
+            BININT => i32::from_le_bytes(self.argument()?).into(),
             _ => self.long()?,
         };
         match value {
@@ -208,11 +221,10 @@ impl<'de> Deserializer<'de> for &mut Direct<'de> {
 
     #[inline]
     fn deserialize_f64<V: Visitor<'de>>(self, visitor: V) -> Outcome<V::Value> {
-        let Some(([BINFLOAT, bytes @ ..], rest)) = self.rest.split_first_chunk::<9>() else {
+        if self.unread.peek() != BINFLOAT {
             return self.give_up();
-        };
-        self.rest = rest;
-        visitor.visit_f64(f64::from_be_bytes(*bytes))
+        }
+        visitor.visit_f64(f64::from_be_bytes(self.argument()?))
     }
 
     #[inline]
@@ -227,7 +239,7 @@ impl<'de> Deserializer<'de> for &mut Direct<'de> {
 
     #[inline]
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Outcome<V::Value> {
-        if self.skip(NONE) {
+        if self.unread.skip(NONE) {
             visitor.visit_none()
         } else {
             self.inside(|direct| visitor.visit_some(direct))
@@ -258,7 +270,7 @@ impl<'de> Deserializer<'de> for &mut Direct<'de> {
 
     #[inline]
     fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Outcome<V::Value> {
-        self.growing((EMPTY_LIST, APPENDS), &[], |items| visitor.visit_seq(items))
+        self.growing(EMPTY_LIST, |items| visitor.visit_seq(items))
     }
 
     #[inline]
@@ -288,20 +300,20 @@ impl<'de> Deserializer<'de> for &mut Direct<'de> {
 
     #[inline]
     fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Outcome<V::Value> {
-        self.deserialize_struct("", &[], visitor)
+        self.growing(EMPTY_DICT, |entries| visitor.visit_map(entries))
     }
 
     #[inline]
     fn deserialize_struct<V: Visitor<'de>>(
         self,
         name: &'static str,
-        fields: &'static [&'static str],
+        _: &[&str],
         visitor: V,
     ) -> Outcome<V::Value> {
         if is_special(name) {
             return self.give_up();
         }
-        self.growing((EMPTY_DICT, SETITEMS), fields, |entries| visitor.visit_map(entries))
+        self.growing(EMPTY_DICT, |entries| visitor.visit_map(Fields(entries)))
     }
 
     #[inline]
@@ -311,7 +323,7 @@ impl<'de> Deserializer<'de> for &mut Direct<'de> {
         _: &[&str],
         visitor: V,
     ) -> Outcome<V::Value> {
-        if self.rest.first() != Some(&EMPTY_DICT) {
+        if self.unread.peek() != EMPTY_DICT {
             return visitor.visit_enum(BorrowedStrDeserializer::new(self.text()?));
         }
         self.inside(|direct| {
@@ -328,79 +340,91 @@ fn is_special(name: &str) -> bool {
     name.starts_with('$')
 }
 
-/// The items of a list or the entries of a dict.
-struct Batch<'a, 'de> {
-    direct: &'a mut Direct<'de>,
+/// The items of a list or the entries of a dict, which `FILL` adds to it.
+struct Batch<'de, const FILL: u8> {
+    direct: Direct<'de>,
     open: bool,
-    fill: u8,
-    fields: std::slice::Iter<'static, &'static str>,
 }
 
-impl Batch<'_, '_> {
-    #[inline]
+impl<'de, const FILL: u8> Batch<'de, FILL> {
+    #[inline(always)]
     fn has_next(&mut self) -> bool {
         // CPython starts another batch after each thousand items.
-        while self.open && self.direct.skip(self.fill) {
-            self.open = self.direct.skip(MARK);
+        while self.open && self.direct.unread.skip(FILL) {
+            self.open = self.direct.unread.skip(MARK);
         }
         self.open
     }
+
+    #[inline(always)]
+    fn next<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Outcome<Option<S::Value>> {
+        if self.has_next() { self.direct.value(seed).map(Some) } else { Ok(None) }
+    }
 }
 
-impl<'de> SeqAccess<'de> for Batch<'_, 'de> {
+impl<'de> SeqAccess<'de> for Batch<'de, APPENDS> {
     type Error = NotPlain;
 
-    #[inline]
+    #[inline(always)]
     fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Outcome<Option<S::Value>> {
-        if self.has_next() { self.direct.value(seed).map(Some) } else { Ok(None) }
+        self.next(seed)
     }
 
     /// Counting a short list of numbers is quicker than growing its vector.
     #[inline]
     fn size_hint(&self) -> Option<usize> {
-        /// The length of each opcode for a number, and zero for any other.
-        const WIDTHS: [u8; 256] = {
-            let mut widths = [0; 256];
+        const SHORT: usize = 2048;
+        /// What any other opcode counts for. It ends the loop, which then needs only one test.
+        const OTHER: usize = 2 * SHORT;
+        /// The length of each opcode for a number.
+        const WIDTHS: [usize; 256] = {
+            let mut widths = [OTHER; 256];
             (widths[BININT1 as usize], widths[BININT2 as usize]) = (2, 3);
             (widths[BININT as usize], widths[BINFLOAT as usize]) = (5, 9);
             widths
         };
-        let near = &self.direct.rest[..self.direct.rest.len().min(2048)];
-        let (mut at, mut count) = (0, 0);
-        loop {
-            let code = *near.get(at)?;
-            match WIDTHS[usize::from(code)] {
-                0 => return (self.open && code == APPENDS).then_some(count),
-                width => (at, count) = (at + usize::from(width), count + 1),
-            }
+        let rest = self.direct.unread.before_stop();
+        let (near, mut at, mut opcodes) = (&rest[..rest.len().min(SHORT)], 0, 0);
+        while let Some(&code) = near.get(at) {
+            (at, opcodes) = (at + WIDTHS[usize::from(code)], opcodes + 1);
         }
+        let end = rest.get(at.checked_sub(OTHER)?..)?;
+        let is_whole = matches!(end, [APPENDS, after @ ..] if after.first() != Some(&MARK));
+        (self.open && is_whole).then(|| opcodes - 1)
     }
 }
 
-impl<'de> MapAccess<'de> for Batch<'_, 'de> {
+impl<'de> MapAccess<'de> for Batch<'de, SETITEMS> {
     type Error = NotPlain;
 
-    #[inline]
+    #[inline(always)]
     fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Outcome<Option<S::Value>> {
-        if !self.has_next() {
-            return Ok(None);
-        }
-        // Fields nearly always come in order, and a match needs no check for UTF-8.
-        if let (Some(field), [SHORT_BINUNICODE, len, rest @ ..]) =
-            (self.fields.next(), self.direct.rest)
-            && let Some((name, rest)) = rest.split_at_checked(usize::from(*len))
-            && short::are_equal(name, field.as_bytes())
-        {
-            self.direct.rest = rest;
-            self.direct.skip(MEMOIZE);
-            return seed.deserialize(BorrowedStrDeserializer::new(field)).map(Some);
-        }
-        self.direct.value(seed).map(Some)
+        self.next(seed)
     }
 
     #[inline]
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Outcome<S::Value> {
         self.direct.value(seed)
+    }
+}
+
+/// The entries of a dict that is read as a struct, whose keys must be text.
+struct Fields<'a, 'de>(&'a mut Batch<'de, SETITEMS>);
+
+impl<'de> MapAccess<'de> for Fields<'_, 'de> {
+    type Error = NotPlain;
+
+    #[inline(always)]
+    fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Outcome<Option<S::Value>> {
+        if !self.0.has_next() {
+            return Ok(None);
+        }
+        seed.deserialize(BorrowedStrDeserializer::new(self.0.direct.text()?)).map(Some)
+    }
+
+    #[inline(always)]
+    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Outcome<S::Value> {
+        self.0.direct.value(seed)
     }
 }
 
@@ -449,11 +473,7 @@ impl<'de> VariantAccess<'de> for &mut Direct<'de> {
     }
 
     #[inline]
-    fn struct_variant<V: Visitor<'de>>(
-        self,
-        fields: &'static [&str],
-        visitor: V,
-    ) -> Outcome<V::Value> {
-        self.deserialize_struct("", fields, visitor)
+    fn struct_variant<V: Visitor<'de>>(self, _: &[&str], visitor: V) -> Outcome<V::Value> {
+        self.deserialize_struct("", &[], visitor)
     }
 }

@@ -3,7 +3,7 @@
 //! A pickle is a program for a stack machine, and says what a value is only after its parts. So
 //! [`machine`] first runs it into a flat [`Tape`] of nodes that point into the input, with no
 //! recursion and, once warm, no allocation. Then [`de`] walks the tape for serde. Plain data takes
-//! the shortcut in [`direct`]. Only [`short`] may use `unsafe`.
+//! the shortcut in [`direct`]. Only [`short`] and [`unread`] may use `unsafe`.
 
 mod access;
 mod arrays;
@@ -19,6 +19,8 @@ mod short;
 mod standard;
 pub(super) mod tape;
 mod text;
+#[allow(unsafe_code)]
+mod unread;
 
 pub(crate) use arrays::{Arrays, Elements, ReadArrays, Scalar};
 pub(super) use cursor::{ITEM_COST, Source};

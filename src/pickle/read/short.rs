@@ -1,38 +1,38 @@
-//! Checks on short runs of bytes, a word at a time. The standard library's are tuned for long ones,
-//! and go through the last few bytes singly.
+//! A check for UTF-8 that is quick on short runs of bytes. The standard library's is tuned for long
+//! ones, and goes through the last few bytes singly.
 
 /// As [`str::from_utf8`].
-#[inline]
+#[inline(always)]
 pub(super) fn to_text(bytes: &[u8]) -> Option<&str> {
-    if bytes.len() <= 64 && is_ascii(bytes) {
+    if is_short_ascii(bytes) {
         // SAFETY: ASCII is UTF-8.
         return Some(unsafe { str::from_utf8_unchecked(bytes) });
     }
     str::from_utf8(bytes).ok()
 }
 
-#[inline]
-fn is_ascii(bytes: &[u8]) -> bool {
-    const HIGH_BITS: u64 = u64::from_ne_bytes([0x80; 8]);
-    let Some(last) = bytes.last_chunk() else { return bytes.iter().all(u8::is_ascii) };
-    let is_low = |word: &[u8; 8]| u64::from_ne_bytes(*word) & HIGH_BITS == 0;
-    is_low(last) && bytes.as_chunks().0.iter().all(is_low)
-}
-
-/// As `==`.
 #[inline(always)]
-pub(super) fn are_equal(a: &[u8], b: &[u8]) -> bool {
+fn is_short_ascii(bytes: &[u8]) -> bool {
+    /// Whether the first `N` bytes and the last `N` are ASCII, where `N` is at most eight.
     #[inline(always)]
-    fn ends_match<const N: usize>(a: &[u8], b: &[u8]) -> bool {
-        a.first_chunk::<N>() == b.first_chunk() && a.last_chunk::<N>() == b.last_chunk()
+    fn ends_are_ascii<const N: usize>(bytes: &[u8]) -> bool {
+        let word = |chunk: &[u8]| {
+            let mut word = [0; 8];
+            word[..N].copy_from_slice(chunk);
+            u64::from_le_bytes(word)
+        };
+        (word(&bytes[..N]) | word(&bytes[bytes.len() - N..])) & 0x8080_8080_8080_8080 == 0
     }
-    a.len() == b.len()
-        && match a.len() {
-            4..=8 => ends_match::<4>(a, b),
-            9..=16 => ends_match::<8>(a, b),
-            2..=3 => ends_match::<2>(a, b),
-            _ => a == b,
+    match bytes.len() {
+        4..=8 => ends_are_ascii::<4>(bytes),
+        len @ 17..=32 => {
+            ends_are_ascii::<8>(&bytes[..16]) & ends_are_ascii::<8>(&bytes[len - 16..])
         }
+        2..=3 => ends_are_ascii::<2>(bytes),
+        9..=16 => ends_are_ascii::<8>(bytes),
+        1 => bytes[0].is_ascii(),
+        _ => false,
+    }
 }
 
 #[cfg(test)]
@@ -44,12 +44,10 @@ mod tests {
         for len in 0..80 {
             let plain = vec![b'a'; len];
             assert_eq!(to_text(&plain), Some(&*"a".repeat(len)));
-            assert!(are_equal(&plain, &plain.clone()) && !are_equal(&plain, &vec![b'a'; len + 1]));
             for place in 0..len {
                 let mut odd = plain.clone();
                 odd[place] = 0x80;
                 assert_eq!(to_text(&odd), None);
-                assert!(!are_equal(&plain, &odd));
             }
         }
         assert_eq!(to_text("größer als acht".as_bytes()), Some("größer als acht"));

@@ -13,10 +13,12 @@ use super::Pickler;
 use crate::pickle::Error;
 use crate::pickle::object::{ARGS, CLASS, PERSISTENT_ID, STATE};
 use crate::pickle::opcode::*;
+use crate::pickle::rare::seldom;
 
 pub(in crate::pickle) struct Compound<'p, 'a> {
     pickler: &'p mut Pickler<'a>,
-    start: usize,
+    /// Where it starts, if it is written as a tuple.
+    tuple_start: Option<usize>,
     is_object: bool,
     /// The opcodes that close it, and the variant around it.
     close: Option<u8>,
@@ -40,17 +42,36 @@ impl Pickler<'_> {
         self.op(close);
         self.ascend();
     }
+
+    #[inline(never)]
+    fn object_part<T: Serialize + ?Sized>(&mut self, key: &str, value: &T) -> Result<(), Error> {
+        let start = self.out.len();
+        self.naming = key == CLASS;
+        // An object is hashed by its own rules, whatever it is made from.
+        let in_key = std::mem::take(&mut self.in_key);
+        value.serialize(&mut *self)?;
+        self.in_key = in_key;
+        match key {
+            // Rust's empty tuple is the unit, which is otherwise `None`.
+            ARGS if self.out[start..] == [NONE] => {
+                self.out[start] = EMPTY_TUPLE;
+                self.op(REDUCE);
+            }
+            ARGS if self.last_tuple == (start..self.out.len()) => self.op(REDUCE),
+            ARGS => return Err(Error::data("a reducer must return a tuple, such as `(text,)`")),
+            STATE => self.op(BUILD),
+            PERSISTENT_ID => self.op(BINPERSID),
+            _ => {}
+        }
+        Ok(())
+    }
 }
 
 impl<'p, 'a> Compound<'p, 'a> {
     #[inline(always)]
-    fn open(
-        pickler: &'p mut Pickler<'a>,
-        open: impl FnOnce(&mut Pickler<'a>) -> Option<u8>,
-    ) -> Result<Self, Error> {
+    fn open(pickler: &'p mut Pickler<'a>, close: Option<u8>) -> Result<Self, Error> {
         pickler.descend()?;
-        let start = pickler.out.len();
-        Ok(Self { close: open(pickler), pickler, start, is_object: false, close_variant: None })
+        Ok(Self { pickler, tuple_start: None, is_object: false, close, close_variant: None })
     }
 
     #[inline(always)]
@@ -59,16 +80,15 @@ impl<'p, 'a> Compound<'p, 'a> {
         len: Option<usize>,
         (empty, fill): (u8, u8),
     ) -> Result<Self, Error> {
-        Self::open(pickler, |pickler| {
-            if pickler.in_key {
-                Some(pickler.open_tuple(len.unwrap_or(usize::MAX)))
-            } else if len == Some(0) {
-                Some(empty)
-            } else {
-                pickler.out.extend_from_slice(&[empty, MARK]);
-                Some(fill)
-            }
-        })
+        if pickler.in_key {
+            seldom();
+            return Self::tuple(pickler, len.unwrap_or(usize::MAX));
+        }
+        if len == Some(0) {
+            return Self::open(pickler, Some(empty));
+        }
+        pickler.out.extend_from_slice(&[empty, MARK]);
+        Self::open(pickler, Some(fill))
     }
 
     #[inline(always)]
@@ -83,11 +103,12 @@ impl<'p, 'a> Compound<'p, 'a> {
 
     #[inline(always)]
     pub(super) fn tuple(pickler: &'p mut Pickler<'a>, len: usize) -> Result<Self, Error> {
-        Self::open(pickler, |pickler| Some(pickler.open_tuple(len)))
+        let (tuple_start, close) = (Some(pickler.out.len()), pickler.open_tuple(len));
+        Ok(Self { tuple_start, ..Self::open(pickler, Some(close))? })
     }
 
     pub(super) fn object(pickler: &'p mut Pickler<'a>) -> Result<Self, Error> {
-        Ok(Self { is_object: true, ..Self::open(pickler, |_| None)? })
+        Ok(Self { is_object: true, ..Self::open(pickler, None)? })
     }
 
     #[inline(always)]
@@ -112,44 +133,20 @@ impl<'p, 'a> Compound<'p, 'a> {
     #[inline(always)]
     fn field<T: Serialize + ?Sized>(&mut self, key: &'static str, value: &T) -> Result<(), Error> {
         if self.is_object {
-            return self.object_part(key, value);
+            return self.pickler.object_part(key, value);
         }
         self.pickler.name(key)?;
         self.entry_value(value)
     }
 
-    #[inline(never)]
-    fn object_part<T: Serialize + ?Sized>(&mut self, key: &str, value: &T) -> Result<(), Error> {
-        let start = self.pickler.out.len();
-        self.pickler.naming = key == CLASS;
-        // An object is hashed by its own rules, whatever it is made from.
-        let in_key = std::mem::take(&mut self.pickler.in_key);
-        self.item(value)?;
-        let pickler = &mut *self.pickler;
-        pickler.in_key = in_key;
-        match key {
-            // Rust's empty tuple is the unit, which is otherwise `None`.
-            ARGS if pickler.out[start..] == [NONE] => {
-                pickler.out[start] = EMPTY_TUPLE;
-                pickler.op(REDUCE);
-            }
-            ARGS if pickler.last_tuple == (start..pickler.out.len()) => pickler.op(REDUCE),
-            ARGS => return Err(Error::data("a reducer must return a tuple, such as `(text,)`")),
-            STATE => pickler.op(BUILD),
-            PERSISTENT_ID => pickler.op(BINPERSID),
-            _ => {}
-        }
-        Ok(())
-    }
-
     #[inline(always)]
     fn finish(self) -> Result<(), Error> {
-        let Self { pickler, start, close, close_variant, .. } = self;
+        let Self { pickler, tuple_start, close, close_variant, .. } = self;
         if let Some(close) = close {
             pickler.op(close);
-            if !matches!(close, EMPTY_LIST | APPENDS | EMPTY_DICT | SETITEMS) {
-                pickler.last_tuple = start..pickler.out.len();
-            }
+        }
+        if let Some(start) = tuple_start {
+            pickler.last_tuple = start..pickler.out.len();
         }
         pickler.ascend();
         if let Some(close) = close_variant {

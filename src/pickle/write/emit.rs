@@ -9,9 +9,9 @@ use crate::pickle::{Buffer, Error};
 const HOLE_FROM: usize = 64 << 10;
 
 impl Pickler<'_> {
-    #[inline]
+    #[inline(always)]
     pub(in crate::pickle) fn op(&mut self, code: u8) {
-        self.out.push(code);
+        self.out.extend_from_slice(&[code]);
     }
 
     #[inline(always)]
@@ -60,17 +60,21 @@ impl Pickler<'_> {
 
     #[inline(always)]
     pub(in crate::pickle) fn int(&mut self, value: i64) -> Result<(), Error> {
-        let (code, len) = match value {
-            0..=0xff => (BININT1, 2),
-            0x100..=0xffff => (BININT2, 3),
-            _ if i32::try_from(value).is_ok() => (BININT, 5),
-            _ => return self.long(&value.to_le_bytes()),
-        };
-        // One store for every width, and then the excess is dropped.
-        let end = self.out.len() + len;
-        self.out.extend_from_slice(&(value << 8 | i64::from(code)).to_le_bytes());
-        self.out.truncate(end);
+        match value {
+            0..=0xff => self.op_with(BININT1, [value as u8]),
+            0x100..=0xffff => self.op_with(BININT2, (value as u16).to_le_bytes()),
+            _ if i32::try_from(value).is_ok() => self.op_with(BININT, (value as i32).to_le_bytes()),
+            _ => self.wide_int(value),
+        }
         Ok(())
+    }
+
+    #[inline(never)]
+    fn wide_int(&mut self, value: i64) {
+        let bytes = value.to_le_bytes();
+        let bytes = crate::pickle::int::trim(&bytes);
+        self.op_with(LONG1, [bytes.len() as u8]);
+        self.out.extend_from_slice(bytes);
     }
 
     /// Writes an integer given in little-endian two's complement.
@@ -87,10 +91,15 @@ impl Pickler<'_> {
     /// Writes a `str` given as UTF-8.
     #[inline(always)]
     pub(in crate::pickle) fn text(&mut self, text: &[u8]) -> Result<(), Error> {
-        self.counted(
-            (self.since(4, SHORT_BINUNICODE), BINUNICODE, self.since(4, BINUNICODE8)),
-            text,
-        )
+        if self.protocol < 4 {
+            return self.text_before_protocol_4(text);
+        }
+        self.counted((Some(SHORT_BINUNICODE), BINUNICODE, Some(BINUNICODE8)), text)
+    }
+
+    #[inline(never)]
+    fn text_before_protocol_4(&mut self, text: &[u8]) -> Result<(), Error> {
+        self.counted((None, BINUNICODE, None), text)
     }
 
     /// Writes a name from the program's source. When inlined, that is a store or two.

@@ -1,7 +1,10 @@
-//! Writing: [`emit`] spells single values as opcodes, and [`ser`] drives it from serde.
+//! Writing: [`emit`] spells single values as opcodes, and [`ser`] drives it from serde. Only
+//! [`output`] may use `unsafe`.
 
 mod compound;
 mod emit;
+#[allow(unsafe_code)]
+mod output;
 mod ser;
 
 use std::collections::HashMap;
@@ -9,7 +12,9 @@ use std::ops::Range;
 
 use serde::Serialize;
 
+use self::output::Output;
 use super::opcode::{PROTO, STOP};
+use super::rare::Rare;
 use super::scope::Parcel;
 use super::{Buffer, Error, MAX_DEPTH, Value, limits};
 
@@ -40,7 +45,7 @@ impl<'a> OutOfBand<'a> {
 
 /// One pickle being written.
 pub(super) struct Pickler<'a> {
-    out: &'a mut Vec<u8>,
+    out: Output<'a>,
     protocol: u8,
     out_of_band: Option<OutOfBand<'a>>,
     depth: usize,
@@ -54,7 +59,7 @@ pub(super) struct Pickler<'a> {
     takes_any_buffer: bool,
     /// Where the tuple that was closed last lies in `out`.
     last_tuple: Range<usize>,
-    memo: Option<Box<Memo>>,
+    memo: Rare<Memo>,
 }
 
 /// What has been written already, and can be referred to.
@@ -93,7 +98,7 @@ impl<'a> Pickler<'a> {
         out_of_band: Option<OutOfBand<'a>>,
     ) -> Self {
         Self {
-            out,
+            out: Output::new(out),
             protocol,
             out_of_band,
             depth: 0,
@@ -102,7 +107,7 @@ impl<'a> Pickler<'a> {
             naming: false,
             takes_any_buffer: false,
             last_tuple: 0..0,
-            memo: None,
+            memo: Rare(None),
         }
     }
 
@@ -153,7 +158,7 @@ impl<'a> Pickler<'a> {
         value: &Value,
         stand_in: Option<StandIn>,
     ) -> Result<Holes, Error> {
-        self.memo = Some(Box::new(Memo { holes: Some(Vec::new()), stand_in, ..Memo::default() }));
+        *self.memo = Some(Box::new(Memo { holes: Some(Vec::new()), stand_in, ..Memo::default() }));
         self.dump(value)?;
         Ok(self.memo.take().and_then(|memo| memo.holes).unwrap_or_default())
     }
