@@ -1,7 +1,7 @@
 //! Messages outside the queue: encoded and not yet put, or taken and not yet decoded.
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -9,9 +9,10 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::placer::Placer;
 use super::{GetError, PutError};
-use crate::pickle::{self, Buffer, Decoder, Encoder, OutOfBand, Place, ReducerSet};
-use crate::shm::{Arena, Lease, MemoryError, WaitFor};
+use crate::pickle::{self, Buffer, Decoder, Encoder, OutOfBand, Place, Rare, ReducerSet};
+use crate::shm::{Arena, Lease, MemoryError};
 use crate::sys::socket::MAX_DESCRIPTORS;
 use crate::sys::time::Deadline;
 use crate::tensor::{SHARED_FROM, Storage, views_its_buffer};
@@ -23,6 +24,8 @@ pub const MAX_INLINE: usize = 16 << 10;
 const MAX_LEASES: usize = (1 << 24) - 1;
 
 /// Messages in order, with their parts end to end.
+///
+/// A lone message that is only a pickle may go *bare*, with no envelope, which is quicker.
 #[derive(Default)]
 pub(crate) struct MessageBatch {
     pub envelopes: VecDeque<Envelope>,
@@ -64,7 +67,7 @@ impl MessageBatch {
     /// An empty batch that this thread keeps, so that a message needs no allocation.
     #[inline]
     pub(crate) fn borrow() -> SpareBatch {
-        SpareBatch(Some(SPARE.try_with(Cell::take).ok().flatten().unwrap_or_default()))
+        SpareBatch(Rare(SPARE.try_with(Cell::take).ok().flatten()))
     }
 
     /// Adds a message, with its large buffers in `arena`. After an error the batch is of no use.
@@ -76,12 +79,42 @@ impl MessageBatch {
         arena: &Arc<Arena>,
         deadline: Deadline,
     ) -> Result<(), PutError> {
+        let (start, count) = (self.bytes.len(), self.envelopes.len());
+        self.encode_bare(value, encoder, arena, deadline)?;
+        if self.envelopes.len() == count {
+            self.seal(start);
+        }
+        Ok(())
+    }
+
+    /// The same, but it leaves the message bare if it can be.
+    #[inline(always)]
+    pub(super) fn encode_bare<T: Serialize + ?Sized>(
+        &mut self,
+        value: &T,
+        encoder: Encoder,
+        arena: &Arc<Arena>,
+        deadline: Deadline,
+    ) -> Result<(), PutError> {
         self.add(arena, deadline, |pickle, place, descriptors| {
             encoder.encode(value, pickle, Some(out_of_band(place)), Some(descriptors))
         })
     }
 
+    #[inline]
+    pub(super) fn is_bare(&self) -> bool {
+        self.envelopes.is_empty()
+    }
+
+    /// Gives an envelope to the bare message whose pickle begins at `start`.
+    #[inline]
+    pub(super) fn seal(&mut self, start: usize) {
+        let len = self.bytes.len() - start;
+        self.envelopes.push_back(Envelope { len, weight: len as u64, ..Envelope::default() });
+    }
+
     /// Adds the message that `write` writes: its pickle, its large buffers, and its descriptors.
+    /// It is left bare if it can be.
     #[inline(always)]
     pub(super) fn add(
         &mut self,
@@ -89,11 +122,36 @@ impl MessageBatch {
         deadline: Deadline,
         write: impl FnOnce(&mut Vec<u8>, &mut Place<'_>, &mut Vec<OwnedFd>) -> Result<(), pickle::Error>,
     ) -> Result<(), PutError> {
-        let start = self.bytes.len();
-        let mut placer = Placer::new(arena, deadline, &mut self.leases);
-        let mut descriptors = Vec::new();
-        let place = &mut |bytes: &[u8], owner: Option<&Buffer>| placer.place(bytes, owner);
-        if let Err(error) = write(&mut self.bytes, place, &mut descriptors) {
+        let (start, mut placer, mut descriptors) = (self.bytes.len(), None, Vec::new());
+        let place = &mut |bytes: &[u8], owner: Option<&Buffer>| {
+            placer.get_or_insert_with(|| Placer::new(arena, deadline)).place(bytes, owner)
+        };
+        let written = write(&mut self.bytes, place, &mut descriptors);
+        let placer = match placer {
+            Some(placer) => placer,
+            None if written.is_ok()
+                && descriptors.is_empty()
+                && self.bytes.len() - start <= MAX_INLINE =>
+            {
+                // There is nothing to drop, but the compiler would make a call to find that out.
+                std::mem::forget(placer);
+                return Ok(());
+            }
+            None => Placer::new(arena, deadline),
+        };
+        self.add_parts(start, written, placer, descriptors)
+    }
+
+    /// Finishes a message that is more than the short pickle from `start` on.
+    #[inline(never)]
+    fn add_parts(
+        &mut self,
+        start: usize,
+        written: Result<(), pickle::Error>,
+        mut placer: Placer<'_>,
+        descriptors: Vec<OwnedFd>,
+    ) -> Result<(), PutError> {
+        if let Err(error) = written {
             return Err(placer.failure.map_or(PutError::Encode(error), Into::into));
         }
         let spilled = self.bytes.len() - start > MAX_INLINE;
@@ -101,20 +159,18 @@ impl MessageBatch {
             placer.copy(&self.bytes[start..])?;
             self.bytes.truncate(start);
         }
-        let (len, leases) = (self.bytes.len() - start, placer.leases.len() - placer.first);
-        let weight = placer.weight + len as u64;
+        let len = self.bytes.len() - start;
         let envelope = Envelope {
             len,
-            leases,
+            leases: placer.leases.len(),
             descriptors: descriptors.len(),
             spilled,
-            weight,
+            weight: placer.weight + len as u64,
             ..Envelope::default()
         };
         self.envelopes.push_back(envelope.checked()?);
-        if !descriptors.is_empty() {
-            self.descriptors.extend(descriptors);
-        }
+        self.leases.extend(placer.leases);
+        self.descriptors.extend(descriptors);
         Ok(())
     }
 
@@ -180,7 +236,7 @@ thread_local! {
 }
 
 /// A batch that goes back to its thread when it is dropped.
-pub(crate) struct SpareBatch(Option<Box<MessageBatch>>);
+pub(crate) struct SpareBatch(Rare<MessageBatch>);
 
 impl SpareBatch {
     #[inline]
@@ -190,15 +246,15 @@ impl SpareBatch {
 }
 
 impl Drop for SpareBatch {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        let Some(mut batch) = self.0.take() else { return };
+        let Some(batch) = &mut *self.0 else { return };
         // What is left over or overgrown is simply dropped.
-        let unfinished = batch.envelopes.len() + batch.leases.len() + batch.descriptors.len();
+        let unfinished = batch.envelopes.len() | batch.leases.len() | batch.descriptors.len();
         if unfinished == 0 && batch.bytes.capacity() <= 1 << 20 {
             batch.bytes.clear();
             batch.start = 0;
-            let _ = SPARE.try_with(|spare| spare.set(Some(batch)));
+            let _ = SPARE.try_with(|spare| *self.0 = spare.replace(self.0.take()));
         }
     }
 }
@@ -214,74 +270,4 @@ fn too_many(descriptors: usize) -> PutError {
             "there are {descriptors}, and a message can carry {MAX_DESCRIPTORS}; a queue takes up to 5"
         ),
     ))
-}
-
-/// Gets one message's buffers into the arena.
-struct Placer<'a> {
-    arena: &'a Arc<Arena>,
-    deadline: Deadline,
-    leases: &'a mut VecDeque<Lease>,
-    first: usize,
-    weight: u64,
-    /// The lease for each owner met so far, by its address, which the clone keeps from reuse.
-    placed: Option<BTreeMap<usize, (usize, Buffer)>>,
-    /// Kept whole here, since an error that passes through serde is only text.
-    failure: Option<MemoryError>,
-}
-
-impl<'a> Placer<'a> {
-    #[inline]
-    fn new(arena: &'a Arc<Arena>, deadline: Deadline, leases: &'a mut VecDeque<Lease>) -> Self {
-        Self {
-            arena,
-            deadline,
-            first: leases.len(),
-            leases,
-            weight: 0,
-            placed: None,
-            failure: None,
-        }
-    }
-
-    fn place(&mut self, bytes: &[u8], owner: Option<&Buffer>) -> Result<(), pickle::Error> {
-        let placed = match owner {
-            Some(owner) => self.share(owner),
-            None => self.copy(bytes),
-        };
-        placed.map_err(|failure| pickle::Error::data(self.failure.insert(failure)))
-    }
-
-    fn share(&mut self, owner: &Buffer) -> Result<(), MemoryError> {
-        let (address, placed) = (owner.as_ptr().addr(), self.placed.get_or_insert_default());
-        if let Some(&(index, _)) = placed.get(&address) {
-            self.leases.push_back(self.leases[index].duplicate()?);
-            return Ok(());
-        }
-        placed.insert(address, (self.leases.len(), owner.clone()));
-        let storage = owner.downcast::<Storage>();
-        match storage.as_ref().and_then(|storage| storage.lease()) {
-            Some(lease) if Arc::ptr_eq(lease.arena(), self.arena) => {
-                self.keep(lease.duplicate()?);
-                Ok(())
-            }
-            _ if owner.is_frozen() => self.copy(owner),
-            _ => Err(MemoryError::Incompatible(
-                "a SharedTensor travels only on queues of the arena that holds it; \
-                 for a named segment, send the name"
-                    .into(),
-            )),
-        }
-    }
-
-    fn copy(&mut self, bytes: &[u8]) -> Result<(), MemoryError> {
-        let mut block = self.arena.allocate(bytes.len(), WaitFor::Lock(self.deadline))?;
-        block.bytes_mut().copy_from_slice(bytes);
-        self.keep(block.freeze());
-        Ok(())
-    }
-
-    fn keep(&mut self, lease: Lease) {
-        self.weight += lease.len() as u64;
-        self.leases.push_back(lease);
-    }
 }

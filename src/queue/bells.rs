@@ -154,7 +154,7 @@ impl Host for RawQueue {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn is_hung_up(&self, bell: Bell) -> bool {
         match bell {
             Bell::Message => self.send.is_none() && self.common.senders_are_gone(),

@@ -157,15 +157,19 @@ impl SendEnd {
     }
 
     /// Whether every receiver is gone. The kernel is asked only if none has just taken a message.
-    #[inline]
+    #[inline(always)]
     pub(super) fn is_deserted(&self, common: &Common) -> bool {
         let departures = common.anchor.state.departures[Role::Receiver as usize].load(Acquire);
-        let now = time::now().as_nanos() as u64;
+        let now = time::nanos();
+        let since = now.wrapping_sub(self.looked_at.load(Relaxed));
+        let is_trusted = since < TRUST_NANOS && departures == self.seen_departures.load(Relaxed);
+        !is_trusted && self.finds_no_receiver(common, departures, now)
+    }
+
+    #[cold]
+    fn finds_no_receiver(&self, common: &Common, departures: u64, now: u64) -> bool {
         let since = now.wrapping_sub(self.looked_at.load(Relaxed));
         let unchanged = departures == self.seen_departures.load(Relaxed);
-        if since < TRUST_NANOS && unchanged {
-            return false;
-        }
         let head = common.anchor.ledger.head.number();
         let active = unchanged && since < 2 * TRUST_NANOS && head != self.seen_head.load(Relaxed);
         if !active && (departures & ALL_GONE != 0 || poll::is_hung_up(self.socket.unchecked())) {

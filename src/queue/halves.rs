@@ -58,27 +58,27 @@ impl<T: Serialize, R: ReducerSet> Sender<T, R> {
     /// Like [`put`](crate::PicklingQueue::put).
     #[inline]
     pub fn send(&self, value: impl Borrow<T>) -> Result<(), PutError> {
-        self.0.put([value], Deadline::Never)
+        self.0.put(value, Deadline::Never)
     }
 
     /// Like [`try_put`](crate::PicklingQueue::try_put).
     pub fn try_send(&self, value: impl Borrow<T>) -> Result<(), PutError> {
-        self.0.put([value], Deadline::Now)
+        self.0.put(value, Deadline::Now)
     }
 
     /// Like [`put_timeout`](crate::PicklingQueue::put_timeout).
     pub fn send_timeout(&self, value: impl Borrow<T>, timeout: Duration) -> Result<(), PutError> {
-        self.0.put([value], Deadline::after(timeout))
+        self.0.put(value, Deadline::after(timeout))
     }
 
     /// Like [`send`](Self::send), but waits only until `deadline`.
     pub fn send_deadline(&self, value: impl Borrow<T>, deadline: Instant) -> Result<(), PutError> {
-        self.0.put([value], Deadline::At(deadline))
+        self.0.put(value, Deadline::At(deadline))
     }
 
     /// Like [`put_many`](crate::PicklingQueue::put_many).
     pub fn send_many(&self, values: impl IntoIterator<Item: Borrow<T>>) -> Result<(), PutError> {
-        self.0.put(values, Deadline::Never)
+        self.0.put_many(values, Deadline::Never).map_err(|partly| partly.error)
     }
 
     /// Like [`try_put_owned`](crate::PicklingQueue::try_put_owned).
@@ -91,7 +91,7 @@ impl<T: Serialize, R: ReducerSet> Sender<T, R> {
         &self,
         values: impl IntoIterator<Item: Borrow<T>>,
     ) -> Result<(), PartlyPut> {
-        self.0.put_counted(values, Deadline::Now)
+        self.0.put_many(values, Deadline::Now)
     }
 
     /// Like [`put_many_timeout`](crate::PicklingQueue::put_many_timeout).
@@ -100,7 +100,7 @@ impl<T: Serialize, R: ReducerSet> Sender<T, R> {
         values: impl IntoIterator<Item: Borrow<T>>,
         timeout: Duration,
     ) -> Result<(), PartlyPut> {
-        self.0.put_counted(values, Deadline::after(timeout))
+        self.0.put_many(values, Deadline::after(timeout))
     }
 }
 

@@ -5,6 +5,7 @@
 //! - [`log`] stores the messages' tickets in each [`segment`], and sends some parts [`outside`].
 //! - [`ends`] holds the descriptors, and [`bells`] rings and listens to them.
 //! - [`raw`] joins those into a queue of bytes, which moves a [`batch`] at a time.
+//!   [`single`] is its short way for one small message.
 //! - [`typed`] and [`halves`] pickle values into it.
 //! - [`broadcast`] is a second kind of channel, made of many of the same parts.
 
@@ -22,11 +23,13 @@ mod halves;
 mod log;
 mod named;
 mod outside;
+mod placer;
 mod protocol;
 mod raw;
 #[allow(unsafe_code)]
 mod segment;
 mod select;
+mod single;
 mod spin;
 mod stats;
 mod status;

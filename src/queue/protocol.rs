@@ -182,6 +182,7 @@ impl<H: Host> Writing<'_, H> {
         self.host.control().write.seen_position.load(Relaxed)
     }
 
+    #[inline(always)]
     pub(super) fn look_at_head(&self) {
         let (side, head) = (&self.host.control().write, self.host.ledger().head.snapshot());
         side.seen_position.store(head.position, Relaxed);
@@ -195,12 +196,12 @@ impl<H: Host> Writing<'_, H> {
         let control = self.host.control();
         let is_settled =
             control.write.bell.load(Relaxed) == RUNG && control.wakes_left.load(Relaxed) == 0;
-        if is_settled { Ok(()) } else { self.wake_a_reader() }
+        if is_settled { Ok(()) } else { Self::wake_a_reader(self.host) }
     }
 
     #[cold]
-    fn wake_a_reader(&self) -> Result<(), Stop> {
-        let (host, control) = (self.host, self.host.control());
+    fn wake_a_reader(host: &H) -> Result<(), Stop> {
+        let control = host.control();
         if control.write.bell.load(Relaxed) != RUNG {
             let in_turn = crowd::count_in_turn(host);
             if in_turn > 0 {
@@ -251,12 +252,17 @@ impl<H: Host> Reading<'_, H> {
 
     /// Releases the lock. With the last message, a watched descriptor stops being readable, and the
     /// alarm is called off.
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish(self, deadline: Deadline) {
         if self.host.wants_prompt_silence() && !self.has_message() {
-            // The message has been taken, so a failure is left for the next call to report.
-            let _ = self.silence(deadline.one_turn(), || ());
+            self.finish_in_silence(deadline);
         }
+    }
+
+    #[cold]
+    fn finish_in_silence(self, deadline: Deadline) {
+        // The message has been taken, so a failure is left for the next call to report.
+        let _ = self.silence(deadline.one_turn(), || ());
     }
 
     /// Drains the message bell unless there is a reason to stay awake, and then calls `silenced`
@@ -283,7 +289,7 @@ impl<H: Host> Reading<'_, H> {
 /// The protocol's steps that wait for nothing but locks, which every host has.
 pub(super) trait Protocol: Host + Sized {
     /// Takes the write lock and wakes a reader, if there is room.
-    #[inline]
+    #[inline(always)]
     fn try_begin_put(
         &self,
         weight: u64,
@@ -303,7 +309,7 @@ pub(super) trait Protocol: Host + Sized {
     }
 
     /// Takes the read lock and rings the room bell, if there is a message.
-    #[inline]
+    #[inline(always)]
     fn try_begin_get(&self, deadline: Deadline) -> Result<Option<Reading<'_, Self>>, Stop> {
         // Looked at first: once the queue is shut, what is empty stays empty.
         let shut = self.is_shut();

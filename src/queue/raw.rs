@@ -191,9 +191,17 @@ impl RawQueue {
 
     /// Publishes the messages of `batch` in order, under one lock if there is room for all.
     /// After an error, those that were not published are still in it.
-    #[inline]
     pub(crate) fn put(&self, batch: &mut MessageBatch, deadline: Deadline) -> Result<(), PutError> {
         self.put_with(batch, deadline, |weight| self.begin_put(weight, deadline))
+    }
+
+    #[inline(always)]
+    pub(super) fn expect_receivers(&self) -> Result<(), PutError> {
+        if !self.is_hung_up(Bell::Room) {
+            return Ok(());
+        }
+        self.check(Bell::Room)?;
+        Err(if self.is_shut() { PutError::Shutdown } else { PutError::Disconnected })
     }
 
     /// Like [`put`](Self::put), but it waits only for locks, and else fails with `Full`. It is
@@ -220,14 +228,7 @@ impl RawQueue {
     ) -> Result<(), PutError> {
         let mut now = None;
         while let Some(first) = batch.envelopes.front() {
-            if self.is_hung_up(Bell::Room) {
-                self.check(Bell::Room)?;
-                return Err(if self.is_shut() {
-                    PutError::Shutdown
-                } else {
-                    PutError::Disconnected
-                });
-            }
+            self.expect_receivers()?;
             let mut writing = begin(first.weight)?;
             let now = *now.insert(time::coarse_millis());
             loop {
@@ -274,7 +275,7 @@ impl RawQueue {
     }
 
     #[inline]
-    fn take(
+    pub(super) fn take(
         &self,
         mut reading: Reading<'_, Self>,
         batch: &mut MessageBatch,

@@ -4,6 +4,7 @@
 //! | first position | size | padding | ring of `size` words, a power of two ...
 //! ```
 
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -30,13 +31,15 @@ impl<'a> Ring<'a> {
     /// # Safety
     ///
     /// `segment` must be a segment of `arena` that stays allocated for as long as the ring is used.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn at(arena: &'a Arena, segment: BlockId) -> Result<Self, MemoryError> {
         let place = arena.start_of(segment);
         let start = arena.address(place)?.cast::<AtomicU64>().as_ptr();
         // SAFETY: a segment starts with these two words, which never change.
         let [first, size] = unsafe { &*start.cast::<[AtomicU64; 2]>() };
         let (ring, size) = (start.wrapping_add(SEGMENT_HEADER), size.load(Relaxed) as usize);
+        // SAFETY: `new_segment` made it so. Knowing it spares each word a check of its bounds.
+        unsafe { std::hint::assert_unchecked(size >= FIRST_RING as usize) };
         // SAFETY: `new_segment` made the block with room for a ring of this size.
         let words = unsafe { std::slice::from_raw_parts(ring, size) };
         Ok(Self { place, first: first.load(Relaxed), words })
@@ -45,6 +48,13 @@ impl<'a> Ring<'a> {
     #[inline]
     pub(super) fn word(self, position: u64) -> &'a AtomicU64 {
         &self.words[position as usize & (self.words.len() - 1)]
+    }
+
+    /// The `count` words from `position`, unless they wrap around.
+    #[inline(always)]
+    pub(super) fn in_one_piece(self, position: u64, count: usize) -> Option<&'a [AtomicU64]> {
+        let start = position as usize & (self.words.len() - 1);
+        self.words.get(start..)?.get(..count)
     }
 
     /// The `count` words from `position`, in two parts if they wrap around.
@@ -80,14 +90,11 @@ impl<'a> Ring<'a> {
     pub(super) unsafe fn write(self, position: u64, bytes: &[u8]) {
         let (front, back) = self.span(position, bytes.len().div_ceil(WORD));
         let (first, second) = bytes.split_at(bytes.len().min(size_of_val(front)));
-        let copy = |words: &[AtomicU64], bytes: &[u8]| {
-            let to = words.as_ptr().cast::<u8>().cast_mut();
-            // SAFETY: each part fits its words, and atomics may be written through a reference.
-            unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-        };
-        copy(front, first);
+        // SAFETY: the caller rules out others.
+        unsafe { write(front, first) };
         if !back.is_empty() {
-            copy(back, second);
+            // SAFETY: as above.
+            unsafe { write(back, second) };
         }
     }
 
@@ -112,6 +119,34 @@ impl<'a> Ring<'a> {
     }
 }
 
+/// Copies `bytes` to the start of `words`.
+///
+/// # Safety
+///
+/// Nobody else may be using the words.
+#[inline]
+pub(super) unsafe fn write(words: &[AtomicU64], bytes: &[u8]) {
+    assert!(bytes.len() <= size_of_val(words));
+    let to = words.as_ptr().cast::<u8>().cast_mut();
+    // SAFETY: they fit, and atomics may be written through a reference.
+    unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+}
+
+/// Fills `room` from the start of `words`.
+///
+/// # Safety
+///
+/// Nobody may be writing the words.
+#[inline]
+pub(super) unsafe fn read<'r>(words: &[AtomicU64], room: &'r mut [MaybeUninit<u8>]) -> &'r [u8] {
+    assert!(room.len() <= size_of_val(words));
+    let to = room.as_mut_ptr().cast::<u8>();
+    // SAFETY: the words hold that much, and the caller rules out writers.
+    unsafe { to.copy_from_nonoverlapping(words.as_ptr().cast(), room.len()) };
+    // SAFETY: all of it has just been written.
+    unsafe { std::slice::from_raw_parts(to, room.len()) }
+}
+
 /// A segment whose ring has `size` words, and takes over at `position`.
 pub(super) fn new_segment(
     arena: &Arc<Arena>,
@@ -119,6 +154,7 @@ pub(super) fn new_segment(
     size: u64,
     deadline: Deadline,
 ) -> Result<Lease, MemoryError> {
+    assert!(size >= FIRST_RING && size.is_power_of_two());
     let mut block =
         arena.allocate((SEGMENT_HEADER + size as usize) * WORD, WaitFor::Lock(deadline))?;
     block.bytes_mut()[..2 * WORD].copy_from_slice(bytemuck::bytes_of(&[position, size]));

@@ -2,6 +2,7 @@
 
 use std::borrow::Borrow;
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
@@ -9,12 +10,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::batch::MessageBatch;
+use super::log::SHORT_PICKLE;
 use super::protocol::{Bell, Protocol};
 use super::raw::{QueueOptions, RawQueue};
+use super::single::Taken;
 use super::{
     GetError, NameError, PartlyPut, PutError, QueueBuilder, Receiver, Sender, Unsent, named,
 };
-use crate::pickle::{Encoder, ReducerSet, Standard};
+use crate::pickle::{self, Decoder, Encoder, ReducerSet, Standard};
 use crate::shm::MemoryError;
 use crate::sys::time::Deadline;
 
@@ -51,17 +54,19 @@ impl<T: Serialize, R: ReducerSet> Handle<T, R> {
     }
 
     #[inline]
-    pub(super) fn put(
-        &self,
-        values: impl IntoIterator<Item: Borrow<T>>,
-        deadline: Deadline,
-    ) -> Result<(), PutError> {
+    pub(super) fn put(&self, value: impl Borrow<T>, deadline: Deadline) -> Result<(), PutError> {
         let mut batch = MessageBatch::borrow();
-        self.encode(batch.get(), values, deadline)?;
-        self.raw.put(batch.get(), deadline)
+        let (batch, encoder) = (batch.get(), Encoder::new().reducers::<R>());
+        batch.encode_bare(value.borrow(), encoder, self.raw.arena(), deadline)?;
+        drop(value);
+        if batch.is_bare() {
+            self.raw.put_bare(batch, deadline)
+        } else {
+            self.raw.put(batch, deadline)
+        }
     }
 
-    pub(super) fn put_counted(
+    pub(super) fn put_many(
         &self,
         values: impl IntoIterator<Item: Borrow<T>>,
         deadline: Deadline,
@@ -75,16 +80,23 @@ impl<T: Serialize, R: ReducerSet> Handle<T, R> {
     }
 
     pub(super) fn offer(&self, value: T) -> Result<(), Unsent<T>> {
-        self.put([&value], Deadline::Now).map_err(|error| Unsent { value, error })
+        self.put(&value, Deadline::Now).map_err(|error| Unsent { value, error })
     }
 }
 
 impl<T: DeserializeOwned, R: ReducerSet> Handle<T, R> {
     #[inline]
     pub(super) fn get(&self, deadline: Deadline) -> Result<T, GetError> {
-        let mut batch = MessageBatch::borrow();
-        self.raw.get(batch.get(), 1, deadline)?;
-        batch.get().decode::<T, R>()
+        match self.raw.get_one(&mut [MaybeUninit::uninit(); SHORT_PICKLE], deadline)? {
+            Taken::Pickle(pickle) => match pickle::read_plain(pickle) {
+                Some(value) => Ok(value),
+                None => {
+                    let decoder = Decoder::new().reducers::<R>();
+                    decoder.decode(pickle, Some(Vec::new())).map_err(GetError::Decode)
+                }
+            },
+            Taken::Batch(mut batch) => batch.get().decode::<T, R>(),
+        }
     }
 
     pub(super) fn get_many(
@@ -263,17 +275,17 @@ impl<T: Serialize, R: ReducerSet> PicklingQueue<T, R> {
     /// another try after an error.
     #[inline]
     pub fn put(&self, value: impl Borrow<T>) -> Result<(), PutError> {
-        self.0.put([value], Deadline::Never)
+        self.0.put(value, Deadline::Never)
     }
 
     /// Like [`put`](Self::put), but fails with [`Full`](PutError::Full) rather than wait.
     pub fn try_put(&self, value: impl Borrow<T>) -> Result<(), PutError> {
-        self.0.put([value], Deadline::Now)
+        self.0.put(value, Deadline::Now)
     }
 
     /// Like [`put`](Self::put), but waits for at most `timeout`.
     pub fn put_timeout(&self, value: impl Borrow<T>, timeout: Duration) -> Result<(), PutError> {
-        self.0.put([value], Deadline::after(timeout))
+        self.0.put(value, Deadline::after(timeout))
     }
 
     /// Like [`try_put`](Self::try_put), but gives the value back if it was not put.
@@ -286,7 +298,7 @@ impl<T: Serialize, R: ReducerSet> PicklingQueue<T, R> {
     /// They are all encoded first, and if one cannot be, none is put. After any other error, those
     /// before the one that failed are in the queue.
     pub fn put_many(&self, values: impl IntoIterator<Item: Borrow<T>>) -> Result<(), PutError> {
-        self.0.put(values, Deadline::Never)
+        self.0.put_many(values, Deadline::Never).map_err(|partly| partly.error)
     }
 
     /// Like [`put_many`](Self::put_many), but stops where there is no room, and says how many were put.
@@ -294,7 +306,7 @@ impl<T: Serialize, R: ReducerSet> PicklingQueue<T, R> {
         &self,
         values: impl IntoIterator<Item: Borrow<T>>,
     ) -> Result<(), PartlyPut> {
-        self.0.put_counted(values, Deadline::Now)
+        self.0.put_many(values, Deadline::Now)
     }
 
     /// The same, after waiting for at most `timeout` in all. That may be `Duration::MAX`.
@@ -303,7 +315,7 @@ impl<T: Serialize, R: ReducerSet> PicklingQueue<T, R> {
         values: impl IntoIterator<Item: Borrow<T>>,
         timeout: Duration,
     ) -> Result<(), PartlyPut> {
-        self.0.put_counted(values, Deadline::after(timeout))
+        self.0.put_many(values, Deadline::after(timeout))
     }
 }
 

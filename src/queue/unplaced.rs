@@ -9,8 +9,9 @@ use serde::Serialize;
 use super::PutError;
 use super::batch::{MessageBatch, out_of_band};
 use crate::pickle::{self, Buffer, Encoder};
-use crate::shm::Arena;
+use crate::shm::{Arena, WaitFor};
 use crate::sys::time::Deadline;
+use crate::tensor::Storage;
 
 /// A deadline that spares the caller even the wait for a lock.
 pub(crate) fn at_once() -> Deadline {
@@ -20,7 +21,7 @@ pub(crate) fn at_once() -> Deadline {
 /// A message that no longer needs its value.
 pub(super) enum Encoded {
     Placed(MessageBatch),
-    /// The arena was locked, so its large buffers are in ordinary memory for now.
+    /// Its large buffers are not all in the arena yet, which may be locked.
     Unplaced {
         pickle: Vec<u8>,
         buffers: Vec<Buffer>,
@@ -29,19 +30,15 @@ pub(super) enum Encoded {
 }
 
 impl Encoded {
+    /// `value` is serialized once only, since a second time may not give the same.
     pub(super) fn new<T: Serialize>(
         value: &T,
         encoder: Encoder,
         arena: &Arc<Arena>,
     ) -> Result<Self, PutError> {
-        let mut batch = MessageBatch::default();
-        match batch.encode(value, encoder, arena, at_once()) {
-            Err(PutError::Busy) => {}
-            outcome => return outcome.map(|()| Self::Placed(batch)),
-        }
         let (mut pickle, mut buffers, mut descriptors) = (Vec::new(), Vec::new(), Vec::new());
         let keep = &mut |bytes: &[u8], owner: Option<&Buffer>| {
-            buffers.push(owner.cloned().unwrap_or_else(|| bytes.to_vec().into()));
+            buffers.push(owner.cloned().unwrap_or_else(|| copy_of(bytes, arena)));
             Ok(())
         };
         let encoded =
@@ -63,9 +60,21 @@ impl Encoded {
                         descriptors.iter().map(OwnedFd::try_clone).collect::<Result<_, _>>()?;
                     Ok::<_, pickle::Error>(())
                 })?;
+                if batch.is_bare() {
+                    batch.seal(0);
+                }
                 *self = Self::Placed(batch);
                 self.placed(arena)
             }
         }
     }
+}
+
+/// It is in the arena if that can be had at once, and then needs no second copy.
+fn copy_of(bytes: &[u8], arena: &Arc<Arena>) -> Buffer {
+    let Ok(mut block) = arena.allocate(bytes.len(), WaitFor::Lock(at_once())) else {
+        return bytes.to_vec().into();
+    };
+    block.bytes_mut().copy_from_slice(bytes);
+    Buffer::new(Storage::leased(block.freeze()))
 }

@@ -219,7 +219,7 @@ impl<'a, H: SleepHost> Wait<'a, H> {
 /// The protocol's steps that may sleep.
 pub(super) trait Blocking: SleepHost + Sized {
     /// Waits for the write lock and for room, and wakes a reader.
-    #[inline]
+    #[inline(always)]
     fn begin_put(&self, weight: u64, deadline: Deadline) -> Result<Writing<'_, Self>, Stop> {
         loop {
             if let Some(writing) = self.try_begin_put(weight, deadline)? {
@@ -230,7 +230,7 @@ pub(super) trait Blocking: SleepHost + Sized {
     }
 
     /// Waits for the read lock and for a message, and rings the room bell.
-    #[inline]
+    #[inline(always)]
     fn begin_get(&self, deadline: Deadline) -> Result<Reading<'_, Self>, Stop> {
         loop {
             if let Some(reading) = self.try_begin_get(deadline)? {

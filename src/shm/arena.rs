@@ -56,6 +56,16 @@ impl Pieces {
 
     #[inline]
     fn address(&self, file: &Memfd, offset: u64) -> Result<NonNull<u8>, MemoryError> {
+        if let Some(first) = self.mappings.first().filter(|first| offset < first.len() as u64)
+            && let Some(start) = first.get_if_mapped()
+        {
+            // SAFETY: the place lies in this piece, all of which is mapped.
+            return Ok(unsafe { start.add(offset as usize) });
+        }
+        self.address_in_any(file, offset)
+    }
+
+    fn address_in_any(&self, file: &Memfd, offset: u64) -> Result<NonNull<u8>, MemoryError> {
         let index = layout::piece_of(self.first, offset);
         let within = offset - layout::piece(self.first, index).start;
         let mapping = self.mappings.get(index).filter(|mapping| within < mapping.len() as u64);

@@ -40,7 +40,12 @@ impl Mapping {
     /// The range's address, which holds until `self` is dropped.
     #[inline]
     pub(crate) fn get(&self, file: &Memfd) -> io::Result<NonNull<u8>> {
-        NonNull::new(self.start.load(Acquire)).map_or_else(|| self.establish(file), Ok)
+        self.get_if_mapped().map_or_else(|| self.establish(file), Ok)
+    }
+
+    #[inline]
+    pub(crate) fn get_if_mapped(&self) -> Option<NonNull<u8>> {
+        NonNull::new(self.start.load(Acquire))
     }
 
     #[cold]

@@ -27,6 +27,7 @@ pub(crate) mod replace;
 #[allow(unsafe_code)]
 pub(crate) mod socket;
 pub(crate) mod tally;
+#[allow(unsafe_code)]
 pub(crate) mod time;
 #[allow(unsafe_code)]
 pub(crate) mod timerfd;

@@ -96,12 +96,12 @@ impl RobustMutex {
     /// Takes the lock, unless the deadline passes or `wanted` turns false first.
     #[inline]
     pub(crate) fn lock(&self, deadline: Deadline, wanted: impl Fn() -> bool) -> Option<Guard<'_>> {
-        self.try_lock().or_else(|| self.lock_contended(deadline.for_lock(), &wanted))
+        self.try_lock().or_else(|| self.lock_contended(deadline, wanted))
     }
 
     #[cold]
-    fn lock_contended(&self, deadline: Deadline, wanted: &dyn Fn() -> bool) -> Option<Guard<'_>> {
-        let backoff = Backoff::new();
+    fn lock_contended(&self, deadline: Deadline, wanted: impl Fn() -> bool) -> Option<Guard<'_>> {
+        let (deadline, backoff) = (deadline.for_lock(), Backoff::new());
         while wanted() {
             let guard = if !backoff.is_completed() {
                 backoff.snooze();

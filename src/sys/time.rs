@@ -2,8 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use nix::time::{ClockId, clock_gettime};
-
 /// How long a call may wait.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Deadline {
@@ -65,18 +63,29 @@ impl Deadline {
 /// Monotonic time, which all the processes of a machine share.
 #[inline]
 pub fn now() -> Duration {
-    read(ClockId::CLOCK_MONOTONIC)
+    Duration::from_nanos(nanos())
+}
+
+/// The same, as a number.
+#[inline]
+pub(crate) fn nanos() -> u64 {
+    read(libc::CLOCK_MONOTONIC)
 }
 
 /// Monotonic milliseconds, a few of them late and several times cheaper than [`now`].
 #[inline]
 pub(crate) fn coarse_millis() -> u64 {
-    read(ClockId::CLOCK_MONOTONIC_COARSE).as_millis() as u64
+    read(libc::CLOCK_MONOTONIC_COARSE) / 1_000_000
 }
 
+/// In nanoseconds. Each put reads two clocks, and nix's call is not inlined.
 #[inline]
-fn read(clock: ClockId) -> Duration {
-    clock_gettime(clock).expect("Linux has a monotonic clock").into()
+fn read(clock: libc::clockid_t) -> u64 {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the pointer is valid for writing.
+    let outcome = unsafe { libc::clock_gettime(clock, &mut time) };
+    assert!(outcome == 0, "Linux has a monotonic clock");
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
 #[cfg(test)]

@@ -1,10 +1,12 @@
 //! What goes in comes out: once, whole and in order.
 
 use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use pickling_queue::pickle::Value;
 use pickling_queue::{GetError, PicklingQueue, PutError, Receiver, Sender, Tensor, spawn};
+use serde::ser::SerializeTuple;
 use serde_bytes::ByteBuf;
 
 use crate::common::{MIB, alone, assert_mentions, filled, fork, on_both};
@@ -20,7 +22,8 @@ fn handles_are_clone_send_and_sync_for_any_message() {
 fn every_size_around_each_boundary_arrives_whole() {
     on_both::<(String, ByteBuf)>(|builder| {
         let queue = builder.build().unwrap();
-        let lens = || (0..300).chain(8180..8200).chain(16_350..16_400).chain([MIB]);
+        let lens =
+            || (0..300).chain(1000..1030).chain(8180..8200).chain(16_350..16_400).chain([MIB]);
         let text =
             |len: usize| String::from_iter((0..len).map(|at| char::from(b'a' + (at % 23) as u8)));
         let messages = || {
@@ -34,6 +37,35 @@ fn every_size_around_each_boundary_arrives_whole() {
         }
         queue.put_many(messages()).unwrap();
         assert!(messages().all(|message| queue.try_get().unwrap() == message));
+        let mut all = Vec::new();
+        messages().for_each(|message| queue.put(message).unwrap());
+        queue.get_many(&mut all, usize::MAX).unwrap();
+        assert!(all.into_iter().eq(messages()));
+    });
+}
+
+#[test]
+fn a_message_may_use_a_queue_or_panic_half_way_through_its_encoding() {
+    #[derive(serde::Deserialize, Debug, PartialEq)]
+    struct Meddler(u32, u32);
+
+    impl serde::Serialize for Meddler {
+        fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+            let mut pair = serializer.serialize_tuple(2)?;
+            pair.serialize_element(&self.0)?;
+            let other = PicklingQueue::<u32>::new().unwrap();
+            other.put(self.1).unwrap();
+            assert_ne!(self.1, 13);
+            pair.serialize_element(&other.get().unwrap())?;
+            pair.end()
+        }
+    }
+
+    on_both::<Meddler>(|builder| {
+        let queue = builder.build().unwrap();
+        assert!(catch_unwind(AssertUnwindSafe(|| queue.put(Meddler(1, 13)))).is_err());
+        queue.put(Meddler(2, 3)).unwrap();
+        assert_eq!((queue.get().unwrap(), queue.len()), (Meddler(2, 3), 0));
     });
 }
 

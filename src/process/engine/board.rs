@@ -152,7 +152,7 @@ impl Seat {
     pub(crate) fn claim(&mut self, tag: Tag) -> bool {
         let (board, seat) = (&self.board, self.number);
         if self.is_timed {
-            board.seat(seat, BEGAN).store(time::now().as_nanos() as u64, Relaxed);
+            board.seat(seat, BEGAN).store(time::nanos(), Relaxed);
         }
         board.seat(seat, JOB).store(tag.0, Release);
         let claim = board.word(tag).compare_exchange(tag.0, CLAIMED + seat as u64, AcqRel, Acquire);

@@ -8,7 +8,9 @@
 //! A writer that finds its ring full makes a larger segment and leaves a jump to it. The ticket
 //! after the jump holds the old segment, so that goes once a reader has passed.
 //!
-//! What travels outside the log is in [`outside`].
+//! What travels outside the log is in [`outside`]. Most tickets take the short way in [`plain`].
+
+mod plain;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -26,6 +28,8 @@ use super::{GetError, PutError};
 use crate::shm::{Anchor, Arena, BlockId, Lease, Line, Mark, MemoryError};
 use crate::sys::time::{self, Deadline};
 use crate::sys::{crash, mmap};
+
+pub(super) use plain::{SHORT_PICKLE, ShortPickle, append_plain, take_plain};
 
 const JUMP: u64 = 1 << 63;
 const PIPED: u64 = 1 << 62;
@@ -54,6 +58,14 @@ pub(super) struct LogState {
     pub slots: Line<Slots>,
 }
 
+impl LogState {
+    /// Whether a pickle of this length goes through the pipe.
+    #[inline(always)]
+    pub(super) fn is_for_pipe(&self, len: usize) -> bool {
+        self.piped.load(Relaxed) != 0 && (1..=MAX_PIPED).contains(&len)
+    }
+}
+
 /// Publishes the first message of `batch`, at `now` on the coarse clock. After an error it is
 /// still there.
 #[inline]
@@ -79,7 +91,7 @@ pub(super) fn append<H: Host>(
     }
 
     let mut flags = SPILLED * u64::from(envelope.spilled) + GIVEN * u64::from(envelope.given);
-    let for_pipe = state.piped.load(Relaxed) != 0 && (1..=MAX_PIPED).contains(&envelope.len);
+    let for_pipe = state.is_for_pipe(envelope.len);
     let mut serial = 0;
     if for_pipe || envelope.descriptors > 0 {
         serial = state.last_serial.0.load(Relaxed) + 1;
@@ -126,12 +138,17 @@ pub(super) fn append<H: Host>(
         ring.word(position).store(lease.block().into(), Relaxed);
         position += 1;
     }
-    // Readers had these lines last, and the unlock after a later put would wait for them.
-    mmap::prefetch_for_write(ring.word(position + LOOK_AHEAD).as_ptr().cast());
-    crash::point("put: ticket written");
-    let weight = tail.weight.wrapping_add(envelope.weight);
-    writing.commit(Mark { number: tail.number + 1, position, weight, ..tail });
+    publish(writing, ring, Mark { position, ..tail }, envelope.weight);
     Ok(())
+}
+
+/// Publishes the ticket of `weight` that has been written up to the position of `end`.
+#[inline(always)]
+fn publish<H: Host>(writing: &mut Writing<'_, H>, ring: Ring<'_>, end: Mark, weight: u64) {
+    // Readers had these lines last, and the unlock after a later put would wait for them.
+    mmap::prefetch_for_write(ring.word(end.position + LOOK_AHEAD).as_ptr().cast());
+    crash::point("put: ticket written");
+    writing.commit(Mark { number: end.number + 1, weight: end.weight.wrapping_add(weight), ..end });
 }
 
 /// Moves `ring` and `tail` to a new segment with room for `words`. Returns leases on the old
@@ -217,14 +234,8 @@ pub(super) fn take<H: Host>(
         position += leases as u64;
     }
     batch.envelopes.push_back(envelope);
-    if reading.known_messages() > 8 {
-        mmap::prefetch(ring.word(position + LOOK_AHEAD).as_ptr().cast());
-    }
-    common.anchor.state.log.next_ticket.0.store(ring.offset(position), Relaxed);
-    crash::point("get: message copied");
-    let weight = head.weight.wrapping_add(weight);
     let left_behind = Some(reading.head.segment).filter(|&segment| segment != head.segment);
-    reading.commit(Mark { number: head.number + 1, position, weight, ..head });
+    consume(reading, common, ring, Mark { position, ..head }, weight);
     for place in batch.leases.len() - leases..batch.leases.len() {
         common.anchor.unclaim(&batch.leases[place], head.number);
     }
@@ -233,6 +244,23 @@ pub(super) fn take<H: Host>(
         outside::discard_packets(end.socket.unchecked(), serial + 1);
     }
     Ok(())
+}
+
+/// Consumes the ticket of `weight` that has been read up to the position of `end`.
+#[inline(always)]
+fn consume<H: Host>(
+    reading: &mut Reading<'_, H>,
+    common: &Common,
+    ring: Ring<'_>,
+    end: Mark,
+    weight: u64,
+) {
+    if reading.known_messages() > 8 {
+        mmap::prefetch(ring.word(end.position + LOOK_AHEAD).as_ptr().cast());
+    }
+    common.anchor.state.log.next_ticket.0.store(ring.offset(end.position), Relaxed);
+    crash::point("get: message copied");
+    reading.commit(Mark { number: end.number + 1, weight: end.weight.wrapping_add(weight), ..end });
 }
 
 /// The ring that holds the first unread ticket. `head` is moved past a jump to it.
