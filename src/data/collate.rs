@@ -112,10 +112,6 @@ impl<T: Element, const N: usize> Collate for [T; N] {
 
 /// What a `Vec` in a sample may hold. [`collate!`](crate::collate) implements it for a struct.
 #[doc(hidden)]
-#[diagnostic::on_unimplemented(
-    message = "a `Vec` of `{Self}` cannot be a sample",
-    note = "define a struct inside `pickling_queue::collate!`, or wrap the `Vec` in `data::Listed`"
-)]
 pub trait VecItem: Sized + 'static {
     type Rows: Serialize + DeserializeOwned + Send + 'static;
 

@@ -1,0 +1,58 @@
+"""Where rustc's own message would mislead a user of the crate, it gives ours."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+from common import ROOT, run
+
+PRELUDE = """
+    use pickling_queue::{PicklingQueue, Tensor, TensorMut, data::Collate};
+    struct Sample;
+    fn batches_of<T: Collate>() {}
+    fn tensor() -> TensorMut { TensorMut::zeros::<f32>(&[3]).unwrap() }
+"""
+
+
+@pytest.fixture(scope="module")
+def check():
+    # Other tests build this example, and so the library too.
+    build = "cargo build --quiet --locked -p examples --example image_decoder --message-format json"
+    messages = map(json.loads, run(*build.split(), cwd=ROOT).splitlines())
+    (library,) = [
+        Path(message["filenames"][0])
+        for message in messages
+        if message["reason"] == "compiler-artifact"
+        and message["target"]["name"] == "pickling_queue"
+    ]
+    rustc = ["rustc", "-", "--edition=2024", "--emit=metadata=-", "-Awarnings"]
+    rustc += [f"--extern=pickling_queue={library}", f"-Ldependency={library.parent}"]
+
+    def check(body):
+        source = f"{PRELUDE} fn main() {{ {body}; }}".encode()
+        return subprocess.run(rustc, input=source, capture_output=True, cwd=ROOT).stderr.decode()
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("mistake", "mended", "advice"),
+    [
+        ("batches_of::<Sample>()", "batches_of::<u8>()", "inside `pickling_queue::collate!`"),
+        ("batches_of::<Vec<Sample>>()", "batches_of::<Vec<u8>>()", "`data::Listed`"),
+        (
+            "PicklingQueue::<Tensor>::new().unwrap().put(tensor())",
+            "PicklingQueue::<Tensor>::new().unwrap().put(tensor().freeze())",
+            "call `.freeze()`",
+        ),
+        (
+            "pickling_queue::pickle::to_vec(&(1, tensor()))",
+            "pickling_queue::pickle::to_vec(&(1, tensor().freeze()))",
+            "call `.freeze()`",
+        ),
+    ],
+)
+def test_a_common_mistake_gets_advice(check, mistake, mended, advice):
+    assert advice in check(mistake)
+    assert check(mended) == ""
