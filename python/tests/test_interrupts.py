@@ -16,6 +16,7 @@ import torch
 from common import PATIENCE, descriptors, eventually, finish, in_use, kill, start, stop
 
 import pickling_queue as pq
+from pickling_queue._files.unpickler import Unpickler
 
 
 class Interrupt(Exception):
@@ -249,6 +250,15 @@ def test_an_interrupted_load_spoils_no_later_one(tmp_path, share):
     before = in_use()
     for _ in at_every_step(lambda: pq.load(path, share=share)):
         assert (pq.load(path, share=share)["x"] == 7).all()
+    assert in_use() == before
+
+
+def test_a_load_that_never_gets_to_clean_up_is_collected(tmp_path, monkeypatch):
+    pq.save({"x": np.full(1 << 16, 7)}, path := tmp_path / "data.joblib")
+    pq.load(path, share=True)
+    before = in_use()
+    monkeypatch.setattr(Unpickler, "_close", lambda _: None)
+    assert (pq.load(path, share=True)["x"] == 7).all()
     assert in_use() == before
 
 

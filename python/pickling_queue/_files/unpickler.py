@@ -78,13 +78,6 @@ class Unpickler:
         self.lacking: set[str] = set()
 
     def load(self) -> Any:
-        try:
-            return self._load()
-        finally:
-            # Again, in case Ctrl-C cut `_close` short: the collector cannot see into the machine.
-            self._machine.close()
-
-    def _load(self) -> Any:
         resume, result = self._machine.resume, None
         try:
             self._machine.start(

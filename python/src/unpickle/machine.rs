@@ -1,12 +1,12 @@
 //! The stack machine.
 
 use pickling_queue::__binding::{Container, Items, Loaded, LoadedMemory, Op};
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{
     PyBool, PyByteArray, PyBytes, PyDict, PyFloat, PyFrozenSet, PyInt, PyList, PySet, PyString,
     PyTuple,
 };
+use pyo3::{PyTraverseError, PyVisit, intern};
 
 use super::allowance::{Allowance, cost};
 use super::memo::Memo;
@@ -133,7 +133,17 @@ impl Machine {
         self.state.allowance.spend_on_keys(keys)
     }
 
-    /// Lets go of all that it holds. The package's hooks lead back to it.
+    /// The package's hooks and rules lead back to it, and an interrupt may keep it from being closed.
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        let hooks = self.state.hooks.iter().flat_map(Hooks::objects);
+        hooks.chain(self.state.rules.objects()).try_for_each(|object| visit.call(object))
+    }
+
+    fn __clear__(&mut self) {
+        self.close();
+    }
+
+    /// Lets go of all that it holds.
     fn close(&mut self) {
         let state = &mut self.state;
         (self.pickle, state.buffers, state.stack, state.marks, state.floor) = Default::default();

@@ -19,6 +19,12 @@ pub(super) struct Rule {
     pub is_open: bool,
 }
 
+impl Rule {
+    fn objects(&self) -> [&Py<PyAny>; 5] {
+        [&self.call, &self.new, &self.build, &self.extend, &self.update]
+    }
+}
+
 /// `Hooks` of `_files/unpickler.py`, which documents each member.
 #[derive(FromPyObject)]
 pub(super) struct Hooks {
@@ -29,6 +35,13 @@ pub(super) struct Hooks {
     pub convert: Py<PyAny>,
     pub inert_class: Py<PyType>,
     pub inert_rule: Rule,
+}
+
+impl Hooks {
+    pub(super) fn objects(&self) -> impl Iterator<Item = &Py<PyAny>> {
+        let functions = [&self.find, &self.rule_for, &self.fill, &self.freeze, &self.convert];
+        functions.into_iter().chain([self.inert_class.as_any()]).chain(self.inert_rule.objects())
+    }
 }
 
 /// A rule's place among those that have been asked for.
@@ -52,6 +65,10 @@ impl Rules {
             self.last = *self.by_address.get(&callable.as_ptr().addr())?;
         }
         Some(self.last)
+    }
+
+    pub(super) fn objects(&self) -> impl Iterator<Item = &Py<PyAny>> {
+        self.all.iter().flat_map(|(callable, rule)| rule.objects().into_iter().chain([callable]))
     }
 
     pub(super) fn add(&mut self, callable: Py<PyAny>, rule: Rule) {
