@@ -24,7 +24,7 @@ impl Seat {
     pub fn take(board: HeldBlock, seats: usize, number: usize, jobs: Option<u64>) -> Option<Self> {
         let board = Board::on(board.0, seats).filter(|_| number < seats)?;
         let jobs_left = jobs.unwrap_or(u64::MAX).max(1);
-        let seat = engine::Seat { board, number, is_timed: true, jobs_left };
+        let seat = engine::Seat { board, number, jobs_left };
         seat.declare_ready();
         Some(Self { seat, job: None })
     }

@@ -106,7 +106,7 @@ impl Board {
         self.word(tag).load(Acquire).checked_sub(CLAIMED).map(|seat| seat as usize)
     }
 
-    /// A seat's job, and how long it has had it if that is [timed](Seat::is_timed).
+    /// A seat's job, and how long it has had it.
     pub(super) fn work(&self, seat: usize) -> Option<(Tag, Duration)> {
         let tag = self.seat(seat, JOB).load(Acquire);
         // Read second, so it belongs to that job or a later one, and errs on the short side.
@@ -136,8 +136,6 @@ impl Board {
 pub(crate) struct Seat {
     pub board: Board,
     pub number: usize,
-    /// Whether any job may have a timeout, so that its start must be noted.
-    pub is_timed: bool,
     /// How many more jobs it runs before it makes way for a new worker.
     pub jobs_left: u64,
 }
@@ -151,9 +149,8 @@ impl Seat {
     #[inline]
     pub(crate) fn claim(&mut self, tag: Tag) -> bool {
         let (board, seat) = (&self.board, self.number);
-        if self.is_timed {
-            board.seat(seat, BEGAN).store(time::nanos(), Relaxed);
-        }
+        // Any job may be given a timeout, even once it has started.
+        board.seat(seat, BEGAN).store(time::nanos(), Relaxed);
         board.seat(seat, JOB).store(tag.0, Release);
         let claim = board.word(tag).compare_exchange(tag.0, CLAIMED + seat as u64, AcqRel, Acquire);
         self.jobs_left -= u64::from(claim.is_ok());

@@ -64,7 +64,8 @@ impl<R: ReducerSet> PoolBuilder<R> {
     }
 
     /// Sets how often a job is started again after its worker was killed or exited. The default is
-    /// once. Give zero if a job must never run twice.
+    /// once. Give zero if a job must never run twice. The pool keeps each job, and may serialize it
+    /// again for another try.
     pub fn retries(mut self, retries: u32) -> Self {
         self.options.retries = retries;
         self
@@ -256,8 +257,7 @@ impl<R: ReducerSet> PoolBuilder<R> {
         let board = jobs.board.clone();
         let start: Start<R> = Box::new(move |number| {
             let jobs_left = quota.unwrap_or(u64::MAX);
-            // Any job may be given a timeout, even once it has started.
-            let seat = Seat { board: board.clone(), number, is_timed: true, jobs_left };
+            let seat = Seat { board: board.clone(), number, jobs_left };
             let kit =
                 WorkerKit { seat, jobs: job_receiver.clone(), results: result_sender.clone() };
             let process = SpawnBuilder::new().ignore_ctrl_c(true);
