@@ -3,6 +3,8 @@
 //! `cargo bench -p benches --bench instructions --profile release` needs valgrind.
 //! `docs/benchmarks.md` gives the method.
 
+mod bursts;
+#[path = "../job.rs"]
 mod job;
 
 use std::cell::Cell;
@@ -20,14 +22,18 @@ const ROUNDS: usize = 9;
 fn on_the_ring(count: u64) {
     let queue = PicklingQueue::<Job>::builder().transport(Transport::Ring).capacity(1024);
     let (sender, receiver) = queue.build().unwrap().split();
-    job::pass(count, |id| sender.send(Job::new(id)).unwrap(), || receiver.recv().unwrap().check());
+    bursts::pass(
+        count,
+        |id| sender.send(Job::new(id)).unwrap(),
+        || receiver.recv().unwrap().check(),
+    );
 }
 
 /// The floor: each side makes a job and drops it, and nothing passes between them.
 fn with_no_queue(count: u64) {
     let next = Cell::new(0);
     let receive = || Job::new(next.replace(next.get() + 1)).check();
-    job::pass(count, |id| drop(black_box(Job::new(id))), receive);
+    bursts::pass(count, |id| drop(black_box(Job::new(id))), receive);
 }
 
 fn output_of(command: &mut Command) -> String {

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use pickling_queue::pickle;
 
-use crate::messages::Job;
+use crate::job::Job;
 
 fn nanoseconds<T: PartialEq>(count: u32, work: impl Fn() -> T) -> f64 {
     let expected = work();

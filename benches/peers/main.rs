@@ -6,6 +6,8 @@
 mod chart;
 mod codec;
 mod conduct;
+#[path = "../job.rs"]
+mod job;
 mod loader;
 mod messages;
 mod pool;

@@ -17,37 +17,13 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteArray;
 
-const PATH: &str = "images/train/n0144/000123.jpg";
+use crate::job::{INDICES, Job, PATH};
 
-#[derive(Serialize, Deserialize, PartialEq, Debug)]
-pub struct Job {
-    id: u64,
-    path: String,
-    indices: Vec<u32>,
-    scale: f32,
-}
-
-impl Job {
-    pub fn new(id: u64) -> Self {
-        Self { id, path: PATH.into(), indices: Self::indices().into(), scale: 0.5 }
-    }
-
-    fn indices() -> [u32; 8] {
-        [3, 141, 5_926, 53, 58_979, 323_846, 2, 6_433]
-    }
-
-    /// Returns the id.
-    fn check(&self) -> u64 {
-        assert!(self.path == PATH && self.indices == Self::indices() && self.scale == 0.5);
-        self.id
-    }
-
-    fn send_all(count: u64, mut send: impl FnMut(&Self)) {
-        let mut job = Self::new(0);
-        for id in 0..=count {
-            job.id = id;
-            send(&job);
-        }
+fn send_jobs(count: u64, mut send: impl FnMut(&Job)) {
+    let mut job = Job::new(0);
+    for id in 0..=count {
+        job.id = id;
+        send(&job);
     }
 }
 
@@ -79,7 +55,7 @@ pub fn jobs(transport: Transport) -> f64 {
         if transport == Transport::Pipe { (300_000, 200) } else { (1_500_000, 1024) };
     let (sender, receiver) = channel::<Job>(transport, capacity);
     let worker = spawn((sender, count), |(sender, count)| {
-        Job::send_all(count, |job| sender.send(job).unwrap());
+        send_jobs(count, |job| sender.send(job).unwrap());
     });
     let rate = millions_a_second(count, |id| assert_eq!(receiver.recv().unwrap().check(), id));
     worker.unwrap().join().unwrap();
@@ -125,7 +101,7 @@ pub fn crowd(each_side: u64) -> f64 {
             |(sender, ready, go)| {
                 ready.put(()).unwrap();
                 go.get().unwrap();
-                Job::send_all(COUNT, |job| sender.send(job).unwrap());
+                send_jobs(COUNT, |job| sender.send(job).unwrap());
             },
         ));
         consumers.push(spawn((receiver.clone(), ready.clone()), |(receiver, ready)| {
@@ -207,7 +183,7 @@ pub fn ipc_jobs() -> f64 {
     const COUNT: u64 = 150_000;
     let (_, receiver, worker) = ipc_worker::<(), Job>(COUNT, |(name, count)| {
         let (_, sender) = ipc_connect::<(), JobView>(name);
-        let indices: &[u32] = Vec::leak(Job::indices().into());
+        let indices: &[u32] = Vec::leak(INDICES.into());
         for id in 0..=count {
             sender
                 .send(JobView { id, path: PATH.into(), indices: indices.into(), scale: 0.5 })

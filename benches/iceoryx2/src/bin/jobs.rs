@@ -3,7 +3,9 @@
 //! `jobs encoded COUNT` passes the same jobs as we do. `jobs fixed COUNT` passes their contents in
 //! a struct with no pointers, which is iceoryx2's own way, and needs no encoding or allocation.
 
-#[path = "../../../instructions/job.rs"]
+#[path = "../../../instructions/bursts.rs"]
+mod bursts;
+#[path = "../../../job.rs"]
 mod job;
 
 use std::error::Error;
@@ -52,7 +54,7 @@ fn encoded(node: &Node<ipc::Service>, count: u64) -> Outcome {
         let sample = subscriber.receive().unwrap().unwrap();
         postcard::from_bytes::<Job>(sample.payload()).unwrap().check()
     };
-    job::pass(count, send, receive);
+    bursts::pass(count, send, receive);
     Ok(())
 }
 
@@ -70,7 +72,7 @@ fn fixed(node: &Node<ipc::Service>, count: u64) -> Outcome {
         assert!(job.path == path && job.indices == INDICES && job.scale == 0.5);
         job.id
     };
-    job::pass(count, send, receive);
+    bursts::pass(count, send, receive);
     Ok(())
 }
 
