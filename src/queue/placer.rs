@@ -6,7 +6,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use crate::pickle::{self, Buffer};
-use crate::shm::{Arena, Lease, MemoryError, WaitFor};
+use crate::shm::{Arena, Lease, MemoryError};
 use crate::sys::time::Deadline;
 use crate::tensor::Storage;
 
@@ -62,9 +62,7 @@ impl<'a> Placer<'a> {
     }
 
     pub(super) fn copy(&mut self, bytes: &[u8]) -> Result<(), MemoryError> {
-        let mut block = self.arena.allocate(bytes.len(), WaitFor::Lock(self.deadline))?;
-        block.bytes_mut().copy_from_slice(bytes);
-        self.keep(block.freeze());
+        self.keep(self.arena.copy_in(bytes, self.deadline)?);
         Ok(())
     }
 

@@ -7,9 +7,9 @@ use std::time::Instant;
 use serde::Serialize;
 
 use super::PutError;
-use super::batch::{MessageBatch, out_of_band};
-use crate::pickle::{self, Buffer, Encoder};
-use crate::shm::{Arena, WaitFor};
+use super::batch::{Envelope, MessageBatch, out_of_band};
+use crate::pickle::{Buffer, Encoder};
+use crate::shm::Arena;
 use crate::sys::time::Deadline;
 use crate::tensor::Storage;
 
@@ -53,16 +53,17 @@ impl Encoded {
             Self::Placed(batch) => Ok(batch),
             Self::Unplaced { pickle, buffers, descriptors } => {
                 let mut batch = MessageBatch::default();
-                batch.add(arena, at_once(), |out, place, attached| {
+                batch.add(arena, at_once(), |out, place, _| {
                     out.extend_from_slice(pickle);
-                    buffers.iter().try_for_each(|buffer| place(buffer, Some(buffer)))?;
-                    *attached =
-                        descriptors.iter().map(OwnedFd::try_clone).collect::<Result<_, _>>()?;
-                    Ok::<_, pickle::Error>(())
+                    buffers.iter().try_for_each(|buffer| place(buffer, Some(buffer)))
                 })?;
                 if batch.is_bare() {
                     batch.seal(0);
                 }
+                // They are moved last, when no further try can need them.
+                let envelope = Envelope { descriptors: descriptors.len(), ..batch.envelopes[0] };
+                batch.envelopes[0] = envelope.checked()?;
+                batch.descriptors.extend(descriptors.drain(..));
                 *self = Self::Placed(batch);
                 self.placed(arena)
             }
@@ -72,9 +73,8 @@ impl Encoded {
 
 /// It is in the arena if that can be had at once, and then needs no second copy.
 fn copy_of(bytes: &[u8], arena: &Arc<Arena>) -> Buffer {
-    let Ok(mut block) = arena.allocate(bytes.len(), WaitFor::Lock(at_once())) else {
-        return bytes.to_vec().into();
-    };
-    block.bytes_mut().copy_from_slice(bytes);
-    Buffer::new(Storage::leased(block.freeze()))
+    match arena.copy_in(bytes, at_once()) {
+        Ok(lease) => Buffer::new(Storage::leased(lease)),
+        Err(_) => bytes.to_vec().into(),
+    }
 }

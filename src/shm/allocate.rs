@@ -12,7 +12,7 @@ use super::holds::{BlockId, Holds, Kind, Tables, TrustAllHolds};
 use super::layout::PAGE;
 use super::runs::LEAF;
 use super::tuning::{REUSE_LOOKS, TICK_MILLIS};
-use super::{Arena, Exclusive, MemoryError, cells};
+use super::{Arena, Exclusive, Lease, MemoryError, cells};
 use crate::sys::time::{self, Deadline};
 use crate::sys::{fork, futex, mmap};
 
@@ -39,6 +39,17 @@ impl Arena {
         wait: WaitFor,
     ) -> Result<Exclusive, MemoryError> {
         self.reserve(len, wait).inspect(|block| self.populate(block.start(), len))
+    }
+
+    /// A frozen block with a copy of `bytes`. The deadline is for the arena's lock.
+    pub(crate) fn copy_in(
+        self: &Arc<Self>,
+        bytes: &[u8],
+        deadline: Deadline,
+    ) -> Result<Lease, MemoryError> {
+        let mut block = self.allocate(bytes.len(), WaitFor::Lock(deadline))?;
+        block.bytes_mut().copy_from_slice(bytes);
+        Ok(block.freeze())
     }
 
     /// Like [`allocate`](Self::allocate), but its pages are not mapped until they are touched.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use pickling_queue::{Broadcast, GetError, PutError, Tensor, spawn};
+use pickling_queue::{Broadcast, GetError, PicklingQueue, PutError, Tensor, spawn};
 use tokio::time::timeout;
 
 use crate::common::{PATIENCE, filled, is_filled, on_both};
@@ -120,4 +120,13 @@ fn tasks_on_one_thread_publish_and_subscribe_without_blocking_it() {
             reader.await.unwrap();
         }
     });
+}
+
+#[test]
+fn an_awaited_put_carries_descriptors() {
+    let (outer, inner) =
+        (PicklingQueue::<PicklingQueue<u32>>::new().unwrap(), PicklingQueue::<u32>::new().unwrap());
+    block_on(outer.put_async(&inner)).unwrap();
+    outer.get().unwrap().put(7).unwrap();
+    assert_eq!(inner.try_get().unwrap(), 7);
 }

@@ -103,9 +103,8 @@ impl<'a> Staged<'a> {
         }
         let mut outside = None;
         if is_outside(envelope) {
-            let mut block = arena.allocate(body.len(), WaitFor::Lock(deadline))?;
-            block.bytes_mut().copy_from_slice(&body);
-            body = outside.insert(block.freeze()).block().to_le_bytes().to_vec().into();
+            let copy = outside.insert(arena.copy_in(&body, deadline)?);
+            body = copy.block().to_le_bytes().to_vec().into();
         }
         Ok(Self { batch, body, outside })
     }
