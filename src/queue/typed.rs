@@ -39,20 +39,7 @@ impl<T, R> Handle<T, R> {
 }
 
 impl<T: Serialize, R: ReducerSet> Handle<T, R> {
-    /// Each value is dropped once it is encoded, so the receiver of an owned tensor holds it alone.
-    #[inline]
-    pub(super) fn encode(
-        &self,
-        batch: &mut MessageBatch,
-        values: impl IntoIterator<Item: Borrow<T>>,
-        deadline: Deadline,
-    ) -> Result<(), PutError> {
-        let (encoder, arena) = (Encoder::new().reducers::<R>(), self.raw.arena());
-        values
-            .into_iter()
-            .try_for_each(|value| batch.encode(value.borrow(), encoder, arena, deadline))
-    }
-
+    /// The value is dropped once it is encoded, so the receiver of an owned tensor holds it alone.
     #[inline]
     pub(super) fn put(&self, value: impl Borrow<T>, deadline: Deadline) -> Result<(), PutError> {
         let mut batch = MessageBatch::borrow();
@@ -66,14 +53,18 @@ impl<T: Serialize, R: ReducerSet> Handle<T, R> {
         }
     }
 
+    /// The same for each of `values`.
     pub(super) fn put_many(
         &self,
         values: impl IntoIterator<Item: Borrow<T>>,
         deadline: Deadline,
     ) -> Result<(), PartlyPut> {
         let mut batch = MessageBatch::borrow();
-        let batch = batch.get();
-        self.encode(batch, values, deadline).map_err(|error| PartlyPut { count: 0, error })?;
+        let (batch, encoder) = (batch.get(), Encoder::new().reducers::<R>());
+        for value in values {
+            let encoded = batch.encode(value.borrow(), encoder, self.raw.arena(), deadline);
+            encoded.map_err(|error| PartlyPut { count: 0, error })?;
+        }
         let all = batch.envelopes.len();
         let outcome = self.raw.put(batch, deadline);
         outcome.map_err(|error| PartlyPut { count: all - batch.envelopes.len(), error })
