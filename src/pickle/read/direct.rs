@@ -101,11 +101,11 @@ impl<'de> Direct<'de> {
         let bytes = match self.unread.short_run(short) {
             Some(bytes) => bytes,
             None => {
-                seldom();
-                self.expect(long)?;
-                let len = self.unread.take(4).and_then(<[u8]>::first_chunk);
-                let bytes = len.and_then(|len| self.unread.take(u32::from_le_bytes(*len)));
-                self.or_give_up(bytes)?
+                let Some((bytes, after)) = self.unread.long_run(long) else {
+                    return self.give_up();
+                };
+                self.unread = after;
+                bytes
             }
         };
         self.unread.skip(MEMOIZE);
@@ -205,10 +205,8 @@ impl<'de> Deserializer<'de> for &mut Direct<'de> {
     #[inline]
     fn deserialize_i64<V: Visitor<'de>>(self, visitor: V) -> Outcome<V::Value> {
         // The short forms are visited apart, so that the visitor's check of their range folds away.
-        if self.unread.peek() == BININT1 {
-            return visitor.visit_u64(u8::from_le_bytes(self.argument()?).into());
-        }
         let value = match self.unread.peek() {
+            BININT1 => return visitor.visit_u64(u8::from_le_bytes(self.argument()?).into()),
             BININT2 => return visitor.visit_u64(u16::from_le_bytes(self.argument()?).into()),
             BININT => i32::from_le_bytes(self.argument()?).into(),
             _ => self.long()?,

@@ -59,7 +59,7 @@ impl<'a> Unread<'a> {
     }
 
     #[inline(always)]
-    pub(super) fn take(&mut self, len: u32) -> Option<&'a [u8]> {
+    fn take(&mut self, len: u32) -> Option<&'a [u8]> {
         let (start, len) = (self.next, len as usize);
         // The sum cannot overflow, since Linux keeps the top of the address space for itself.
         if start.addr() + len > self.stop.addr() {
@@ -83,6 +83,14 @@ impl<'a> Unread<'a> {
         let mut ahead = *self;
         let len = ahead.skip(code).then(|| ahead.peek())?;
         self.take(2 + u32::from(len))?.get(2..)
+    }
+
+    /// The same with a length of four bytes. It also gives what is left after them.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn long_run(mut self, code: u8) -> Option<(&'a [u8], Self)> {
+        let len = (self.peek() == code).then(|| self.argument())??;
+        Some((self.take(u32::from_le_bytes(len))?, self))
     }
 }
 
