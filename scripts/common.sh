@@ -9,6 +9,22 @@ step() {
     "$@"
 }
 
+# Runs the function $1 while the command $2... runs, and shows its output afterwards. Both must pass.
+beside() {
+    local status=0
+    # It gets a process group of its own, so that all of it ends if the script does.
+    set -m
+    "$1" </dev/null >target/beside.log 2>&1 &
+    set +m
+    background=$!
+    trap 'kill -- "-$background" 2>/dev/null || true' EXIT
+    "${@:2}"
+    wait "$background" || status=$?
+    trap - EXIT
+    cat target/beside.log
+    return "$status"
+}
+
 # Makes the virtual environment $1, with the dependency group $2 of pyproject.toml in it.
 # $3 is the interpreter to make it from.
 environment() {

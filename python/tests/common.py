@@ -79,9 +79,9 @@ def script(directory, code):
     return path
 
 
-def run(*command, **options):
+def run(*command, timeout=280, **options):
     """Runs a program that must succeed, and returns what it printed."""
-    done = subprocess.run(command, capture_output=True, text=True, timeout=280, **options)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

@@ -6,6 +6,9 @@ import sys
 import pytest
 from common import ROOT, run, script
 
+# A test here may compile the crate and all that it depends on, while other tests run.
+pytestmark = pytest.mark.timeout(900)
+
 CHECK = """
     from importlib import resources, util
     with pq.get_context("fork").Pool(1) as pool:
@@ -22,7 +25,7 @@ def assert_installs(source, folder):
         "CARGO_TARGET_DIR": str(ROOT / "target" / "installs"),
         "MATURIN_PEP517_ARGS": "--profile dev",
     }
-    run(python, "-m", "pip", "install", source, cwd=folder, env=os.environ | env)
+    run(python, "-m", "pip", "install", source, cwd=folder, env=os.environ | env, timeout=840)
     assert run(python, script(folder, CHECK), cwd=folder) == "[2] True None\n"
 
 
