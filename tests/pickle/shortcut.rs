@@ -33,6 +33,20 @@ fn both_ways_agree<T: for<'de> Deserialize<'de> + fmt::Debug>(pickle: &[u8]) -> 
     shortcut.is_ok()
 }
 
+/// Does that for a good pickle, for each of its beginnings, and for each change to one byte of it.
+fn both_ways_agree_on_any_damage<T: for<'de> Deserialize<'de> + fmt::Debug>(pickle: &[u8]) {
+    assert!(both_ways_agree::<T>(pickle));
+    for place in 2..pickle.len() {
+        assert!(!both_ways_agree::<T>(&pickle[..place]));
+        both_ways_agree::<T>(&[&pickle[..place], b"."].concat());
+        for byte in 0..=u8::MAX {
+            let mut changed = pickle.to_vec();
+            changed[place] = byte;
+            both_ways_agree::<T>(&changed);
+        }
+    }
+}
+
 #[test]
 fn any_one_changed_byte_or_early_end_reads_the_same_both_ways() {
     let job = Job {
@@ -43,17 +57,50 @@ fn any_one_changed_byte_or_early_end_reads_the_same_both_ways() {
         labels: [("a".into(), (true, 7))].into(),
         stages: vec![Stage::Load, Stage::Crop { left: 9 }],
     };
-    let pickle = pickle::to_vec(&job).unwrap();
-    assert!(both_ways_agree::<Job>(&pickle));
-    for place in 2..pickle.len() {
-        assert!(!both_ways_agree::<Job>(&pickle[..place]));
-        both_ways_agree::<Job>(&[&pickle[..place], b"."].concat());
-        for byte in 0..=u8::MAX {
-            let mut changed = pickle.clone();
-            changed[place] = byte;
-            both_ways_agree::<Job>(&changed);
+    both_ways_agree_on_any_damage::<Job>(&pickle::to_vec(&job).unwrap());
+}
+
+#[test]
+fn empty_lists_and_dicts_read_the_same_both_ways_however_they_are_spelt() {
+    type Nest = (Vec<Vec<u8>>, Vec<BTreeMap<u8, Vec<u8>>>);
+
+    let nest: Nest =
+        (vec![vec![], vec![1, 2], vec![]], vec![[].into(), [(3, vec![]), (4, vec![])].into()]);
+    let cpythons = pickles("value = ([[], [1, 2], []], [{}, {3: [], 4: []}])").remove(5);
+    for pickle in [cpythons.into_vec(), pickle::to_vec(&nest).unwrap()] {
+        assert_eq!(pickle::from_slice::<Nest>(&pickle).unwrap(), nest);
+        both_ways_agree_on_any_damage::<Nest>(&pickle);
+    }
+}
+
+#[test]
+fn a_type_that_stops_between_two_batches_of_a_list_gets_an_error() {
+    #[derive(Debug)]
+    struct FirstItem;
+
+    impl<'de> Visitor<'de> for FirstItem {
+        type Value = Self;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a list")
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self, A::Error> {
+            items.next_element::<u8>().map(|_| self)
         }
     }
+
+    impl<'de> Deserialize<'de> for FirstItem {
+        fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+            deserializer.deserialize_seq(Self)
+        }
+    }
+
+    // The four numbers are a tuple after the list if `t` ends them, and more of the list if `e` does.
+    type Pair = (FirstItem, [u8; 4]);
+    assert!(both_ways_agree::<Pair>(b"\x80\x05](K\x01e(K\x02K\x03K\x04K\x05t\x86."));
+    assert!(!both_ways_agree::<Pair>(b"\x80\x05](K\x01e(K\x02K\x03K\x04K\x05e\x86."));
+    assert!(!both_ways_agree::<FirstItem>(b"\x80\x05](K\x01e(K\x02e."));
 }
 
 #[test]

@@ -134,7 +134,7 @@ impl<'de> Direct<'de> {
     }
 
     /// A reader for the parts of a value. It has a position of its own, which the compiler can keep
-    /// in a register, and [`leave`](Self::leave) takes that back.
+    /// in a register, and which the caller takes back afterwards.
     #[inline(always)]
     fn enter(&mut self) -> Outcome<Self> {
         if self.depth == MAX_DIRECT_DEPTH {
@@ -144,16 +144,11 @@ impl<'de> Direct<'de> {
     }
 
     #[inline(always)]
-    fn leave<T>(&mut self, inner: &Self, value: Outcome<T>) -> Outcome<T> {
-        self.unread = inner.unread;
-        value.or_else(|_| self.give_up())
-    }
-
-    #[inline(always)]
     fn inside<T>(&mut self, read: impl FnOnce(&mut Self) -> Outcome<T>) -> Outcome<T> {
         let mut inner = self.enter()?;
         let value = read(&mut inner);
-        self.leave(&inner, value)
+        self.unread = inner.unread;
+        value.or_else(|_| self.give_up())
     }
 
     /// Reads a list or a dict: `empty`, and then its items between a `MARK` and `FILL`.
@@ -163,10 +158,22 @@ impl<'de> Direct<'de> {
         empty: u8,
         visit: impl FnOnce(&mut Batch<'de, FILL>) -> Outcome<T>,
     ) -> Outcome<T> {
-        self.expect_object(empty)?;
-        let mut batch = Batch { open: self.unread.skip(MARK), direct: self.enter()? };
+        let mut batch = Batch { direct: self.enter()? };
+        // The first is our own spelling. CPython's has a note between the two.
+        let has_items = batch.direct.unread.skip_pair(empty, MARK) || {
+            self.expect_object(empty)?;
+            let has_items = self.unread.skip(MARK);
+            batch.direct.unread = if has_items { self.unread } else { Batch::<FILL>::NO_ITEMS };
+            has_items
+        };
         let value = visit(&mut batch);
-        if batch.has_next() { self.give_up() } else { self.leave(&batch.direct, value) }
+        if !batch.direct.unread.skip(FILL) || value.is_err() {
+            return self.give_up();
+        }
+        if has_items {
+            self.unread = batch.direct.unread;
+        }
+        value
     }
 }
 
@@ -339,19 +346,21 @@ fn is_special(name: &str) -> bool {
 }
 
 /// The items of a list or the entries of a dict, which `FILL` adds to it.
+///
+/// It stays at the last `FILL` once the items are read, and so needs no flag to say that they are.
 struct Batch<'de, const FILL: u8> {
     direct: Direct<'de>,
-    open: bool,
 }
 
 impl<'de, const FILL: u8> Batch<'de, FILL> {
+    /// What an empty one reads instead of the input, which has no `FILL` for it.
+    const NO_ITEMS: Unread<'static> = Unread::new(&[FILL, STOP]).unwrap();
+
     #[inline(always)]
     fn has_next(&mut self) -> bool {
         // CPython starts another batch after each thousand items.
-        while self.open && self.direct.unread.skip(FILL) {
-            self.open = self.direct.unread.skip(MARK);
-        }
-        self.open
+        while self.direct.unread.skip_pair(FILL, MARK) {}
+        self.direct.unread.peek() != FILL
     }
 
     #[inline(always)]
@@ -388,7 +397,7 @@ impl<'de> SeqAccess<'de> for Batch<'de, APPENDS> {
         }
         let end = rest.get(at.checked_sub(OTHER)?..)?;
         let is_whole = matches!(end, [APPENDS, after @ ..] if after.first() != Some(&MARK));
-        (self.open && is_whole).then(|| opcodes - 1)
+        is_whole.then(|| opcodes - 1)
     }
 }
 

@@ -58,15 +58,26 @@ impl<'a> Unread<'a> {
         is_there
     }
 
+    /// The same for two bytes, both or neither.
+    #[inline(always)]
+    pub(super) fn skip_pair(&mut self, first: u8, second: u8) -> bool {
+        let mut ahead = *self;
+        let are_there = ahead.skip(first) && ahead.skip(second);
+        if are_there {
+            *self = ahead;
+        }
+        are_there
+    }
+
     #[inline(always)]
     fn take(&mut self, len: u32) -> Option<&'a [u8]> {
         let (start, len) = (self.next, len as usize);
         // The sum cannot overflow, since Linux keeps the top of the address space for itself.
-        if start.addr() + len > self.stop.addr() {
+        let end = start.wrapping_add(len);
+        if end > self.stop {
             return None;
         }
-        // SAFETY: that is no further than `stop`.
-        self.next = unsafe { start.add(len) };
+        self.next = end;
         // SAFETY: they lie in the input.
         Some(unsafe { std::slice::from_raw_parts(start, len) })
     }
@@ -105,7 +116,9 @@ mod tests {
         assert_eq!((unread.argument::<4>(), unread.argument()), (None, Some([STOP])));
         assert_eq!((unread.take(3), unread.take(u32::MAX)), (None, None));
         assert_eq!(unread.short_run(b'a'), None);
+        assert!(!unread.skip_pair(b'a', b'a'));
         assert!(!unread.skip(b'b') && unread.skip(b'a'));
+        assert!(!unread.skip_pair(b'b', STOP));
         assert_eq!(unread.take(1), Some(&b"b"[..]));
         assert!(!unread.skip(STOP) && unread.argument::<0>().is_none());
         assert_eq!((unread.peek(), unread.before_stop()), (STOP, &[][..]));
