@@ -38,6 +38,7 @@ def test_rust_decodes_images_for_torch_and_names_what_it_cannot(tmp_path):
     command = sys.executable, EXAMPLES / "rust_decoders.py", "--decoder", decoder, "--epochs=20"
 
     done = subprocess.run([*command, tmp_path], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
     count, first, last = numbers(done.stdout)
     assert count == 60 and last < first / 2 and "broken.png" in done.stderr
 
