@@ -94,7 +94,6 @@ def test_bytes_and_objects_mix_as_on_the_standard_connection(size):
         for _ in range(3):
             first.send(array)
         first.send_bytes(pickle.dumps(array))
-        first.send(array)
 
     (sender := threading.Thread(target=send)).start()
     assert connection.wait([second], PATIENCE) == [second] and second.poll()
@@ -102,7 +101,9 @@ def test_bytes_and_objects_mix_as_on_the_standard_connection(size):
     into = buffer[: second.recv_bytes_into(buffer)]
     got = *map(pickle.loads, (early, late, into)), second.recv()
     assert all((one == array).all() for one in got)
+    # All is read before the join: Linux wakes a waiting writer only once a socket is nearly empty.
     sender.join()
+    first.send(array)
     with pytest.raises(OSError, match="bad message length"):
         second.recv_bytes(50)
 
