@@ -1,6 +1,7 @@
 """What the tests share. It imports neither NumPy nor torch, so that children start quickly."""
 
 import gc
+import importlib
 import os
 import signal
 import subprocess
@@ -19,6 +20,21 @@ PATIENCE = 60
 MB = 1 << 20
 
 fork = pq.get_context("fork")
+
+
+class LazyTorch:
+    """torch, imported at its first use. It is for a file in which only some tests need it: a Python
+    without torch then skips those tests, and not the file."""
+
+    def __getattr__(self, name):
+        return getattr(importlib.import_module("torch"), name)
+
+
+torch = LazyTorch()
+
+
+def as_tensor(array):
+    return torch.as_tensor(array)
 
 
 def start(target, *args, ctx=fork):

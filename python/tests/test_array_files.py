@@ -9,8 +9,7 @@ import zipfile
 import joblib
 import numpy as np
 import pytest
-import torch
-from common import MB
+from common import MB, torch
 from test_files import same
 
 import pickling_queue as pq
@@ -170,13 +169,21 @@ def test_a_flipped_bit_in_an_npz_fails_its_checksum(tmp_path):
         pq.load(path)
 
 
+def assert_is_saved_as_a_pickle(path, value, why):
+    with pytest.warns(UserWarning, match=f"{path.name} was saved as a pickle.*{why}") as caught:
+        pq.save(value, path)
+    assert caught[0].filename == __file__
+    for load in pq.load, joblib.load:
+        assert repr(load(path)) == repr(value)
+    pq.save(value, path, format="pickle")
+
+
 @pytest.mark.parametrize(
     ("name", "value", "why"),
     [
         ("a.npy", [1, 2], "not a plain array"),
         ("a.npy", np.array([None]), "holds objects"),
         ("a.npy", np.ma.masked_all(1), "not a plain array"),
-        ("a.npy", torch.ones(1, dtype=torch.bfloat16), "bfloat16"),
         ("a.npz", np.ones(1), "not a dict"),
         ("a.npz.gz", {1: np.ones(1)}, "keys is not a string"),
         ("a.safetensors", {"step": 1}, '"step" is not'),
@@ -184,15 +191,14 @@ def test_a_flipped_bit_in_an_npz_fails_its_checksum(tmp_path):
         ("a.parquet", [1], r"\.parquet files"),
         ("a.CSV.gz", [1], r"\.csv files"),
     ],
-    ids=range(10),
+    ids=range(9),
 )
 def test_a_pickle_under_another_formats_name_gets_a_warning_and_loads(tmp_path, name, value, why):
-    with pytest.warns(UserWarning, match=f"{name} was saved as a pickle.*{why}") as caught:
-        pq.save(value, tmp_path / name)
-    assert caught[0].filename == __file__
-    for load in pq.load, joblib.load:
-        assert repr(load(tmp_path / name)) == repr(value)
-    pq.save(value, tmp_path / name, format="pickle")
+    assert_is_saved_as_a_pickle(tmp_path / name, value, why)
+
+
+def test_a_tensor_whose_dtype_numpy_lacks_is_saved_as_a_pickle(tmp_path):
+    assert_is_saved_as_a_pickle(tmp_path / "a.npy", torch.ones(1, dtype=torch.bfloat16), "bfloat16")
 
 
 def test_a_format_that_is_asked_for_and_cannot_hold_the_value_is_an_error(tmp_path):

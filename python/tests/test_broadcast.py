@@ -12,8 +12,19 @@ from queue import Empty, Full
 import numpy as np
 import psutil
 import pytest
-import torch
-from common import MB, PATIENCE, eventually, finish, in_use, kill, script, start, stop
+from common import (
+    MB,
+    PATIENCE,
+    as_tensor,
+    eventually,
+    finish,
+    in_use,
+    kill,
+    script,
+    start,
+    stop,
+    torch,
+)
 
 import pickling_queue as pq
 
@@ -43,7 +54,7 @@ def test_every_process_gets_every_message_in_one_order(ctx):
 
 
 @SIZES
-@pytest.mark.parametrize("kind", [np.asarray, torch.as_tensor])
+@pytest.mark.parametrize("kind", [np.asarray, as_tensor])
 def test_each_subscribers_writes_are_its_own(kind, size):
     broadcast, sent = pq.Broadcast(1), kind(np.zeros(size))
     broadcast.put(sent)

@@ -6,8 +6,7 @@ import json
 import numpy as np
 import pytest
 import scipy.sparse
-import torch
-from common import ROOT
+from common import ROOT, torch
 
 import pickling_queue as pq
 
@@ -33,7 +32,7 @@ def follow(value, path):
 def facts(array):
     if scipy.sparse.issparse(array):
         array = array.toarray()
-    if isinstance(array, torch.Tensor):
+    if hasattr(array, "requires_grad"):
         data = array.detach().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
     else:
         data = array.tobytes()

@@ -20,8 +20,7 @@ import numpy as np
 import pytest
 import scipy.io
 import scipy.sparse
-import torch
-from common import MB, finish, in_use, kill, run, run_script, start, through
+from common import MB, finish, in_use, kill, run, run_script, start, through, torch
 
 import pickling_queue as pq
 
@@ -41,6 +40,10 @@ class Command:
         return os.system, (self.line,)
 
 
+def torch_save(value, path):
+    torch.save(value, path)
+
+
 def same(found, wanted):
     assert type(found) is type(wanted)
     if isinstance(wanted, dict):
@@ -48,7 +51,7 @@ def same(found, wanted):
     elif isinstance(wanted, list | tuple):
         for pair in zip(found, wanted, strict=True):
             same(*pair)
-    elif isinstance(wanted, torch.Tensor):
+    elif hasattr(wanted, "requires_grad"):
         assert found.requires_grad == wanted.requires_grad
         torch.testing.assert_close(found, wanted, rtol=0, atol=0)
     elif isinstance(wanted, np.ndarray):
@@ -110,7 +113,7 @@ def test_standard_types_keep_their_order_names_and_state(protocol):
         assert pq.load(io.BytesIO(data), **options)[1] == config
 
 
-@pytest.mark.parametrize("dump", [torch.save, joblib.dump, pq.save])
+@pytest.mark.parametrize("dump", [torch_save, joblib.dump, pq.save])
 def test_no_code_runs(tmp_path, dump):
     dump(np.array([Command(f"touch {tmp_path}/ran")]), tmp_path / "file")
     [command] = pq.load(tmp_path / "file")
@@ -182,7 +185,7 @@ def test_a_whole_checkpoint_under_an_odd_extension(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("dump", [torch.save, pq.save])
+@pytest.mark.parametrize("dump", [torch_save, pq.save])
 def test_bare_storages_and_unusual_tensors(tmp_path, dump):
     dense = torch.eye(3)
     unusual = [dense.to_sparse(), dense.to(torch.uint16), dense.to(torch.complex64).conj()]
@@ -358,8 +361,9 @@ class Reduced:
         return self.reduced
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_tensors_that_were_saved_on_xla_load_on_the_cpu(tmp_path, dtype):
+    dtype = getattr(torch, dtype)
     tensor, rest = torch.tensor([[1.5, -2], [3, 1e30]]).to(dtype).T, (dtype, "xla:0", True)
     new = Reduced(torch._utils._rebuild_device_tensor_from_cpu_tensor, (tensor, *rest))
     old = Reduced(torch._utils._rebuild_device_tensor_from_numpy, (tensor.float().numpy(), *rest))

@@ -10,8 +10,7 @@ import threading
 import numpy as np
 import pytest
 import regex
-import torch
-from common import ROOT, run, run_script
+from common import ROOT, run, run_script, torch
 
 import pickling_queue as pq
 from pickling_queue import fingerprint
@@ -54,18 +53,24 @@ EQUAL = {
     "byte order": (CUBE, CUBE.astype(">f8")),
     "view": (CUBE[:, ::-1, 1:], CUBE[:, ::-1, 1:].copy()),
     "text array": (CUBE.astype("U4").T, CUBE.astype("U4").T.copy()),
-    "tensor": (torch.tensor(CUBE)[1].T, torch.tensor(CUBE[1].T.copy())),
-    "parameter": (torch.nn.Parameter(torch.ones(1).expand(3)), torch.nn.Parameter(torch.ones(3))),
 }
 
 
-@pytest.mark.parametrize("case", EQUAL)
-def test_equal_values_have_one_digest_and_one_pickle_that_loads(case):
-    one, other = EQUAL[case]
+def assert_are_alike(one, other):
     data = pq.dumps(one, canonical=True)
     assert data == pq.dumps(other, canonical=True)
     assert fingerprint(one) == fingerprint(other) == fingerprint(pickle.loads(data))
     assert fingerprint(pickle.loads(pq.dumps(one))) == fingerprint(one)
+
+
+@pytest.mark.parametrize("case", EQUAL)
+def test_equal_values_have_one_digest_and_one_pickle_that_loads(case):
+    assert_are_alike(*EQUAL[case])
+
+
+def test_equal_tensors_have_one_digest_and_one_pickle_that_loads():
+    assert_are_alike(torch.tensor(CUBE)[1].T, torch.tensor(CUBE[1].T.copy()))
+    assert_are_alike(*map(torch.nn.Parameter, (torch.ones(1).expand(3), torch.ones(3))))
 
 
 def test_order_counts_on_request_and_where_it_is_behaviour():

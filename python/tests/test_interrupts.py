@@ -12,8 +12,7 @@ import sys
 
 import numpy as np
 import pytest
-import torch
-from common import PATIENCE, descriptors, eventually, finish, in_use, kill, start, stop
+from common import PATIENCE, descriptors, eventually, finish, in_use, kill, start, stop, torch
 
 import pickling_queue as pq
 from pickling_queue._files.unpickler import Unpickler

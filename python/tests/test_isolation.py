@@ -6,9 +6,7 @@ import threading
 import numpy as np
 import psutil
 import pytest
-import torch
-from common import MB, PATIENCE, finish, fork, run_script, start, through
-from torch.utils.data import DataLoader
+from common import MB, PATIENCE, finish, fork, run_script, start, through, torch
 
 import pickling_queue as pq
 
@@ -16,7 +14,7 @@ import pickling_queue as pq
 KINDS = {
     "array": (lambda n: np.ones(n, "f4"), lambda it: it),
     "record array": (lambda n: np.ones(n, [("a", "f4")]).view(np.recarray), lambda it: it.a),
-    "tensor": (torch.ones, lambda it: it.numpy()),
+    "tensor": (lambda n: torch.ones(n), lambda it: it.numpy()),
     "parameter": (lambda n: torch.nn.Parameter(torch.ones(n)), lambda it: it.detach().numpy()),
     "sparse": (lambda n: torch.ones(n).to_sparse(), lambda it: it.values().numpy()),
     "storage": (
@@ -104,7 +102,9 @@ class Halving:
 @pytest.mark.parametrize("context", ["fork", fork], ids=["stock", "ours"])
 def test_a_dataset_that_writes_in_place_gives_equal_epochs(tmp_path, route, context):
     dataset = Halving(ROUTES[route](np.full((64, 512), 64.0), tmp_path))
-    loader = DataLoader(dataset, 16, num_workers=2, multiprocessing_context=context)
+    loader = torch.utils.data.DataLoader(
+        dataset, 16, num_workers=2, multiprocessing_context=context
+    )
     assert [torch.cat(list(loader)).mean().item() for _ in range(3)] == [32] * 3
 
 

@@ -9,8 +9,18 @@ from multiprocessing import connection
 
 import numpy as np
 import pytest
-import torch
-from common import MB, PATIENCE, descriptors, finish, fork, in_use, run_script, start, through
+from common import (
+    MB,
+    PATIENCE,
+    as_tensor,
+    descriptors,
+    finish,
+    fork,
+    in_use,
+    run_script,
+    start,
+    through,
+)
 
 import pickling_queue as pq
 
@@ -25,7 +35,7 @@ def add_one(end):
 
 
 @SIZES
-@pytest.mark.parametrize("kind", [np.asarray, torch.as_tensor])
+@pytest.mark.parametrize("kind", [np.asarray, as_tensor])
 def test_shared_memory_stays_shared_and_all_else_is_a_snapshot(kind, size):
     (here, there), shared, own = fork.Pipe(), kind(pq.share(np.zeros(size))), kind(np.zeros(size))
     child = start(add_one, there)

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
-from common import MB, PATIENCE, finish, in_use, rust_example, start, through
+from common import MB, PATIENCE, as_tensor, finish, in_use, rust_example, start, through, torch
 
 import pickling_queue as pq
 
@@ -38,7 +37,7 @@ def ask(name):
 
 
 @SIZES
-@pytest.mark.parametrize("kind", [np.asarray, torch.as_tensor])
+@pytest.mark.parametrize("kind", [np.asarray, as_tensor])
 def test_a_dict_is_a_struct_and_comes_back_as_a_dict(ask, kind, size):
     array = np.arange(size * 2, dtype="i2").reshape(2, size).T
     job = {"id": 2**63, "path": "é.png", "indices": [1, -2], "scale": None}

@@ -4,8 +4,7 @@ import copy
 
 import numpy as np
 import pytest
-import torch
-from common import MB, PATIENCE, finish, fork, in_use, start, through
+from common import MB, PATIENCE, finish, fork, in_use, start, through, torch
 
 import pickling_queue as pq
 

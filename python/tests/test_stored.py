@@ -14,8 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
-from common import run_script
+from common import run_script, torch
 
 import pickling_queue as pq
 
