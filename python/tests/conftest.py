@@ -20,7 +20,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def skipped_if_absent(report, path):
     """Turns a failure for want of such a package into a skip that names it."""
     for name in ABSENT:
-        if report.failed and re.search(rf"ModuleNotFoundError: .*\b{name}\b", str(report.longrepr)):
+        if report.failed and re.search(rf"ModuleNotFoundError.*\b{name}\b", str(report.longrepr)):
             report.outcome, report.longrepr = (
                 "skipped",
                 (str(path), 0, f"this Python has no {name}"),
