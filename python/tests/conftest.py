@@ -1,7 +1,6 @@
 import gc
 import multiprocessing
 import os
-import re
 import signal
 
 import pytest
@@ -20,7 +19,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def skipped_if_absent(report, path):
     """Turns a failure for want of such a package into a skip that names it."""
     for name in ABSENT:
-        if report.failed and re.search(rf"ModuleNotFoundError.*\b{name}\b", str(report.longrepr)):
+        # The first is Python's wording, and the second is `load`'s.
+        errors = f"No module named '{name}'", f"the file has tensors; install {name},"
+        if report.failed and any(error in str(report.longrepr) for error in errors):
             report.outcome, report.longrepr = (
                 "skipped",
                 (str(path), 0, f"this Python has no {name}"),
