@@ -61,7 +61,7 @@ impl Arena {
         let (len, size) = (len as u64, cells::size_for(len as u64));
         let block = self.reuse(len, size).map_or_else(|| self.make(len, size, wait), Ok)?;
         let (allocated_at, now) = (&self.notices().allocated_at, time::coarse_millis());
-        if now.abs_diff(allocated_at.load(Relaxed)) >= TICK_MILLIS {
+        if now.abs_diff(allocated_at.load(Relaxed)) >= TICK_MILLIS.get() {
             allocated_at.store(now, Relaxed);
         }
         self.tidy_if_due_at(now);
@@ -79,7 +79,7 @@ impl Arena {
         if self.bytes_charged() > self.notices().limit.load(Relaxed) {
             return None;
         }
-        self.suspects().take(REUSE_LOOKS).filter(|&block| fits(block)).find_map(|block| {
+        self.suspects().take(REUSE_LOOKS.get()).filter(|&block| fits(block)).find_map(|block| {
             let old = self.examine(block, &TrustAllHolds)?;
             // The size is looked at again, now that it belongs to a known state.
             if !matches!(old.kind(), Kind::Data | Kind::Writable) || !fits(block) {

@@ -51,7 +51,7 @@ impl Arena {
     /// The suspects in the first few groups that may have any.
     #[inline]
     pub(super) fn suspects(&self) -> impl Iterator<Item = BlockId> {
-        let groups = self.suspect_groups(0).take(REUSE_LOOKS);
+        let groups = self.suspect_groups(0).take(REUSE_LOOKS.get());
         groups.flat_map(|group| blocks_in(group, self.groups()[group].suspects.load(Relaxed)))
     }
 
@@ -116,7 +116,7 @@ impl HoldCheck for Collector<'_> {
 impl Heap<'_> {
     /// Repeats `step` for one turn. Returns whether the last one said that there is more to do.
     pub(super) fn one_turn(&self, mut step: impl FnMut(&Self) -> bool) -> bool {
-        let end = Deadline::after(TURN);
+        let end = Deadline::after(TURN.get());
         while step(self) {
             if end.has_passed() {
                 return true;
@@ -224,8 +224,8 @@ impl Heap<'_> {
     pub(super) fn sweep(&self) -> bool {
         let (arena, (over, first)) = (self.arena, self.sweep_position());
         let members = &arena.members()[..arena.members_used()];
-        let groups = first..(first + GROUPS_PER_STEP).min(arena.groups_used());
-        let mut leased = [0; GROUPS_PER_STEP];
+        let groups = first..(first + GROUPS_PER_STEP.get()).min(arena.groups_used());
+        let mut leased = [0; GROUPS_PER_STEP.real];
         for (tile, members) in members.chunks(TILE).enumerate() {
             for (group, leased) in groups.clone().zip(&mut leased) {
                 let Some(words) = arena.tile(tile, group) else { return false };

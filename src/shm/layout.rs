@@ -43,7 +43,7 @@ pub(super) const FIRST_GROUPS: usize = 16;
 const FEWEST_BLOCKS: u64 = FIRST_GROUPS as u64 * LEAF;
 const FEWEST_MEMBERS: u64 = 128;
 
-const _: () = assert!(MAX_BLOCKS <= 1 << BLOCK_BITS);
+const _: () = assert!(MAX_BLOCKS.real <= 1 << BLOCK_BITS);
 
 /// The start of the file. It never changes, and is checked before anything is mapped.
 #[repr(C)]
@@ -86,8 +86,8 @@ impl Preamble {
             magic: MAGIC,
             version: LAYOUT_VERSION,
             pid_namespace,
-            blocks: MAX_BLOCKS,
-            members: MAX_MEMBERS,
+            blocks: MAX_BLOCKS.get(),
+            members: MAX_MEMBERS.get(),
             span: span.clamp(FIRST_PIECE, LARGEST_HEAP).next_power_of_two(),
             len: 0,
         };

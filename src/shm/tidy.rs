@@ -46,7 +46,7 @@ impl Arena {
 
     #[inline]
     fn is_tidying_due(&self, now: u64) -> bool {
-        now.abs_diff(self.notices().tidied_at.load(Relaxed)) >= TICK_MILLIS
+        now.abs_diff(self.notices().tidied_at.load(Relaxed)) >= TICK_MILLIS.get()
     }
 
     /// When a reader that is about to sleep until `deadline` should wake for the arena's sake. One
@@ -109,10 +109,10 @@ impl Heap<'_> {
         let (state, notices, now) = (self.state, self.arena.notices(), time::coarse_millis());
         // Once nobody allocates, even the pages that are freed only now have lain idle.
         let is_idle =
-            now.abs_diff(notices.allocated_at.load(Relaxed)) >= CACHE_MILLIS + TICK_MILLIS;
-        if now.abs_diff(state.ticked_at.load(Relaxed)) >= TICK_MILLIS {
+            now.abs_diff(notices.allocated_at.load(Relaxed)) >= CACHE_MILLIS + TICK_MILLIS.get();
+        if now.abs_diff(state.ticked_at.load(Relaxed)) >= TICK_MILLIS.get() {
             state.ticked_at.store(now, Relaxed);
-            self.find_dead(MEMBERS_PER_TICK);
+            self.find_dead(MEMBERS_PER_TICK.get());
             self.sweep();
             // A pass that was left half done has skipped pages that were too young then, and this
             // may be the last.

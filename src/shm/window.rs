@@ -37,7 +37,7 @@ impl Windows {
     }
 
     fn onto(&mut self, arena: &Arena, index: usize, len: usize) -> Option<Arc<Detachable>> {
-        let most = if len < SMALL { WINDOWS_FOR_SMALL } else { WINDOWS };
+        let most = if len < SMALL { WINDOWS_FOR_SMALL.get() } else { WINDOWS.get() };
         if self.retired.len() >= most {
             self.retired.retain(|window| window.strong_count() > 0);
         }

@@ -30,6 +30,14 @@ fn small_arena() -> Arc<Arena> {
     registry::lock().add(Arena::with_layout(layout).unwrap())
 }
 
+#[test]
+#[cfg(debug_assertions)]
+fn the_tables_are_shrunk_only_on_request() {
+    let layout = Preamble::new(0, 64 << 20, u64::MAX, u64::MAX);
+    let is_asked = std::env::var_os("PICKLING_QUEUE_SHRINK_LIMITS").is_some();
+    assert_eq!(layout.members, if is_asked { 128 } else { 4096 });
+}
+
 fn filled(arena: &Arc<Arena>, byte: u8, len: usize) -> Result<Lease, MemoryError> {
     let mut block = arena.allocate(len, WaitFor::Lock(Deadline::Never))?;
     block.bytes_mut().fill(byte);
