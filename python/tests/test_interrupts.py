@@ -38,13 +38,13 @@ def interrupted_at(step, call):
     sys.settrace(trace)
     try:
         call()
-    except Exception:
-        if next(steps) <= step:
-            raise
+    except Interrupt:
+        return True
     finally:
         sys.settrace(None)
         gc.enable()
-    return next(steps) > step
+    assert next(steps) <= step, "the interrupt was swallowed"
+    return False
 
 
 def at_every_step(call, prepare=lambda: None):
@@ -250,6 +250,27 @@ def test_an_interrupted_load_spoils_no_later_one(tmp_path, share):
     for _ in at_every_step(lambda: pq.load(path, share=share)):
         assert (pq.load(path, share=share)["x"] == 7).all()
     assert in_use() == before
+
+
+def raise_timeout(*_):
+    raise TimeoutError
+
+
+def test_a_handlers_exception_is_not_taken_for_a_fault_of_what_is_fingerprinted(tmp_path):
+    (tmp_path / "slow.py").write_text("import signal\nsignal.raise_signal(signal.SIGUSR1)")
+
+    def job():
+        import slow
+
+        return slow
+
+    def check():
+        sys.path.insert(0, str(tmp_path))
+        signal.signal(signal.SIGUSR1, raise_timeout)
+        with pytest.raises(TimeoutError):
+            pq.fingerprint(job)
+
+    finish(start(check))
 
 
 def test_a_load_that_never_gets_to_clean_up_is_collected(tmp_path, monkeypatch):

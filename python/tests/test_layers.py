@@ -6,7 +6,7 @@ import re
 from common import ROOT
 
 #: From the bottom up. Those in one string may not import each other.
-PYTHON = "_errors _native _stored", "_adapters", "_pickling", "_files _memory _queues"
+PYTHON = "_errors _native _signals _stored", "_adapters", "_pickling", "_files _memory _queues"
 PYTHON += "_digests _processes", "_data _pool", "_loader"
 
 

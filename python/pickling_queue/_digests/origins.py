@@ -13,6 +13,8 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
+from .._signals import is_interrupt
+
 _PACKAGE_FOLDERS = frozenset(("site-packages", "dist-packages"))
 
 
@@ -73,6 +75,8 @@ def import_own(name: str) -> ModuleType | None:
     try:
         return importlib.import_module(name) if _is_own_name(name) else None
     except Exception as error:
+        if is_interrupt(error):
+            raise
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             return None
         raise TypeError(f"it imports {name}, which raises {error!r}") from error
@@ -107,6 +111,8 @@ def _hash_unless_installed(file: str) -> bytes | None:
     try:
         return hashlib.sha256(path.read_bytes()).digest()
     except OSError as error:
+        if is_interrupt(error):
+            raise
         raise TypeError(f"it uses code from {file}, which cannot be read: {error}") from error
 
 

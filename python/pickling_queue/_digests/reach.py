@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
+from .._signals import is_interrupt
 from .origins import import_own, is_library, is_library_name, is_own, is_own_module
 from .steps import Step, steps_of
 
@@ -78,6 +79,8 @@ def resolved(value: Any) -> Any:
     try:
         return value.resolve()
     except Exception as error:
+        if is_interrupt(error):
+            raise
         raise TypeError(f"a lazy import raises {error!r}") from error
 
 
@@ -364,4 +367,6 @@ def _fetch(module: ModuleType, name: str) -> Any:
         part = import_own(f"{module.__name__}.{name}") if "__path__" in vars(module) else None
         return part or _MISSING
     except Exception as error:
+        if is_interrupt(error):
+            raise
         raise TypeError(f"it uses {module.__name__}.{name}, which raises {error!r}") from error

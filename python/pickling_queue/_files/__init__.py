@@ -13,6 +13,7 @@ from .. import _native
 from .._adapters import Tensors
 from .._errors import FileError
 from .._pickling.reducers import Table
+from .._signals import is_interrupt
 from .allowed import Allowed
 from .storer import Storer
 from .unpickler import Unpickler
@@ -188,6 +189,8 @@ def _make(unpickler: Unpickler, where: str) -> Any:
     except FileError as error:
         raise FileError(f"{where}{error}") from None
     except Exception as error:
+        if is_interrupt(error):
+            raise
         inert = sorted(unpickler.missing) if unpickler.has_allowed() else None
         advice = f"; these were left inert, and may need to be allowed: {inert}" if inert else ""
         raise FileError(f"{where}cannot make its objects: {error!r}{advice}") from error

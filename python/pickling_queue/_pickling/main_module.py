@@ -23,6 +23,8 @@ import weakref
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
+from .._signals import is_interrupt
+
 #: Tells this program's `__main__` from any other's. Forks keep it, since they have the same one.
 _OWN = os.urandom(16).hex()
 
@@ -92,7 +94,9 @@ def _version(value: object) -> bytes | None:
 
     try:
         pickle.Pickler(SimpleNamespace(write=add), 5).dump(value)
-    except Exception:
+    except Exception as error:
+        if is_interrupt(error):
+            raise
         return None
     return digest.digest()
 

@@ -17,6 +17,7 @@ from .._pickling import descriptors, main_module
 from .._pickling.decoder import decode
 from .._pickling.encoder import Encoder
 from .._pickling.reducers import Reducer, Reducers, Table
+from .._signals import is_interrupt
 from .._stored import stored
 from . import interrupts
 from .deadline import deadline_of
@@ -199,7 +200,7 @@ class BaseQueue(Generic[T]):
                     return items
                 break
             except BaseException as error:
-                if at < 0 or not isinstance(error, Exception) or interrupts.is_interrupt(error):
+                if at < 0 or not isinstance(error, Exception) or is_interrupt(error):
                     interrupts.give_back(self._channel, taken, items, at, error)
                     raise
                 errors.append(error)
