@@ -1,12 +1,14 @@
 //! The examples, run as a user runs them.
 
 use std::ffi::OsStr;
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use image::{GrayImage, ImageBuffer, ImageFormat, Luma, Rgb, RgbImage, Rgba, RgbaImage};
+use nix::sys::signal::{Signal, killpg};
 
 #[track_caller]
 fn assert_mentions(text: impl AsRef<str>, words: &[&str]) {
@@ -14,16 +16,17 @@ fn assert_mentions(text: impl AsRef<str>, words: &[&str]) {
     assert!(words.iter().all(|word| text.contains(word)), "{text:?} lacks one of {words:?}");
 }
 
-fn program(example: &str) -> std::path::PathBuf {
-    std::env::current_exe().unwrap().parent().unwrap().with_file_name("examples").join(example)
+/// Builds the example if need be, and then becomes it. With all features, as `scripts/test` builds.
+fn command(example: &str) -> Command {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap());
+    cargo.args(["run", "--quiet", "--locked", "--all-features", "--example", example, "--"]);
+    cargo
 }
 
-/// Whether it succeeded, and what it wrote to each stream. `cargo test` builds the examples.
+/// Whether it succeeded, and what it wrote to each stream.
 fn run(example: &str, args: &[&OsStr]) -> (bool, String, String) {
-    let output = Command::new(program(example))
-        .args(args)
-        .output()
-        .expect("run `cargo build --examples` first");
+    let output = command(example).args(args).output().unwrap();
     let [out, errors] =
         [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into());
     (output.status.success(), out, errors)
@@ -46,14 +49,12 @@ fn assert_figures(output: &str, expected: [[f64; 3]; 2], tolerance: f64) {
 }
 
 #[test]
-fn image_stats_matches_pillow_on_real_photos() {
+#[ignore = "it needs the public files"]
+fn image_stats_matches_pillow_on_a_corpus_of_photos() {
     let photos = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/photos");
-    if !photos.exists() {
-        // Straight to the stream, since the harness would swallow `eprintln!`.
-        return std::io::stderr().write_all(b"skipped: there is no ../shared/photos\n").unwrap();
-    }
-    let (succeeded, output, _) = run("image_stats", &[photos.as_ref()]);
-    assert!(succeeded && output.contains("6 images") && output.contains("0 skipped"));
+    let (succeeded, output, errors) = run("image_stats", &[photos.as_ref()]);
+    assert!(succeeded, "{errors}");
+    assert_mentions(&output, &["6 images", "0 skipped"]);
     assert_figures(&output, [[0.2759, 0.2370, 0.2237], [0.2842, 0.2372, 0.2329]], 0.002);
 }
 
@@ -157,17 +158,9 @@ fn bucketing_keeps_every_token_and_leaves_little_padding() {
     assert!(shuffled[2] > 40 && bucketed[2] < 5, "{output}");
 }
 
-#[cfg(feature = "tokio")]
 #[test]
 fn the_service_answers_every_request_and_ends_well_on_ctrl_c() {
-    use std::io::{BufRead, BufReader};
-    use std::os::unix::process::CommandExt;
-    use std::process::Stdio;
-
-    use nix::sys::signal::{Signal, killpg};
-
-    let mut service =
-        Command::new(program("service")).stdout(Stdio::piped()).process_group(0).spawn().unwrap();
+    let mut service = command("service").stdout(Stdio::piped()).process_group(0).spawn().unwrap();
     let greeting = BufReader::new(service.stdout.take().unwrap()).lines().next().unwrap().unwrap();
     let client = std::net::TcpStream::connect(greeting.rsplit(' ').next().unwrap()).unwrap();
     (&client).write_all(b"91\n13\nx\n97\n").unwrap();

@@ -92,18 +92,12 @@ pub fn python(script: &str, input: &[u8]) -> Vec<u8> {
     output.stdout
 }
 
-/// Writes straight to the stream, since the harness would swallow `eprintln!`.
-fn announce(line: &str) {
-    std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
-}
-
-/// A folder of public test files beside the checkout. They are not part of the project.
-pub fn public_files(folder: &str) -> Option<PathBuf> {
+/// A folder of public test files beside the checkout. They are not part of the project, so a test
+/// that reads them is marked `#[ignore]`, and has `corpus` in its path for `scripts/test` to go by.
+pub fn public_files(folder: &str) -> PathBuf {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared").join(folder);
-    if !path.exists() {
-        announce(&format!("skipped: there is no ../shared/{folder}"));
-    }
-    path.exists().then_some(path)
+    assert!(path.exists(), "there is no ../shared/{folder}");
+    path
 }
 
 /// Runs the calling test again in a new program, with its own arena, limits and no other threads.
@@ -119,7 +113,8 @@ pub fn alone_with<F: FnOnce()>(variables: &[(&str, &str)], test: F) {
     }
     let path = std::any::type_name::<F>().split("::{{closure}}").next().unwrap();
     let output = Command::new("/proc/self/exe")
-        .args([path.split_once("::").unwrap().1, "--exact", "--nocapture", "--test-threads=1"])
+        .args([path.split_once("::").unwrap().1, "--exact", "--include-ignored"])
+        .args(["--nocapture", "--test-threads=1"])
         .env("TEST_IS_ALONE", "1")
         .envs(variables.iter().copied())
         .output()
@@ -131,7 +126,6 @@ pub fn alone_with<F: FnOnce()>(variables: &[(&str, &str)], test: F) {
         "{}\n{out}{errors}",
         output.status
     );
-    errors.lines().filter(|line| line.starts_with("skipped")).for_each(announce);
 }
 
 /// A forked child, which is killed if the test ends first.
@@ -206,16 +200,19 @@ pub fn open_descriptors() -> usize {
     std::fs::read_dir("/proc/self/fd").unwrap().count()
 }
 
-/// Gives this process a small `/dev/shm` of its own, if it may.
-pub fn shrink_dev_shm(size: &str) -> bool {
-    let privileged = is_privileged(unshare(CloneFlags::CLONE_NEWNS));
-    if privileged {
-        let (none, private) = (None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE);
-        mount(none, "/", none, private, none).unwrap();
-        let options = format!("size={size}");
-        mount(Some("tmpfs"), "/dev/shm", Some("tmpfs"), MsFlags::empty(), Some(&*options)).unwrap();
-    }
-    privileged
+/// Moves this process into a new namespace. That needs root, so a test that does it is marked
+/// `#[ignore]`, and has `as_root` in its name for `scripts/test` to go by.
+pub fn enter_namespace(kind: CloneFlags) {
+    unshare(kind).expect("this test needs root");
+}
+
+/// Gives this process a small `/dev/shm` of its own.
+pub fn shrink_dev_shm(size: &str) {
+    enter_namespace(CloneFlags::CLONE_NEWNS);
+    let (none, private) = (None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE);
+    mount(none, "/", none, private, none).unwrap();
+    let options = format!("size={size}");
+    mount(Some("tmpfs"), "/dev/shm", Some("tmpfs"), MsFlags::empty(), Some(&*options)).unwrap();
 }
 
 /// A table that sends a `Regex` as `re.compile`.
@@ -226,11 +223,6 @@ impl ReducerSet for Patterns {
         table.register("re.compile", |r: &Regex| Ok((r.to_string(),)), |(p,)| Ok(Regex::new(&p)?));
         table.accept("re._compile", |(pattern, _flags): (String, u32)| Ok(Regex::new(&pattern)?));
     }
-}
-
-/// Whether this process may do what only root may. If not, says that the test is skipped.
-pub fn is_privileged(attempt: nix::Result<()>) -> bool {
-    attempt.inspect_err(|error| eprintln!("skipped: this test needs root ({error})")).is_ok()
 }
 
 /// Sends `SIGKILL` to a worker, which may have ended already.

@@ -22,8 +22,9 @@ fn follow(value: Value, key: &Json) -> Value {
 }
 
 #[test]
+#[ignore = "it needs the public files"]
 fn each_file_holds_what_its_own_library_finds() {
-    let Some(corpus) = public_files("corpus") else { return };
+    let corpus = public_files("corpus");
     let expected: Json =
         serde_json::from_slice(&std::fs::read(corpus.join("expected.json")).unwrap()).unwrap();
     let mut checked = 0;
@@ -59,8 +60,9 @@ fn each_file_holds_what_its_own_library_finds() {
 }
 
 #[test]
+#[ignore = "it needs the public files"]
 fn no_cut_or_flipped_byte_makes_it_panic() {
-    let Some(corpus) = public_files("corpus") else { return };
+    let corpus = public_files("corpus");
     let loader = Loader::new().max_size(1 << 22);
     for entry in walkdir::WalkDir::new(corpus).min_depth(2) {
         let mut bytes = std::fs::read(entry.unwrap().path()).unwrap();

@@ -59,11 +59,10 @@ fn a_size_that_is_only_claimed_takes_no_memory() {
 }
 
 #[test]
-fn a_full_disk_leaves_the_old_file_and_nothing_else() {
+#[ignore = "it needs root"]
+fn a_full_disk_leaves_the_old_file_and_nothing_else_as_root() {
     alone(|| {
-        if !shrink_dev_shm("1m") {
-            return;
-        }
+        shrink_dev_shm("1m");
         for path in ["/dev/shm/a.pt", "/dev/shm/a.joblib", "/dev/shm/a.tar"] {
             save(path, &filled(1, 100)).unwrap();
             let error = save(path, &filled(2, 2 << 20)).unwrap_err();

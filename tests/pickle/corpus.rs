@@ -6,8 +6,7 @@ use pickling_queue::pickle::{self, Encoder, Kind, Value};
 use crate::common::{public_files, python};
 
 fn files(prefix: &str) -> Vec<Vec<u8>> {
-    let Some(folder) = public_files("corpus/pickle") else { return Vec::new() };
-    let entries = folder.read_dir().unwrap().map(Result::unwrap);
+    let entries = public_files("corpus/pickle").read_dir().unwrap().map(Result::unwrap);
     let wanted = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix));
     let files: Vec<_> = wanted.map(|entry| std::fs::read(entry.path()).unwrap()).collect();
     assert!(!files.is_empty());
@@ -15,6 +14,7 @@ fn files(prefix: &str) -> Vec<Vec<u8>> {
 }
 
 #[test]
+#[ignore = "it needs the public files"]
 fn every_file_reads_and_is_written_back_unchanged() {
     for bytes in files("") {
         let value: Value = pickle::from_slice(&bytes).unwrap();
@@ -27,6 +27,7 @@ fn every_file_reads_and_is_written_back_unchanged() {
 }
 
 #[test]
+#[ignore = "it needs the public files"]
 fn python_2_and_3_files_hold_the_same_values() {
     for bytes in files("tests_py") {
         let table: Value = pickle::from_slice(&bytes).unwrap();
@@ -47,6 +48,7 @@ fn python_2_and_3_files_hold_the_same_values() {
 }
 
 #[test]
+#[ignore = "it needs the public files"]
 fn recursive_files_keep_their_cycle() {
     for bytes in files("test_recursive") {
         let list: Value = pickle::from_slice(&bytes).unwrap();
@@ -56,6 +58,7 @@ fn recursive_files_keep_their_cycle() {
 }
 
 #[test]
+#[ignore = "it needs the public files"]
 fn arrays_have_the_elements_that_numpy_finds() {
     for bytes in [files("astype_copy"), files("legacy_contiguous")].concat() {
         let tensor: Tensor = pickle::from_slice(&bytes).unwrap();

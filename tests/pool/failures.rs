@@ -1,7 +1,8 @@
 //! Every way that a job can fail, at every stage.
 
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pickling_queue::{Cause, JoinError, PicklingQueue, Tensor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
@@ -234,28 +235,29 @@ fn a_set_up_that_keeps_failing_fails_the_jobs_with_its_cause() {
 }
 
 #[test]
-fn jobs_wait_out_a_short_outage_and_a_pool_comes_back_after_a_long_one() {
-    let folder = tempfile::tempdir().unwrap();
-    let (licence, tries) = (folder.path().join("licence"), PicklingQueue::<()>::new().unwrap());
-    let setup = |(licence, tries): (std::path::PathBuf, PicklingQueue<()>)| {
-        tries.put(())?;
-        Ok(std::fs::read(licence).map(drop)?)
+fn a_job_waits_out_set_ups_that_fail_twice() {
+    let refusals = PicklingQueue::<()>::new().unwrap();
+    refusals.put_many([(); 2]).unwrap();
+    let setup = |refusals: PicklingQueue<()>| match refusals.try_get() {
+        Ok(()) => Err("no licence".into()),
+        Err(_) => Ok(()),
     };
-    let (args, began) = ((licence.clone(), tries.clone()), std::time::Instant::now());
-    let pool = two().workers(1).jobs_per_worker(1).build_with(args, setup, |(), job: u8| job);
-    let pool = pool.unwrap();
+    let pool = two().workers(1).build_with(refusals.clone(), setup, |(), job: u8| job).unwrap();
+    assert_eq!(pool.submit(1).wait().unwrap(), 1);
+    assert!(refusals.is_empty());
+}
 
-    let job = pool.submit(1);
-    (0..4).for_each(|_| tries.get_timeout(PATIENCE).unwrap());
-    std::fs::write(&licence, "").unwrap();
-    assert!(job.wait().is_ok() || began.elapsed() >= Duration::from_secs(3));
+#[test]
+fn jobs_fail_only_after_three_seconds_of_outage_and_the_pool_then_comes_back() {
+    let folder = tempfile::tempdir().unwrap();
+    let (licence, began) = (folder.path().join("licence"), Instant::now());
+    let setup = |licence: PathBuf| Ok(std::fs::read(licence).map(drop)?);
+    let pool = two().workers(1).build_with(licence.clone(), setup, |(), job: u8| job).unwrap();
 
-    std::fs::remove_file(&licence).unwrap();
-    eventually("jobs fail", || {
-        pool.submit(2).wait().is_err_and(|error| matches!(error.cause(), Cause::Setup(_)))
-    });
+    assert!(matches!(pool.submit(1).wait().unwrap_err().cause(), Cause::Setup(_)));
+    assert!(began.elapsed() >= Duration::from_secs(3));
     std::fs::write(&licence, "").unwrap();
-    eventually("jobs succeed again", || pool.submit(3).wait().is_ok());
+    eventually("jobs succeed again", || pool.submit(2).wait().is_ok());
 }
 
 #[test]

@@ -196,20 +196,20 @@ fn a_grandchilds_view_outlives_both_its_ancestors() {
 }
 
 #[test]
-fn the_size_of_dev_shm_does_not_matter() {
+#[ignore = "it needs root"]
+fn the_size_of_dev_shm_does_not_matter_as_root() {
     alone(|| {
-        if shrink_dev_shm("64m") {
-            on_both::<Tensor>(|builder| {
-                let queue = builder.build().unwrap();
-                spawn(queue.clone(), |queue| {
-                    queue.put_many((0..16).map(|n| filled(n, 16 * MIB))).unwrap()
-                })
-                .unwrap()
-                .join()
-                .unwrap();
-                assert!((0..16).all(|n| is_filled(&queue.get().unwrap(), n)));
-            });
-        }
+        shrink_dev_shm("64m");
+        on_both::<Tensor>(|builder| {
+            let queue = builder.build().unwrap();
+            spawn(queue.clone(), |queue| {
+                queue.put_many((0..16).map(|n| filled(n, 16 * MIB))).unwrap()
+            })
+            .unwrap()
+            .join()
+            .unwrap();
+            assert!((0..16).all(|n| is_filled(&queue.get().unwrap(), n)));
+        });
     });
 }
 

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 
-use nix::sched::{CloneFlags, unshare};
+use nix::sched::CloneFlags;
 use nix::unistd::{Uid, geteuid, seteuid};
 use pickling_queue::{GetError, NameError, PicklingQueue, Reduced, SharedTensor, Tensor};
 use regex::Regex;
@@ -138,14 +138,13 @@ fn both_ends_refuse_another_layout() {
 }
 
 #[test]
-fn both_ends_refuse_another_user() {
+#[ignore = "it needs root"]
+fn both_ends_refuse_another_user_as_root() {
     alone(|| {
         let (real, mock) = (unique("user"), unique("mock-user"));
         let (_queue, addresses) =
             (PicklingQueue::<u8>::create(&real).unwrap(), [address(&real), address(&mock)]);
-        if !geteuid().is_root() {
-            return eprintln!("skipped: this test needs root");
-        }
+        assert!(geteuid().is_root(), "this test needs root");
         let become_nobody = || seteuid(Uid::from_raw(65_534)).unwrap();
         fork(|| {
             become_nobody();
@@ -163,23 +162,23 @@ fn both_ends_refuse_another_user() {
 }
 
 #[test]
-fn another_pid_namespace_is_refused() {
+#[ignore = "it needs root"]
+fn another_pid_namespace_is_refused_as_root() {
     alone(|| {
         let name = unique("namespace");
         let outsider = fork(|| {
-            if is_privileged(unshare(CloneFlags::CLONE_NEWPID)) {
-                fork(|| {
-                    let mut error = None;
-                    eventually("the name exists", || {
-                        !matches!(
-                            error.insert(PicklingQueue::<u8>::open(&name).unwrap_err()),
-                            NameError::NotFound(_)
-                        )
-                    });
-                    assert_mentions(error.unwrap(), &["PID namespace"]);
-                })
-                .join();
-            }
+            enter_namespace(CloneFlags::CLONE_NEWPID);
+            fork(|| {
+                let mut error = None;
+                eventually("the name exists", || {
+                    !matches!(
+                        error.insert(PicklingQueue::<u8>::open(&name).unwrap_err()),
+                        NameError::NotFound(_)
+                    )
+                });
+                assert_mentions(error.unwrap(), &["PID namespace"]);
+            })
+            .join();
         });
         let _queue = PicklingQueue::<u8>::create(&name).unwrap();
         outsider.join();
@@ -187,17 +186,17 @@ fn another_pid_namespace_is_refused() {
 }
 
 #[test]
-fn a_name_is_not_found_from_another_network_namespace_and_the_error_says_so() {
+#[ignore = "it needs root"]
+fn a_name_is_not_found_from_another_network_namespace_and_the_error_says_so_as_root() {
     alone(|| {
         let name = unique("network");
         let _queue = PicklingQueue::<u8>::create(&name).unwrap();
         fork(|| {
             PicklingQueue::<u8>::open(&name).unwrap();
-            if is_privileged(unshare(CloneFlags::CLONE_NEWNET)) {
-                let error = PicklingQueue::<u8>::open(&name).unwrap_err();
-                assert!(matches!(error, NameError::NotFound(_)));
-                assert_mentions(error, &["same network namespace"]);
-            }
+            enter_namespace(CloneFlags::CLONE_NEWNET);
+            let error = PicklingQueue::<u8>::open(&name).unwrap_err();
+            assert!(matches!(error, NameError::NotFound(_)));
+            assert_mentions(error, &["same network namespace"]);
         })
         .join();
     });

@@ -70,14 +70,14 @@ assert seen == 6";
 }
 
 #[test]
-fn a_full_dev_shm_is_an_error_and_not_a_signal() {
+#[ignore = "it needs root"]
+fn a_full_dev_shm_is_an_error_and_not_a_signal_as_root() {
     alone(|| {
-        if shrink_dev_shm("1m") {
-            assert_mentions(
-                SharedTensor::create_named::<u8>("big", &[2 * MIB]).unwrap_err(),
-                &["No space"],
-            );
-            assert_eq!(Path::new("/dev/shm").read_dir().unwrap().count(), 0);
-        }
+        shrink_dev_shm("1m");
+        assert_mentions(
+            SharedTensor::create_named::<u8>("big", &[2 * MIB]).unwrap_err(),
+            &["No space"],
+        );
+        assert_eq!(Path::new("/dev/shm").read_dir().unwrap().count(), 0);
     });
 }
