@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import json
 import os
 import signal
 import subprocess
@@ -106,9 +107,16 @@ def run_script(directory, code, *args, **env):
     return run(sys.executable, script(directory, code), *args, env=os.environ | env)
 
 
-def rust_example(name, package):
-    run("cargo", "build", "--quiet", "--locked", "-p", package, "--example", name, cwd=ROOT)
-    return Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug" / "examples" / name
+def cargo_build(example):
+    """Builds a Rust example as `scripts/test` does. Gives each target's file, by its name."""
+    build = "cargo build --quiet --locked --all-features --message-format json --example"
+    messages = map(json.loads, run(*build.split(), example, cwd=ROOT).splitlines())
+    built = [it for it in messages if it["reason"] == "compiler-artifact"]
+    return {it["target"]["name"]: Path(it["filenames"][0]) for it in built}
+
+
+def rust_example(name):
+    return cargo_build(name)[name]
 
 
 def put_all(queue, items):

@@ -39,6 +39,12 @@ def pytest_runtest_makereport(item):
     return skipped_if_absent((yield), item.path)
 
 
+def pytest_collection_finish():
+    # The libraries that are imported by now would make each later collection take a quarter second.
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(params=["fork", "spawn", "forkserver"])
 def ctx(request):
     return pq.get_context(request.param)

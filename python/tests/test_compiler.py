@@ -1,11 +1,9 @@
 """Where rustc's own message would mislead a user of the crate, it gives ours."""
 
-import json
 import subprocess
-from pathlib import Path
 
 import pytest
-from common import ROOT, run
+from common import ROOT, cargo_build
 
 PRELUDE = """
     use pickling_queue::{PicklingQueue, Tensor, TensorMut, data::Collate};
@@ -17,15 +15,7 @@ PRELUDE = """
 
 @pytest.fixture(scope="module")
 def check():
-    # Other tests build this example, and so the library too.
-    build = "cargo build --quiet --locked -p examples --example image_decoder --message-format json"
-    messages = map(json.loads, run(*build.split(), cwd=ROOT).splitlines())
-    (library,) = [
-        Path(message["filenames"][0])
-        for message in messages
-        if message["reason"] == "compiler-artifact"
-        and message["target"]["name"] == "pickling_queue"
-    ]
+    library = cargo_build("image_decoder")["pickling_queue"]
     rustc = ["rustc", "-", "--edition=2024", "--emit=metadata=-", "-Awarnings"]
     rustc += [f"--extern=pickling_queue={library}", f"-Ldependency={library.parent}"]
 

@@ -9,7 +9,7 @@ from common import ROOT, run_script
 
 import pickling_queue as pq
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 #: `ShutDown` is the standard library's own from Python 3.13.
 PUBLIC = [name for name in pq.__all__ if name != "ShutDown"] + ["DataLoader"]
 
@@ -73,7 +73,7 @@ def test_every_type_that_a_call_returns_is_exported():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_paths_in_the_manual_lead_somewhere(page):
     text = page.read_text()
-    for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^)]*)\)", text):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / file if file else page
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
         anchors = {re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings}

@@ -34,7 +34,7 @@ def test_rust_decodes_images_for_torch_and_names_what_it_cannot(tmp_path):
         pixels = np.linspace(0, 255, 90 * 70 * 3).reshape(90, 70, 3) / (number + 1)
         Image.fromarray(pixels.astype("u1")).save(tmp_path / f"{number}.{suffix}")
     (tmp_path / "broken.png").write_bytes(b"\x89PNG\r\n")
-    decoder = rust_example("image_decoder", "examples")
+    decoder = rust_example("image_decoder")
     command = sys.executable, EXAMPLES / "rust_decoders.py", "--decoder", decoder, "--epochs=20"
 
     done = subprocess.run([*command, tmp_path], capture_output=True, text=True)

@@ -172,8 +172,12 @@ def test_a_bad_fifth_sample_raises_in_the_loop_which_may_go_on(fifth, error, wor
 )
 def test_what_cannot_be_collated_gets_torchs_own_error(make):
     def last_line(ctx):
+        batches = iter(loader(Indexed(make, 4), ctx))
         with pytest.raises(RuntimeError) as error:
-            list(loader(Indexed(make, 4), ctx))
+            list(batches)
+        # The error's traceback would leave that to the collector, and torch's queues would then
+        # close their descriptors twice.
+        batches._shutdown_workers()
         return str(error.value).splitlines()[-1]
 
     assert last_line(fork) == last_line("fork")

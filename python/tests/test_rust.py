@@ -18,7 +18,7 @@ SIZES = pytest.mark.parametrize("size", [6, MB])
 
 @pytest.fixture(scope="module")
 def name():
-    program, name = rust_example("peer", "pickling-queue-python"), uuid.uuid4().hex
+    program, name = rust_example("peer"), uuid.uuid4().hex
     requests = pq.Queue.create(f"{name}-requests")
     with subprocess.Popen([program, name], stdout=subprocess.PIPE) as peer:
         assert peer.stdout.readline() == b"ready\n"

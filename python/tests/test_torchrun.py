@@ -86,4 +86,4 @@ FED = """
 
 
 def test_rust_loaders_feed_two_ranks_in_equal_steps(tmp_path):
-    assert torchrun(tmp_path, FED, rust_example("feeder", "pickling-queue-python")) == [0, 1]
+    assert torchrun(tmp_path, FED, rust_example("feeder")) == [0, 1]
