@@ -3,35 +3,33 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
+# uv leaves each module to be compiled at its first import. If the result could not be kept, every
+# process would compile torch again, which takes three times as long as importing it.
+unset PYTHONDONTWRITEBYTECODE
+
 # Runs a command under a heading that has the time so far.
 step() {
     printf '\n== [%d:%02d] %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*"
     "$@"
 }
 
-# Runs the function $1 while the command $2... runs, and shows its output afterwards. Both must pass.
-beside() {
-    local status=0
-    # It gets a process group of its own, so that all of it ends if the script does.
-    set -m
-    "$1" </dev/null >target/beside.log 2>&1 &
-    set +m
-    background=$!
-    trap 'kill -- "-$background" 2>/dev/null || true' EXIT
-    "${@:2}"
-    wait "$background" || status=$?
-    trap - EXIT
-    cat target/beside.log
-    return "$status"
+# Runs uv, which is installed at its first use.
+uv() {
+    if [ ! -x target/uv/bin/uv ]; then
+        python3 -m venv target/uv && target/uv/bin/pip install --quiet uv || return
+    fi
+    target/uv/bin/uv --quiet "$@"
 }
 
-# Makes the virtual environment $1, with the dependency group $2 of pyproject.toml in it.
-# $3 is the interpreter to make it from.
+# Makes the virtual environment $1 from the interpreter $2, with pyproject.toml's dependency group $3.
 environment() {
-    [ -x "$1/bin/python" ] || "${3:-python3}" -m venv "$1"
-    if ! cmp --silent pyproject.toml "$1/installed.toml"; then
-        step "$1/bin/pip" install --quiet 'pip>=25.1'
-        step "$1/bin/pip" install --quiet --group "$2"
-        cp pyproject.toml "$1/installed.toml"
+    if [ ! -x "$1/bin/python" ]; then
+        uv venv --clear --no-project --python "$("$2" -c 'import sys; print(sys.executable)')" "$1"
     fi
+    step uv pip install --python "$1" --group "$3"
+}
+
+# Puts the wheel in the folder $2 into the virtual environment $1, in place of any earlier build.
+install_wheel() {
+    step uv pip install --python "$1" --reinstall-package pickling-queue "$2"/*.whl
 }

@@ -18,19 +18,21 @@ jobs:
           - { processor: x86_64, runner: ubuntu-24.04 }
           - { processor: aarch64, runner: ubuntu-24.04-arm }
     runs-on: ${{ matrix.runner }}
-    timeout-minutes: 60
+    timeout-minutes: 120
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          # The last is `python3`. The first has CPython's own tests of executors.
+          python-version: |
+            3.13
+            3.11
+      - uses: mamba-org/setup-micromamba@v2
       - run: rustup toolchain install stable --profile minimal
-      - run: scripts/wheel
-      - name: Test the wheel
-        run: |
-          python -m pip install 'pip>=25.1'
-          python -m pip install --group test target/wheels/*.whl
-          python -m pytest
+      # Several builds of torch need the room.
+      - run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - run: scripts/test
+      - run: scripts/test release
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.processor }}
