@@ -34,6 +34,15 @@ class LazyTorch:
 torch = LazyTorch()
 
 
+def ordered(in_order):
+    """The arguments for a loader that gives its batches in order, or as they come."""
+    if not in_order and torch.__version__ < "2.6":
+        import pytest
+
+        pytest.skip("torch has `in_order` only from 2.6")
+    return {} if in_order else {"in_order": False}
+
+
 def as_tensor(array):
     return torch.as_tensor(array)
 

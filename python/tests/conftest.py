@@ -12,6 +12,9 @@ ABSENT = (
     os.environ.get("ABSENT_PACKAGES", "").replace("pillow", "PIL").replace("scikit-", "sk").split()
 )
 
+# Otherwise torch 2.3 forks a pool of compilers, which would count as processes left behind.
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+
 # A shell starts a background job with Ctrl-C ignored, which the tests' processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

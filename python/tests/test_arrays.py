@@ -69,6 +69,8 @@ def describe(array):
 @pytest.mark.parametrize("side", [3, 40])
 @pytest.mark.parametrize("form", FORMS)
 def test_an_array_equals_its_plain_pickle(form, side):
+    if form == "strings" and not hasattr(np.dtypes, "StringDType"):
+        pytest.skip("NumPy has that dtype only from 2.0")
     array = FORMS[form](np.arange(side**3, dtype="f4").reshape(side, side, side))
     expected = pickle.loads(pickle.dumps(array, 4))
     if not array.dtype.isnative:

@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from common import MB, descriptors, eventually, finish, in_use, run_script, script, start
+from common import MB, descriptors, eventually, finish, in_use, ordered, run_script, script, start
 from datasets_for_tests import (
     Noisy,
     Stream,
@@ -153,7 +153,7 @@ def test_spawned_and_persistent_workers_are_replaced_in_a_later_epoch(ctx, kind)
 @pytest.mark.parametrize("in_order", [True, False])
 def test_a_storm_of_kills_changes_nothing(kind, in_order):
     before, expected = in_use(), batches(loader(kind(600), num_workers=3))
-    hurt, got = loader(kind(600), num_workers=3, retries=1000, in_order=in_order), []
+    hurt, got = loader(kind(600), num_workers=3, retries=1000, **ordered(in_order)), []
     for batch in hurt:
         got += batches([batch])
         if len(got) % 4 == 0 and (workers := multiprocessing.active_children()):
@@ -248,7 +248,7 @@ def test_other_faults_raise_and_say_where(options, error, words):
 
 def test_without_in_order_a_slow_batch_holds_up_no_other():
     go_on = pq.get_context().Event()
-    epoch = iter(loader(Noisy(40, [0], go_on.wait), in_order=False))
+    epoch = iter(loader(Noisy(40, [0], go_on.wait), **ordered(False)))
     assert [next(epoch)[0][0].item() for _ in range(9)] == [*range(4, 40, 4)]
     go_on.set()
     assert indices(epoch) == [0, 1, 2, 3]
@@ -316,7 +316,7 @@ def slow_at_times(index):
 @pytest.mark.parametrize("in_order", [True, False])
 def test_at_the_limit_it_fails_only_if_the_loop_holds_the_memory(room_for, in_order):  # noqa: F811
     room_for(11)
-    one, seen = loader(Indexed(slow_at_times, 100), num_workers=4, in_order=in_order), []
+    one, seen = loader(Indexed(slow_at_times, 100), num_workers=4, **ordered(in_order)), []
     for batch in one:
         seen += batch[:, -1].tolist()
     assert (seen if in_order else sorted(seen)) == list(range(100))

@@ -188,7 +188,10 @@ def test_a_whole_checkpoint_under_an_odd_extension(tmp_path):
 @pytest.mark.parametrize("dump", [torch_save, pq.save])
 def test_bare_storages_and_unusual_tensors(tmp_path, dump):
     dense = torch.eye(3)
-    unusual = [dense.to_sparse(), dense.to(torch.uint16), dense.to(torch.complex64).conj()]
+    unusual = [dense.to_sparse(), dense.to(torch.complex64).conj()]
+    # torch 2.3 has this dtype, but cannot save it.
+    if dump is pq.save or torch.__version__ >= "2.4":
+        unusual.append(dense.to(torch.uint16))
     dump([torch.arange(3.0).storage(), unusual], tmp_path / "a.pt")
     storage, loaded = pq.load(tmp_path / "a.pt")
     assert storage.tolist() == [0, 1, 2]
@@ -362,13 +365,15 @@ class Reduced:
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_tensors_that_were_saved_on_xla_load_on_the_cpu(tmp_path, dtype):
+@pytest.mark.parametrize("form", ["cpu_tensor", "numpy"])
+def test_tensors_that_were_saved_on_xla_load_on_the_cpu(tmp_path, dtype, form):
     dtype = getattr(torch, dtype)
     tensor, rest = torch.tensor([[1.5, -2], [3, 1e30]]).to(dtype).T, (dtype, "xla:0", True)
-    new = Reduced(torch._utils._rebuild_device_tensor_from_cpu_tensor, (tensor, *rest))
-    old = Reduced(torch._utils._rebuild_device_tensor_from_numpy, (tensor.float().numpy(), *rest))
-    torch.save([new, old], tmp_path / "a.pt")
-    same(pq.load(tmp_path / "a.pt"), [tensor.requires_grad_()] * 2)
+    if (rebuild := getattr(torch._utils, f"_rebuild_device_tensor_from_{form}", None)) is None:
+        pytest.skip("this torch does not have it")
+    data = tensor.float().numpy() if form == "numpy" else tensor
+    torch.save(Reduced(rebuild, (data, *rest)), tmp_path / "a.pt")
+    same(pq.load(tmp_path / "a.pt"), tensor.requires_grad_())
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from common import MB, descriptors, fork, in_use, run_script, through
+from common import MB, descriptors, fork, in_use, ordered, run_script, through
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
 from torch.utils.data._utils.collate import collate_tensor_fn
 
@@ -201,6 +201,7 @@ def test_a_workers_death_reaches_the_loop(tmp_path):
     assert "DataLoader worker (pid" in run_script(tmp_path, code)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="an older torch pins through torch.cuda")
 def test_another_thread_may_read_and_free_the_batches(monkeypatch):
     # torch's real pin-memory thread, with a plain copy in place of a pinned one if need be.
     if not torch.accelerator.is_available():
@@ -330,7 +331,7 @@ def test_at_the_limit_workers_wait_and_later_batches_cannot_shut_out_the_next(
     room_for, collate_fn, in_order
 ):
     room_for(2.6 * 8)
-    options = {"collate_fn": collate_fn, "in_order": in_order, "persistent_workers": True}
+    options = {"collate_fn": collate_fn, "persistent_workers": True, **ordered(in_order)}
     batches = DataLoader(
         Indexed(slow_at_times, 100), 4, num_workers=4, multiprocessing_context=fork, **options
     )

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from common import ROOT, run, run_script, script
+from common import ROOT, ordered, run, run_script, script
 from datasets_for_tests import KeepsPlace, Noisy, Stream, batches, fail, indices, seeded
 from test_data_loader import loader
 from torch.utils import data
@@ -123,7 +123,7 @@ def test_a_stream_with_its_own_state_is_not_read_again():
 
 def test_batches_that_came_out_of_order_are_not_repeated():
     go_on = pq.get_context().Event()
-    first = loader(Noisy(40, [0], go_on.wait), in_order=False)
+    first = loader(Noisy(40, [0], go_on.wait), **ordered(False))
     epoch = iter(first)
     done = indices(next(epoch) for _ in range(5))
     (second := loader(Noisy(40))).load_state_dict(first.state_dict())

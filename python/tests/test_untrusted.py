@@ -297,6 +297,7 @@ def honest_arrays():
     records["any"], records["name"] = [[1], "b"], "é"
     looped = np.empty(2, object)
     looped[0] = b"x" * 100_000
+    strings = getattr(np.dtypes, "StringDType", None)  # From NumPy 2.0.
     return [
         np.zeros(2, point),
         records,
@@ -308,7 +309,7 @@ def honest_arrays():
         np.array([1], "m8"),
         np.ones(2, np.longdouble),
         np.ma.masked_less(np.arange(4.0), 2),
-        np.array(["a", None], np.dtypes.StringDType(na_object=None)),
+        *([np.array(["a", None], strings(na_object=None))] if strings else []),
         np.str_(""),
         np.datetime64("2020-01"),
         np.array([], "f4"),
@@ -323,5 +324,6 @@ def test_all_that_numpy_writes_loads(protocol, options):
     for found, wanted in zip(loaded, honest_arrays(), strict=True):
         assert (type(found), found.dtype, found.shape) == (type(wanted), wanted.dtype, wanted.shape)
         assert repr(found.tolist()) == repr(wanted.tolist())
-        assert found.dtype.metadata == wanted.dtype.metadata
+        # NumPy 1 itself unpickles a dtype of times with empty metadata, where it had none.
+        assert (found.dtype.metadata or None) == wanted.dtype.metadata
         assert isinstance(found, np.generic) or (found.flags.writeable and found.flags.aligned)
