@@ -4,6 +4,7 @@ The folder that it is given has a JUnit file for each run of tests. It also has 
 and `failed`, with a line for each check that the script left out, and for each command that failed.
 """
 
+import ast
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -27,13 +28,14 @@ class Test:
 def tests_in(report: Path) -> Iterator[Test]:
     for case in ElementTree.parse(report).iter("testcase"):
         file = case.get("classname", "").removeprefix("python.tests.")
-        why_skipped = None
-        if (skipped := case.find("skipped")) is not None:
-            # For a file that is skipped whole, pytest's `message` does not have the reason.
-            why_skipped = skipped.get("message") if file else skipped.text
+        skipped = case.find("skipped")
+        why_skipped = None if skipped is None else skipped.get("message", "")
+        if skipped is not None and not file:
+            # pytest has skipped a whole file, and gives its path, its line and the reason.
+            why_skipped = ast.literal_eval(skipped.text or "")[2].removeprefix("Skipped: ")
         yield Test(
             place=f"{report.stem}: {file}",
-            name=case.get("name", ""),
+            name=case.get("name", "").removeprefix("python.tests."),
             seconds=float(case.get("time", 0)),
             has_failed=any(child.tag in ("failure", "error") for child in case),
             why_skipped=why_skipped,
