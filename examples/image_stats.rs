@@ -53,7 +53,7 @@ fn run() -> Outcome<()> {
 }
 
 fn measure(paths: &[PathBuf]) -> Outcome<Moments> {
-    let pool = Pool::builder().build(|path: OsString| {
+    let pool = Pool::builder().retries(1).build(|path: OsString| {
         let image = decode(path.as_ref()).map_err(|error| error.to_string());
         (path, image)
     })?;

@@ -47,7 +47,7 @@ async fn serve(
 async fn main() -> Result<()> {
     pickling_queue::init();
 
-    let pool = Arc::new(Pool::builder().build_fallible(least_factor)?);
+    let pool = Arc::new(Pool::builder().retries(1).build_fallible(least_factor)?);
     pool.ready_async().await?;
     let (listener, mut ctrl_c) =
         (TcpListener::bind("127.0.0.1:0").await?, signal(SignalKind::interrupt())?);

@@ -66,7 +66,7 @@
 //!
 //! [`spawn`] runs a function in a new process of the same program, once [`init`] has been called.
 //! A panic, a kill or an early exit comes back from [`JoinHandle::join`] as an error. A [`Pool`]
-//! runs many jobs, and finishes them even when its workers are killed. The [`data`] module builds a
+//! runs many jobs, and goes on even when its workers are killed. The [`data`] module builds a
 //! data loader on it.
 //!
 //! # Files

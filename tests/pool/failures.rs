@@ -218,6 +218,18 @@ fn a_job_or_a_result_that_the_parent_cannot_handle_is_that_jobs_error() {
 }
 
 #[test]
+fn by_default_a_job_whose_worker_dies_is_not_run_again() {
+    let starts = PicklingQueue::<()>::new().unwrap();
+    let pool = two().build(|starts: PicklingQueue<()>| -> () {
+        starts.put(()).unwrap();
+        kill_self()
+    });
+    let error = pool.unwrap().submit(starts.clone()).wait().unwrap_err();
+    assert!(matches!(error.cause(), Cause::Died { tries: 1, .. }), "{error}");
+    assert_eq!(starts.len(), 1);
+}
+
+#[test]
 fn a_set_up_that_keeps_failing_fails_the_jobs_with_its_cause() {
     type Setup = fn(()) -> pickling_queue::data::Result<()>;
     let setups: [(Setup, _); 4] = [

@@ -102,7 +102,7 @@ fn a_cancelled_job_never_starts_or_else_loses_its_worker() {
 
 #[test]
 fn cancelling_at_any_moment_harms_no_other_job() {
-    let pool = two().retries(0).build(|job: u32| job).unwrap();
+    let pool = two().build(|job: u32| job).unwrap();
     for number in 0..1500 {
         let [victim, bystander] = [0, number].map(|job| pool.submit(job));
         (0..number * 4).for_each(|_| std::hint::spin_loop());

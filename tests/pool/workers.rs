@@ -43,7 +43,7 @@ fn eight_workers_set_up_side_by_side_on_a_dataset_that_is_encoded_once() {
 #[test]
 fn a_worker_keeps_its_state_until_it_is_recycled() {
     let count = |done: &mut u32, ()| (std::process::id(), std::mem::replace(done, *done + 1));
-    let pool = two().retries(0).jobs_per_worker(3).build_with(0, Ok, count).unwrap();
+    let pool = two().jobs_per_worker(3).build_with(0, Ok, count).unwrap();
     let mut by_worker = BTreeMap::<_, Vec<_>>::new();
     for (pid, done) in pool.map([(); 60]).map(Result::unwrap) {
         by_worker.entry(pid).or_default().push(done);
@@ -121,7 +121,7 @@ fn an_idle_and_a_busy_worker_both_end_when_their_parent_is_killed() {
 
 #[test]
 fn a_pool_that_was_built_on_a_thread_that_has_ended_keeps_serving() {
-    let build = || two().retries(0).build(|()| std::process::id()).unwrap();
+    let build = || two().build(|()| std::process::id()).unwrap();
     let pool = std::thread::spawn(build).join().unwrap();
     let first = pool.pids();
     assert!(pool.map([(); 100]).all(|pid| first.contains(&pid.unwrap())));

@@ -46,7 +46,7 @@ impl PoolBuilder {
         let workers = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
         let options = Options {
             workers,
-            retries: 1,
+            retries: 0,
             timeout: None,
             jobs_per_worker: None,
             backlog: None,
@@ -64,8 +64,8 @@ impl<R: ReducerSet> PoolBuilder<R> {
     }
 
     /// Sets how often a job is started again after its worker was killed or exited. The default is
-    /// once. Give zero if a job must never run twice. The pool keeps each job, and may serialize it
-    /// again for another try.
+    /// zero, so that no job runs twice. The pool keeps each job, and may serialize it again for
+    /// another try.
     pub fn retries(mut self, retries: u32) -> Self {
         self.options.retries = retries;
         self

@@ -37,9 +37,9 @@ use crate::sys::time::Deadline;
 /// Workers say that they are ready in shared memory alone, where this is how often it is looked for.
 const LOOK_EVERY: Duration = Duration::from_millis(2);
 
-/// Worker processes that run one function on many jobs, and finish them whichever is killed.
+/// Worker processes that run one function on many jobs, and go on whichever is killed.
 ///
-/// A worker that dies is replaced. Its job is tried again, and fails only once it has used up its
+/// A worker that dies is replaced. Its job fails, unless it has been given
 /// [retries](PoolBuilder::retries). No other job is affected. Dropping the pool kills its workers,
 /// and [`join`](Self::join) lets them finish first.
 ///
