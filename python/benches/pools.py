@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import mmap
 import multiprocessing
+import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -116,6 +117,25 @@ def arrays_there_and_back(name: str) -> float:
         began = time.perf_counter()
         assert all(submit(same, array)().sum(dtype="f8") == BATCH for _ in range(count))
         return count / (time.perf_counter() - began)
+
+
+def replacement_time() -> float:
+    """Milliseconds from a job that ends the only worker to the next job's result."""
+    with pq.Executor(1, FORK) as pool:
+        pool.submit(int).result()
+        began = time.perf_counter()
+        for number in range(10):
+            pool.submit(os._exit, 1)
+            assert pool.submit(double, number).result() == 2 * number
+        return (time.perf_counter() - began) / 10 * 1000
+
+
+def fork_time() -> float:
+    """The floor of that: one fork of this process, and the child's exit."""
+    began = time.perf_counter()
+    for _ in range(10):
+        os.waitpid(os.fork() or os._exit(0), 0)
+    return (time.perf_counter() - began) / 10 * 1000
 
 
 def _parallel(backend: str) -> joblib.Parallel:

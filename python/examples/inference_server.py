@@ -79,7 +79,9 @@ async def ask_from_many(path: Path) -> list[dict[str, Any]]:
 async def main(path: Path) -> None:
     versions = pq.Broadcast(1, overwrite=True)
     await versions.put_async((1, np.full((FEATURES, FEATURES), 1.0)))
-    with pq.Executor(WORKERS, initializer=Model.set_up, initargs=(versions,), timeout=60) as pool:
+    with pq.Executor(
+        WORKERS, initializer=Model.set_up, initargs=(versions,), retries=1, timeout=60
+    ) as pool:
         async with await asyncio.start_unix_server(lambda *ends: serve(pool, *ends), path):
             (first,) = await ask(path, 1)
             # With eight clients on two workers, it is in the middle of a request by then.

@@ -56,6 +56,24 @@ pub(crate) fn bytes_at(
     Ok(PyByteArray::new(py, source))
 }
 
+/// Whether `copy` equals as many bytes from `address`. The caller keeps the source alive.
+#[pyfunction]
+pub(crate) fn is_copy_of(
+    py: Python<'_>,
+    copy: &Bound<'_, PyAny>,
+    address: usize,
+) -> PyResult<bool> {
+    let export = PyUntypedBuffer::get(copy)?;
+    let copy = bytes_of(&export)?;
+    if address == 0 {
+        return Err(PyValueError::new_err("cannot read from address zero"));
+    }
+    let source = std::ptr::with_exposed_provenance(address);
+    // SAFETY: the caller vouches for the source, as it would to `ctypes`.
+    let source: &[u8] = unsafe { std::slice::from_raw_parts(source, copy.len()) };
+    Ok(if copy.len() < SLOW_FROM { copy == source } else { py.detach(|| copy == source) })
+}
+
 /// Fills `out` with `span` bytes from `address`, or else with the elements of a view within them:
 /// `(element size, shape, strides)`. The caller keeps the source alive, and `out` to itself.
 ///

@@ -44,7 +44,7 @@ mod _native {
     #[pymodule_export]
     use crate::channel::Channel;
     #[pymodule_export]
-    use crate::copy::{bytes_at, gather};
+    use crate::copy::{bytes_at, gather, is_copy_of};
     #[pymodule_export]
     use crate::descriptor::Descriptor;
     #[pymodule_export]
@@ -54,7 +54,7 @@ mod _native {
     #[pymodule_export]
     use crate::files::{Pickled, load};
     #[pymodule_export]
-    use crate::pool::{Engine, Seat, end_with_parent};
+    use crate::pool::{Engine, Seat, end_with_parent, usable_cores};
     #[pymodule_export]
     use crate::unpickle::{Machine, fits};
     #[pymodule_export]

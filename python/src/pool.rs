@@ -27,6 +27,10 @@ fn describe(failure: JobFailure) -> Why {
     }
 }
 
+fn describe_all(failed: Vec<(u64, JobFailure)>) -> Vec<(u64, Why)> {
+    failed.into_iter().map(|(number, why)| (number, describe(why))).collect()
+}
+
 /// The methods are those of the crate's `Pool`, which documents them.
 #[pyclass(frozen, module = "pickling_queue._native")]
 pub(crate) struct Engine {
@@ -47,12 +51,12 @@ impl Engine {
         Block::received(py, self.pool.board().map_err(Failure::raise)?, false)
     }
 
-    fn backlog(&self) -> usize {
-        self.pool.backlog()
+    fn room(&self) -> usize {
+        self.pool.room()
     }
 
-    fn room(&self) -> (usize, usize) {
-        self.pool.room()
+    fn unfinished(&self) -> usize {
+        self.pool.unfinished()
     }
 
     /// Returns the job's tag, or else why it has failed already.
@@ -82,6 +86,14 @@ impl Engine {
 
     fn kill(&self, tag: u64) -> bool {
         self.pool.kill(tag)
+    }
+
+    fn purge(&self, py: Python<'_>) -> Vec<(u64, Why)> {
+        describe_all(py.detach(|| self.pool.purge()))
+    }
+
+    fn job_at(&self, seat: usize) -> Option<u64> {
+        self.pool.job_at(seat)
     }
 
     fn wake(&self) {
@@ -131,19 +143,12 @@ impl Engine {
         self.pool.started(seat, Err(why));
     }
 
-    fn ended(
-        &self,
-        py: Python<'_>,
-        seat: usize,
-        why: String,
-        was_killed: bool,
-    ) -> Option<(u64, u32)> {
+    fn ended(&self, py: Python<'_>, seat: usize, why: String, was_killed: bool) -> bool {
         py.detach(|| self.pool.ended(seat, why, was_killed))
     }
 
     fn abandon(&self, py: Python<'_>) -> Vec<(u64, Why)> {
-        let failed = py.detach(|| self.pool.abandon());
-        failed.into_iter().map(|(number, why)| (number, describe(why))).collect()
+        describe_all(py.detach(|| self.pool.abandon()))
     }
 }
 
@@ -206,4 +211,10 @@ impl Seat {
 #[pyfunction]
 pub(crate) fn end_with_parent(parent: u32, sentinel: &mut Descriptor) -> PyResult<()> {
     Ok(core::end_with_parent(parent, sentinel.take()?)?)
+}
+
+/// The cores that this process may use, by its affinity and its control group's quota.
+#[pyfunction]
+pub(crate) fn usable_cores() -> PyResult<usize> {
+    Ok(std::thread::available_parallelism()?.get())
 }

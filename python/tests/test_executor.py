@@ -1,13 +1,17 @@
 """`Executor`: each fault at each stage of a job, and what it does when all goes well."""
 
 import concurrent.futures
+import contextlib
 import ctypes
+import dataclasses
 import faulthandler
 import functools
 import gc
 import itertools
 import multiprocessing
+import operator
 import os
+import pickle
 import random
 import signal
 import socket
@@ -82,7 +86,7 @@ def test_a_fault_costs_its_own_job_and_no_other(fault, stage):
         with pytest.raises(kind, match=words):
             faulty.result(PATIENCE)
         assert [future.result(PATIENCE) for future in others] == list(range(100))
-    assert tries[0] == (3 if kind is pq.WorkerDied else 1)
+    assert tries[0] == faulty.tries == (3 if kind is pq.WorkerDied else 1)
 
 
 class NeedsTwo(Exception):
@@ -109,15 +113,76 @@ def test_what_does_not_travel_fails_alone_and_keeps_its_traceback(ctx):
         assert pool.submit(os.getpid).result() == pool.submit(os.getpid).result()
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen(Exception):
+    code: int
+
+
+class Falsy(Exception):
+    def __len__(self):
+        return 0
+
+
+class Unprintable(Exception):
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
+class ComesBackAsANumber(Exception):
+    def __reduce__(self):
+        return int, ()
+
+
+class ExitsAsItComesBack(Exception):
+    def __reduce__(self):
+        return sys.exit, ()
+
+
+def count_and_raise(tries, kind):
+    tries += 1
+    raise kind(404)
+
+
+@pytest.mark.parametrize(
+    ("kind", "arrives_as"),
+    [
+        (Frozen, Frozen),
+        (Falsy, Falsy),
+        (Unprintable, Unprintable),
+        (KeyboardInterrupt, KeyboardInterrupt),
+        (ComesBackAsANumber, pickle.UnpicklingError),
+        (ExitsAsItComesBack, pickle.UnpicklingError),
+    ],
+)
+def test_an_odd_exception_fails_its_own_job_once(kind, arrives_as):
+    tries = pq.share(np.zeros(1))
+    with pq.Executor(1, fork, retries=3) as pool:
+        pid, future = pool.submit(os.getpid), pool.submit(count_and_raise, tries, kind)
+        results = pool.map(count_and_raise, [tries], [kind])
+        for get in future.result, results.__next__:
+            with pytest.raises(arrives_as) as raised:
+                get()
+            assert "raise kind(404)" in str(raised.value.__cause__)
+        assert pool.submit(os.getpid).result(PATIENCE) == pid.result() and tries[0] == 2
+
+
 def test_a_death_names_the_job_the_process_and_the_signal(ctx):
-    with pq.Executor(1, ctx, retries=0) as pool:
+    with pq.Executor(1, ctx) as pool:
         pid = pool.submit(os.getpid).result()
         error = pool.submit(segfault).exception(PATIENCE)
         assert str(error) == (
-            f"job 1 (segfault) failed: process {pid} was killed by signal 11 (SIGSEGV) (try 1 of 1)"
+            f"job 1 (segfault) failed: process {pid} was killed by signal 11 (SIGSEGV)"
         )
         assert (error.pid, error.exitcode) == (pid, -11) and isinstance(error, BrokenProcessPool)
         assert pool.submit(os.getpid).result() != pid
+
+
+def test_by_default_no_job_runs_twice():
+    tries = pq.share(np.zeros(1))
+    with pq.Executor(1, fork) as pool:
+        future = pool.submit(cause, "kill", tries)
+        assert isinstance(future.exception(PATIENCE), pq.WorkerDied)
+    assert tries[0] == future.tries == 1
 
 
 def spoil_and_die_once(array, tries):
@@ -132,10 +197,14 @@ def spoil_and_die_once(array, tries):
 @pytest.mark.parametrize("size", [100, 10_000, MB])
 def test_another_try_gets_the_arguments_as_they_were(size):
     array = np.ones(size)
-    with pq.Executor(1, fork) as pool:
+    with pq.Executor(1, fork, retries=1) as pool:
         future = pool.submit(spoil_and_die_once, array, pq.share(np.zeros(1)))
         array[:] = 2
-        assert future.result(PATIENCE) == size
+        assert future.result(PATIENCE) == size and future.tries == 2
+
+
+def descendants():
+    return set(psutil.Process().children(recursive=True))
 
 
 def count_and_return(counts, number, array):
@@ -146,16 +215,16 @@ def count_and_return(counts, number, array):
 @pytest.mark.parametrize("retries", [0, 100])
 def test_a_storm_of_kills_loses_nothing_repeats_nothing_and_leaks_nothing(retries):
     before, counts, is_calm = (in_use(), descriptors()), pq.share(np.zeros(1 << 20, "i2")), False
+    others = descendants()
     with pq.Executor(3, fork, retries=retries) as pool:
 
         def storm():
             nonlocal is_calm
             for _ in range(100):
                 time.sleep(random.uniform(0, 0.02))
-                for worker in random.sample(
-                    workers := list(pool._driver.processes.values()), min(1, len(workers))
-                ):
-                    worker.kill()
+                # Any process of the pool, so its templates too.
+                with contextlib.suppress(psutil.NoSuchProcess, IndexError):
+                    random.choice(list(descendants() - others)).kill()
             is_calm = True
 
         pool.submit(int).result()
@@ -211,6 +280,20 @@ def test_ending_a_job_ends_the_programs_that_it_started(ctx, how):
         assert how == "kill_workers" or pool.submit(abs, -1).result() == 1
 
 
+def note_sigterm(heard, is_ready):
+    signal.signal(signal.SIGTERM, lambda *_: heard.set())
+    is_ready.set()
+    time.sleep(3600)
+
+
+def test_terminate_workers_signals_them_and_then_kills_any_that_goes_on():
+    pool, heard, is_ready = pq.Executor(1, fork), pq.Event(), pq.Event()
+    futures = [pool.submit(note_sigterm, heard, is_ready) for _ in range(5)]
+    assert is_ready.wait(PATIENCE)
+    pool.terminate_workers()
+    assert heard.is_set() and all(future.cancelled() for future in futures)
+
+
 def test_a_timeout_counts_neither_setting_up_nor_waiting():
     with pq.Executor(1, fork, time.sleep, [2.5], timeout=2) as pool:
         assert list(pool.map(time.sleep, [0.1] * 25)) == [None] * 25
@@ -262,23 +345,24 @@ def test_jobs_go_through_the_contexts_reducers_and_carry_sockets():
         assert ours.recv(9) == b"abc"
 
 
-def test_map_reads_only_a_little_ahead_and_cancels_what_is_left():
+def test_with_a_buffersize_map_reads_only_a_little_ahead_and_cancels_what_is_left():
     numbers = itertools.count()
     with pq.Executor(2, fork) as pool:
         results = pool.map(abs, numbers, buffersize=8)
         assert list(itertools.islice(results, 100)) == list(range(100)) and next(numbers) <= 108
-        endless = pool.map(abs, itertools.count())
+        endless = pool.map(abs, itertools.count(), buffersize=8)
         assert next(endless) == 0
         del results
     with pytest.raises(RuntimeError, match="shut down before"):
         list(endless)
 
 
+@pytest.mark.parametrize("buffersize", [None, 8])
 @pytest.mark.parametrize("taken", [None, 0, 1])
-def test_a_map_that_nobody_finishes_still_runs(taken):
+def test_a_map_that_nobody_finishes_still_runs(taken, buffersize):
     ran = pq.Queue()
     with pq.Executor(2, fork) as pool:
-        results = pool.map(ran.put, range(3000))
+        results = pool.map(ran.put, range(3000), buffersize=buffersize)
         if taken is None:
             del results
         else:
@@ -295,22 +379,41 @@ def fault_at_700(fault, counts, number):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_in_a_map_of_tiny_jobs_a_fault_belongs_to_its_own_item(fault):
     counts, got = pq.share(np.zeros(2000)), []
-    with pq.Executor(2, fork, retries=0, timeout=2) as pool:
+    with pq.Executor(2, fork, timeout=2) as pool:
         with pytest.raises(FAULTS[fault][1]) as raised:
             got.extend(pool.map(functools.partial(fault_at_700, fault, counts), range(2000)))
         assert "item 700 of the map (fault_at_700)" in str(raised.value) or raised.value.__cause__
     assert got == list(range(700)) and counts.max() == 1
 
 
-def test_an_error_of_a_maps_inputs_comes_in_its_turn_and_none_passes_for_the_end():
+def test_an_error_of_a_maps_inputs_is_raised_and_none_passes_for_the_end():
     with pq.Executor(2, fork) as pool:
-        results = pool.map(abs, (1 // n for n in (1, -1, 0)))
+        with pytest.raises(ZeroDivisionError):
+            pool.map(abs, (1 // n for n in (1, -1, 0)))
+        results = pool.map(abs, (1 // n for n in (1, -1, 0)), buffersize=8)
         assert [next(results), next(results)] == [1, 1]
         with pytest.raises(ZeroDivisionError):
             next(results)
         assert list(results) == [] == list(pool.map(abs, []))
         with pytest.raises(RuntimeError, match="StopIteration"):
             list(pool.map(next, [iter("a"), iter("")]))
+
+
+def test_with_return_exceptions_each_items_error_takes_its_place():
+    jobs = [int, fail, FAULTS["kill"][0], threading.Lock(), iter(()).__next__, str]
+    with pq.Executor(2, fork) as pool:
+        got = pool.map(operator.call, jobs, return_exceptions=True, chunksize=4)
+        kinds = [int, ValueError, pq.WorkerDied, TypeError, StopIteration, str]
+        assert list(map(type, got)) == kinds
+
+
+def test_a_map_reads_and_runs_everything_before_anyone_asks():
+    ran, items = pq.Queue(), list(range(3000))
+    with pq.Executor(2, fork) as pool:
+        results = pool.map(ran.put, items)
+        items.clear()
+        eventually(lambda: ran.qsize() == 3000)
+        assert len(list(results)) == 3000
 
 
 def test_a_maps_large_function_is_sent_once():
@@ -398,6 +501,13 @@ def test_workers_share_the_cores_unless_the_user_has_chosen(tmp_path, method, mo
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert run_script(tmp_path, code, method, "limited") == "True\n"
     assert method != "fork" or run_script(tmp_path, code, method, OMP_NUM_THREADS="2") == "True\n"
+
+
+def test_the_default_count_of_workers_is_the_one_that_python_is_told(monkeypatch):
+    monkeypatch.setenv("PYTHON_CPU_COUNT", "37")
+    assert pq.Executor()._max_workers == 37
+    monkeypatch.setenv("PYTHON_CPU_COUNT", "default")
+    assert 1 <= pq.Executor()._max_workers <= len(os.sched_getaffinity(0))
 
 
 BUSY = """

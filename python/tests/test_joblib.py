@@ -82,3 +82,92 @@ def test_a_grid_search_finds_what_it_finds_alone(tmp_path):
         assert (one == two).all()
     """
     run_script(tmp_path, START + code)
+
+
+def test_no_task_of_a_batch_sees_anothers_writes(tmp_path):
+    code = """
+        def bump(table):
+            table[0] += 1
+            return table[0]
+
+        for table in [0], np.zeros(9), np.zeros(50_000), np.zeros(1 << 18):
+            seen = Parallel(2, batch_size=10)(delayed(bump)(table) for _ in range(40))
+            print(set(map(int, seen)))
+    """
+    assert run_script(tmp_path, START + code) == "{1}\n" * 4
+
+
+def test_no_task_runs_twice(tmp_path):
+    code = """
+        def pay(runs, number):
+            runs[number] += 1
+            if number == 3:
+                os._exit(1)
+
+        runs = pq.share(np.zeros(16, int))
+        try:
+            Parallel(2, batch_size=4)(delayed(pay)(runs, n) for n in range(16))
+        except pq.WorkerDied:
+            print(runs[:4].tolist(), runs.max())
+    """
+    assert run_script(tmp_path, START + code) == "[1, 1, 1, 1] 1\n"
+
+
+def test_a_mapped_file_is_shared_both_ways_and_never_copied(tmp_path):
+    code = """
+        import sys
+        def fill(view, value):
+            view[...] = value
+            return view
+
+        out = np.memmap(sys.argv[1], "i4", "w+", offset=12, shape=(4, 1 << 18))
+        views = out[0], np.asarray(out)[1], out[2, ::-1], out.T[:, 3]
+        back = Parallel(2)(delayed(fill)(view, n + 1) for n, view in enumerate(views))
+        assert (out.T == [1, 2, 3, 4]).all() and list(map(type, back)) == list(map(type, views))
+        back[2][0] = 9
+        assert out[2, -1] == 9
+
+        look = delayed(lambda it: (it.flags.writeable, it[-1], pq.stats().bytes_in_use < it.nbytes))
+        read_only, private = (np.memmap(sys.argv[1], "i4", mode) for mode in "rc")
+        assert Parallel(2)([look(read_only)]) == [(False, 4, True)]
+        private[-1] = 7
+        assert Parallel(2)([look(private)])[0][:2] == (True, 7)
+
+        os.unlink(sys.argv[1])
+        try:
+            Parallel(2)([delayed(fill)(out, 0)])
+        except ValueError as error:
+            print(error)
+    """
+    assert "has a name" in run_script(tmp_path, START + code, tmp_path / "out")
+
+
+def test_workers_follow_the_initializer_the_folder_and_reloaded_modules(tmp_path):
+    code = """
+        import importlib, pathlib, sys, types, cloudpickle
+        def set_up(name):
+            global model
+            model = name
+
+        for name in "first", "second":
+            print(*Parallel(2, initializer=set_up, initargs=[name])([delayed(lambda: model)()]))
+
+        sys.dont_write_bytecode = True
+        for name in "third", "fourth":
+            os.mkdir(folder := pathlib.Path(sys.path[0], name))
+            os.chdir(folder)
+            print(*Parallel(2)([delayed(lambda: pathlib.Path.cwd().name)()]))
+
+        for name in "fifth", "and sixth":
+            pathlib.Path(sys.path[0], "plugin.py").write_text(f"def name(): return {name!r}")
+            importlib.invalidate_caches()
+            plugin = importlib.reload(importlib.import_module("plugin"))
+            print(*Parallel(2)([delayed(plugin.name)()]))
+
+        plugin = sys.modules["nowhere"] = types.ModuleType("nowhere")
+        exec("def name(): return 'last'", vars(plugin))
+        cloudpickle.register_pickle_by_value(plugin)
+        print(*Parallel(2)([delayed(plugin.name)()]))
+    """
+    names = "first second third fourth fifth and sixth last"
+    assert run_script(tmp_path, START + code, PYTHONDONTWRITEBYTECODE="1").split() == names.split()

@@ -120,16 +120,14 @@ impl Pool {
         self.jobs.board.lease().map(HeldBlock)
     }
 
-    /// How many jobs should be unfinished at most, given how heavy they have been of late.
-    #[inline]
-    pub fn backlog(&self) -> usize {
-        self.jobs.backlog()
+    /// How many more jobs it should be given now, going by how heavy they have been of late.
+    pub fn room(&self) -> usize {
+        self.jobs.backlog().saturating_sub(self.unfinished())
     }
 
-    /// How many more jobs the backlog allows now, and how many it can take at all.
-    pub fn room(&self) -> (usize, usize) {
-        let unfinished = self.jobs.unfinished();
-        (self.backlog().saturating_sub(unfinished), SLOTS.saturating_sub(unfinished))
+    /// How many jobs it has.
+    pub fn unfinished(&self) -> usize {
+        self.jobs.unfinished()
     }
 
     /// Sends the one message in `message` as the job `number`, whatever the backlog.
@@ -140,7 +138,7 @@ impl Pool {
         retries: u32,
         timeout: Option<Duration>,
     ) -> Result<u64, JobFailure> {
-        if self.room().1 == 0 {
+        if self.unfinished() >= SLOTS {
             return Err(JobFailure::Unsent(format!("{SLOTS} jobs are under way already")));
         }
         let mut kept = KeptJob { number, message: MessageBatch::default() };
@@ -167,6 +165,17 @@ impl Pool {
     /// Takes a job back if it has not finished, and says whether it did. Its worker is killed.
     pub fn kill(&self, tag: u64) -> bool {
         self.jobs.kill(Tag(tag)).is_some()
+    }
+
+    /// Frees what the messages of cancelled jobs hold. Returns any other job that this has cost.
+    /// No job may be submitted meanwhile.
+    pub fn purge(&self) -> Vec<(u64, JobFailure)> {
+        self.jobs.purge().into_iter().map(failure).collect()
+    }
+
+    /// The number of the job that a seat's worker has, or has died with.
+    pub fn job_at(&self, seat: usize) -> Option<u64> {
+        self.jobs.at_seat(seat, |job| job.number)
     }
 
     /// Makes the driver get a [`PoolEvent::Woken`].
@@ -229,10 +238,9 @@ impl Pool {
         self.supervisor().started(seat, worker.map(watch));
     }
 
-    /// Says how a worker ended. If that costs a job its last try, returns its number and its tries.
-    pub fn ended(&self, seat: usize, why: String, was_killed: bool) -> Option<(u64, u32)> {
-        let lost = self.supervisor().ended(seat, Ending { why, was_killed, is_final: false });
-        lost.map(|(job, tries)| (job.number, tries))
+    /// Says how a worker ended. Returns whether that costs its job its last try.
+    pub fn ended(&self, seat: usize, why: String, was_killed: bool) -> bool {
+        self.supervisor().ended(seat, Ending { why, was_killed, is_final: false }).is_some()
     }
 
     /// Kills the workers that are left, and returns the jobs that have not been answered.

@@ -13,6 +13,8 @@ from .._native import Block, Channel
 Tensors: TypeAlias = Literal["numpy", "torch"]
 #: Writable bytes, in the arena or outside it.
 Memory: TypeAlias = Block | bytearray
+#: For an object whose bytes are copied just as they lie, a function that gives their address.
+Locate: TypeAlias = Callable[[], int] | None
 
 
 class MessageWriter(Protocol):
@@ -21,9 +23,12 @@ class MessageWriter(Protocol):
     channel: Channel | None
     lends: bool
     has_one_reader: bool
+    shares_mapped_files: bool
 
     def handle(self, block: Block) -> object: ...
-    def snapshot(self, source: object, size: int, fill: Callable[[Memory], None]) -> object: ...
+    def snapshot(
+        self, source: object, size: int, fill: Callable[[Memory], None], locate: Locate = None
+    ) -> object: ...
     def attaching(self, reduce: Callable[[], Any]) -> Any: ...
 
 

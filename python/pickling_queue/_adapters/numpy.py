@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from .._native import SHARED_FROM, Block, find_shared, has_shared
 from .._stored import stored
 from . import REBUILDERS, SMALL_FORMS, MessageWriter
+from .mapped_files import reduce_if_mapped
 
 
 def _is_number(dtype: np.dtype[Any]) -> bool:
@@ -35,6 +36,8 @@ def _reduce_small(layout: Any, data: bytearray) -> Any:
 
 def reduce_array(array: NDArray[Any], encoder: MessageWriter) -> Any:
     """Writes `numpy.ndarray(shape, dtype, data, offset, strides)`, which Rust reads too."""
+    if encoder.shares_mapped_files and (mapped := reduce_if_mapped(array)):
+        return mapped
     kind, dtype = type(array), array.dtype
     if kind is not np.ndarray:
         if _pickles_itself(kind):
@@ -60,7 +63,8 @@ def reduce_array(array: NDArray[Any], encoder: MessageWriter) -> Any:
         return source.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
     else:
         offset, strides = 0, _dense_strides(plain)
-        data = encoder.snapshot(array, plain.nbytes, lambda memory: _copy(plain, memory, strides))
+        locate = (lambda: plain.ctypes.data) if plain.flags.forc else None
+        data = encoder.snapshot(array, plain.nbytes, lambda it: _copy(plain, it, strides), locate)
 
     arguments = shape, dtype.str if _is_number(dtype) else dtype, data, offset, strides
     if kind is np.ndarray and writable:

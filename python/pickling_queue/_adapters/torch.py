@@ -113,7 +113,7 @@ def _reduce_dense(tensor: Tensor, encoder: MessageWriter) -> tuple[Any, tuple[An
         data = b""
     elif span <= size:
         # Transposed or expanded, but with no gaps, so it keeps its strides.
-        data = encoder.snapshot(tensor, span, lambda memory: gather(memory, address, span))
+        data = encoder.snapshot(tensor, span, lambda it: gather(it, address, span), tensor.data_ptr)
     else:
         view, strides = (width, shape, strides), _row_major(shape)
         data = encoder.snapshot(tensor, size, lambda memory: gather(memory, address, span, view))
@@ -215,7 +215,7 @@ def reduce_storage(storage: UntypedStorage, encoder: MessageWriter) -> Any:
     block = find_shared(address) if encoder.channel else None
     if block is not None:
         return rebuild_storage, (encoder.handle(block), address - block.address, size)
-    data = encoder.snapshot(storage, size, lambda memory: gather(memory, address, size))
+    data = encoder.snapshot(storage, size, lambda it: gather(it, address, size), storage.data_ptr)
     return rebuild_storage, (data, 0, size)
 
 

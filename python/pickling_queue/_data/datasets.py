@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._adapters import Memory
+from .._adapters import Locate, Memory
 from .._adapters.torch import is_plain, reduce_tensor, span_of
 from .._native import Block, Channel, find_shared
 from .._pickling import handover
@@ -91,7 +91,9 @@ class DatasetEncoder(handover.HandoverEncoder):
         #: `None` once they are being sent.
         self._tensors: list[Tensor] | None = []
 
-    def snapshot(self, source: object, size: int, fill: Callable[[Memory], None]) -> object:
+    def snapshot(
+        self, source: object, size: int, fill: Callable[[Memory], None], locate: Locate = None
+    ) -> object:
         if size < _COPY_ON_WRITE_FROM:
             return super().snapshot(source, size, fill)
         snapshots = self._copies.snapshots

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import pickle
-from multiprocessing import reduction
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from .._native import Block, Channel, Descriptor, return_loan
-from .._pickling import descriptors
+from .._native import Block, Channel, return_loan
+from .._pickling import snapshot
 from .._pickling.encoder import Encoder
 from .._pickling.reducers import Reducers
 
@@ -38,26 +36,5 @@ class BatchEncoder(Encoder):
         return BatchEncoder(self.channel, self.reducers, self.sends_main)
 
     def encode_around(self, obj: object) -> _Outgoing:
-        """A message that takes no room in the arena, since `obj` is in an anonymous file."""
-        plain = Encoder(None, self.reducers)
-        plain.sends_main = self.sends_main
-        with open(Descriptor.anonymous_file().detach(), "wb") as file:
-            file.write(plain.dumps(obj))
-            file.flush()
-            return self.encode(_InFile(file.fileno()), None)
-
-
-class _InFile:
-    """Arrives as the object whose pickle is in the file."""
-
-    def __init__(self, fd: int) -> None:
-        self._fd = fd
-
-    def _reduce_in_message(self, encoder: Encoder) -> Any:
-        return encoder.attaching(lambda: (_read, (reduction.DupFd(self._fd),)))
-
-
-def _read(handle: descriptors.Handle) -> Any:
-    with open(handle.detach(), "rb") as file:
-        file.seek(0)
-        return pickle.load(file)
+        """A message that takes no room in the arena."""
+        return snapshot.around_the_arena(obj, self)

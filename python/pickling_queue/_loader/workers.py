@@ -23,7 +23,7 @@ from .._native import Block
 from .._pickling import main_module
 from .._pickling.decoder import decode
 from .._pickling.handover import Shared
-from .._pool.driver import Driver
+from .._pool.driver import Driver, Job, JobLimits
 from .._pool.worker import Kit, Options
 from .._processes.context import Context
 from . import generators, makers, worker
@@ -94,8 +94,8 @@ class Workers:
         memoryview(table)[:] = bytes(len(table))
         self._table, self.activity = table, Activity(memoryview(table))
         self._numbers, self._last_look = itertools.count(1), 0.0
-        #: For each job that the engine has: its task, its tag, and the slot that it may write.
-        self._jobs: dict[int, tuple[Task, int, object]] = {}
+        #: For each job that the engine has: its task, and the slot that it may write.
+        self._jobs: dict[int, tuple[Task, object]] = {}
         self._overdue: set[int] = set()
         self._hung_setups: Counter[int] = Counter()
         self._processes: dict[int, Any] = {}
@@ -138,17 +138,14 @@ class Workers:
         message = driver.encode((number, slot and slot.place, arguments))
         task.job, task.outcome = number, None
         # The epoch tries again itself, since it must know of each death.
-        sent = driver.send(self, number, message, retries=0, timeout=None)
-        if isinstance(sent, BaseException):
-            raise sent
-        self._jobs[number] = task, sent, slot
+        if (error := driver.send(Job(self, number, JobLimits()), message)) is not None:
+            raise error
+        self._jobs[number] = task, slot
 
     def cancel(self, task: Task) -> None:
         """Its job's result is dropped, if a worker has begun that."""
         number, task.job, task.outcome = task.job, NO_JOB, None
-        if (job := self._jobs.get(number)) and self._drivers[task.shard].take_back(
-            number, job[1], kills=False
-        ):
+        if number in self._jobs and self._drivers[task.shard].take_back(number, kills=False):
             del self._jobs[number]
 
     def wait(self, tasks: list[Task]) -> None:
@@ -240,7 +237,7 @@ class Workers:
             self._processes.clear()
 
     def _drain(self) -> None:
-        for task, _, _ in list(self._jobs.values()):
+        for task, _ in list(self._jobs.values()):
             self.cancel(task)
         for driver in self._drivers:
             driver.engine.drain()

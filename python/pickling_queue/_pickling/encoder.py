@@ -22,7 +22,7 @@ from multiprocessing.reduction import ForkingPickler
 from types import FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from .._adapters import REBUILDERS, SMALL_FORMS, Memory, derives_from
+from .._adapters import REBUILDERS, SMALL_FORMS, Locate, Memory, derives_from
 from .._native import SHARED_FROM, Block, Channel, Descriptor, Voucher
 from . import descriptors, main_module
 from .reducers import Reducer, Reducers
@@ -68,6 +68,8 @@ class Encoder(pickle.Pickler):
         self.has_one_reader = channel is not None
         #: Whether the functions and classes of `__main__` go by value, as the receiver lacks them.
         self.sends_main = False
+        #: Whether an array in an `np.memmap` arrives as a view of the same file.
+        self.shares_mapped_files = False
         self._deadline: float | None = None
         self._parts: list[Any] = []
         self._handles: dict[int, tuple[pickle.PickleBuffer, Block]] = {}
@@ -106,7 +108,8 @@ class Encoder(pickle.Pickler):
         kind: type = type(obj)
         stock = FORKING_TABLE.get(kind)
         if (
-            self.reducers.find(kind)
+            self.shares_mapped_files
+            or self.reducers.find(kind)
             or kind in copyreg.dispatch_table
             or (stock and not _is_stock(stock))
         ):
@@ -175,7 +178,9 @@ class Encoder(pickle.Pickler):
         self._handles[id(buffer)], self._is_plain = (buffer, block), False
         return buffer
 
-    def snapshot(self, source: object, size: int, fill: Callable[[Memory], None]) -> object:
+    def snapshot(
+        self, source: object, size: int, fill: Callable[[Memory], None], locate: Locate = None
+    ) -> object:
         """Stands in the pickle for `size` writable bytes, into which `fill` copies `source`."""
         if size < SHARED_FROM or self.channel is None:
             fill(data := bytearray(size))
@@ -258,9 +263,16 @@ def _adapter_for(kind: type) -> Adapter | None:
 
 def _reduce_code(code: Any, encoder: Encoder) -> Any:
     """By name wherever that works, even in `__main__`: a copy would get copies of its globals."""
-    if encoder.sends_main and code.__module__ == "__main__":
+    if encoder.sends_main and (code.__module__ == "__main__" or _is_registered(code.__module__)):
         return encoder.by_value(code)
     found: object = sys.modules.get(code.__module__)
     for part in code.__qualname__.split("."):
         found = getattr(found, part, None)
     return NotImplemented if found is code else encoder.by_value(code)
+
+
+def _is_registered(module: str | None) -> bool:
+    """Whether `cloudpickle.register_pickle_by_value` was given this module, or its package."""
+    # Another thread may be half-way through importing it.
+    names: Any = getattr(sys.modules.get("cloudpickle"), "list_registry_pickle_by_value", tuple)
+    return any(f"{module}.".startswith(f"{name}.") for name in names())

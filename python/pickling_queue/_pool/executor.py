@@ -1,10 +1,8 @@
-"""`Executor`: its arguments and its methods. The driver does the work."""
+"""`Executor`: its arguments and its methods. The dispatcher does the work."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import multiprocessing
 import operator
 import os
 import threading
@@ -18,10 +16,13 @@ from typing import Any, ParamSpec, TypeVar
 from .._pickling import main_module
 from .._pickling.encoder import Encoder
 from .._processes.context import Context, get_context
-from . import driver as drivers
+from .._signals import is_interrupt
+from . import dispatcher as dispatchers
 from . import failures, mapping, threads, worker
-from .driver import Driver
+from .dispatcher import Dispatcher
+from .driver import Job, JobLimits
 from .future import Future
+from .launchers import FromContext, FromTemplate
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -32,18 +33,18 @@ _DEFAULT: Any = object()
 class Executor(futures.Executor):
     """A `ProcessPoolExecutor` that outlives its workers, and is quick with arrays and tensors.
 
-    A worker that dies is replaced, and its job is tried again. No other job is affected. The
-    workers start with the first job, and end with this process at the latest.
+    A worker that dies is replaced, and only its own job fails. The workers start with the first
+    job, and end with this process at the latest.
 
     Args:
-        max_workers: How many workers there are. The default is one for each core.
+        max_workers: How many workers there are. The default is one for each core that may be used.
         mp_context: A context, ours or a standard one, for its start method and its reducers.
         initializer: Each worker calls this first. If it raises, a new worker tries again.
         initargs: Its arguments.
         max_tasks_per_child: A worker is replaced after this many jobs. With this, the default start
             method is spawn.
-        retries: How often a job is started again after its worker has died. Give 0 if a job must
-            never run twice. An exception or a timeout is never retried.
+        retries: How often a job is started again after its worker has died. By default, no job
+            runs twice. An exception or a timeout is never retried.
         timeout: The most seconds that a job may run, from when a worker starts it. Its worker is
             then killed, with the programs that it has started, and it fails with `TimeoutError`.
 
@@ -65,7 +66,7 @@ class Executor(futures.Executor):
         initargs: Iterable[Any] = (),
         *,
         max_tasks_per_child: int | None = None,
-        retries: int = 1,
+        retries: int = 0,
         timeout: float | None = None,
     ) -> None:
         if max_workers is not None and operator.index(max_workers) < 1:
@@ -79,7 +80,7 @@ class Executor(futures.Executor):
             mp_context = get_context(mp_context.get_start_method() if mp_context else default)
         # Other libraries read these two, as the standard executor has them.
         self._max_workers, self._mp_context = max_workers or threads.cores(), mp_context
-        self._terms = _checked(retries, timeout)
+        self._limits = _checked(retries, timeout)
         self._options = worker.Options(
             seats=self._max_workers,
             reducers=mp_context._reducers,
@@ -90,13 +91,12 @@ class Executor(futures.Executor):
             initargs=tuple(initargs),
         )
         self._lock, self._is_shut_down = threading.RLock(), False
-        self._driver: Driver | None = None
+        self._dispatcher: Dispatcher | None = None
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Has a worker call `fn(*args, **kwargs)`, and returns at once.
 
-        If many jobs wait already, the arguments are pickled only when the job's turn is near. So,
-        as with the standard executor, do not change them until it has started.
+        The job gets the arguments as they are now, so you may change them afterwards.
 
         The future raises what the job raised, with the worker's traceback as its cause. It raises
         `WorkerDied` if the job's workers died, `TimeoutError` if it took too long, and
@@ -105,7 +105,7 @@ class Executor(futures.Executor):
         Raises:
             RuntimeError: The executor has been shut down.
         """
-        return self._submit((fn, args, kwargs), *self._terms)
+        return self._submit((fn, args, kwargs), self._limits)
 
     def schedule(
         self,
@@ -123,9 +123,9 @@ class Executor(futures.Executor):
         ...     type(pool.schedule(time.sleep, [60], timeout=0.1).exception())
         <class 'TimeoutError'>
         """
-        retries = self._terms[0] if retries is _DEFAULT else retries
-        terms = _checked(retries, self._terms[1] if timeout is _DEFAULT else timeout)
-        return self._submit((fn, tuple(args), dict(kwargs or {})), *terms)
+        retries = self._limits.retries if retries is _DEFAULT else retries
+        limits = _checked(retries, self._limits.timeout if timeout is _DEFAULT else timeout)
+        return self._submit((fn, tuple(args), dict(kwargs or {})), limits)
 
     def map(
         self,
@@ -134,21 +134,23 @@ class Executor(futures.Executor):
         timeout: float | None = None,
         chunksize: int = 1,
         buffersize: int | None = None,
+        return_exceptions: bool = False,
         progress: bool = False,
     ) -> Iterator[T]:
         """Like the built-in `map`, with each call a job. The results come in order.
 
-        It reads its inputs only a little ahead of the loop that takes the results. After a job's
-        exception, or if the loop leaves early, the jobs that have not started are cancelled. If
-        nothing ever asks for a result, every job is still run.
+        It reads all its inputs now, and the jobs run whether or not their results are read. After
+        a job's exception, or if the loop leaves early, those that have not started are cancelled.
 
         Args:
-            fn: The function. It is pickled once, and a worker may use one copy for many jobs.
+            fn: The function. Each job gets a copy of its own, with all that is bound to it.
             iterables: One for each of its arguments.
             timeout: The most seconds from now until the last result, as for the standard executor.
-            chunksize: It has no effect, since small jobs are sent many at a time anyway.
-            buffersize: The most jobs that it runs ahead. The default is 4 for each worker, and
-                grows to 512 while jobs and results are small.
+            chunksize: How many items make one job. Tiny items are quick without it. It helps if
+                `fn` is slow to unpickle.
+            buffersize: Makes it read its inputs as they are needed, at most this many jobs ahead.
+            return_exceptions: Whether an item's exception takes the place of its result, and the
+                others go on. Each item is then a job of its own, whatever `chunksize` is.
             progress: Whether to show a progress bar. That needs tqdm.
 
         Raises:
@@ -158,10 +160,15 @@ class Executor(futures.Executor):
             raise ValueError("chunksize must be >= 1.")
         if buffersize is not None and operator.index(buffersize) < 1:
             raise ValueError("buffersize must be None or > 0")
-        options: Any = {"timeout": timeout, "window": buffersize, "progress": progress}
-        return mapping.start(
-            self, self._running_driver(), fn, iterables, terms=self._terms, **options
+        options = mapping.MapOptions(
+            limits=self._limits,
+            timeout=timeout,
+            chunksize=1 if return_exceptions else chunksize,
+            buffersize=buffersize,
+            return_exceptions=return_exceptions,
+            progress=progress,
         )
+        return mapping.start(self, self._running_dispatcher(), fn, iterables, options)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Takes no more jobs, and lets the workers exit once the others are done.
@@ -171,29 +178,33 @@ class Executor(futures.Executor):
             cancel_futures: Whether to cancel the jobs that have not started.
         """
         with self._lock:
-            self._is_shut_down, driver = True, self._driver
-        if driver is None or driver.pid != os.getpid():
+            self._is_shut_down, dispatcher = True, self._dispatcher
+        if dispatcher is None or dispatcher.pid != os.getpid():
             return
         if cancel_futures:
-            with driver.gate:
-                owners: list[Any] = [*driver.held_back, *driver.owners.values(), *driver.maps]
-            for owner in {id(owner): owner for owner in owners}.values():
-                owner.cancel()
+            dispatcher.cancel_all()
         try:
-            driver.close()
+            dispatcher.close()
         except BaseException:
-            driver.stop()
+            dispatcher.stop()
             raise
         if wait:
-            driver.join()
-            self._driver = None
+            dispatcher.join()
+            self._dispatcher = None
 
     def kill_workers(self) -> None:
         """Shuts down at once: kills the workers, and cancels all the jobs that are not done."""
+        self._stop(grace=0)
+
+    def terminate_workers(self) -> None:
+        """Like `kill_workers`, but the workers first get SIGTERM, and a second to act on it."""
+        self._stop(grace=1)
+
+    def _stop(self, grace: float) -> None:
         with self._lock:
-            self._is_shut_down, driver = True, self._driver
-        if driver is not None and driver.pid == os.getpid():
-            driver.stop()
+            self._is_shut_down, dispatcher = True, self._dispatcher
+        if dispatcher is not None and dispatcher.pid == os.getpid():
+            dispatcher.stop(grace)
             self.shutdown()
 
     def __exit__(
@@ -204,68 +215,65 @@ class Executor(futures.Executor):
     ) -> None:
         self.kill_workers() if isinstance(error, KeyboardInterrupt) else self.shutdown()
 
-    def _submit(self, call: tuple[Any, ...], retries: int, timeout: float | None) -> Future[Any]:
-        driver = self._running_driver()
+    def _submit(
+        self,
+        call: tuple[Any, ...],
+        limits: JobLimits,
+        snapshot: Callable[[Dispatcher, Any], Any] = Dispatcher.snapshot,
+    ) -> Future[Any]:
+        dispatcher = self._running_dispatcher()
         future: Future[Any] = Future()
-        future._driver, future._number = driver, next(driver.numbers)
-        future._function, future._unsent = failures.name_of(call[0]), (call, retries, timeout)
-        with driver.gate:
-            if driver.is_closed:
-                raise RuntimeError("cannot schedule new futures after shutdown")
-            if driver.held_back or not driver.engine.room()[0]:
-                driver.hold_back(future)
-            else:
-                future._send_next()
+        try:
+            taken = snapshot(dispatcher, call)
+        except (Exception, SystemExit) as error:
+            if is_interrupt(error):
+                raise
+            future.set_exception(error)
+            return future
+        future._dispatcher, future._function = dispatcher, failures.name_of(call[0])
+        future._job = Job(future, next(dispatcher.numbers), limits, taken)
+        dispatcher.submit(future._job)
         return future
 
-    def _running_driver(self) -> Driver:
-        if drivers.is_exiting:
+    def _running_dispatcher(self) -> Dispatcher:
+        if dispatchers.is_exiting:
             raise RuntimeError("cannot schedule new futures after interpreter shutdown")
-        if (driver := self._driver) is not None:
-            driver.check_owner()
+        if (dispatcher := self._dispatcher) is not None:
+            dispatcher.check_owner()
             if not self._is_shut_down:
-                return driver
+                dispatcher.launcher.repair()
+                return dispatcher
         with self._lock:
             if self._is_shut_down:
                 raise RuntimeError("cannot schedule new futures after shutdown")
-            if self._driver is None:
-                (driver := self._new_driver()).start()
-                self._driver = driver
-                weakref.finalize(self, _close, weakref.ref(driver)).atexit = False
-            return self._driver
+            if self._dispatcher is None:
+                (dispatcher := self._new_dispatcher()).start()
+                self._dispatcher = dispatcher
+                weakref.finalize(self, _close, weakref.ref(dispatcher)).atexit = False
+            return self._dispatcher
 
-    def _new_driver(self) -> Driver:
+    def _new_dispatcher(self) -> Dispatcher:
         options, context = self._options, self._mp_context
-        if options.sends_main and context.get_start_method() == "fork":
+        if context.get_start_method() != "fork":
+            return Dispatcher(options, FromContext(context))
+        if options.sends_main:
             main_module.before_fork()
             # Jobs come by value, so it must too, or their globals would replace those that it sets.
             encoder = Encoder(None, options.reducers)
             encoder.sends_main = True
             with contextlib.suppress(Exception):
                 options.initializer = options.initializer and encoder.dumps(options.initializer)
-        return Driver(options, functools.partial(_launch, context))
+        return Dispatcher(options, FromTemplate(context))
 
 
-def _checked(retries: int, timeout: float | None) -> tuple[int, float | None]:
+def _checked(retries: int, timeout: float | None) -> JobLimits:
     if not 0 <= operator.index(retries) < 1 << 32:
         raise ValueError(f"retries must be at least 0, and under 2**32, not {retries}")
     if timeout is not None and not timeout > 0:
         raise ValueError(f"timeout must be more than 0 seconds, or None, not {timeout}")
-    return retries, timeout
+    return JobLimits(retries, timeout)
 
 
-def _close(reference: weakref.ref[Driver]) -> None:
-    if (driver := reference()) is not None and driver.pid == os.getpid():
-        driver.close()
-
-
-def _launch(context: Context, kit: worker.Kit) -> drivers.Process:
-    process = context.Process(target=_serve, args=(kit,))
-    process.start()
-    return process
-
-
-def _serve(kit: worker.Kit) -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    worker.serve(kit, parent.sentinel)
+def _close(reference: weakref.ref[Dispatcher]) -> None:
+    if (dispatcher := reference()) is not None and dispatcher.pid == os.getpid():
+        dispatcher.close()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import pickle
 import traceback
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._pickling.decoder import decode
 from .._pickling.encoder import Encoder
+from .._signals import is_interrupt
 
 if TYPE_CHECKING:
     from .._native import _Incoming, _Why
@@ -19,18 +21,30 @@ if TYPE_CHECKING:
 _NAMED = FunctionType, BuiltinFunctionType, MethodType, type
 
 
+class QueueRefused(OSError):
+    """A job's message could not be put on the queue."""
+
+
 def pack(error: BaseException, encoder: Encoder) -> tuple[str, bytes]:
-    """The exception is pickled apart from its traceback, so that the latter always arrives."""
-    text = "".join(traceback.format_exception(error))
+    """The exception is pickled apart from its traceback, so that the latter always arrives.
+
+    Any of its own code may raise, here and in `outcome_of`.
+    """
+    name = type(error).__qualname__
     try:
-        return text, encoder.dumps(error.with_traceback(None))
+        text = "".join(traceback.format_exception(error))
+    except BaseException:
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        text = f"Traceback (most recent call last):\n{frames}{name}\n"
+    try:
+        return text, encoder.dumps(BaseException.with_traceback(error, None))
     except BaseException as cause:
-        why = f"the job raised {type(error).__qualname__}, which cannot be pickled: {cause!r}"
+        why = f"the job raised {name}, which cannot be pickled: {_shown(cause)}"
         return text, pickle.dumps(pickle.PicklingError(why))
 
 
 def outcome_of(message: _Incoming | BaseException, is_failure: bool) -> tuple[bool, Any]:
-    """Whether a job failed, and its result or its exception."""
+    """Whether a job failed, and its result or its exception. It raises nothing of the job's."""
     if isinstance(message, BaseException):
         return True, message
     try:
@@ -38,16 +52,31 @@ def outcome_of(message: _Incoming | BaseException, is_failure: bool) -> tuple[bo
             return False, pickle.loads(message) if type(message) is bytes else decode(message)
         text, data = decode(message)
     except BaseException as error:
-        if isinstance(error, KeyboardInterrupt):
-            raise
-        error.add_note("This was raised while unpickling the result of a job.")
+        add_note(error, "This was raised while unpickling the result of a job.")
         return True, error
     try:
-        raised: BaseException = pickle.loads(data)
-    except Exception as cause:
-        raised = pickle.UnpicklingError(f"the job's exception cannot be unpickled: {cause!r}")
-    raised.__cause__ = _RemoteTraceback(f'\n"""\n{text}"""')  # type: ignore[arg-type]
+        if not issubclass(type(raised := pickle.loads(data)), BaseException):
+            raise TypeError(f"it comes back as a {type(raised).__qualname__}")
+    except BaseException as cause:
+        if is_interrupt(cause):
+            return True, cause
+        raised = pickle.UnpicklingError(f"the job's exception cannot be unpickled: {_shown(cause)}")
+    # A frozen dataclass would refuse an assignment.
+    vars(BaseException)["__cause__"].__set__(raised, _RemoteTraceback(f'\n"""\n{text}"""'))  # type: ignore[arg-type]
     return True, raised
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """Unless the exception refuses it."""
+    with contextlib.suppress(Exception):
+        error.add_note(note)
+
+
+def _shown(error: BaseException) -> str:
+    try:
+        return repr(error)
+    except Exception:
+        return type(error).__qualname__
 
 
 def of_engine(job: str, why: _Why) -> BaseException:
@@ -59,7 +88,7 @@ def of_engine(job: str, why: _Why) -> BaseException:
     if kind == "no workers":
         return BrokenProcessPool(f"{job} found no worker, since none could be set up: {words}")
     if kind == "unsent":
-        return OSError(f"{job} could not be sent: {words}")
+        return QueueRefused(f"{job} could not be sent: {words}")
     return CancelledError(f"{job} was stopped with its executor")
 
 

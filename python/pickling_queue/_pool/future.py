@@ -8,7 +8,8 @@ from concurrent import futures
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import failures
-from .driver import Driver
+from .dispatcher import Dispatcher
+from .driver import Job
 
 if TYPE_CHECKING:
     from .._native import _Incoming
@@ -45,13 +46,11 @@ class Future(futures.Future[T]):
 
     __module__ = "pickling_queue"
 
-    #: Until it is done.
-    _driver: Driver | None = None
-    #: The call, the retries and the timeout, until it is sent.
-    _unsent: tuple[tuple[Any, ...], int, float | None] | None = None
-    _tag: int | None = None
-    _number = 0
+    #: These two are set until it is done.
+    _dispatcher: Dispatcher | None = None
+    _job: Job | None = None
     _function = ""
+    _tries = 0
 
     def __init__(self) -> None:
         # What the standard future sets, but for the kind of its condition.
@@ -73,61 +72,52 @@ class Future(futures.Future[T]):
 
     def running(self) -> bool:
         """Whether a worker has started the job, and it is not done."""
-        driver, tag = self._driver, self._tag
-        return driver is not None and tag is not None and driver.engine.has_started(tag)
+        dispatcher, job = self._dispatcher, self._job
+        if dispatcher is None or job is None or job.tag is None:
+            return False
+        return dispatcher.engine.has_started(job.tag)
+
+    @property
+    def tries(self) -> int:
+        """How often the job was started, once it is done. Only `retries` makes that more than 1."""
+        return self._tries
+
+    def result(self, timeout: float | None = None) -> T:
+        """The job's result, after at most `timeout` seconds. Raises what the job raised."""
+        try:
+            result = super().result(timeout)
+            # The standard future takes a falsy exception for none.
+            if self._exception is not None:
+                raise self._exception
+            return result
+        finally:
+            del self  # The exception's traceback would tie it in a cycle.
 
     def _take_back(self, kills: bool) -> bool:
-        if (driver := self._driver) is not None:
-            driver.check_owner()
-            with driver.gate:
-                was_unsent, self._unsent = self._unsent is not None, None
-                tag = self._tag
-                is_taken = was_unsent or (
-                    tag is not None and driver.take_back(self._number, tag, kills)
-                )
-            if is_taken:
+        dispatcher, job = self._dispatcher, self._job
+        if dispatcher is not None and job is not None:
+            dispatcher.check_owner()
+            was_running = kills and self.running()
+            if dispatcher.cancel(job, kills):
+                self._end(last_try=was_running)
                 self._set_cancelled()
         return self.cancelled()
 
+    def _end(self, last_try: bool) -> None:
+        """Lets go of the job. `last_try` is whether it had one that did not end in a death."""
+        self._tries = last_try + (self._job.deaths if self._job else 0)
+        self._dispatcher = self._job = None
+
     def _set_cancelled(self) -> None:
-        self._driver = None
         super().cancel()
         self.set_running_or_notify_cancel()
-
-    def _send_next(self) -> bool:
-        if (driver := self._driver) is None:
-            return False
-        sent: int | BaseException
-        with driver.gate:
-            if self._unsent is None:
-                return False
-            call, retries, timeout = self._unsent
-            try:
-                sent = driver.send(self, self._number, driver.encode(call), retries, timeout)
-            except (Exception, SystemExit) as error:
-                sent = error
-            self._unsent = None
-            if isinstance(sent, int):
-                self._tag = sent
-                return False
-        self._finish(self._number, True, sent)
-        return False
-
-    def _cancel_unsent(self) -> None:
-        if self._unsent is not None:
-            self._take_back(kills=False)
 
     def _describe(self, number: int) -> str:
         return f"job {number} ({self._function})"
 
     def _finish(self, number: int, is_failure: bool, message: _Incoming | BaseException) -> None:
-        self._driver = None
+        self._end(last_try=not isinstance(message, BaseException) or type(message) is TimeoutError)
         if isinstance(message, futures.CancelledError):
             return self._set_cancelled()
-        try:
-            is_failure, value = failures.outcome_of(message, is_failure)
-        except (
-            KeyboardInterrupt
-        ) as error:  # From the result's own code: this thread gets no signals.
-            is_failure, value = True, error
+        is_failure, value = failures.outcome_of(message, is_failure)
         return self.set_exception(value) if is_failure else self.set_result(value)

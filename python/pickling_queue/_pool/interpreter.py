@@ -28,7 +28,8 @@ class Interpreter:
     def __init__(self, environment: dict[str, str], kit: worker.Kit) -> None:
         channel, parent = Channel(), multiprocessing.current_process()
         message = kit, parent._identity, bytes(parent.authkey), sys.argv
-        channel.put(Encoder(channel, kit.options.reducers).encode(message, None), None)
+        encoder = kit.options.applied_to(Encoder(channel, kit.options.reducers))
+        channel.put(encoder.encode(message, None), None)
         channel.close(send=True, receive=False)
         # Each pipe tells one of the two processes of the other's end.
         (self.sentinel, held_by_worker), (parents_end, held_here) = os.pipe(), os.pipe()
@@ -56,6 +57,25 @@ class Interpreter:
 
     def join(self) -> None:
         self._popen.wait()
+
+    def terminate(self) -> None:
+        self._popen.terminate()
+
+
+class InNewInterpreters:
+    """A launcher of such workers."""
+
+    def __init__(self, environment: dict[str, str]) -> None:
+        self._environment = environment
+
+    def launch(self, kit: worker.Kit) -> Interpreter:
+        return Interpreter(self._environment, kit)
+
+    def repair(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
 
 
 def main(held: int, parents_end: int, *queue: int) -> None:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import joblib
 from joblib._parallel_backends import (
     AutoBatchingMixin,
     FallbackToBackend,
@@ -18,92 +19,110 @@ from joblib._parallel_backends import (
     SequentialBackend,
 )
 
-from .._adapters import Memory
-from .._native import Block, Channel
-from .._pickling.encoder import Encoder
-from .._pickling.reducers import Reducers
-from .driver import Driver
+from .._adapters import Locate, Memory
+from .._pickling.snapshot import Copy, SnapshotEncoder
+from . import worker
+from .dispatcher import Dispatcher
+from .driver import JobLimits
 from .executor import Executor
 from .future import Future
-from .interpreter import Interpreter
+from .interpreter import InNewInterpreters
 
-#: From this size, an array is copied once for all the tasks of a call.
-_SENT_ONCE_FROM = 256 << 10
+#: From this size, an array is taken not to change during a call, as by joblib's default backend.
+_TRUSTED_FROM = 1 << 20
+
+
+class _TaskEncoder(SnapshotEncoder):
+    """It serves one call of `Parallel`."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        #: By an array's `id`: the array, and its copy for as long as some task has that.
+        self._trusted: dict[int, tuple[weakref.ref[Any], weakref.ref[Copy]]] = {}
+
+    def copy_of(
+        self, source: object, size: int, fill: Callable[[Memory], None], locate: Locate
+    ) -> Copy:
+        if size < _TRUSTED_FROM:
+            return super().copy_of(source, size, fill, locate)
+        known = self._trusted.get(id(source))
+        if known is None or known[0]() is not source or (copy := known[1]()) is None:
+            copy = super().copy_of(source, size, fill, locate)
+            self._trusted[id(source)] = weakref.ref(source), weakref.ref(copy)
+        return copy
+
+
+def _run_batch(nested_backend: Any, nested_jobs: int | None, tasks: list[Any]) -> list[Any]:
+    results = []
+    with joblib.parallel_config(backend=nested_backend, n_jobs=nested_jobs):
+        for function, arguments in tasks:
+            args, kwargs = worker.opened(arguments)
+            results.append(function(*args, **kwargs))
+    return results
 
 
 @dataclass
-class _Snapshot:
-    #: Its callback forgets the snapshot when the array goes.
-    source: weakref.ref[Any]
-    block: Block | None = None
-    uses: int = 0
+class _Setup:
+    """What a worker takes over as it starts. If any of it changes, new workers start."""
 
+    count: int
+    environment: dict[str, str]
+    initializer: Callable[..., object] | None
+    initargs: tuple[Any, ...]
+    folder: str
+    path: list[str]
 
-class _Task:
-    """A batch of calls, with the snapshots of its `Parallel` call by the `id` of their source."""
-
-    def __init__(self, calls: Callable[[], Any], snapshots: dict[int, _Snapshot]) -> None:
-        self.calls, self.snapshots = calls, snapshots
-        self.used: list[_Snapshot] = []
-
-    def release(self, _: object) -> None:
-        """Lets go of what no other task has used, or a call would hold a copy of all its inputs."""
-        for snapshot in self.used:
-            if snapshot.uses == 1:
-                snapshot.block = None
-        del self.used, self.calls
-
-
-class _TaskEncoder(Encoder):
-    def __init__(self, channel: Channel, reducers: Reducers) -> None:
-        super().__init__(channel, reducers)
-        self._allocate = channel.allocate
-        self._task: _Task | None = None
-
-    def encode(self, obj: Any, deadline: float | None) -> Any:
-        task, args, kwargs = obj
-        self._task = task
+    def is_same(self, other: _Setup) -> bool:
         try:
-            return super().encode((task.calls, args, kwargs), deadline)
-        finally:
-            self._task = None
-
-    def snapshot(self, source: object, size: int, fill: Callable[[Memory], None]) -> object:
-        if self._task is None or size < _SENT_ONCE_FROM:
-            return super().snapshot(source, size, fill)
-        snapshots, key = self._task.snapshots, id(source)
-        if (snapshot := snapshots.get(key)) is None:
-            forget = weakref.ref(source, lambda _: snapshots.pop(key, None))
-            snapshot = snapshots[key] = _Snapshot(forget)
-        snapshot.uses += 1
-        self._task.used.append(snapshot)
-        if (block := snapshot.block) is None:
-            fill(block := self._allocate(size, None))
-            snapshot.block = block
-        return self.handle(block)
+            return self == other
+        except (ValueError, RuntimeError):  # Arrays and tensors do not compare to a bool.
+            return False
 
 
 class _Workers(Executor):
-    def __init__(self, count: int, environment: dict[str, str]) -> None:
-        super().__init__(count)
-        self.wanted = count, environment
+    def __init__(self, setup: _Setup) -> None:
+        super().__init__(setup.count, initializer=setup.initializer, initargs=setup.initargs)
+        self._setup = setup
         self._options.sends_main, self._options.thread_limits = True, {}
+        self._options.shares_mapped_files = True
+        #: Reloading a module gives it a new `__spec__`.
+        self._specs: dict[str, object] = {}
 
-    def _new_driver(self) -> Driver:
-        return Driver(self._options, functools.partial(Interpreter, self.wanted[1]), _TaskEncoder)
+    def _new_dispatcher(self) -> Dispatcher:
+        return Dispatcher(self._options, InNewInterpreters(self._setup.environment))
+
+    def can_serve(self, setup: _Setup) -> bool:
+        running = self._dispatcher
+        if running is not None and (running.pid != os.getpid() or running.is_closed):
+            return False
+        return self._setup.is_same(setup) and not self.has_old_modules()
+
+    def has_old_modules(self) -> bool:
+        """Whether this process has loaded a module again since this was last asked."""
+        specs = {name: _spec_of(module) for name, module in sys.modules.copy().items()}
+        has_old = any(self._specs.get(name, spec) is not spec for name, spec in specs.items())
+        self._specs.update(specs)
+        return has_old
+
+
+def _spec_of(module: object) -> object:
+    """It runs none of the module's own code, which may load it lazily."""
+    try:
+        return object.__getattribute__(module, "__spec__")
+    except AttributeError:
+        return None
 
 
 _lock = threading.Lock()
 _kept: list[_Workers] = []
 
 
-def _workers_for(count: int, environment: dict[str, str]) -> _Workers:
+def _workers_for(setup: _Setup) -> _Workers:
     """The last call's, if they suit. Others shut down once no call has them."""
     with _lock:
-        driver = _kept[0]._driver if _kept else None
-        is_usable = driver is None or (driver.pid == os.getpid() and not driver.is_closed)
-        if not _kept or _kept[0].wanted != (count, environment) or not is_usable:
-            _kept[:] = [_Workers(count, environment)]
+        if not (_kept and _kept[0].can_serve(setup)):
+            _kept[:] = [_Workers(setup)]
+            _kept[0].has_old_modules()
         return _kept[0]
 
 
@@ -113,32 +132,45 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     supports_retrieve_callback = supports_inner_max_num_threads = True
     effective_n_jobs = LokyBackend.effective_n_jobs
 
-    def configure(self, n_jobs: int | None = 1, parallel: Any = None, **_: Any) -> int:
+    def configure(self, n_jobs: int | None = 1, parallel: Any = None, **options: Any) -> int:
         count: int = self.effective_n_jobs(n_jobs)
         if count == 1:
             raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
-        self._executor: _Workers | None = _workers_for(count, self._prepare_worker_env(count))
+        self._count, self._options = count, self.backend_kwargs | options
+        self._executor: _Workers | None = None
         self._futures: set[Future[Any]] = set()
-        self._snapshots: dict[int, _Snapshot] = {}
+        self._encoders: list[_TaskEncoder] = []
         self.parallel = parallel
         return count
 
     def start_call(self) -> None:
-        self._snapshots = {}
-
-    def stop_call(self) -> None:
-        self._snapshots.clear()
+        setup = _Setup(
+            count=self._count,
+            environment=self._prepare_worker_env(self._count),
+            initializer=self._options.get("initializer"),
+            initargs=tuple(self._options.get("initargs", ())),
+            folder=os.getcwd(),
+            path=list(sys.path),
+        )
+        self._executor, self._encoders = _workers_for(setup), []
 
     def submit(self, func: Any, callback: Any = None) -> Future[Any]:
         assert self._executor is not None
-        task = _Task(func, self._snapshots)
-        future = self._executor._submit((task, (), None), 1, None)
-        future.add_done_callback(task.release)
+        future = self._executor._submit((func, (), None), JobLimits(), self._snapshot)
         self._futures.add(future)
         future.add_done_callback(self._futures.discard)
         if callback is not None:
             future.add_done_callback(callback)
         return future
+
+    def _snapshot(self, dispatcher: Dispatcher, call: Any) -> Any:
+        """Each task's arguments are pickled apart, so that no two tasks of a batch share one."""
+        batch, encoders, must_wait = call[0], self._encoders, dispatcher.is_backed_up()
+        encoder = encoders.pop() if encoders else dispatcher.new_taker(_TaskEncoder)
+        tasks = [(task[0], encoder.take(task[1:], must_wait)) for task in batch.items]
+        taken = encoder.take((_run_batch, (batch._backend, batch._n_jobs, tasks), None), must_wait)
+        encoders.append(encoder)
+        return taken
 
     def retrieve_result_callback(self, future: Future[Any]) -> Any:
         return future.result()
@@ -150,6 +182,5 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
                 stop(future)
 
     def terminate(self) -> None:
-        self._executor = None
-        self._snapshots.clear()
+        self._executor, self._encoders = None, []
         self.reset_batch_stats()

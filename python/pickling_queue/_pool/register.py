@@ -5,7 +5,8 @@ def register_joblib() -> None:
     """Adds the joblib backend `"pickling_queue"`, for `n_jobs` in scikit-learn and elsewhere.
 
     Like joblib's default, it needs no main guard and keeps its workers between calls. An array that
-    many tasks use is sent once. Each task may write to it, and sees only its own writes.
+    many tasks use is sent once. Each task may write to it, and sees only its own writes. Writes to
+    an `np.memmap` go to its file.
 
     Raises:
         ImportError: joblib 1.5 or later is not installed.

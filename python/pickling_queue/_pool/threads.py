@@ -3,6 +3,8 @@
 import os
 import sys
 
+from .._native import usable_cores
+
 #: For each variable, the libraries that read it, as threadpoolctl names them.
 _VARIABLES = {
     "OMP_NUM_THREADS": "openmp",
@@ -15,7 +17,9 @@ _VARIABLES = {
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0))
+    """What Python is told to assume, or else what the affinity and the control group allow."""
+    chosen = str(sys._xoptions.get("cpu_count", os.environ.get("PYTHON_CPU_COUNT")))
+    return int(chosen) if chosen.isdecimal() and int(chosen) else usable_cores()
 
 
 def limits_for(workers: int) -> dict[str, str]:

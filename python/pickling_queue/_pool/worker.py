@@ -1,32 +1,39 @@
 """A worker's life.
 
-A job's pickle is `(function, args, kwargs)`. In a `map`, the function is pickled once, and stands
-in each job as `(key, its pickle, how many blocks it has)`, with those blocks after the job's own.
+A job's pickle is `(function, args, kwargs)`. In a `map`, the function is a snapshot that was taken
+once. Each job unpickles it again, and so has its own copy of all that is bound to it.
 """
 
 from __future__ import annotations
 
-import contextlib
 import logging
+import multiprocessing
 import os
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from pickle import loads
-from typing import Any
+from typing import Any, TypeVar
 
+from .._errors import SharedMemoryError, TooManyDescriptors
 from .._native import Block, Descriptor, Seat, end_with_parent
 from .._pickling import descriptors
 from .._pickling.encoder import Encoder
 from .._pickling.handover import Shared
 from .._pickling.reducers import Reducers
+from .._pickling.snapshot import around_the_arena
 from .._queues.queue import Queue
 from . import failures, threads
 
+E = TypeVar("E", bound=Encoder)
+
 #: The bytes in which a worker may say why it could not be set up.
 NOTE = 4096
+#: The seconds between tries to send a result for which the queue has no room.
+_LOOK_EVERY = 0.01
 
 
 @dataclass
@@ -37,10 +44,15 @@ class Options:
     reducers: Reducers
     sends_main: bool
     thread_limits: dict[str, str]
+    shares_mapped_files: bool = False
     max_jobs: int | None = None
     #: The function, or else its pickle.
     initializer: Callable[..., object] | bytes | None = None
     initargs: tuple[Any, ...] = ()
+
+    def applied_to(self, encoder: E) -> E:
+        encoder.sends_main, encoder.shares_mapped_files = self.sends_main, self.shares_mapped_files
+        return encoder
 
 
 @dataclass
@@ -93,6 +105,8 @@ def _set_up(kit: Kit) -> None:
     options = kit.options
     try:
         threads.apply(options.thread_limits)
+        if multiprocessing.get_start_method(allow_none=True) != "spawn":
+            _reseed()
         if (initializer := options.initializer) is not None:
             (loads(initializer) if isinstance(initializer, bytes) else initializer)(
                 *options.initargs
@@ -107,18 +121,22 @@ def _set_up(kit: Kit) -> None:
         sys.exit(1)
 
 
+def _reseed() -> None:
+    """A fork copies the global generators, and only `random` seeds itself again."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.seed()
+
+
 class _Runner:
     def __init__(self, seat: Seat, kit: Kit) -> None:
         self._seat, self._kit, self._pid = seat, kit, os.getpid()
         self._encoder = self._new_encoder(has_channel=True)
-        # The key and the function of the map that the last job belonged to.
-        self._mapped: tuple[int, Any] = -1, None
 
     def _new_encoder(self, has_channel: bool) -> Encoder:
-        options = self._kit.options
-        encoder = Encoder(self._kit.results._channel if has_channel else None, options.reducers)
-        encoder.sends_main = options.sends_main
-        return encoder
+        options, channel = self._kit.options, self._kit.results._channel if has_channel else None
+        return options.applied_to(Encoder(channel, options.reducers))
 
     def run_next(self) -> bool:
         """A call for each job, so that the worker holds nothing of one as it waits for the next."""
@@ -129,34 +147,48 @@ class _Runner:
             function, args, kwargs = (
                 loads(message) if type(message) is bytes else decode_job(message)
             )
-            if type(function) is not tuple:
-                self._mapped = -1, None
-            elif function[0] == self._mapped[0]:
-                function = self._mapped[1]
-            else:
-                function = self._load_mapped(message, *function)
+            function = opened(function)
             stage = ""
             result = function(*args, **kwargs) if kwargs else function(*args)
             if os.getpid() != self._pid:
                 sys.exit()
             stage = "sending the result of the job"
-            self._seat.reply(self._encoder.encode(result, None), False)
+            self._reply(result, False)
         except BaseException as error:
             if os.getpid() != self._pid:
                 raise  # The job forked, and this is its child on the way out.
             if stage:
                 self._encoder = self._new_encoder(has_channel=True)
-                with contextlib.suppress(Exception):
-                    error.add_note(f"This was raised while {stage}.")
-            packed = failures.pack(error, self._new_encoder(has_channel=False))
-            self._seat.reply(self._encoder.encode(packed, None), True)
+                failures.add_note(error, f"This was raised while {stage}.")
+            self._reply(failures.pack(error, self._new_encoder(has_channel=False)), True)
         return True
 
-    def _load_mapped(self, message: Any, key: int, data: bytes | None, count: int) -> Any:
-        blocks = message[1][-count:] if count else []
-        pickle = blocks.pop() if data is None else data
-        self._mapped = key, loads(pickle, buffers=map(Block.writable, blocks))
-        return self._mapped[1]
+    def _reply(self, outcome: object, is_failure: bool) -> None:
+        try:
+            return self._seat.reply(self._encoder.encode(outcome, None), is_failure)
+        except (SharedMemoryError, TooManyDescriptors):
+            self._encoder = self._new_encoder(has_channel=True)
+        while True:
+            # The queue itself may be short of room, until the parent has taken what it holds.
+            is_last_try = self._kit.results.empty()
+            try:
+                message = around_the_arena(outcome, self._new_encoder(has_channel=True))
+                return self._seat.reply(message, is_failure)
+            except (SharedMemoryError, TooManyDescriptors):
+                if is_last_try:
+                    raise
+            time.sleep(_LOOK_EVERY)
+
+
+def opened(snapshot: Any) -> Any:
+    """A short snapshot arrives as its pickle, and any other as its object."""
+    return loads(snapshot) if type(snapshot) is bytes else snapshot
+
+
+def run_chunk(function: Any, items: list[Any]) -> list[Any]:
+    """The items of a chunk share one copy of the function, as with the standard executor."""
+    function = opened(function)
+    return [function(*opened(item)) for item in items]
 
 
 def decode_job(message: Any) -> Any:

@@ -13,6 +13,9 @@ from .._pickling.reducers import Reducers
 from .._stored import stored
 from . import fork_arguments, spawn_arguments
 
+#: The exit code of a worker whose template was killed, and so could not report the real one.
+UNKNOWN_EXIT = 256
+
 #: Each is called with the process, in the parent, as it is started. It may leave something in
 #: `_for_child`, which the parent does not keep. Higher layers add to it.
 BEFORE_START: list[Callable[[Process], None]] = []
@@ -89,6 +92,8 @@ class ForkServerProcess(Process, context.ForkServerProcess):
 
 
 def how_it_ended(exitcode: int | None) -> str:
+    if exitcode == UNKNOWN_EXIT:
+        return "ended, and the process that could have said how was killed too"
     if exitcode is None or exitcode >= 0:
         return f"exited with status {exitcode}"
     names = {number.value: f" ({number.name})" for number in signal.Signals}

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from multiprocessing import connection, reduction
 from typing import Any
 
-from .._adapters import Memory
+from .._adapters import Locate, Memory
 from .._errors import SharedMemoryError
 from .._native import MAX_DESCRIPTORS, Block, Descriptor
 from .._pickling import descriptors
@@ -57,7 +57,9 @@ class _FrameEncoder(Encoder):
         #: The bytes of the blocks that it has made.
         self.placed = 0
 
-    def snapshot(self, source: object, size: int, fill: Callable[[Memory], None]) -> object:
+    def snapshot(
+        self, source: object, size: int, fill: Callable[[Memory], None], locate: Locate = None
+    ) -> object:
         if self._copies or size < _SHARED_FROM:
             fill(data := bytearray(size))
             return data

@@ -133,6 +133,10 @@ impl<J> Table<J> {
         self.slots.get_mut(tag.slot())?.as_mut().filter(|entry| entry.tag == tag)
     }
 
+    pub(super) fn claimed_by(&self, seat: usize, board: &Board) -> Option<&Entry<J>> {
+        self.entries().find(|entry| board.holder(entry.tag) == Some(seat))
+    }
+
     /// No job that starts from now on can be overdue sooner than this.
     pub(super) fn shortest_timeout(&self) -> Option<Duration> {
         (self.timed.0 > 0).then_some(self.timed.1)
@@ -342,6 +346,11 @@ impl<J> Jobs<J> {
         table.get_mut(tag).is_some_and(|it| it.deaths > 0 || self.board.holder(tag).is_some())
     }
 
+    /// Looks at the job that a seat's worker has, or has died with.
+    pub(crate) fn at_seat<T>(&self, seat: usize, look: impl FnOnce(&J) -> T) -> Option<T> {
+        self.lock().claimed_by(seat, &self.board).map(|entry| look(&entry.job))
+    }
+
     /// Takes a job back unless a worker has it, or has died with it if it must be `unstarted`.
     pub(crate) fn take_back(&self, tag: Tag, unstarted: bool) -> Option<J> {
         let mut table = self.lock();
@@ -371,5 +380,42 @@ impl<J> Jobs<J> {
         self.unlock_with_room(table);
         self.wake_supervisor();
         Some(Failed { job, pid, why: Why::Cancelled })
+    }
+}
+
+impl<J: Job> Jobs<J> {
+    /// Empties the queue of the jobs that were taken back, whose messages still hold their memory.
+    /// Returns any other job that this has cost. One that is submitted meanwhile may overtake the rest.
+    pub(crate) fn purge(&self) -> Vec<Failed<J>> {
+        let mut table = self.lock();
+        // If a worker has the lock, it is taking messages anyway.
+        let _ = Tagged::receive(&self.queue, usize::MAX, Deadline::Now);
+        let failed = self.resend_unclaimed(&mut table);
+        self.unlock_with_room(table);
+        failed
+    }
+
+    /// Sends again, in their order, the jobs that have left the queue and are not claimed. Returns
+    /// those that could not be sent.
+    pub(super) fn resend_unclaimed(&self, table: &mut Table<J>) -> Vec<Failed<J>> {
+        let (queue, mut failed) = (&self.queue, Vec::new());
+        let taken = queue.status().taken();
+        let in_doubt =
+            table.entries().filter(|it| it.after < taken && self.board.holder(it.tag).is_none());
+        let mut tags = Vec::from_iter(in_doubt.map(|entry| entry.tag));
+        tags.sort_unstable_by_key(|tag| tag.0);
+        for tag in tags {
+            let Some(entry) = table.get_mut(tag) else { continue };
+            entry.after = queue.status().sent();
+            let send =
+                |message: Tagged| message.send(tag, false, queue).map_err(|it| it.to_string());
+            if let Err(why) = entry.job.encode_again(queue).and_then(send)
+                && self.board.retract(tag)
+                && let Some(job) = table.remove(tag)
+            {
+                failed.push(Failed { job, pid: None, why: Why::Unsent(why) });
+            }
+        }
+        failed
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::setups::{FailedSetups, LONGEST_WAIT};
-use super::{Board, Failed, Job, Jobs, Stage, Tag, Tagged, Why};
+use super::{Board, Failed, Job, Jobs, Stage, Tagged, Why};
 use crate::queue::{GetError, RawQueue};
 use crate::shm::MemoryError;
 use crate::sys::poll;
@@ -253,7 +253,7 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
         table.given_up[seat].take_if(|_| was_ready);
         table.doomed.retain(|&doomed| doomed != seat);
 
-        let held = table.entries().map(|it| it.tag).find(|&tag| board.holder(tag) == Some(seat));
+        let held = table.claimed_by(seat, board).map(|entry| entry.tag);
         let mut lost = None;
         if let Some(entry) = held.and_then(|tag| table.get_mut(tag)) {
             entry.deaths += 1;
@@ -265,24 +265,8 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
             }
         }
 
-        // Each job that has left the queue and is not claimed: it may have died with the worker.
-        let queue = &self.jobs.queue;
-        let taken = queue.status().taken();
-        let in_doubt =
-            table.entries().filter(|it| it.after < taken && board.holder(it.tag).is_none());
-        for tag in in_doubt.map(|entry| entry.tag).collect::<Vec<Tag>>() {
-            let Some(entry) = table.get_mut(tag) else { continue };
-            entry.after = queue.status().sent();
-            let send =
-                |message: Tagged| message.send(tag, false, queue).map_err(|it| it.to_string());
-            if let Err(why) = entry.job.encode_again(queue).and_then(send)
-                && board.retract(tag)
-                && let Some(job) = table.remove(tag)
-            {
-                let failed = Failed { job, pid: None, why: Why::Unsent(why) };
-                self.events.push_back(Event::Failed(failed));
-            }
-        }
+        // The worker may have died between taking a job and claiming it.
+        self.events.extend(self.jobs.resend_unclaimed(&mut table).into_iter().map(Event::Failed));
         self.jobs.unlock_with_room(table);
 
         if was_ready {

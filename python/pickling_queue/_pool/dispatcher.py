@@ -1,0 +1,270 @@
+"""An executor's driver: it has a thread, and keeps the jobs that the engine has no room for."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import itertools
+import os
+import sys
+import threading
+import time
+import weakref
+from collections import OrderedDict
+from multiprocessing import connection, util
+from typing import Any, Protocol
+
+from .._errors import SharedMemoryError
+from .._pickling.snapshot import Copies, Snapshot, SnapshotEncoder
+from .._signals import is_interrupt
+from . import failures
+from .driver import Driver, Job, Process
+from .worker import Kit, Options
+
+#: A cancelled job's message stays on the queue until a worker comes to it, or until such messages
+#: may hold this many bytes.
+_MOST_CANCELLED_BYTES = 1 << 16
+
+
+class Launcher(Protocol):
+    """How an executor's workers are started."""
+
+    def launch(self, kit: Kit) -> Process: ...
+
+    def repair(self) -> None:
+        """Is called on the user's thread before each job, for what is unsafe on any other."""
+
+    def close(self) -> None: ...
+
+
+class Unfinished(Protocol):
+    """A map that has inputs left to read."""
+
+    def _before_closing(self) -> None: ...
+    def cancel(self) -> None: ...
+
+
+class Dispatcher(Driver):
+    """It does not refer to its executor, so that one which is dropped can shut down."""
+
+    def __init__(self, options: Options, launcher: Launcher) -> None:
+        super().__init__(options, launcher.launch)
+        self.launcher = launcher
+        #: Held while a job is sent or taken back, and while the pool is closed to new ones.
+        self._gate = threading.RLock()
+        self.numbers = itertools.count()
+        self._held_back: OrderedDict[int, Job] = OrderedDict()
+        self.maps: set[Unfinished] = set()
+        self.is_closed = self._is_stopped = self._is_draining = False
+        self._copies: Copies = weakref.WeakValueDictionary()
+        self._takers: list[SnapshotEncoder] = []
+        self._cancelled_bytes, self._grace = 0, 0.0
+
+    def start(self) -> None:
+        """Starts the workers before the thread, so that a fork finds as few threads as can be."""
+        self._thread = threading.Thread(target=self._run, name="pq.Executor", daemon=True)
+        try:
+            self.start_workers()
+            self._thread.start()
+        except BaseException:
+            if self._thread.ident is None:
+                self.clean_up()
+            raise
+        _running.add(self)
+        # A child of `multiprocessing` waits for its own children before it runs the other hook.
+        if not _exit_hook or not _exit_hook[0].still_active():
+            _exit_hook[:] = [util.Finalize(None, _at_exit, exitpriority=20)]
+
+    def check_owner(self) -> None:
+        if self.pid != os.getpid():
+            raise RuntimeError("an executor can be used only by the process that started it")
+
+    def new_taker(self, kind: type[SnapshotEncoder] = SnapshotEncoder) -> Any:
+        return self._options.applied_to(kind(self.channel, self._options.reducers, self._copies))
+
+    def is_backed_up(self) -> bool:
+        return bool(self._held_back)
+
+    def snapshot(self, obj: object) -> Snapshot | bytes:
+        taker: SnapshotEncoder = self._takers.pop() if self._takers else self.new_taker()
+        taken = taker.take(obj, bool(self._held_back))
+        # Only an encoder that has got to the end is sure to hold nothing of its message.
+        self._takers.append(taker)
+        return taken
+
+    def submit(self, job: Job) -> None:
+        """Sends a job, now or in its turn. Its `call` is a snapshot."""
+        with self._gate:
+            if self.is_closed:
+                raise RuntimeError("cannot schedule new futures after shutdown")
+            if not self._held_back and self.engine.room() and self._try_to_send(job) is None:
+                return
+            self.jobs[job.number] = self._held_back[job.number] = job
+            # The results that made room may all have been dealt with just now.
+            if len(self._held_back) == 1:
+                self.engine.wake()
+
+    def _try_to_send(self, job: Job) -> BaseException | None:
+        call = job.call
+        try:
+            try:
+                return self.send(job, self._message(call))
+            except SharedMemoryError:
+                return self.send(job, Snapshot.of(call).in_file(self.new_encoder()))
+        except Exception as error:
+            if job.tag is not None or is_interrupt(error):
+                raise
+            return error
+
+    def _message(self, call: Snapshot | bytes) -> Any:
+        return call if isinstance(call, bytes) else call.in_arena(self.channel, self.new_encoder)
+
+    def _send_held_back(self) -> None:
+        while (failed := self._send_while_there_is_room()) is not None:
+            self.fail(*failed)
+        if self.is_closed and not self._held_back and not self._is_draining:
+            self._is_draining = True
+            self.engine.drain()
+
+    def _send_while_there_is_room(self) -> tuple[int, BaseException] | None:
+        """Returns a job that cannot be sent, whose callbacks must not run under the gate."""
+        held_back, room = self._held_back, 0
+        with self._gate:
+            while held_back and not self._is_stopped and (room := room or self.engine.room()):
+                job, room = next(iter(held_back.values())), room - 1
+                error = self._try_to_send(job)
+                # The jobs under way will give back what is short.
+                if error is not None and _is_shortage(error) and self.engine.unfinished():
+                    return None
+                held_back.pop(job.number, None)
+                if error is not None:
+                    return job.number, error
+        return None
+
+    def cancel(self, job: Job, kills: bool) -> bool:
+        """Takes a job back if it has not started, or if it `kills`. Returns whether it did."""
+        with self._gate:
+            if self._held_back.pop(job.number, None) is not None:
+                del self.jobs[job.number]
+                self.engine.wake()
+                return True
+            size = len(job.call) if type(job.call) is bytes else _MOST_CANCELLED_BYTES
+            if not self.take_back(job.number, kills):
+                return False
+            self._cancelled_bytes += size
+            if self._cancelled_bytes < _MOST_CANCELLED_BYTES:
+                return True
+            self._cancelled_bytes, lost = 0, self.engine.purge()
+        for number, why in lost:
+            self.fail_with(number, why)
+        return True
+
+    def cancel_all(self) -> None:
+        """Cancels the jobs that have not started. The last go first, so none starts meanwhile."""
+        with self._gate:
+            owners: list[Any] = [*(job.owner for job in list(self.jobs.values())), *self.maps]
+        for owner in reversed({id(owner): owner for owner in owners}.values()):
+            owner.cancel()
+
+    def close(self) -> None:
+        """Takes no new jobs, and lets the workers exit once the old ones are done."""
+        while self.maps and not self._is_stopped:
+            self.maps.pop()._before_closing()
+        with self._gate:
+            self.is_closed = True
+        self.engine.wake()
+
+    def stop(self, grace: float = 0) -> None:
+        """Kills the workers, `grace` seconds after a SIGTERM, and cancels whatever is not done."""
+        self.is_closed, self._is_stopped, self._grace = True, True, grace
+        self.engine.stop()
+
+    def join(self) -> None:
+        """Waits for the workers to end. An exception meanwhile, as from Ctrl-C, kills them."""
+        if threading.current_thread() is self._thread:
+            return  # A future's callback has shut the executor down.
+        try:
+            self._thread.join()
+        except BaseException:
+            self.stop()
+            raise
+
+    def _run(self) -> None:
+        try:
+            while self.take_event(None):
+                if self._held_back or self.is_closed:
+                    self._send_held_back()
+        finally:
+            self.clean_up()
+
+    def clean_up(self) -> None:
+        with self._gate:
+            self.is_closed = self._is_stopped = True
+            self._held_back.clear()
+        try:
+            if self._grace:
+                self._terminate_workers()
+            super().clean_up()
+        finally:
+            self.maps.clear()
+            self._takers.clear()
+            self.launcher.close()
+
+    def _terminate_workers(self) -> None:
+        deadline, workers = time.monotonic() + self._grace, self.processes.values()
+        for process in workers:
+            process.terminate()
+        for process in workers:
+            connection.wait([process.sentinel], max(deadline - time.monotonic(), 0))
+
+
+def _is_shortage(error: BaseException) -> bool:
+    is_of_descriptors = isinstance(error, OSError) and error.errno == errno.EMFILE
+    return is_of_descriptors or isinstance(error, MemoryError | failures.QueueRefused)
+
+
+_running: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+_exit_hook: list[Any] = []
+is_exiting = False
+
+
+def _at_exit() -> None:
+    """Jobs are finished before the program ends, as by the standard executor, but for Ctrl-C."""
+    drivers = [driver for driver in _running if driver.pid == os.getpid()]
+    for driver in drivers:
+        if (
+            isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+            and not _is_interactive()
+        ):
+            driver.stop()
+        else:
+            driver.close()
+    try:
+        for driver in drivers:
+            driver.join()
+    except BaseException:
+        for driver in drivers:
+            driver.stop()
+        raise
+
+
+def _is_interactive() -> bool:
+    """There, the last exception need not be what ends the program."""
+    return hasattr(sys, "ps1")
+
+
+def _at_interpreter_exit() -> None:
+    global is_exiting
+    is_exiting = True
+    _at_exit()
+
+
+def _after_fork() -> None:
+    global is_exiting
+    is_exiting = False
+
+
+os.register_at_fork(after_in_child=_after_fork)
+# This runs before threads are joined, while workers can still be replaced.
+with contextlib.suppress(RuntimeError):
+    threading._register_atexit(_at_interpreter_exit)  # type: ignore[attr-defined]

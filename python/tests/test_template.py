@@ -1,0 +1,164 @@
+"""Under fork, all of an executor's workers begin from the moment of its first job."""
+
+import fcntl
+import multiprocessing
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import psutil
+from common import MB, PATIENCE, descriptors, eventually, fork, in_use, run_script, script, torch
+
+import pickling_queue as pq
+
+LOCK = threading.Lock()
+STATE = {"epoch": 0}
+
+
+def replace_the_worker(pool):
+    assert pool.submit(os._exit, 3).exception(PATIENCE).exitcode == 3
+    pool.submit(int).result(PATIENCE)
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def templates(pool):
+    """The live processes of the group that a worker's parent is in."""
+    group = os.getpgid(pool.submit(os.getppid).result(PATIENCE))
+
+    def members():
+        for process in psutil.process_iter():
+            try:
+                if os.getpgid(process.pid) == group and is_running(process):
+                    yield process
+            except ProcessLookupError:
+                pass
+
+    return lambda: list(members())
+
+
+def what_it_inherited():
+    return LOCK.locked(), STATE["epoch"]
+
+
+def test_a_replacement_has_nothing_that_the_program_got_later(tmp_path, monkeypatch):
+    with pq.Executor(1, fork) as pool:
+        pool.submit(int).result()
+        before, (ours, theirs) = in_use(), socket.socketpair()
+        monkeypatch.setitem(STATE, "epoch", 1)
+        result = pool.submit(np.ones, MB).result()
+        with LOCK, ours, open(tmp_path / "lock", "w") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            replace_the_worker(pool)
+        del result
+        assert pool.submit(what_it_inherited).result() == (False, 0)
+        with theirs, open(tmp_path / "lock") as file:
+            assert theirs.recv(1, socket.MSG_DONTWAIT) == b""
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        assert in_use() < before + MB
+
+
+def test_a_program_that_is_busy_in_blas_goes_on_through_deaths(tmp_path):
+    code = """
+        import os, numpy as np
+        matrix = np.ones((300, 300))
+        with pq.Executor(1, pq.get_context("fork")) as pool:
+            for _ in range(20):
+                pool.submit(os._exit, 1)
+                later = pool.submit(np.matmul, matrix, matrix)
+                while not later.done():
+                    matrix @ matrix
+            print(later.result()[0, 0])
+    """
+    assert run_script(tmp_path, code) == "300.0\n"
+
+
+def about_this_process():
+    me, parent = multiprocessing.current_process(), multiprocessing.parent_process()
+    handlers = [signal.getsignal(it) for it in (signal.SIGCHLD, signal.SIGPIPE)]
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    return me.name, me.pid, parent.pid, parent.is_alive(), handlers, blocked
+
+
+def test_a_worker_is_a_process_of_multiprocessing_like_any_other():
+    before = set(multiprocessing.active_children())
+    with pq.Executor(1, fork) as pool:
+        found = pool.submit(about_this_process).result()
+        [child] = set(multiprocessing.active_children()) - before
+        handlers = [signal.SIG_DFL, signal.SIG_IGN]
+        assert found == (child.name, child.pid, os.getpid(), True, handlers, set())
+    assert child.exitcode == 0
+
+
+def test_a_killed_template_is_replaced_by_its_twin(monkeypatch):
+    before = descriptors()
+    with pq.Executor(1, fork) as pool:
+        running = templates(pool)
+        monkeypatch.setitem(STATE, "epoch", 1)
+        for _ in range(5):
+            (parent := psutil.Process(pool.submit(os.getppid).result(PATIENCE))).kill()
+            eventually(lambda parent=parent: parent not in running() and len(running()) == 2)
+            error = pool.submit(os._exit, 3).exception(PATIENCE)
+            assert isinstance(error, pq.WorkerDied) and "could have said how" in str(error)
+            assert pool.submit(what_it_inherited).result(PATIENCE) == (False, 0)
+    del pool, error
+    eventually(lambda: not running() and descriptors() <= before)
+
+
+def test_a_stopped_template_holds_up_no_replacement():
+    with pq.Executor(1, fork) as pool:
+        (parent := psutil.Process(pool.submit(os.getppid).result())).suspend()
+        assert isinstance(pool.submit(os._exit, 3).exception(PATIENCE), pq.WorkerDied)
+        assert pool.submit(os.getppid).result(PATIENCE) != parent.pid
+
+
+def test_if_both_templates_are_killed_jobs_fail_until_the_next_submit_makes_new_ones():
+    with pq.Executor(1, fork) as pool:
+        running, pid = templates(pool), pool.submit(os.getpid).result()
+        os.killpg(os.getpgid(running()[0].pid), signal.SIGKILL)
+        eventually(lambda: not running())
+        hung, waiting = pool.submit(time.sleep, 3600), pool.submit(int)
+        eventually(hung.running)
+        os.kill(pid, signal.SIGKILL)
+        assert isinstance(hung.exception(PATIENCE), pq.WorkerDied)
+        assert "forked from were killed" in str(waiting.exception(PATIENCE))
+        eventually(lambda: pool.submit(int).exception(PATIENCE) is None)
+
+
+def test_templates_end_with_a_killed_program_though_its_other_children_live_on(tmp_path):
+    code = """
+        import os, signal, sys
+        pool = pq.Executor(1, pq.get_context("fork"))
+        template = pool.submit(os.getppid).result()
+        if not os.fork():
+            sys.stdin.read()
+            os._exit(0)
+        print(template, flush=True)
+        signal.pause()
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, script(tmp_path, code)], **pipes) as program:
+        template = psutil.Process(int(program.stdout.readline()))
+        program.kill()
+        eventually(lambda: not is_running(template))
+
+
+def draw():
+    return np.random.random(), torch.rand(()).item()
+
+
+def test_workers_do_not_repeat_each_others_random_numbers():
+    draw()
+    with pq.Executor(1, fork, max_tasks_per_child=1) as pool:
+        of_numpy, of_torch = zip(*(pool.submit(draw).result() for _ in range(4)), strict=True)
+    assert len(set(of_numpy)) == len(set(of_torch)) == 4
