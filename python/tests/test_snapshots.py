@@ -113,6 +113,8 @@ def test_at_the_arenas_limit_jobs_and_results_go_around_it(tmp_path):
             results = list(pool.map(negated, arrays, [text] * 12, [runs] * 12))
             assert all((-got == sent).all() for (got, _), sent in zip(results, arrays, strict=True))
             assert {it for _, it in results} == {text} and runs[0] > 0
+            many = [np.full(2000, n) for n in range(3000)]
+            assert [it[-1] for it in pool.submit(list, many).result()] == list(range(3000))
             print(len(results))
     """
     assert run_script(tmp_path, code, PICKLING_QUEUE_MEMORY_LIMIT="16M") == "12\n"

@@ -153,6 +153,20 @@ def test_templates_end_with_a_killed_program_though_its_other_children_live_on(t
         eventually(lambda: not is_running(template))
 
 
+def test_ctrl_c_as_the_template_is_forked_leaves_no_process(tmp_path):
+    code = """
+        import os, signal, psutil
+        os.register_at_fork(after_in_parent=lambda: signal.raise_signal(signal.SIGINT))
+        try:
+            with pq.Executor(1, pq.get_context("fork")) as pool:
+                pool.submit(int)
+        except KeyboardInterrupt:
+            print("interrupted")
+        print(psutil.Process().children())
+    """
+    assert run_script(tmp_path, code) == "interrupted\n[]\n"
+
+
 def draw():
     return np.random.random(), torch.rand(()).item()
 

@@ -93,17 +93,20 @@ class Snapshot:
         """A message that takes no room in the arena."""
         with open(Descriptor.anonymous_file().detach(), "wb") as file:
 
-            def write(*copies: Copy) -> slice:
+            def write(*pieces: Any) -> slice:
                 start = file.tell()
-                file.writelines(copy.memory for copy in copies)
+                file.writelines(pieces)
                 return slice(start, file.tell())
 
-            places: list[object] = [write(*self._parts)]
-            for copy in self._buffers:
-                places.append(encoder.handle(copy.memory) if copy.is_shared() else write(copy))  # type: ignore[arg-type]
+            shared: list[Any] = [it.memory for it in self._buffers if it.is_shared()]
+            places: list[slice | None] = [write(*(part.memory for part in self._parts))]
+            places += [None if it.is_shared() else write(it.memory) for it in self._buffers]
+            # With thousands of arrays, even this list would need a block.
+            table = write(pickle.dumps(places))
             file.flush()
-            attached = _Handle(lambda: (_read, (reduction.DupFd(file.fileno()), places)))
-            return encoder.encode(Call(_restore_read, attached, self._handles), None)
+            attached = _Handle(lambda: (_open, (reduction.DupFd(file.fileno()),)))
+            arguments = attached, table, list(map(encoder.handle, shared)), self._handles
+            return encoder.encode(Call(_restore_from, *arguments), None)
 
     @functools.cached_property
     def _whole_pickle(self) -> Copy:
@@ -205,15 +208,14 @@ def _handle_at(index: int) -> object:
     return _restoring.handles[index]
 
 
-def _read(handle: descriptors.Handle, places: list[Any]) -> list[Any]:
+def _open(handle: descriptors.Handle) -> mmap.mmap:
     # The file's position is shared with other tries of the same job, so it is mapped.
-    with (
-        open(handle.detach(), "rb") as file,
-        mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapped,
-        memoryview(mapped) as whole,
-    ):
-        return [bytearray(whole[it]) if type(it) is slice else it for it in places]
+    with open(handle.detach(), "rb") as file:
+        return mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
 
 
-def _restore_read(read: list[Any], handles: list[object]) -> Any:
-    return _restore(read[0], read[1:], handles)
+def _restore_from(file: mmap.mmap, table: slice, shared: list[Any], handles: list[object]) -> Any:
+    with file, memoryview(file) as whole:
+        blocks, places = iter(shared), pickle.loads(file[table])
+        data, *buffers = [next(blocks) if it is None else bytearray(whole[it]) for it in places]
+    return _restore(data, buffers, handles)

@@ -105,16 +105,15 @@ class Dispatcher(Driver):
                 self.engine.wake()
 
     def _try_to_send(self, job: Job) -> BaseException | None:
-        call = job.call
         try:
-            try:
-                return self.send(job, self._message(call))
-            except SharedMemoryError:
-                return self.send(job, Snapshot.of(call).in_file(self.new_encoder()))
+            with contextlib.suppress(SharedMemoryError):
+                return self.send(job, self._message(job.call))
+            return self.send(job, Snapshot.of(job.call).in_file(self.new_encoder()))
         except Exception as error:
             if job.tag is not None or is_interrupt(error):
                 raise
-            return error
+            # Its frames would keep the job's arrays for as long as the future has the error.
+            return error.with_traceback(None)
 
     def _message(self, call: Snapshot | bytes) -> Any:
         return call if isinstance(call, bytes) else call.in_arena(self.channel, self.new_encoder)

@@ -64,15 +64,14 @@ class Template:
         server = _Server(self._far_end, context, target, rebuild or (lambda: args))
         util._flush_std_streams()  # type: ignore[attr-defined]
         # No handler of the program's may run in a template.
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             with self._far_end:
                 if not (pid := _fork()):
                     server.run()
-            self._pid = pid
-        except BaseException:
-            self._requests.close()
-            raise
+            #: Ends the templates. The exit code of a worker that still runs is lost.
+            self.close = weakref.finalize(self, _end, self._requests, pid, os.getpid())
+            self.close.atexit = False
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, server.callers_mask)
 
@@ -101,16 +100,18 @@ class Template:
         (link := socket.socket(fileno=fds[0])).setblocking(True)
         return pid, link
 
-    def close(self) -> None:
-        """Ends the templates. The exit code of a worker that still runs is lost."""
-        with self._requests, contextlib.suppress(OSError):
-            self._requests.shutdown(socket.SHUT_RDWR)
-        # The program may have reaped the first template itself, by waiting for any child.
-        with contextlib.suppress(ChildProcessError):
-            if not os.waitpid(self._pid, os.WNOHANG)[0]:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(self._pid, signal.SIGCONT)
-                os.waitpid(self._pid, 0)
+
+def _end(requests: socket.socket, template: int, caller: int) -> None:
+    if os.getpid() != caller:
+        return
+    with requests, contextlib.suppress(OSError):
+        requests.shutdown(socket.SHUT_RDWR)
+    # The program may have reaped the first template itself, by waiting for any child.
+    with contextlib.suppress(ChildProcessError):
+        if not os.waitpid(template, os.WNOHANG)[0]:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(template, signal.SIGCONT)
+            os.waitpid(template, 0)
 
 
 class _Popen(popen_fork.Popen):
