@@ -407,6 +407,16 @@ def test_with_return_exceptions_each_items_error_takes_its_place():
         assert list(map(type, got)) == kinds
 
 
+@pytest.mark.parametrize("chunksize", [1, 2])
+def test_what_a_map_cannot_pickle_fails_in_its_turn(chunksize):
+    with pq.Executor(1, fork) as pool:
+        results = pool.map(str, [1, 2, threading.Lock()], chunksize=chunksize)
+        assert [next(results), next(results)] == ["1", "2"]
+        for rest in results, pool.map(threading.Lock().acquire, [0], chunksize=chunksize):
+            with pytest.raises(TypeError, match="cannot pickle"):
+                next(rest)
+
+
 def test_a_map_reads_and_runs_everything_before_anyone_asks():
     ran, items = pq.Queue(), list(range(3000))
     with pq.Executor(2, fork) as pool:

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 import weakref
-from collections import OrderedDict
+from collections import deque
 from multiprocessing import connection, util
 from typing import Any, Protocol
 
@@ -53,7 +53,8 @@ class Dispatcher(Driver):
         #: Held while a job is sent or taken back, and while the pool is closed to new ones.
         self._gate = threading.RLock()
         self.numbers = itertools.count()
-        self._held_back: OrderedDict[int, Job] = OrderedDict()
+        #: One that is cancelled stays here, without its `call`, until its turn.
+        self._held_back: deque[Job] = deque()
         self.maps: set[Unfinished] = set()
         self.is_closed = self._is_stopped = self._is_draining = False
         self._copies: Copies = weakref.WeakValueDictionary()
@@ -99,24 +100,27 @@ class Dispatcher(Driver):
                 raise RuntimeError("cannot schedule new futures after shutdown")
             if not self._held_back and self.engine.room() and self._try_to_send(job) is None:
                 return
-            self.jobs[job.number] = self._held_back[job.number] = job
+            self.jobs[job.number] = job
+            self._held_back.append(job)
             # The results that made room may all have been dealt with just now.
             if len(self._held_back) == 1:
                 self.engine.wake()
 
     def _try_to_send(self, job: Job) -> BaseException | None:
+        call = job.call
         try:
-            with contextlib.suppress(SharedMemoryError):
-                return self.send(job, self._message(job.call))
-            return self.send(job, Snapshot.of(job.call).in_file(self.new_encoder()))
+            try:
+                if type(call) is bytes:
+                    return self.send(job, call)
+                return self.send(job, call.in_arena(self.channel, self.new_encoder))
+            except SharedMemoryError:
+                pass
+            return self.send(job, Snapshot.of(call).in_file(self.new_encoder()))
         except Exception as error:
             if job.tag is not None or is_interrupt(error):
                 raise
             # Its frames would keep the job's arrays for as long as the future has the error.
             return error.with_traceback(None)
-
-    def _message(self, call: Snapshot | bytes) -> Any:
-        return call if isinstance(call, bytes) else call.in_arena(self.channel, self.new_encoder)
 
     def _send_held_back(self) -> None:
         while (failed := self._send_while_there_is_room()) is not None:
@@ -130,12 +134,12 @@ class Dispatcher(Driver):
         held_back, room = self._held_back, 0
         with self._gate:
             while held_back and not self._is_stopped and (room := room or self.engine.room()):
-                job, room = next(iter(held_back.values())), room - 1
-                error = self._try_to_send(job)
+                job, room = held_back[0], room - 1
+                error = None if job.call is None else self._try_to_send(job)
                 # The jobs under way will give back what is short.
                 if error is not None and _is_shortage(error) and self.engine.unfinished():
                     return None
-                held_back.pop(job.number, None)
+                held_back.popleft()
                 if error is not None:
                     return job.number, error
         return None
@@ -143,10 +147,9 @@ class Dispatcher(Driver):
     def cancel(self, job: Job, kills: bool) -> bool:
         """Takes a job back if it has not started, or if it `kills`. Returns whether it did."""
         with self._gate:
-            if self._held_back.pop(job.number, None) is not None:
-                del self.jobs[job.number]
-                self.engine.wake()
-                return True
+            if job.tag is None:
+                job.call = None
+                return self.jobs.pop(job.number, None) is not None
             size = len(job.call) if type(job.call) is bytes else _MOST_CANCELLED_BYTES
             if not self.take_back(job.number, kills):
                 return False

@@ -101,7 +101,8 @@ class Driver:
         """Gives a job to the engine. Returns why that would not take it."""
         # Its result may come before the engine has returned.
         self.jobs[job.number] = job
-        tag = self.engine.submit(job.number, message, *job.limits)
+        retries, timeout = job.limits
+        tag = self.engine.submit(job.number, message, retries, timeout)
         if not isinstance(tag, int):
             return failures.of_engine(job.owner._describe(job.number), tag)
         job.tag = tag

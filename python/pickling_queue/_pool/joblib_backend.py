@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import joblib
 from joblib._parallel_backends import (
@@ -31,24 +31,23 @@ from .interpreter import InNewInterpreters
 #: From this size, an array is taken not to change during a call, as by joblib's default backend.
 _TRUSTED_FROM = 1 << 20
 
+#: By an array's `id`: the array, and its copy for as long as some task has that.
+_Trusted: TypeAlias = "dict[int, tuple[weakref.ref[Any], weakref.ref[Copy]]]"
+
 
 class _TaskEncoder(SnapshotEncoder):
-    """It serves one call of `Parallel`."""
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        #: By an array's `id`: the array, and its copy for as long as some task has that.
-        self._trusted: dict[int, tuple[weakref.ref[Any], weakref.ref[Copy]]] = {}
+    #: What the tasks of this call of `Parallel` have taken so far.
+    trusted: _Trusted
 
     def copy_of(
         self, source: object, size: int, fill: Callable[[Memory], None], locate: Locate
     ) -> Copy:
         if size < _TRUSTED_FROM:
             return super().copy_of(source, size, fill, locate)
-        known = self._trusted.get(id(source))
+        known = self.trusted.get(id(source))
         if known is None or known[0]() is not source or (copy := known[1]()) is None:
             copy = super().copy_of(source, size, fill, locate)
-            self._trusted[id(source)] = weakref.ref(source), weakref.ref(copy)
+            self.trusted[id(source)] = weakref.ref(source), weakref.ref(copy)
         return copy
 
 
@@ -139,7 +138,7 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         self._count, self._options = count, self.backend_kwargs | options
         self._executor: _Workers | None = None
         self._futures: set[Future[Any]] = set()
-        self._encoders: list[_TaskEncoder] = []
+        self._trusted: _Trusted = {}
         self.parallel = parallel
         return count
 
@@ -152,7 +151,7 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             folder=os.getcwd(),
             path=list(sys.path),
         )
-        self._executor, self._encoders = _workers_for(setup), []
+        self._executor, self._trusted = _workers_for(setup), {}
 
     def submit(self, func: Any, callback: Any = None) -> Future[Any]:
         assert self._executor is not None
@@ -165,12 +164,10 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
 
     def _snapshot(self, dispatcher: Dispatcher, call: Any) -> Any:
         """Each task's arguments are pickled apart, so that no two tasks of a batch share one."""
-        batch, encoders, must_wait = call[0], self._encoders, dispatcher.is_backed_up()
-        encoder = encoders.pop() if encoders else dispatcher.new_taker(_TaskEncoder)
+        batch, must_wait = call[0], dispatcher.is_backed_up()
+        (encoder := dispatcher.new_taker(_TaskEncoder)).trusted = self._trusted
         tasks = [(task[0], encoder.take(task[1:], must_wait)) for task in batch.items]
-        taken = encoder.take((_run_batch, (batch._backend, batch._n_jobs, tasks), None), must_wait)
-        encoders.append(encoder)
-        return taken
+        return encoder.take((_run_batch, (batch._backend, batch._n_jobs, tasks), None), must_wait)
 
     def retrieve_result_callback(self, future: Future[Any]) -> Any:
         return future.result()
@@ -182,5 +179,5 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
                 stop(future)
 
     def terminate(self) -> None:
-        self._executor, self._encoders = None, []
+        self._executor, self._trusted = None, {}
         self.reset_batch_stats()

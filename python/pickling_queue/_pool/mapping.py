@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._signals import is_interrupt
 from . import failures, worker
@@ -35,6 +35,14 @@ class MapOptions:
     buffersize: int | None
     return_exceptions: bool
     progress: bool
+
+
+@dataclass
+class _Unpicklable:
+    error: Exception
+
+    def __reduce__(self) -> NoReturn:
+        raise self.error.with_traceback(None)
 
 
 class Mapping:
@@ -56,8 +64,10 @@ class Mapping:
         self.first = (next(dispatcher.numbers) + 1) << 36
         #: The number of the next job to be submitted, and of the next whose result is to be given.
         self.submitted = self.given = self.first
-        #: `None` once they have ended.
+        #: The arguments of each job. `None` once they have ended.
         self.inputs: Iterator[tuple[Any, ...]] | None = zip(*iterables, strict=False)
+        if options.chunksize > 1:
+            self.inputs = self._chunks(self.inputs)
         #: What ended the inputs early. It is raised after the last result.
         self.ending: BaseException | None = None
         self.outcomes: dict[int, tuple[bool, _Incoming | BaseException]] = {}
@@ -69,13 +79,13 @@ class Mapping:
         self._function = self._snapshot(function)
 
     def _snapshot(self, obj: object) -> Any:
-        """Or else the error that its job fails with."""
+        """Of a part of a job. If that cannot be pickled, neither can the job."""
         try:
             return self.dispatcher.snapshot(obj)
         except Exception as error:
             if is_interrupt(error):
                 raise
-            return error
+            return _Unpicklable(error)
 
     def read(self, jobs: int | None) -> None:
         """Submits that many more jobs, or all the rest. Raises what the inputs raise."""
@@ -84,8 +94,7 @@ class Mapping:
                 return
             wanted, is_over = None if jobs is None else self.submitted + jobs, True
             try:
-                for call in itertools.islice(self._calls(inputs), jobs):
-                    self._submit(call)
+                self._submit_each(itertools.islice(inputs, jobs))
                 is_over = self.submitted != wanted
             finally:
                 if is_over:
@@ -102,26 +111,24 @@ class Mapping:
                     raise
                 self.ending = error
 
-    def _calls(self, inputs: Iterator[tuple[Any, ...]]) -> Iterator[Any]:
+    def _chunks(self, items: Iterator[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
         """Each item is pickled as it is read, since the inputs may change it for the next."""
-        function, snapshot = self._function, self._snapshot
-        if isinstance(function, BaseException):
-            return (function for _ in inputs)
-        if self._chunksize == 1:
-            return (snapshot((function, item, None)) for item in inputs)
-        chunks = iter(lambda: list(map(snapshot, itertools.islice(inputs, self._chunksize))), [])
-        return (
-            next((it for it in chunk if isinstance(it, BaseException)), None)
-            or snapshot((worker.run_chunk, (function, chunk), None))
-            for chunk in chunks
-        )
+        while chunk := list(map(self._snapshot, itertools.islice(items, self._chunksize))):
+            yield self._function, chunk
 
-    def _submit(self, call: Any) -> None:
-        if isinstance(call, BaseException):
-            self._finish(self.submitted, True, call)
-        else:
-            self.dispatcher.submit(Job(self, self.submitted, self._limits, call))
-        self.submitted += 1
+    def _submit_each(self, inputs: Iterator[tuple[Any, ...]]) -> None:
+        dispatcher = self.dispatcher
+        function = self._function if self._chunksize == 1 else worker.run_chunk
+        for args in inputs:
+            try:
+                call = dispatcher.snapshot((function, args, None))
+            except Exception as error:
+                if is_interrupt(error):
+                    raise
+                self._finish(self.submitted, True, error)
+            else:
+                dispatcher.submit(Job(self, self.submitted, self._limits, call))
+            self.submitted += 1
 
     def _before_closing(self) -> None:
         # An endless input is fine for a loop that has left it, but cannot be run to its end.

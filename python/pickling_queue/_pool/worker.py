@@ -15,7 +15,7 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from pickle import loads
+from pickle import MEMOIZE, STACK_GLOBAL, STOP, loads
 from typing import Any, TypeVar
 
 from .._errors import SharedMemoryError, TooManyDescriptors
@@ -34,6 +34,8 @@ E = TypeVar("E", bound=Encoder)
 NOTE = 4096
 #: The seconds between tries to send a result for which the queue has no room.
 _LOOK_EVERY = 0.01
+#: A pickle that ends so gives the same object each time, and need not be loaded again.
+_END_OF_A_NAME = STACK_GLOBAL + MEMOIZE + STOP
 
 
 @dataclass
@@ -133,6 +135,9 @@ class _Runner:
     def __init__(self, seat: Seat, kit: Kit) -> None:
         self._seat, self._kit, self._pid = seat, kit, os.getpid()
         self._encoder = self._new_encoder(has_channel=True)
+        #: The last function that a map has sent as no more than its name.
+        self._named: Any = None
+        self._its_pickle = b""
 
     def _new_encoder(self, has_channel: bool) -> Encoder:
         options, channel = self._kit.options, self._kit.results._channel if has_channel else None
@@ -147,7 +152,8 @@ class _Runner:
             function, args, kwargs = (
                 loads(message) if type(message) is bytes else decode_job(message)
             )
-            function = opened(function)
+            if type(function) is bytes:
+                function = self._named if function == self._its_pickle else self._load(function)
             stage = ""
             result = function(*args, **kwargs) if kwargs else function(*args)
             if os.getpid() != self._pid:
@@ -162,6 +168,12 @@ class _Runner:
                 failures.add_note(error, f"This was raised while {stage}.")
             self._reply(failures.pack(error, self._new_encoder(has_channel=False)), True)
         return True
+
+    def _load(self, pickled: bytes) -> Any:
+        function = loads(pickled)
+        if pickled.endswith(_END_OF_A_NAME):
+            self._named, self._its_pickle = function, pickled
+        return function
 
     def _reply(self, outcome: object, is_failure: bool) -> None:
         try:
