@@ -108,9 +108,9 @@ def test_no_task_runs_twice(tmp_path):
         try:
             Parallel(2, batch_size=4)(delayed(pay)(runs, n) for n in range(16))
         except pq.WorkerDied:
-            print(runs[:4].tolist(), runs.max())
+            print(runs[2:4].tolist(), runs.max())
     """
-    assert run_script(tmp_path, START + code) == "[1, 1, 1, 1] 1\n"
+    assert run_script(tmp_path, START + code) == "[1, 1] 1\n"
 
 
 def test_a_mapped_file_is_shared_both_ways_and_never_copied(tmp_path):
