@@ -399,6 +399,22 @@ def test_an_error_of_a_maps_inputs_is_raised_and_none_passes_for_the_end():
             list(pool.map(next, [iter("a"), iter("")]))
 
 
+def test_a_map_whose_inputs_are_interrupted_at_shutdown_does_not_end_quietly():
+    def inputs():
+        yield 1
+        raise KeyboardInterrupt
+
+    pool = pq.Executor(1, fork)
+    results = pool.map(abs, inputs(), buffersize=1)
+    pool.submit(int).result(PATIENCE)
+    with pytest.raises(KeyboardInterrupt):
+        pool.shutdown()
+    pool.shutdown()
+    assert next(results) == 1
+    with pytest.raises(KeyboardInterrupt):
+        next(results)
+
+
 def test_with_return_exceptions_each_items_error_takes_its_place():
     jobs = [int, fail, FAULTS["kill"][0], threading.Lock(), iter(()).__next__, str]
     with pq.Executor(2, fork) as pool:

@@ -63,6 +63,20 @@ def test_what_many_waiting_jobs_take_is_in_memory_once(make):
     assert held < 5 * 8 * MB and {future.result() for future in futures} == {MB}
 
 
+def add_one(*shared):
+    for it in shared:
+        it += 1
+
+
+def test_memory_that_is_shared_stays_shared_in_jobs_that_wait():
+    go, shared = pq.Event(), (pq.share(np.zeros(1)), torch.zeros(1).share_memory_())
+    with pq.Executor(1, fork, go.wait) as pool:
+        futures = [pool.submit(add_one, *shared) for _ in range(20)]
+        pool.map(functools.partial(add_one, shared[0]), [shared[1]] * 20, chunksize=3)
+        go.set()
+    assert [it.item() for it in shared] == [40, 40] and not any(it.exception() for it in futures)
+
+
 def test_waiting_jobs_hold_no_descriptors_of_their_own():
     go, queue, (ours, theirs) = pq.Event(), pq.Queue(), socket.socketpair()
     with ours, theirs, pq.Executor(1, fork, go.wait) as pool:

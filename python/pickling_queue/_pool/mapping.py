@@ -106,10 +106,11 @@ class Mapping:
         with self._lock:
             try:
                 self.read(jobs)
-            except Exception as error:
-                if is_interrupt(error):
-                    raise
+            except BaseException as error:
+                # Even after Ctrl-C, the results must not seem to have come to their end.
                 self.ending = error
+                if not isinstance(error, Exception) or is_interrupt(error):
+                    raise
 
     def _chunks(self, items: Iterator[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
         """Each item is pickled as it is read, since the inputs may change it for the next."""
