@@ -50,7 +50,7 @@ pub(crate) fn attempt_get(
     let py = taken.py();
     let Some(handle) = channel.give_returned(taken, 1)? else { return Ok(None) };
     let mut messages = Messages::default();
-    let outcome = handle.get(&mut messages, 1, at_once(py), drop);
+    let outcome = handle.get(&mut messages, 1, at_once(py));
     if outcome.is_ok() && handle.needs_settling() && handle.status().waiting() == 0 {
         handle.settle(at_once(py));
     }

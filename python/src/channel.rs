@@ -2,11 +2,10 @@
 
 use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
 use pickling_queue::__binding::{self as core, Deadline, Messages};
-use pyo3::exceptions::{PyOSError, PyValueError};
+use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 
@@ -89,18 +88,17 @@ pub(crate) fn take(
     handle: &core::Channel,
     limit: usize,
     deadline: Option<f64>,
-    note: impl Fn(u64) + Copy + Sync,
 ) -> PyResult<Messages> {
     let mut messages = Messages::default();
     let is_done = handle.is_worth_trying()
-        && match handle.get(&mut messages, limit, at_once(py), note) {
+        && match handle.get(&mut messages, limit, at_once(py)) {
             Err(error) if error.obstacle().is_none() => return Err(error.raise()),
             outcome => outcome.is_ok(),
         };
     if !is_done {
         let deadline = wait::deadline(deadline);
         let attempt = |messages: &mut Messages, turn| {
-            handle.get(messages, limit, turn, note).inspect(|()| {
+            handle.get(messages, limit, turn).inspect(|()| {
                 if handle.needs_settling() && handle.status().waiting() == 0 {
                     handle.settle(deadline);
                 }
@@ -234,21 +232,8 @@ impl Channel {
     fn get(&self, taken: &Bound<'_, PyList>, limit: usize, deadline: Option<f64>) -> PyResult<()> {
         let py = taken.py();
         let Some(handle) = self.give_returned(taken, limit)? else { return Ok(()) };
-        let mut messages = take(py, &handle, limit, deadline, drop)?;
+        let mut messages = take(py, &handle, limit, deadline)?;
         std::iter::from_fn(|| message::pop(py, &mut messages)).try_for_each(|it| taken.append(it?))
-    }
-
-    /// Waits for a message and returns it. Before it is taken, `note` is given the low 31 bits of
-    /// its number, plus one.
-    fn get_noting<'py>(
-        &self,
-        py: Python<'py>,
-        note: &Block,
-    ) -> PyResult<Option<Bound<'py, PyAny>>> {
-        let handle = self.handle_if(py, core::Channel::can_receive)?;
-        let word = note.word().ok_or_else(|| PyValueError::new_err("the note is not shared"))?;
-        let note = |number| word.store((number % (1 << 31)) as u32 + 1, SeqCst);
-        message::pop(py, &mut take(py, &handle, 1, None, note)?).transpose()
     }
 
     /// Puts messages that `get` gave in front of all others, for this process alone.

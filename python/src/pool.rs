@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pickling_queue::__binding::{self as core, Deadline, JobFailure, Messages, PoolEvent};
+use pickling_queue::PutError;
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyEOFError, PyValueError};
 use pyo3::prelude::*;
@@ -67,12 +68,19 @@ impl Engine {
         retries: u32,
         timeout: Option<f64>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let mut messages = Messages::default();
+        let (py, mut messages) = (message.py(), Messages::default());
         message::push(&mut messages, &self.jobs, message, Deadline::Never, Kind::Kept)?;
         let timeout = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-        match self.pool.submit(number, messages, retries, timeout) {
-            Ok(tag) => tag.into_bound_py_any(message.py()),
-            Err(failure) => describe(failure).into_bound_py_any(message.py()),
+        let mut attempt = |turn| self.pool.submit(number, &mut messages, (retries, timeout), turn);
+        let outcome = match attempt(wait::at_once(py)) {
+            Some(outcome) => outcome,
+            None => {
+                wait::for_locks(py, Deadline::Never, |turn| attempt(turn).ok_or(PutError::Busy))?
+            }
+        };
+        match outcome {
+            Ok(tag) => tag.into_bound_py_any(py),
+            Err(failure) => describe(failure).into_bound_py_any(py),
         }
     }
 
@@ -143,8 +151,8 @@ impl Engine {
         self.pool.started(seat, Err(why));
     }
 
-    fn ended(&self, py: Python<'_>, seat: usize, why: String, was_killed: bool) -> bool {
-        py.detach(|| self.pool.ended(seat, why, was_killed))
+    fn ended(&self, py: Python<'_>, seat: usize, why: String, signal: Option<i32>) -> bool {
+        py.detach(|| self.pool.ended(seat, why, signal))
     }
 
     fn abandon(&self, py: Python<'_>) -> Vec<(u64, Why)> {
@@ -184,7 +192,7 @@ impl Seat {
     fn next_job<'py>(&mut self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
         self.has_job = false;
         while self.seat.release() {
-            let message = match channel::take(py, &self.jobs, 1, None, drop) {
+            let message = match channel::take(py, &self.jobs, 1, None) {
                 Err(error) if error.is_instance_of::<ShutDown>(py) => break,
                 Err(error) if error.is_instance_of::<PyEOFError>(py) => break,
                 message => message?,
@@ -204,7 +212,8 @@ impl Seat {
         }
         let mut messages = Messages::default();
         message::push(&mut messages, &self.results, message, Deadline::Never, Kind::Ordinary)?;
-        self.seat.reply(&self.results, messages, is_failure).map_err(Failure::raise)
+        let send = || self.seat.reply(&self.results, messages, is_failure);
+        message.py().detach(send).map_err(Failure::raise)
     }
 }
 

@@ -1,5 +1,6 @@
 """What the tests share. It imports neither NumPy nor torch, so that children start quickly."""
 
+import contextlib
 import gc
 import importlib
 import json
@@ -87,6 +88,29 @@ def wait_until_asleep(process):
         return watched.status() == psutil.STATUS_SLEEPING and watched.num_ctx_switches() == before
 
     eventually(is_still)
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def templates(pool):
+    """A function that lists an executor's live templates, which have a process group of their own.
+
+    A new worker is in that group too, for its first moment.
+    """
+    group = os.getpgid(pool.submit(os.getppid).result(PATIENCE))
+
+    def members():
+        for process in psutil.process_iter():
+            with contextlib.suppress(ProcessLookupError):
+                if os.getpgid(process.pid) == group and is_running(process):
+                    yield process
+
+    return lambda: list(members())
 
 
 def in_use():

@@ -26,7 +26,17 @@ from concurrent.futures.process import BrokenProcessPool
 import numpy as np
 import psutil
 import pytest
-from common import MB, PATIENCE, descriptors, eventually, fork, in_use, run_script, script
+from common import (
+    MB,
+    PATIENCE,
+    descriptors,
+    eventually,
+    fork,
+    in_use,
+    run_script,
+    script,
+    templates,
+)
 
 import pickling_queue as pq
 
@@ -203,8 +213,18 @@ def test_another_try_gets_the_arguments_as_they_were(size):
         assert future.result(PATIENCE) == size and future.tries == 2
 
 
-def descendants():
-    return set(psutil.Process().children(recursive=True))
+def kill_at_random(running_templates, count):
+    """Kills workers and templates, but never both templates, which test_template.py does."""
+    killed, spared = set(), None
+    for _ in range(count):
+        time.sleep(random.uniform(0, 0.02))
+        group = set(running_templates()) - killed
+        with contextlib.suppress(psutil.NoSuchProcess, IndexError):
+            workers = [psutil.Process(it.pid) for it in multiprocessing.active_children()]
+            # Only a worker's parent is sure to be a template, and not a worker that is just born.
+            spared = random.choice([*group & {it.parent() for it in workers}] or [spared])
+            killed.add(victim := random.choice([*workers, *group - {spared}]))
+            victim.kill()
 
 
 def count_and_return(counts, number, array):
@@ -214,24 +234,12 @@ def count_and_return(counts, number, array):
 
 @pytest.mark.parametrize("retries", [0, 100])
 def test_a_storm_of_kills_loses_nothing_repeats_nothing_and_leaks_nothing(retries):
-    before, counts, is_calm = (in_use(), descriptors()), pq.share(np.zeros(1 << 20, "i2")), False
-    others = descendants()
+    before, counts = (in_use(), descriptors()), pq.share(np.zeros(1 << 20, "i2"))
     with pq.Executor(3, fork, retries=retries) as pool:
-
-        def storm():
-            nonlocal is_calm
-            for _ in range(100):
-                time.sleep(random.uniform(0, 0.02))
-                # Any process of the pool, so its templates too.
-                with contextlib.suppress(psutil.NoSuchProcess, IndexError):
-                    random.choice(list(descendants() - others)).kill()
-            is_calm = True
-
-        pool.submit(int).result()
-        (thread := threading.Thread(target=storm)).start()
+        (storm := threading.Thread(target=kill_at_random, args=(templates(pool), 100))).start()
         futures, numbers, died = [], itertools.count(), 0
-        while futures or not is_calm:
-            while len(futures) < 20 and not is_calm:
+        while futures or storm.is_alive():
+            while len(futures) < 20 and (storm.is_alive() or not futures):
                 number = next(numbers)
                 array = np.ones(random.choice([1, 5000]))
                 futures.append((number, pool.submit(count_and_return, counts, number, array)))
@@ -240,7 +248,6 @@ def test_a_storm_of_kills_loses_nothing_repeats_nothing_and_leaks_nothing(retrie
                 died += 1
             else:
                 assert future.result()[0] == number and (future.result()[1] == number + 1).all()
-        thread.join()
     assert died <= (0 if retries else 100) and (retries or counts.max() == 1)
     counts = future = pool = None
     eventually(lambda: (in_use(), descriptors()) == before)
@@ -278,6 +285,54 @@ def test_ending_a_job_ends_the_programs_that_it_started(ctx, how):
             assert future.cancelled() and concurrent.futures.wait([future], 0).done
         eventually(lambda: all(map(has_ended, started)))
         assert how == "kill_workers" or pool.submit(abs, -1).result() == 1
+
+
+def start_a_program():
+    return subprocess.Popen(["sleep", "3600"]).pid
+
+
+def test_ending_a_job_spares_the_programs_of_earlier_jobs():
+    with pq.Executor(1, fork) as pool:
+        earlier, pids = pool.submit(start_a_program).result(PATIENCE), pq.Queue()
+        future = pool.submit(start_programs_and_hang, pids)
+        started = [pids.get(timeout=PATIENCE) for _ in range(4)]
+        future.kill()
+        eventually(lambda: all(map(has_ended, started)))
+        assert pool.submit(os._exit, 1).exception(PATIENCE) and not has_ended(earlier)
+    os.kill(earlier, signal.SIGKILL)
+
+
+def test_a_job_can_read_the_terminal(tmp_path):
+    code = """
+        import fcntl, getpass, termios
+        fcntl.ioctl(0, termios.TIOCSCTTY)
+        with pq.Executor(1, pq.get_context("fork")) as pool:
+            assert pool.submit(getpass.getpass, "word?").result() == "secret"
+    """
+    keyboard, terminal = os.openpty()
+    command = [sys.executable, script(tmp_path, code)]
+    with subprocess.Popen(command, stdin=terminal, start_new_session=True) as program:
+        assert os.read(keyboard, 99) == b"word?"
+        os.write(keyboard, b"secret\n")
+        assert program.wait(PATIENCE) == 0
+    os.close(keyboard)
+    os.close(terminal)
+
+
+def test_with_a_timeout_a_worker_that_is_stopped_at_any_moment_holds_up_no_other_job():
+    chance = random.Random(2)
+    with pq.Executor(3, fork, timeout=1) as pool:
+        for _ in range(6):
+            pool.submit(int).result(PATIENCE)
+            results = pool.map(abs, range(3000), buffersize=256, return_exceptions=True)
+            got = list(itertools.islice(results, chance.randrange(1000)))
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(chance.choice(multiprocessing.active_children()).pid, signal.SIGSTOP)
+            got += results
+            wrong = [it for number, it in enumerate(got) if it != number]
+            assert len(got) == 3000 and all(type(it) is TimeoutError for it in wrong)
+            assert len(wrong) <= 2  # The last round's worker may be found only now.
+        pool.kill_workers()
 
 
 def note_sigterm(heard, is_ready):
@@ -539,14 +594,14 @@ def test_the_default_count_of_workers_is_the_one_that_python_is_told(monkeypatch
 BUSY = """
     import ctypes, os, subprocess, sys
 
-    def work(log):
+    def work(log, number):
         with open(log, "a") as file:
-            print(os.getpid(), subprocess.Popen(["sleep", "3600"]).pid, file=file)
+            print(number, os.getpid(), subprocess.Popen(["sleep", "3600"]).pid, file=file)
         ctypes.PyDLL(None).sleep(3600)  # With the GIL held.
 
     if __name__ == "__main__":
         pool = pq.Executor(2, pq.get_context(sys.argv[1]), retries=5)
-        futures = [pool.submit(work, sys.argv[2]) for _ in range(100)]
+        futures = [pool.submit(work, sys.argv[2], number) for number in range(100)]
         print(flush=True)
         exec(sys.argv[3])
 """
@@ -573,14 +628,40 @@ def test_ctrl_c_or_a_kill_of_the_parent_ends_everything_and_runs_no_job_twice(
     restore = functools.partial(signal.signal, signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen(command, process_group=0, preexec_fn=restore, **pipes) as parent:
         parent.stdout.readline()
-        eventually(lambda: len(log.read_text().split()) == 4)
+        eventually(lambda: len(log.read_text().split()) == 6)
         eventually(lambda: psutil.Process(parent.pid).status() == psutil.STATUS_SLEEPING)
         (os.killpg if how == signal.SIGINT else os.kill)(parent.pid, how)
         _, errors = parent.communicate(timeout=PATIENCE)
     assert how == signal.SIGKILL or errors.count("KeyboardInterrupt") == 1, errors
-    pids = log.read_text().split()
-    assert len(pids) == 4
-    eventually(lambda: all(has_ended(int(pid)) for pid in pids))
+    numbers, *pids = zip(*map(str.split, log.read_text().splitlines()), strict=True)
+    assert len(set(numbers)) == len(numbers)
+    eventually(lambda: all(has_ended(int(pid)) for pid in itertools.chain(*pids)))
+
+
+def test_ctrl_c_that_is_caught_fails_only_a_job_whose_programs_it_has_reached(tmp_path):
+    code = """
+        import os, signal, subprocess
+        started, go = pq.Queue(), pq.Event()
+
+        def count_lines():
+            program = subprocess.Popen(["sleep", "3600"], stdout=subprocess.PIPE)
+            started.put(None)
+            return len(program.stdout.readlines())
+
+        def wait():
+            started.put(None)
+            return go.wait()
+
+        os.setpgid(0, 0)
+        with pq.Executor(2, pq.get_context("fork"), retries=5) as pool:
+            counted, waited = pool.submit(count_lines), pool.submit(wait)
+            started.get(), started.get()
+            signal.signal(signal.SIGINT, lambda *_: None)
+            os.killpg(0, signal.SIGINT)
+            go.set()
+            print(counted.exception().exitcode, counted.tries, waited.result())
+    """
+    assert run_script(tmp_path, code) == "-2 1 True\n"
 
 
 def test_jobs_are_finished_before_the_program_ends(tmp_path):

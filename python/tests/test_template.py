@@ -12,7 +12,19 @@ import time
 
 import numpy as np
 import psutil
-from common import MB, PATIENCE, descriptors, eventually, fork, in_use, run_script, script, torch
+from common import (
+    MB,
+    PATIENCE,
+    descriptors,
+    eventually,
+    fork,
+    in_use,
+    is_running,
+    run_script,
+    script,
+    templates,
+    torch,
+)
 
 import pickling_queue as pq
 
@@ -23,28 +35,6 @@ STATE = {"epoch": 0}
 def replace_the_worker(pool):
     assert pool.submit(os._exit, 3).exception(PATIENCE).exitcode == 3
     pool.submit(int).result(PATIENCE)
-
-
-def is_running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-def templates(pool):
-    """The live processes of the group that a worker's parent is in."""
-    group = os.getpgid(pool.submit(os.getppid).result(PATIENCE))
-
-    def members():
-        for process in psutil.process_iter():
-            try:
-                if os.getpgid(process.pid) == group and is_running(process):
-                    yield process
-            except ProcessLookupError:
-                pass
-
-    return lambda: list(members())
 
 
 def what_it_inherited():

@@ -227,19 +227,15 @@ impl Channel {
 /// Getting.
 impl Channel {
     /// Moves up to `limit` into `messages`, waiting only for locks. It fails with `Empty` if none waits.
-    ///
-    /// A queue first tells `note` how many have been taken before. Whoever is killed with a message
-    /// has thus had the chance to record which.
     #[inline]
     pub fn get(
         &self,
         messages: &mut Messages,
         limit: usize,
         deadline: Deadline,
-        note: impl FnOnce(u64),
     ) -> Result<(), GetError> {
         match &self.0 {
-            Flavour::Queue(queue) => queue.get_if_any(messages.0.get(), limit, deadline, note),
+            Flavour::Queue(queue) => queue.get_if_any(messages.0.get(), limit, deadline),
             _ => self.subscriber().get_if_any(messages.0.get(), deadline),
         }
     }

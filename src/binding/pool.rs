@@ -13,7 +13,7 @@ use crate::process::engine::{
 use crate::queue::{MessageBatch, RawQueue};
 use crate::shm::MemoryError;
 use crate::sys::time::Deadline;
-use crate::sys::{poll, process};
+use crate::sys::{marks, poll, process};
 
 /// The most jobs that the engine may have at once. The caller keeps any others back.
 const SLOTS: usize = 1 << 16;
@@ -50,11 +50,13 @@ impl engine::Worker for Worker {
         self.pid
     }
 
-    fn kill(&self) {
+    fn kill(&self, job: Option<Tag>) {
         // Once it has ended, Python may have reaped it, and the id may be another's.
         if !poll::is_ready_by(self.as_fd(), Deadline::Now) {
-            process::kill_family(self.pid);
+            let _ = process::kill_by_pid(self.pid);
         }
+        // What the job has started must not run on, least of all beside its next try.
+        job.into_iter().for_each(|job| marks::kill_marked(job.0));
     }
 }
 
@@ -130,25 +132,31 @@ impl Pool {
         self.jobs.unfinished()
     }
 
-    /// Sends the one message in `message` as the job `number`, whatever the backlog.
+    /// Sends the one message in `message` as the job `number`, whatever the backlog. If a lock stays
+    /// taken until the deadline, the message stays where it is and there is no outcome.
     pub fn submit(
         &self,
         number: u64,
-        mut message: Messages,
-        retries: u32,
-        timeout: Option<Duration>,
-    ) -> Result<u64, JobFailure> {
+        message: &mut Messages,
+        (retries, timeout): (u32, Option<Duration>),
+        deadline: Deadline,
+    ) -> Option<Result<u64, JobFailure>> {
+        let unsent = |why: String| Some(Err(JobFailure::Unsent(why)));
         if self.unfinished() >= SLOTS {
-            return Err(JobFailure::Unsent(format!("{SLOTS} jobs are under way already")));
+            return unsent(format!("{SLOTS} jobs are under way already"));
         }
         let mut kept = KeptJob { number, message: MessageBatch::default() };
-        let copied = message.0.get().copy_to(&mut kept.message);
-        copied.map_err(|error| JobFailure::Unsent(error.to_string()))?;
-        let (message, terms) = (Tagged::around(message.0), Terms { retries, timeout });
-        match self.jobs.submit(kept, message, terms, IfFull::GoOn) {
-            Ok(tag) => Ok(tag.0),
-            Err(Unsubmitted::Failed(failed)) => Err(failure(failed).1),
-            Err(Unsubmitted::Refused(_, error)) => Err(JobFailure::Unsent(error.to_string())),
+        if let Err(error) = message.0.get().copy_to(&mut kept.message) {
+            return unsent(error.to_string());
+        }
+        let tagged = Tagged::around(std::mem::take(message).0);
+        match self.jobs.submit(kept, tagged, Terms { retries, timeout }, IfFull::GoOn(deadline)) {
+            Ok(tag) => Some(Ok(tag.0)),
+            Err(Unsubmitted::Failed(failed)) => Some(Err(failure(failed).1)),
+            Err(Unsubmitted::Refused(kept, _)) => {
+                *message.0.get() = kept.message;
+                None
+            }
         }
     }
 
@@ -238,9 +246,13 @@ impl Pool {
         self.supervisor().started(seat, worker.map(watch));
     }
 
-    /// Says how a worker ended. Returns whether that costs its job its last try.
-    pub fn ended(&self, seat: usize, why: String, was_killed: bool) -> bool {
-        self.supervisor().ended(seat, Ending { why, was_killed, is_final: false }).is_some()
+    /// Says how a worker ended, and by which `signal` if any. Returns whether that costs its job its
+    /// last try.
+    pub fn ended(&self, seat: usize, why: String, signal: Option<i32>) -> bool {
+        let was_killed = matches!(signal, Some(libc::SIGKILL | libc::SIGTERM));
+        // Whoever pressed Ctrl-C does not want the job to start again.
+        let is_final = signal == Some(libc::SIGINT);
+        self.supervisor().ended(seat, Ending { why, was_killed, is_final }).is_some()
     }
 
     /// Kills the workers that are left, and returns the jobs that have not been answered.

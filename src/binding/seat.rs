@@ -3,19 +3,23 @@
 use std::fmt;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::{Channel, HeldBlock, Messages};
 use crate::process::engine::{self, Board, Tag, Tagged};
 use crate::queue::PutError;
+use crate::sys::marks::{self, Marker};
 use crate::sys::poll::{self, Woken};
 use crate::sys::process;
 use crate::sys::time::Deadline;
 
+/// The tag of the job that this worker has claimed, or zero.
+static CLAIMED: AtomicU64 = AtomicU64::new(0);
+
 /// One worker's place in a pool.
 pub struct Seat {
     seat: engine::Seat,
-    /// The job that it has claimed.
-    job: Option<Tag>,
+    marker: Option<Marker>,
 }
 
 impl Seat {
@@ -26,7 +30,7 @@ impl Seat {
         let jobs_left = jobs.unwrap_or(u64::MAX).max(1);
         let seat = engine::Seat { board, number, jobs_left };
         seat.declare_ready();
-        Some(Self { seat, job: None })
+        Some(Self { seat, marker: Marker::new() })
     }
 
     /// Claims the job in `message`, which has come from the pool's queue, and gives its message back
@@ -34,8 +38,10 @@ impl Seat {
     #[inline]
     pub fn claim(&mut self, message: Messages) -> Option<Messages> {
         let mut message = Tagged::received(message.0);
-        self.job = message.next_tag().map(|(tag, _)| tag).filter(|&tag| self.seat.claim(tag));
-        self.job.map(|_| Messages(message.into_batch()))
+        let tag = message.next_tag().map(|(tag, _)| tag).filter(|&tag| self.seat.claim(tag))?;
+        CLAIMED.store(tag.0, Relaxed);
+        self.marker.inspect(|marker| marker.set(tag.0));
+        Some(Messages(message.into_batch()))
     }
 
     /// Sends the claimed job's result, or why it has none.
@@ -46,14 +52,14 @@ impl Seat {
         message: Messages,
         is_failure: bool,
     ) -> Result<(), PutError> {
-        let tag = self.job.expect("a job was claimed");
+        let tag = claimed().expect("a job was claimed");
         Tagged::around(message.0).send(tag, is_failure, results.queue())
     }
 
     /// Says whether the worker is to take another job.
     #[inline]
     pub fn release(&mut self) -> bool {
-        self.job = None;
+        CLAIMED.store(0, Relaxed);
         self.seat.release()
     }
 }
@@ -64,14 +70,21 @@ impl fmt::Debug for Seat {
     }
 }
 
-/// Kills this process, and all that it has started, when the process `parent` ends. `sentinel` is a
+fn claimed() -> Option<Tag> {
+    Some(Tag(CLAIMED.load(Relaxed))).filter(|tag| tag.0 != 0)
+}
+
+/// Kills this process, and what its job has started, when the process `parent` ends. `sentinel` is a
 /// pipe whose other end that holds, which serves where there are no pidfds.
 pub fn end_with_parent(parent: u32, sentinel: OwnedFd) -> io::Result<()> {
+    // This worker may have been forked inside another pool's job.
+    CLAIMED.store(0, Relaxed);
     let pidfd = process::pidfd(parent).ok();
     let watch = move || {
         let both = || pidfd.iter().chain([&sentinel]).map(AsFd::as_fd);
         while poll::wait(both(), Deadline::Never) == Woken::Signal {}
-        process::kill_family(std::process::id());
+        claimed().into_iter().for_each(|job| marks::kill_marked(job.0));
+        process::die();
     };
     process::spawn_deaf_thread("parent watch", watch).map(drop)
 }

@@ -257,20 +257,18 @@ impl RawQueue {
     }
 
     /// Like [`get`](Self::get), but it waits only for locks, and else fails with `Empty`. It too
-    /// checks the pipe every time. Before it takes anything, it tells `note` the first one's number.
+    /// checks the pipe every time.
     #[inline]
     pub(crate) fn get_if_any(
         &self,
         batch: &mut MessageBatch,
         limit: usize,
         deadline: Deadline,
-        note: impl FnOnce(u64),
     ) -> Result<(), GetError> {
         if self.is_piped() {
             self.common.pipe.get().map_err(MemoryError::Os)?;
         }
         let reading = self.try_begin_get(deadline)?.ok_or(GetError::Empty)?;
-        note(reading.head.number);
         self.take(reading, batch, limit, deadline)
     }
 

@@ -67,6 +67,14 @@ impl Status<'_> {
         self.0.control().write.lock.recoveries()
     }
 
+    /// The ids of the threads that hold the write lock, the read lock and the arena's lock.
+    pub(crate) fn lock_holders(self) -> impl Iterator<Item = u32> {
+        let (control, arena) = (self.0.control(), self.0.arena());
+        [control.write.lock.holder(), control.read.lock.holder(), arena.lock_holder()]
+            .into_iter()
+            .flatten()
+    }
+
     /// How often the write lock, the read lock and the arena's lock had to be waited for, and how
     /// many blocks were made under the last. The benchmarks count these.
     pub fn lock_counts(self) -> [u64; 4] {

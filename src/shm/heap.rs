@@ -40,6 +40,11 @@ impl Arena {
         self.header().heap.0.lock.is_held()
     }
 
+    /// The id of the thread that holds the arena's lock.
+    pub(crate) fn lock_holder(&self) -> Option<u32> {
+        self.header().heap.0.lock.holder()
+    }
+
     fn enter<'a>(&'a self, guard: Guard<'a>) -> Result<Heap<'a>, MemoryError> {
         let heap = Heap { arena: self, state: &self.header().heap.0, _guard: guard };
         self.record_runs().finish_change();

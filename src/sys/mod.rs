@@ -10,6 +10,8 @@ pub(crate) mod fork;
 #[allow(unsafe_code)]
 pub mod futex;
 pub(crate) mod limits;
+#[allow(unsafe_code)]
+pub(crate) mod marks;
 pub(crate) mod memfd;
 #[allow(unsafe_code)]
 pub(crate) mod mmap;

@@ -89,8 +89,17 @@ impl RobustMutex {
 
     /// Whether someone holds it, or died holding it. If not, all that holders have done can be seen.
     pub(crate) fn is_held(&self) -> bool {
+        self.futex_word() != 0
+    }
+
+    /// The id of the thread that holds it, which may have let go by the time this returns.
+    pub(crate) fn holder(&self) -> Option<u32> {
+        Some(self.futex_word() & libc::FUTEX_TID_MASK).filter(|&thread| thread != 0)
+    }
+
+    fn futex_word(&self) -> u32 {
         // SAFETY: glibc's mutex starts with its futex word, which is only ever changed atomically.
-        unsafe { AtomicU32::from_ptr(self.raw.get().cast()) }.load(Acquire) != 0
+        unsafe { AtomicU32::from_ptr(self.raw.get().cast()) }.load(Acquire)
     }
 
     /// Takes the lock, unless the deadline passes or `wanted` turns false first.

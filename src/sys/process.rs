@@ -105,27 +105,12 @@ pub(crate) fn kill_by_pid(pid: u32) -> io::Result<()> {
     }
 }
 
-/// Sends `SIGKILL` to the process `pid`, to its descendants, and to the process group that it
-/// leads, which has those that were orphaned. It may be this process.
-pub(crate) fn kill_family(pid: u32) {
-    let children_of = |parent: i32| {
-        let threads = std::fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten();
-        let lists = threads.flatten().map(|it| std::fs::read_to_string(it.path().join("children")));
-        let lists = Vec::from_iter(lists.flatten()).join(" ");
-        Vec::from_iter(lists.split_whitespace().filter_map(|child| child.parse::<i32>().ok()))
-    };
-    let (mut family, mut next) = (vec![pid as i32], 0);
-    while let Some(&member) = family.get(next) {
-        family.extend(children_of(member));
-        next += 1;
-    }
-    // Another process goes first, so that it does not see the others die. This one must go last.
-    if pid == std::process::id() {
-        family.reverse();
-    }
-    for target in family.into_iter().flat_map(|member| [-member, member]) {
-        let _ = nix::sys::signal::kill(Pid::from_raw(target), Signal::SIGKILL);
-    }
+/// Whether `thread` belongs to the process `pid`, and a signal or a debugger has stopped it.
+pub(crate) fn is_stopped(pid: u32, thread: u32) -> bool {
+    let status = std::fs::read(format!("/proc/{pid}/task/{thread}/stat")).unwrap_or_default();
+    // The state follows the program's name, which is in brackets and may have any byte in it.
+    let after_name = status.rsplit(|&byte| byte == b')').next();
+    matches!(after_name, Some([b' ', b'T' | b't', ..]))
 }
 
 /// Returns once the child `pid` has ended. Its exit status is left for whoever reaps it.

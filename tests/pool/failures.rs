@@ -4,6 +4,8 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use pickling_queue::{Cause, JoinError, PicklingQueue, Tensor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
@@ -282,6 +284,26 @@ fn a_timeout_counts_neither_setting_up_nor_waiting() {
     let pool = two().workers(1).timeout(LIMIT).backlog(30);
     let pool = pool.build_with((), slow_setup, |(), ()| std::thread::sleep(LIMIT / 20)).unwrap();
     assert_eq!(pool.map([(); 30]).filter(Result::is_ok).count(), 30);
+}
+
+#[test]
+fn with_a_timeout_a_worker_that_is_stopped_at_any_moment_holds_up_no_other_job() {
+    let pool = two().timeout(Duration::from_secs(1)).build(|job: u32| job).unwrap();
+    for stop_at in [1, 500, 3000, 7000] {
+        let mut lost = 0;
+        for (job, result) in (0..).zip(pool.map(0..20_000)) {
+            if job == stop_at {
+                // It may be the last round's, which is found only now.
+                let _ = kill(Pid::from_raw(pool.pids()[0] as i32), Signal::SIGSTOP);
+            }
+            match result {
+                Ok(number) => assert_eq!(number, job),
+                Err(error) if matches!(error.cause(), Cause::TimedOut(_)) => lost += 1,
+                Err(error) => panic!("{error}"),
+            }
+        }
+        assert!(lost <= 2, "{lost} jobs were lost");
+    }
 }
 
 #[test]

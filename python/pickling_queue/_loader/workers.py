@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import logging
 import os
 import resource
-import signal
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -173,8 +171,7 @@ class Workers:
             job, process = row[JOB], self._processes[number]
             if not (0 < row[BEGAN] < latest and process.is_alive()):
                 continue
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            process.kill()
             row[BEGAN] = 0
             if job != SETTING_UP:
                 self._overdue.add(job)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import signal
 from collections.abc import Callable
@@ -162,19 +161,15 @@ class Driver:
         process = self.processes.pop(seat)
         process.join()
         pid, exitcode = process.pid, process.exitcode
-        if exitcode != 0 and pid is not None:
-            # What its job had started must not run on beside the next try.
-            with contextlib.suppress(OSError):
-                os.killpg(pid, signal.SIGKILL)
         note = bytes(memoryview(self._notes)[seat * NOTE :][:NOTE]).rstrip(b"\0")
         (self._failed_setups.add if note else self._failed_setups.discard)(seat)
         how = f"process {pid} {how_it_ended(exitcode)}"
         why = f"the initializer raised:\n{note.decode(errors='replace')}" if note else how
-        was_killed = exitcode in (-signal.SIGKILL, -signal.SIGTERM, UNKNOWN_EXIT)
+        killer = signal.SIGKILL if exitcode == UNKNOWN_EXIT else max(-(exitcode or 0), 0) or None
         number = self.engine.job_at(seat)
         if (job := None if number is None else self.jobs.get(number)) is not None:
             job.deaths += 1
-        if self.engine.ended(seat, why, was_killed) and job is not None:
+        if self.engine.ended(seat, why, killer) and job is not None:
             tries = f" (try {job.deaths} of {job.deaths})" if job.limits.retries else ""
             text = f"{job.owner._describe(job.number)} failed: {how}{tries}"
             self.fail(job.number, WorkerDied(text, pid, exitcode))

@@ -41,10 +41,8 @@ class Interpreter:
         try:
             self._popen = subprocess.Popen(
                 [sys.executable, *flags, "-c", _PROGRAM, path, *map(str, passed)],
-                stdin=subprocess.DEVNULL,
                 pass_fds=passed,
                 env=os.environ | environment,
-                process_group=0,
             )
         finally:
             os.close(held_by_worker)

@@ -6,6 +6,7 @@ once. Each job unpickles it again, and so has its own copy of all that is bound 
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import multiprocessing
 import os
@@ -82,17 +83,21 @@ def serve(kit: Kit, parent_sentinel: int) -> None:
 
 
 def detach(kit: Kit, parent_sentinel: int) -> None:
-    """Leaves the terminal's signals to the parent, and ends with it."""
-    # In a group of its own, it gets no Ctrl-C, and can be killed with the programs that it starts.
-    os.setpgid(0, 0)
+    """Leaves Ctrl-C to the parent, and ends with it."""
     # Unlike ignoring the signal, this is not inherited by those programs.
-    signal.signal(signal.SIGINT, lambda *_: None)
+    signal.signal(signal.SIGINT, _on_ctrl_c)
     # A fork inherits the parent's handlers, and the descriptor by which they wake its event loop.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
-    # Or else a `print` could stop it, since it is no longer in the terminal's foreground.
-    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     end_with_parent(kit.parent, Descriptor.copy(parent_sentinel))
+
+
+def _on_ctrl_c(*_: object) -> None:
+    """A job's programs get it too, so the job must not go on as if they had done their work."""
+    with contextlib.suppress(ChildProcessError):
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # It raises if there is none.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
 
 
 def take_seat(kit: Kit) -> Seat:

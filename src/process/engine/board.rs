@@ -1,7 +1,7 @@
 //! Who has which job, in memory that the parent and all its workers share.
 //!
 //! ```text
-//! | for each seat, a cache line: its job's tag, when that began, whether it is set up |
+//! | for each seat, a cache line: its job's tag, when that began, its worker's id once that is set up |
 //! | for each slot, a word |
 //! ```
 //!
@@ -13,8 +13,10 @@
 //!    send a job twice when it cannot tell whether a dead worker had taken it off the queue, and it
 //!    cancels a waiting job by clearing the word.
 //! 2. **A worker is killed only after it is doomed**, by compare-and-swap on its seat. One that finds
-//!    itself doomed takes nothing more. So the kill for one job never hits the next.
+//!    itself doomed takes nothing more. So the kill for one job never hits the next. The watchdog
+//!    needs no such step, since the workers that it kills are stopped.
 
+use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::time::Duration;
@@ -34,13 +36,20 @@ const DOOMED: u64 = u64::MAX;
 const SEAT_WORDS: usize = 8;
 const JOB: usize = 0;
 const BEGAN: usize = 1;
-const READY: usize = 2;
+const WORKER: usize = 2;
 
-/// Names one job. It is never zero, and is below [`CLAIMED`].
+/// Names one job, among those of all pools. It is never zero, and is below [`CLAIMED`].
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Tag(pub u64);
 
 impl Tag {
+    /// Where a pool starts to count. It is random, so that two pools' jobs do not have the same tag,
+    /// and in the lower half, so that later jobs have greater ones.
+    pub(super) fn first_serial() -> u64 {
+        RandomState::new().hash_one((std::process::id(), time::nanos()))
+            % (CLAIMED >> SLOT_BITS >> 1)
+    }
+
     pub(super) fn new(serial: u64, slot: usize) -> Self {
         Self((serial % ((CLAIMED >> SLOT_BITS) - 1) + 1) << SLOT_BITS | slot as u64)
     }
@@ -122,12 +131,22 @@ impl Board {
     /// Clears a dead worker's seat, and says whether that had finished setting up.
     pub(super) fn vacate(&self, seat: usize) -> bool {
         self.seat(seat, JOB).store(0, Release);
-        self.seat(seat, READY).swap(0, AcqRel) != 0
+        self.seat(seat, WORKER).swap(0, AcqRel) != 0
     }
 
     /// Whether a seat's worker has finished setting up.
     pub(super) fn is_ready(&self, seat: usize) -> bool {
-        self.seat(seat, READY).load(Acquire) != 0
+        self.worker(seat).is_some()
+    }
+
+    /// The id of a seat's worker, once that has finished setting up.
+    pub(super) fn worker(&self, seat: usize) -> Option<u32> {
+        Some(self.seat(seat, WORKER).load(Acquire) as u32).filter(|&pid| pid != 0)
+    }
+
+    /// Makes the job at a seat seem to have begun with the clock.
+    pub(super) fn make_overdue(&self, seat: usize) {
+        self.seat(seat, BEGAN).store(0, Release);
     }
 }
 
@@ -142,7 +161,7 @@ pub(crate) struct Seat {
 
 impl Seat {
     pub(crate) fn declare_ready(&self) {
-        self.board.seat(self.number, READY).store(1, Release);
+        self.board.seat(self.number, WORKER).store(std::process::id().into(), Release);
     }
 
     /// Says whether the job is now this worker's to run. Either way, [`release`](Self::release) follows.

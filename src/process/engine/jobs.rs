@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use super::watchdog::Watchdog;
 use super::{Board, Tag, Tagged};
 use crate::queue::{PutError, RawQueue};
 use crate::sys::time::Deadline;
@@ -49,8 +50,9 @@ pub(crate) enum Why {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum IfFull {
     Wait,
-    /// The caller sees to it that the board has a slot for it.
-    GoOn,
+    /// The caller sees to it that the board has a slot for it. It is given back only if a lock
+    /// stays taken until this deadline.
+    GoOn(Deadline),
     /// It is given back. So it is too if a lock stays taken until this deadline.
     Refuse(Deadline),
 }
@@ -87,6 +89,7 @@ pub(crate) struct Jobs<J> {
     /// The least and the most that the backlog may be.
     limits: (usize, usize),
     backlog: AtomicUsize,
+    watchdog: Watchdog,
 }
 
 pub(super) struct Table<J> {
@@ -102,8 +105,8 @@ pub(super) struct Table<J> {
     pub stage: Stage,
     /// For each seat, its worker.
     pub pids: Vec<Option<u32>>,
-    /// The seats whose workers are to be killed.
-    pub doomed: Vec<usize>,
+    /// The seats whose workers are to be killed, and their jobs.
+    pub doomed: Vec<(usize, Tag)>,
     /// Why a new job would find no worker, for as long as that is so.
     pub outage: Option<String>,
     /// For each seat that has been given up on, how its last set-up failed.
@@ -171,14 +174,14 @@ impl<J> Table<J> {
 impl<J> Jobs<J> {
     pub(super) fn new(
         board: Board,
-        queue: RawQueue,
+        (queue, results): (RawQueue, &RawQueue),
         bell: UnixStream,
         limits: (usize, usize),
     ) -> Self {
         let table = Mutex::new(Table {
             slots: Vec::new(),
             free: Vec::new(),
-            serial: 0,
+            serial: Tag::first_serial(),
             heaviest: BACKLOG_BYTES,
             waiters: 0,
             timed: (0, Duration::ZERO),
@@ -193,6 +196,7 @@ impl<J> Jobs<J> {
             room: Condvar::new(),
             #[cfg(feature = "tokio")]
             room_for_tasks: Default::default(),
+            watchdog: Watchdog::new(board.clone(), [&queue, results]),
             board,
             queue,
             bell,
@@ -208,6 +212,7 @@ impl<J> Jobs<J> {
     /// Unlocks a table from which jobs have been removed.
     pub(super) fn unlock_with_room(&self, table: MutexGuard<'_, Table<J>>) {
         let has_waiters = table.waiters > 0;
+        self.watchdog.count(table.unfinished());
         drop(table);
         if has_waiters {
             self.room.notify_all();
@@ -267,7 +272,7 @@ impl<J> Jobs<J> {
         let failed = |job, why| Err(Unsubmitted::Failed(Failed { job, pid: None, why }));
         let mut table = self.lock();
         self.weigh(&mut table, message.weight(), 0);
-        while if_full != IfFull::GoOn && table.unfinished() >= self.backlog() {
+        while !matches!(if_full, IfFull::GoOn(_)) && table.unfinished() >= self.backlog() {
             if if_full != IfFull::Wait {
                 return Err(Unsubmitted::Refused(job, PutError::Full));
             }
@@ -284,10 +289,16 @@ impl<J> Jobs<J> {
         let is_news = shortest != table.shortest_timeout()
             || (table.unfinished() == 1 && table.pids.contains(&None));
         self.board.offer(tag);
+        self.watchdog.count(table.unfinished());
         drop(table);
+        if terms.timeout.is_some() {
+            self.watchdog.rouse();
+        }
 
-        let deadline =
-            if let IfFull::Refuse(deadline) = if_full { deadline } else { Deadline::Never };
+        let deadline = match if_full {
+            IfFull::Wait => Deadline::Never,
+            IfFull::GoOn(deadline) | IfFull::Refuse(deadline) => deadline,
+        };
         if let Err(error) = message.send_by(tag, false, &self.queue, deadline)
             && let Some(job) = self.take_back(tag, false)
         {
@@ -328,6 +339,7 @@ impl<J> Jobs<J> {
         table.timed.0 -= usize::from(had_one);
         table.count_timed(timeout);
         drop(table);
+        self.watchdog.rouse();
         self.wake_supervisor();
     }
 
@@ -349,6 +361,11 @@ impl<J> Jobs<J> {
     /// Looks at the job that a seat's worker has, or has died with.
     pub(crate) fn at_seat<T>(&self, seat: usize, look: impl FnOnce(&J) -> T) -> Option<T> {
         self.lock().claimed_by(seat, &self.board).map(|entry| look(&entry.job))
+    }
+
+    /// The tag of that job.
+    pub(super) fn tag_at(&self, seat: usize) -> Option<Tag> {
+        self.lock().claimed_by(seat, &self.board).map(|entry| entry.tag)
     }
 
     /// Takes a job back unless a worker has it, or has died with it if it must be `unstarted`.
@@ -376,7 +393,7 @@ impl<J> Jobs<J> {
         let job = table.remove(tag)?;
         let holder = if self.board.retract(tag) { None } else { self.board.holder(tag) };
         let pid = holder.and_then(|seat| table.pids[seat]);
-        table.doomed.extend(holder.filter(|&seat| self.board.doom(seat, tag)));
+        table.doomed.extend(holder.filter(|&seat| self.board.doom(seat, tag)).map(|it| (it, tag)));
         self.unlock_with_room(table);
         self.wake_supervisor();
         Some(Failed { job, pid, why: Why::Cancelled })
@@ -387,35 +404,31 @@ impl<J: Job> Jobs<J> {
     /// Empties the queue of the jobs that were taken back, whose messages still hold their memory.
     /// Returns any other job that this has cost. One that is submitted meanwhile may overtake the rest.
     pub(crate) fn purge(&self) -> Vec<Failed<J>> {
-        let mut table = self.lock();
         // If a worker has the lock, it is taking messages anyway.
         let _ = Tagged::receive(&self.queue, usize::MAX, Deadline::Now);
-        let failed = self.resend_unclaimed(&mut table);
-        self.unlock_with_room(table);
-        failed
+        self.resend_unclaimed()
     }
 
     /// Sends again, in their order, the jobs that have left the queue and are not claimed. Returns
     /// those that could not be sent.
-    pub(super) fn resend_unclaimed(&self, table: &mut Table<J>) -> Vec<Failed<J>> {
-        let (queue, mut failed) = (&self.queue, Vec::new());
-        let taken = queue.status().taken();
-        let in_doubt =
-            table.entries().filter(|it| it.after < taken && self.board.holder(it.tag).is_none());
-        let mut tags = Vec::from_iter(in_doubt.map(|entry| entry.tag));
+    pub(super) fn resend_unclaimed(&self) -> Vec<Failed<J>> {
+        let taken = self.queue.status().taken();
+        let is_in_doubt = |it: &&Entry<J>| it.after < taken && self.board.holder(it.tag).is_none();
+        let mut tags = Vec::from_iter(self.lock().entries().filter(is_in_doubt).map(|it| it.tag));
         tags.sort_unstable_by_key(|tag| tag.0);
-        for tag in tags {
-            let Some(entry) = table.get_mut(tag) else { continue };
-            entry.after = queue.status().sent();
-            let send =
-                |message: Tagged| message.send(tag, false, queue).map_err(|it| it.to_string());
-            if let Err(why) = entry.job.encode_again(queue).and_then(send)
-                && self.board.retract(tag)
-                && let Some(job) = table.remove(tag)
-            {
-                failed.push(Failed { job, pid: None, why: Why::Unsent(why) });
-            }
-        }
-        failed
+        tags.into_iter().filter_map(|tag| self.resend(tag)).collect()
+    }
+
+    fn resend(&self, tag: Tag) -> Option<Failed<J>> {
+        let message = {
+            let mut table = self.lock();
+            let entry = table.get_mut(tag)?;
+            entry.after = self.queue.status().sent();
+            entry.job.encode_again(&self.queue)
+        };
+        // The table is not held meanwhile, since a stopped worker may have the queue's lock.
+        let send = |it: Tagged| it.send(tag, false, &self.queue).map_err(|error| error.to_string());
+        let why = Why::Unsent(message.and_then(send).err()?);
+        Some(Failed { job: self.take_back(tag, false)?, pid: None, why })
     }
 }

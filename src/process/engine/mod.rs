@@ -12,13 +12,14 @@
 //!
 //! The engine decodes nothing and starts no process. A *driver* does both, on a thread that asks the
 //! [`supervisor`] for one [`Event`] after another. Rust's `Pool` is one driver, and Python's
-//! `Executor` the other.
+//! `Executor` the other. A [`watchdog`] kills a worker that is stopped in the others' way.
 
 mod board;
 mod framing;
 mod jobs;
 mod setups;
 mod supervisor;
+mod watchdog;
 
 pub(crate) use board::{Board, MAX_SLOTS, Seat, Tag};
 pub(crate) use framing::Tagged;

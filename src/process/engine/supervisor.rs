@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::setups::{FailedSetups, LONGEST_WAIT};
-use super::{Board, Failed, Job, Jobs, Stage, Tagged, Why};
+use super::{Board, Failed, Job, Jobs, Stage, Tag, Tagged, Why};
 use crate::queue::{GetError, RawQueue};
 use crate::shm::MemoryError;
 use crate::sys::poll;
@@ -22,7 +22,8 @@ const RESULTS_AT_ONCE: usize = 256;
 /// A worker's process. Its descriptor becomes readable when it ends.
 pub(crate) trait Worker: AsFd {
     fn pid(&self) -> u32;
-    fn kill(&self);
+    /// Kills it, unless it has ended. `job` is the one that this cuts short.
+    fn kill(&self, job: Option<Tag>);
 }
 
 /// What the driver must deal with before it asks for the next.
@@ -87,9 +88,10 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
     ) -> Result<Self, MemoryError> {
         let (bell, listener) = UnixStream::pair()?;
         bell.set_nonblocking(true).and_then(|()| listener.set_nonblocking(true))?;
+        let board = Board::new(seats, slots)?;
         let empty = |_| SeatState { occupant: Occupant::None, failures: FailedSetups::default() };
         Ok(Self {
-            jobs: Arc::new(Jobs::new(Board::new(seats, slots)?, jobs, bell, backlog)),
+            jobs: Arc::new(Jobs::new(board, (jobs, &results), bell, backlog)),
             results,
             bell: listener,
             seats: (0..seats).map(empty).collect(),
@@ -158,7 +160,7 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
             }
             (table.stage, table.unfinished() == 0, std::mem::take(&mut table.doomed))
         };
-        doomed.into_iter().for_each(|seat| self.kill(seat));
+        doomed.into_iter().for_each(|(seat, job)| self.kill(seat, job));
         if stage == Stage::Draining && is_idle && !self.is_closing {
             self.is_closing = self.jobs.queue.shutdown(Deadline::Now).is_ok();
         }
@@ -179,6 +181,7 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
                     Occupant::Ended(worker, self.results.status().sent())
                 }
                 Occupant::Ended(worker, sent) if self.results.status().taken() >= sent => {
+                    worker.kill(self.jobs.tag_at(number));
                     self.events.push_back(Event::Ended(number, worker));
                     Occupant::WithDriver
                 }
@@ -207,8 +210,10 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
         stage != Stage::Dropped && !(self.is_closing && is_empty)
     }
 
-    fn kill(&self, seat: usize) {
-        self.seats[seat].running().into_iter().for_each(W::kill);
+    fn kill(&self, seat: usize, job: Tag) {
+        if let Occupant::Running(worker) | Occupant::Ended(worker, _) = &self.seats[seat].occupant {
+            worker.kill(Some(job));
+        }
     }
 
     /// Kills the workers whose jobs are overdue, and says how soon the next may be.
@@ -223,7 +228,7 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
             if spent < timeout {
                 soonest = soonest.min(timeout - spent);
             } else if board.doom(seat, tag) {
-                self.kill(seat);
+                self.kill(seat, tag);
                 // Otherwise it was stopped just before its claim, and the job is not to blame.
                 let job = (board.holder(tag) == Some(seat)).then(|| table.remove(tag)).flatten();
                 let (pid, why) = (table.pids[seat], Why::TimedOut(timeout));
@@ -251,7 +256,7 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
         let was_ready = board.vacate(seat);
         table.pids[seat] = None;
         table.given_up[seat].take_if(|_| was_ready);
-        table.doomed.retain(|&doomed| doomed != seat);
+        table.doomed.retain(|&(doomed, _)| doomed != seat);
 
         let held = table.claimed_by(seat, board).map(|entry| entry.tag);
         let mut lost = None;
@@ -265,9 +270,9 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
             }
         }
 
-        // The worker may have died between taking a job and claiming it.
-        self.events.extend(self.jobs.resend_unclaimed(&mut table).into_iter().map(Event::Failed));
         self.jobs.unlock_with_room(table);
+        // The worker may have died between taking a job and claiming it.
+        self.events.extend(self.jobs.resend_unclaimed().into_iter().map(Event::Failed));
 
         if was_ready {
             self.seats[seat] = SeatState { occupant: Occupant::None, failures: Default::default() };
@@ -301,9 +306,11 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
     /// Kills the workers. Returns them, to be reaped, and all the jobs that have not been answered.
     pub(crate) fn abandon(&mut self) -> (Vec<W>, Vec<Failed<J>>) {
         let (mut workers, mut failed) = (Vec::new(), Vec::new());
-        for seat in self.seats.drain(..) {
+        let doomed = std::mem::take(&mut self.jobs.lock().doomed);
+        doomed.into_iter().for_each(|(seat, job)| self.kill(seat, job));
+        for (number, seat) in self.seats.drain(..).enumerate() {
             if let Occupant::Running(worker) | Occupant::Ended(worker, _) = seat.occupant {
-                worker.kill();
+                worker.kill(self.jobs.tag_at(number));
                 workers.push(worker);
             }
         }

@@ -27,7 +27,7 @@ impl<R> engine::Worker for Worker<R> {
         self.0.pid()
     }
 
-    fn kill(&self) {
+    fn kill(&self, _: Option<engine::Tag>) {
         // It fails only for a process that this one may not signal, which is none of its workers.
         let _ = self.0.kill();
     }
