@@ -11,6 +11,7 @@ moment: the others carry on, and its memory comes back.
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from . import _native, _stored
+from ._contexts.context import Context, get_context
 from ._data.install import install
 from ._digests.canonical import dumps
 from ._digests.fingerprint import fingerprint
@@ -24,7 +25,6 @@ from ._memory.stats import ArenaStats, ProcessStats, QueueStats, set_memory_limi
 from ._pool.executor import Executor
 from ._pool.future import Future
 from ._pool.register import register_joblib
-from ._processes.context import Context, get_context
 from ._queues.base import Stats
 from ._queues.broadcast import Broadcast, Subscriber
 from ._queues.event import Event

@@ -26,7 +26,7 @@ NAMES: dict[tuple[str, str], tuple[str, ...]] = {
     # The rest are named by values that hold one of our objects, functions or methods.
     ("_fingerprint", "_digests.canonical"): ("dumps",),
     ("_context", "_data.install"): ("install",),
-    ("_context", "_processes.context"): (
+    ("_context", "_contexts.context"): (
         "Context",
         "ForkContext",
         "ForkServerContext",

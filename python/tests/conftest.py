@@ -42,6 +42,11 @@ def pytest_runtest_makereport(item):
     return skipped_if_absent((yield), item.path)
 
 
+def pytest_pyfunc_call():
+    # A kept template serves only an unchanged environment, and a new one imports torch again.
+    os.environ["PYTEST_CURRENT_TEST"] = "a test"
+
+
 def pytest_collection_finish():
     # The libraries that are imported by now would make each later collection take a quarter second.
     gc.collect()

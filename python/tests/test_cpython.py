@@ -7,6 +7,7 @@ import unittest
 import pytest
 
 import pickling_queue as pq
+from pickling_queue._contexts.pool import Pool
 
 suite = pytest.importorskip("test._test_multiprocessing", reason="this Python has no test suite")
 
@@ -54,7 +55,7 @@ def built(ctx, monkeypatch):
 
         monkeypatch.setattr(kind, method, counted)
 
-    for kind in pq.Queue, pq.SimpleQueue, type(ctx.Event()):
+    for kind in pq.Queue, pq.SimpleQueue, type(ctx.Event()), Pool:
         count(kind, "__init__")
     for name in FACTORIES:
         monkeypatch.setattr(multiprocessing, name, getattr(ctx, name))

@@ -171,3 +171,19 @@ def test_workers_follow_the_initializer_the_folder_and_reloaded_modules(tmp_path
     """
     names = "first second third fourth fifth and sixth last"
     assert run_script(tmp_path, START + code, PYTHONDONTWRITEBYTECODE="1").split() == names.split()
+
+
+def test_idle_workers_exit_and_close_their_files_as_they_do(tmp_path):
+    code = """
+        import sys, time, psutil
+        def log(path):
+            sys.log = open(path, "w")
+            sys.log.write("kept")
+            return os.getpid()
+
+        [pid] = Parallel(2, idle_worker_timeout=0.1)([delayed(log)(sys.argv[1])])
+        while psutil.pid_exists(pid):
+            time.sleep(0.01)
+        print(open(sys.argv[1]).read(), *Parallel(2)([delayed(abs)(-1)]))
+    """
+    assert run_script(tmp_path, START + code, tmp_path / "log") == "kept 1\n"

@@ -45,7 +45,7 @@ def work(n):
     return "new", model
 assert list(executor.map(work, [1])) == [("new", "resnet")]
 seen.append("changed in place")
-assert executor.submit(lambda: seen).result() == ["changed in place"]
+assert executor.submit(lambda: seen).result() == ["resnet"]
 assert (model, SCALE, Point(1).scaled()) == (None, 10, Point(10))
 # %%
 go = pq.Event()

@@ -1,6 +1,8 @@
 """Memory that is shared on purpose."""
 
 import copy
+import threading
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
@@ -122,3 +124,18 @@ def test_a_child_trains_a_shared_module_for_its_parent(ctx):
         expected = pool.apply(train_one_step, [expected])
     assert model[2].num_batches_tracked == 1
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
+
+
+def fill_in(outputs, number):
+    for output in outputs:
+        output[number] = number + 1
+    return outputs[0]
+
+
+def test_shared_memory_stays_shared_through_the_standard_executor(ctx):
+    outputs = pq.share(np.zeros(20)), pq.share(torch.zeros(30))[10:], np.zeros(20)
+    with ProcessPoolExecutor(2, ctx) as pool:
+        assert "pickle" in str(pool.submit(len, [outputs, threading.Lock()]).exception())
+        returned = list(pool.map(fill_in, [outputs] * 20, range(20)))
+    assert outputs[0].tolist() == outputs[1].tolist() == list(range(1, 21))
+    assert (returned[0] == outputs[0]).all() and not outputs[2].any()

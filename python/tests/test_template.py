@@ -1,4 +1,4 @@
-"""Under fork, all of an executor's workers begin from the moment of its first job."""
+"""All of a pool's workers begin alike, however late they start."""
 
 import fcntl
 import multiprocessing
@@ -166,3 +166,60 @@ def test_workers_do_not_repeat_each_others_random_numbers():
     with pq.Executor(1, fork, max_tasks_per_child=1) as pool:
         of_numpy, of_torch = zip(*(pool.submit(draw).result() for _ in range(4)), strict=True)
     assert len(set(of_numpy)) == len(set(of_torch)) == 4
+
+
+def keep(*given):
+    STATE["given"] = given
+
+
+def use_what_was_given():
+    names, large, small, shared, count, lock, line = STATE["given"]
+    seen = list(names), large[0], small[0]
+    with lock:
+        large[0] = small[0] = 9
+        shared[0] += 1
+        count.value += 1
+    line.send(seen)
+
+
+def test_a_replacement_gets_the_first_workers_arguments(ctx):
+    names, arrays = ["first"], [np.zeros(MB), np.zeros(5000), pq.share(np.zeros(1))]
+    count, (ours, theirs) = ctx.Value("i"), multiprocessing.Pipe()
+    with pq.Executor(1, ctx, keep, [names, *arrays, count, ctx.Lock(), theirs]) as pool:
+        for _ in range(2):
+            pool.submit(use_what_was_given).result(PATIENCE)
+            assert ours.recv() == (["first"], 0, 0)
+            names[0], arrays[0][0], arrays[1][0] = "later", 1, 1
+            replace_the_worker(pool)
+    assert count.value == arrays[2][0] == 2
+
+
+def test_under_forkserver_pools_share_a_template_that_has_the_libraries(tmp_path):
+    code = """
+        import os, signal, sys
+
+        def look():
+            found = "numpy" in sys.modules, os.environ.get("TRIAL"), os.getcwd()
+            return os.getpgid(os.getppid()), found, sys.modules["numpy.random"].random()
+
+        def first_job(pool):
+            return pool.submit(look).result()
+
+        if __name__ == "__main__":
+            import numpy.random
+            ctx = pq.get_context("forkserver")
+            ctx.set_forkserver_preload(["numpy.random"])
+            first, second = (first_job(pq.Executor(1, ctx)) for _ in range(2))
+            assert first[:2] == second[:2] and first[1][0] and first[2] != second[2]
+
+            os.environ["TRIAL"] = "2"
+            with pq.Executor(1, ctx) as pool:
+                group, found, _ = first_job(pool)
+                assert group != first[0] and found[1] == "2"
+                os.environ["TRIAL"] = "3"
+                os.chdir("/")
+                os.killpg(group, signal.SIGKILL)
+                assert pool.submit(os._exit, 1).exception()
+                print(first_job(pool)[1] == found)
+    """
+    assert run_script(tmp_path, code) == "True\n"

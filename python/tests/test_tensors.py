@@ -164,6 +164,15 @@ def test_a_cuda_tensor_is_left_to_torchs_reducer():
     assert tensor.tolist() == [1, 1, 1]
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_a_cuda_tensor_in_a_job_or_a_result_is_a_copy():
+    tensor = torch.zeros(3, device="cuda")
+    with pq.Executor(1, pq.get_context("spawn")) as pool:
+        results = list(pool.map(torch.Tensor.add_, [tensor] * 3, [1, 2, 3]))
+    assert [it.tolist() for it in (tensor, *results)] == [[n] * 3 for n in range(4)]
+    assert all(it.is_cuda for it in results)
+
+
 def fill_on_gpu(tensor):
     tensor.fill_(1)
     torch.cuda.synchronize()

@@ -23,6 +23,7 @@ class MessageWriter(Protocol):
     channel: Channel | None
     lends: bool
     has_one_reader: bool
+    is_job: bool
     shares_mapped_files: bool
 
     def handle(self, block: Block) -> object: ...

@@ -71,12 +71,11 @@ def reduce_tensor(tensor: Tensor, encoder: MessageWriter) -> Any:
         if tensor.nbytes < SHARED_FROM and (small := _small_form(tensor)):
             return _reduce_small(*small)
         return _reduce_dense(tensor, encoder) or NotImplemented
-    if (
-        not (tensor.is_cpu or tensor.is_meta)
-        and encoder.has_one_reader
-        and kind in (Tensor, torch.nn.Parameter)
-    ):
-        return reductions.reduce_tensor(tensor)  # type: ignore[no-untyped-call]
+    if not (tensor.is_cpu or tensor.is_meta) and kind in (Tensor, torch.nn.Parameter):
+        if _shares_devices(encoder):
+            return encoder.attaching(lambda: reductions.reduce_tensor(tensor))  # type: ignore[no-untyped-call]
+        if kind is Tensor and not tensor.__dict__ and tensor.layout is torch.strided:
+            return _tensor_on, (tensor.device, tensor.detach().cpu(), tensor.requires_grad)
 
     # What torch would write, whose parts come back here. Only a view's whole storage is avoided.
     reduced = tensor.__reduce_ex__(5)  # type: ignore[no-untyped-call]
@@ -87,6 +86,19 @@ def reduce_tensor(tensor: Tensor, encoder: MessageWriter) -> Any:
             _, kind, _, state = reduced[1]
             return reduced[0], (dense[0], kind, dense[1], state), *reduced[2:]
     return reduced
+
+
+def _shares_devices(encoder: MessageWriter) -> bool:
+    """Whether a GPU's memory goes as a handle, which lasts only while its sender keeps it."""
+    return encoder.has_one_reader and not encoder.is_job
+
+
+def _tensor_on(device: torch.device, copy: Tensor, requires_grad: bool) -> Tensor:
+    return copy.to(device).requires_grad_(requires_grad)
+
+
+def _storage_on(device: torch.device, copy: UntypedStorage) -> UntypedStorage:
+    return UntypedStorage(copy.nbytes(), device=device).copy_(copy)  # type: ignore[no-untyped-call]
 
 
 def _reduce_dense(tensor: Tensor, encoder: MessageWriter) -> tuple[Any, tuple[Any, ...]] | None:
@@ -205,8 +217,10 @@ def view(
 
 def reduce_storage(storage: UntypedStorage, encoder: MessageWriter) -> Any:
     is_cpu = storage.device.type == "cpu"
-    if not (is_cpu or encoder.has_one_reader):
+    if storage.device.type == "meta":
         return NotImplemented
+    if not (is_cpu or _shares_devices(encoder)):
+        return _storage_on, (storage.device, storage.cpu())  # type: ignore[no-untyped-call]
     if not is_cpu or (encoder.channel and _is_torch_shared(storage)):
         return encoder.attaching(lambda: reductions.reduce_storage(storage))  # type: ignore[no-untyped-call]
     address, size = storage.data_ptr(), storage.nbytes()

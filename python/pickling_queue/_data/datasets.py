@@ -21,12 +21,11 @@ from .._adapters.torch import is_plain, reduce_tensor, span_of
 from .._native import Block, Channel, find_shared
 from .._pickling import handover
 from .._pickling.encoder import Call
+from .._pickling.frozen import COPY_ON_WRITE_FROM
 from .._pickling.reducers import Reducers
 from .._processes.spawn_arguments import ENCODER_MAKERS
 from .._queues.queue import Queue
 
-# Each such array takes a mapping, of which a process may have about 65,000.
-_COPY_ON_WRITE_FROM = 4 << 20
 # A part of a storage starts at a multiple of this, so that its views are aligned as they were.
 _ALIGNMENT = 64
 
@@ -94,7 +93,7 @@ class DatasetEncoder(handover.HandoverEncoder):
     def snapshot(
         self, source: object, size: int, fill: Callable[[Memory], None], locate: Locate = None
     ) -> object:
-        if size < _COPY_ON_WRITE_FROM:
+        if size < COPY_ON_WRITE_FROM:
             return super().snapshot(source, size, fill)
         snapshots = self._copies.snapshots
         if id(source) not in snapshots:

@@ -2,8 +2,8 @@
 
 import importlib.util
 
+from .._contexts.context import in_place_of, register_name
 from .._pickling.reducers import Reducers, Table
-from .._processes.context import in_place_of, register_name
 from .._stored import stored
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._processes.context import NAME
+from .._contexts.context import NAME
 from . import warn_of_change
 
 #: Gives the context to use in place of a loader's own. There is one, after the first `install`.

@@ -13,9 +13,9 @@ from typing import Any, Self, TypeVar
 import torch
 from torch.utils.data import Dataset, IterableDataset
 
+from .._contexts.context import Context, get_context, in_place_of
 from .._data import torch_install
 from .._pickling.reducers import Reducers
-from .._processes.context import Context, get_context, in_place_of
 from . import samplers
 from .epoch import Epoch, Terms
 from .history import History, Opening

@@ -22,7 +22,7 @@ from .._data import stacking
 from .._data.sending import LOOK_EVERY, BatchEncoder
 from .._errors import SharedMemoryError
 from .._pickling.handover import Shared
-from .._pool import worker as pool_worker
+from .._workers import worker as pool_worker
 from . import generators, makers
 from .activity import ANY_JOB, BEGAN, JOB, NO_JOB, NO_PLACE, PLACE, SENDING, SETTING_UP, Activity
 from .makers import Recipe, Remarks, Reply

@@ -14,6 +14,7 @@ from concurrent.futures import CancelledError
 from pickle import loads
 from typing import TYPE_CHECKING, Any
 
+from .._contexts.context import Context
 from .._data import datasets, stacking
 from .._errors import SharedMemoryError, WorkerDied
 from .._memory.stats import stats
@@ -21,9 +22,8 @@ from .._native import Block
 from .._pickling import main_module
 from .._pickling.decoder import decode
 from .._pickling.handover import Shared
-from .._pool.driver import Driver, Job, JobLimits
-from .._pool.worker import Kit, Options
-from .._processes.context import Context
+from .._workers.driver import Driver, Job, JobLimits
+from .._workers.worker import Kit, Options
 from . import generators, makers, worker
 from .activity import ANY_JOB, BEGAN, JOB, NO_JOB, NO_PLACE, PLACE, SETTING_UP, Activity
 from .makers import Recipe, Remarks

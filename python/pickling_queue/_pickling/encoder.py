@@ -24,7 +24,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .._adapters import REBUILDERS, SMALL_FORMS, Locate, Memory, derives_from
 from .._native import SHARED_FROM, Block, Channel, Descriptor, Voucher
-from . import descriptors, main_module
+from . import descriptors, main_module, worker_globals, wrappers
+from .redefined import Inherited
 from .reducers import Reducer, Reducers
 
 if TYPE_CHECKING:
@@ -68,6 +69,11 @@ class Encoder(pickle.Pickler):
         self.has_one_reader = channel is not None
         #: Whether the functions and classes of `__main__` go by value, as the receiver lacks them.
         self.sends_main = False
+        #: If the receiver was forked from a notebook, what it has of that. The rest goes by value.
+        self.inherited: Inherited | None = None
+        #: Whether it makes a pool's jobs or results. A GPU's memory is then copied, and code that
+        #: goes by value finds the globals that the worker's initializer has set.
+        self.is_job = False
         #: Whether an array in an `np.memmap` arrives as a view of the same file.
         self.shares_mapped_files = False
         self._deadline: float | None = None
@@ -199,15 +205,21 @@ class Encoder(pickle.Pickler):
             )
         return descriptors.attaching(reduce, self._sender())
 
-    def by_value(self, code: object) -> Any:
-        return main_module.adapt(code, self._as_cloudpickle_would(code), self.sends_main)
-
-    def _as_cloudpickle_would(self, code: object) -> Any:
+    def by_value(self, code: Any) -> Any:
         if self._cloud is None:
             import cloudpickle
 
             self._cloud, self._is_plain = cloudpickle.Pickler(io.BytesIO()), False
-        return self._cloud.reducer_override(code)
+        if wrapper := wrappers.reduce_function(code):
+            return wrapper
+        reduced = self._cloud.reducer_override(code)
+        if reduced is NotImplemented or len(reduced) < 6:
+            return reduced  # It goes by name after all.
+        if isinstance(code, type):
+            return main_module.adapt_class(code, reduced, self.sends_main or bool(self.inherited))
+        if self.inherited:
+            self.inherited.leave_out_of(code, reduced[2][1]["__globals__"])
+        return worker_globals.adapt_function(reduced) if self.is_job else reduced
 
 
 def _set_aside(
@@ -241,8 +253,10 @@ def _is_stock(reducer: Reducer) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _adapter_for(kind: type) -> Adapter | None:
-    if kind is FunctionType or issubclass(kind, type):
+    if kind in (FunctionType, wrappers.CACHED) or issubclass(kind, type):
         return _reduce_code
+    if kind is functools.cached_property:
+        return wrappers.reduce_property
     if kind in (socket.socket, Connection):
         return lambda obj, encoder: encoder.attaching(lambda: FORKING_TABLE[kind](obj))
     if derives_from(kind, "numpy", "ndarray"):
@@ -264,6 +278,8 @@ def _adapter_for(kind: type) -> Adapter | None:
 def _reduce_code(code: Any, encoder: Encoder) -> Any:
     """By name wherever that works, even in `__main__`: a copy would get copies of its globals."""
     if encoder.sends_main and (code.__module__ == "__main__" or _is_registered(code.__module__)):
+        return encoder.by_value(code)
+    if encoder.inherited and encoder.inherited.lacks(code):
         return encoder.by_value(code)
     found: object = sys.modules.get(code.__module__)
     for part in code.__qualname__.split("."):

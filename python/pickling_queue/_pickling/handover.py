@@ -5,6 +5,7 @@ Left to `ForkingPickler`, a shared array would be copied, and a lambda would be 
 
 from __future__ import annotations
 
+import pickle
 import threading
 from collections.abc import Callable
 from multiprocessing import context, reduction
@@ -60,6 +61,12 @@ def unpack(handles: list[descriptors.Handle]) -> Any:
     channel.get(taken := list[Any](), 2, None)
     with Assigned(_unpacking, "deferred", decode(taken[0])):
         return decode(taken[1])
+
+
+def loads(data: bytes, objects: list[object]) -> Any:
+    """Unpickles `data`, whose calls of `deferred` stand for these `objects`."""
+    with Assigned(_unpacking, "deferred", objects):
+        return pickle.loads(data)
 
 
 def deferred(index: int) -> object:

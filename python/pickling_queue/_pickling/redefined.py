@@ -13,17 +13,13 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
-from .._native import Channel
-from . import main_module
-from .encoder import Encoder
-from .reducers import Reducers
+from .wrappers import CACHED
 
 
 class Inherited:
     """The globals of `__main__`, as workers that are forked now will have them."""
 
     def __init__(self) -> None:
-        main_module.before_fork()
         self._main = vars(sys.modules["__main__"])
         self._then = {name: _reference(value) for name, value in list(self._main.items())}
 
@@ -40,24 +36,16 @@ class Inherited:
 
     def lacks(self, code: Any) -> bool:
         """Whether `code` has a name in `__main__` that means something else to them."""
+        if not _is_of_main(code) or "<" in code.__qualname__:
+            return False
         name = code.__qualname__.partition(".")[0]
-        return name in self._main and "<" not in code.__qualname__ and not self.has(name, set())
+        return name in self._main and not self.has(name, set())
 
-
-class RedefiningEncoder(Encoder):
-    def __init__(self, channel: Channel, reducers: Reducers, inherited: Inherited) -> None:
-        super().__init__(channel, reducers)
-        self._inherited = inherited
-
-    def reducer_override(self, obj: Any) -> Any:
-        if not (_is_of_main(obj) and self._inherited.lacks(obj)):
-            return super().reducer_override(obj)
-        reduced = self._as_cloudpickle_would(obj)
-        if type(obj) is FunctionType and obj.__globals__ is vars(sys.modules["__main__"]):
-            used = reduced[2][1]["__globals__"]
-            for name in [name for name in used if self._inherited.has(name, set())]:
+    def leave_out_of(self, function: FunctionType, used: dict[str, Any]) -> None:
+        """Takes those that they have from the globals that a redefined function would bring."""
+        if function.__globals__ is self._main and self.lacks(function):
+            for name in [name for name in used if self.has(name, set())]:
                 del used[name]
-        return main_module.adapt(obj, reduced, True)
 
 
 def _reference(value: object) -> Callable[[], object]:
@@ -69,7 +57,7 @@ def _reference(value: object) -> Callable[[], object]:
 
 
 def _is_of_main(value: Any) -> bool:
-    return issubclass(type(value), FunctionType | type) and value.__module__ == "__main__"
+    return issubclass(type(value), FunctionType | type | CACHED) and value.__module__ == "__main__"
 
 
 def _names_used_by(code: Any) -> Iterator[str]:
@@ -79,6 +67,8 @@ def _names_used_by(code: Any) -> Iterator[str]:
             function = member.fget if type(member) is property else member
             if type(function) in (classmethod, staticmethod, FunctionType):
                 yield from _names_used_by(getattr(function, "__func__", function))
+    elif type(code) is CACHED:
+        yield from _names_used_by(code.__wrapped__)
     elif type(code) is FunctionType:
         yield from _globals_of(code.__code__)
         yield from _names_used_by(vars(code).get("__wrapped__"))

@@ -56,7 +56,7 @@ class Copy:
 
 
 @dataclass
-class _Handle:
+class Handle:
     """Arrives as a socket, a queue or the like. Its descriptors are duplicated as it is sent."""
 
     reduce: Callable[[], Any]
@@ -70,10 +70,10 @@ class _Handle:
 class Snapshot:
     """Within another snapshot, it arrives as an object that shares nothing with the rest."""
 
-    def __init__(self, parts: list[Copy], buffers: list[Copy], handles: list[_Handle]) -> None:
+    def __init__(self, parts: list[Copy], buffers: list[Copy], handles: list[Handle]) -> None:
         #: The pieces of the pickle.
         self._parts = parts
-        self._buffers, self._handles = buffers, handles
+        self.buffers, self.handles = buffers, handles
 
     @classmethod
     def of(cls, taken: Snapshot | bytes) -> Snapshot:
@@ -81,13 +81,13 @@ class Snapshot:
 
     def in_arena(self, channel: Channel, new_encoder: Callable[[], Encoder]) -> _Outgoing:
         """Its message. Raises `SharedMemoryError` if there is no room."""
-        blocks = [buffer.into_arena(channel) for buffer in self._buffers]
+        blocks = [buffer.into_arena(channel) for buffer in self.buffers]
         parts: list[Any] = [part.memory for part in self._parts]
-        if not self._handles and not any(map(channel.needs_voucher_for, blocks)):
+        if not self.handles and not any(map(channel.needs_voucher_for, blocks)):
             return parts, blocks, []
         encoder = new_encoder()
         buffers = [encoder.handle(block) for block in blocks]
-        return encoder.encode(Call(_restore, b"".join(parts), buffers, self._handles), None)
+        return encoder.encode(Call(restore, b"".join(parts), buffers, self.handles), None)
 
     def in_file(self, encoder: Encoder) -> _Outgoing:
         """A message that takes no room in the arena."""
@@ -98,24 +98,24 @@ class Snapshot:
                 file.writelines(pieces)
                 return slice(start, file.tell())
 
-            shared: list[Any] = [it.memory for it in self._buffers if it.is_shared()]
+            shared: list[Any] = [it.memory for it in self.buffers if it.is_shared()]
             places: list[slice | None] = [write(*(part.memory for part in self._parts))]
-            places += [None if it.is_shared() else write(it.memory) for it in self._buffers]
+            places += [None if it.is_shared() else write(it.memory) for it in self.buffers]
             # With thousands of arrays, even this list would need a block.
             table = write(pickle.dumps(places))
             file.flush()
-            attached = _Handle(lambda: (_open, (reduction.DupFd(file.fileno()),)))
-            arguments = attached, table, list(map(encoder.handle, shared)), self._handles
+            attached = Handle(lambda: (_open, (reduction.DupFd(file.fileno()),)))
+            arguments = attached, table, list(map(encoder.handle, shared)), self.handles
             return encoder.encode(Call(_restore_from, *arguments), None)
 
     @functools.cached_property
-    def _whole_pickle(self) -> Copy:
+    def whole_pickle(self) -> Copy:
         return Copy(b"".join(part.memory for part in self._parts))
 
     def _reduce_in_message(self, encoder: SnapshotEncoder) -> Any:
-        whole = self._whole_pickle
+        whole = self.whole_pickle
         data = whole.memory if len(whole.memory) < SHARED_FROM else encoder.stand_in(whole)
-        return _restore, (data, list(map(encoder.stand_in, self._buffers)), self._handles)
+        return restore, (data, list(map(encoder.stand_in, self.buffers)), self.handles)
 
 
 class SnapshotEncoder(Encoder):
@@ -125,7 +125,7 @@ class SnapshotEncoder(Encoder):
         super().__init__(channel, reducers)
         self._allocate = channel.allocate
         self._copies: Copies = weakref.WeakValueDictionary() if copies is None else copies
-        self._late: list[_Handle] = []
+        self._late: list[Handle] = []
         self._must_wait = False
 
     def take(self, obj: object, must_wait: bool) -> Snapshot | bytes:
@@ -156,7 +156,7 @@ class SnapshotEncoder(Encoder):
         return self.stand_in(Copy(block))
 
     def attaching(self, reduce: Callable[[], Any]) -> Any:
-        self._late.append(_Handle(reduce))
+        self._late.append(Handle(reduce))
         self._is_plain = False
         return _handle_at, (len(self._late) - 1,)
 
@@ -196,10 +196,11 @@ def around_the_arena(obj: object, encoder: Encoder) -> _Outgoing:
     assert encoder.channel is not None
     taker = SnapshotEncoder(encoder.channel, encoder.reducers)
     taker.sends_main, taker.shares_mapped_files = encoder.sends_main, encoder.shares_mapped_files
+    taker.is_job = encoder.is_job
     return Snapshot.of(taker.take(obj, must_wait=True)).in_file(encoder)
 
 
-def _restore(data: Any, buffers: list[Any], handles: list[object]) -> Any:
+def restore(data: Any, buffers: list[Any], handles: list[object]) -> Any:
     with Assigned(_restoring, "handles", handles):
         return pickle.loads(data, buffers=buffers)
 
@@ -218,4 +219,4 @@ def _restore_from(file: mmap.mmap, table: slice, shared: list[Any], handles: lis
     with file, memoryview(file) as whole:
         blocks, places = iter(shared), pickle.loads(file[table])
         data, *buffers = [next(blocks) if it is None else bytearray(whole[it]) for it in places]
-    return _restore(data, buffers, handles)
+    return restore(data, buffers, handles)

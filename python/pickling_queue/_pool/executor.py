@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
 import os
 import threading
@@ -13,16 +12,15 @@ from multiprocessing.context import BaseContext
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
+from .._contexts.context import Context, get_context
 from .._pickling import main_module
-from .._pickling.encoder import Encoder
-from .._processes.context import Context, get_context
 from .._signals import is_interrupt
-from . import dispatcher as dispatchers
-from . import failures, mapping, threads, worker
-from .dispatcher import Dispatcher
-from .driver import Job, JobLimits
+from .._workers import failures, threads, worker
+from .._workers.dispatcher import Dispatcher
+from .._workers.driver import Job, JobLimits
+from .._workers.launchers import LAUNCHERS, Launcher
+from . import exiting, mapping
 from .future import Future
-from .launchers import FromContext, FromTemplate
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -87,8 +85,7 @@ class Executor(futures.Executor):
             sends_main=not main_module.is_importable(),
             thread_limits=threads.limits_for(self._max_workers),
             max_jobs=max_tasks_per_child,
-            initializer=initializer,
-            initargs=tuple(initargs),
+            initializer=None if initializer is None else (initializer, tuple(initargs)),
         )
         self._lock, self._is_shut_down = threading.RLock(), False
         self._dispatcher: Dispatcher | None = None
@@ -236,7 +233,7 @@ class Executor(futures.Executor):
         return future
 
     def _running_dispatcher(self) -> Dispatcher:
-        if dispatchers.is_exiting:
+        if exiting.is_exiting:
             raise RuntimeError("cannot schedule new futures after interpreter shutdown")
         if (dispatcher := self._dispatcher) is not None:
             dispatcher.check_owner()
@@ -247,23 +244,15 @@ class Executor(futures.Executor):
             if self._is_shut_down:
                 raise RuntimeError("cannot schedule new futures after shutdown")
             if self._dispatcher is None:
-                (dispatcher := self._new_dispatcher()).start()
+                (dispatcher := Dispatcher(self._options, self._new_launcher())).start()
+                exiting.finish_at_exit(dispatcher)
                 self._dispatcher = dispatcher
                 weakref.finalize(self, _close, weakref.ref(dispatcher)).atexit = False
             return self._dispatcher
 
-    def _new_dispatcher(self) -> Dispatcher:
-        options, context = self._options, self._mp_context
-        if context.get_start_method() != "fork":
-            return Dispatcher(options, FromContext(context))
-        if options.sends_main:
-            main_module.before_fork()
-            # Jobs come by value, so it must too, or their globals would replace those that it sets.
-            encoder = Encoder(None, options.reducers)
-            encoder.sends_main = True
-            with contextlib.suppress(Exception):
-                options.initializer = options.initializer and encoder.dumps(options.initializer)
-        return Dispatcher(options, FromTemplate(context))
+    def _new_launcher(self) -> Launcher:
+        context: Any = self._mp_context
+        return LAUNCHERS[context.get_start_method()](context.Process)
 
 
 def _checked(retries: int, timeout: float | None) -> JobLimits:

@@ -7,9 +7,9 @@ import threading
 from concurrent import futures
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from . import failures
-from .dispatcher import Dispatcher
-from .driver import Job
+from .._workers import failures
+from .._workers.dispatcher import Dispatcher
+from .._workers.driver import Job
 
 if TYPE_CHECKING:
     from .._native import _Incoming

@@ -21,15 +21,17 @@ from joblib._parallel_backends import (
 
 from .._adapters import Locate, Memory
 from .._pickling.snapshot import Copy, SnapshotEncoder
-from . import worker
-from .dispatcher import Dispatcher
-from .driver import JobLimits
+from .._workers import worker
+from .._workers.dispatcher import Dispatcher
+from .._workers.driver import JobLimits
+from .._workers.launchers import Launcher, WithoutMain
 from .executor import Executor
 from .future import Future
-from .interpreter import InNewInterpreters
 
 #: From this size, an array is taken not to change during a call, as by joblib's default backend.
 _TRUSTED_FROM = 1 << 20
+#: How long workers wait for the next call, as by joblib's default backend.
+_IDLE_SECONDS = 300
 
 #: By an array's `id`: the array, and its copy for as long as some task has that.
 _Trusted: TypeAlias = "dict[int, tuple[weakref.ref[Any], weakref.ref[Copy]]]"
@@ -81,14 +83,14 @@ class _Setup:
 class _Workers(Executor):
     def __init__(self, setup: _Setup) -> None:
         super().__init__(setup.count, initializer=setup.initializer, initargs=setup.initargs)
-        self._setup = setup
-        self._options.sends_main, self._options.thread_limits = True, {}
-        self._options.shares_mapped_files = True
+        self._setup, options = setup, self._options
+        options.sends_main = options.acts_as_joblib = True
+        options.thread_limits = setup.environment
         #: Reloading a module gives it a new `__spec__`.
         self._specs: dict[str, object] = {}
 
-    def _new_dispatcher(self) -> Dispatcher:
-        return Dispatcher(self._options, InNewInterpreters(self._setup.environment))
+    def _new_launcher(self) -> Launcher:
+        return WithoutMain()
 
     def can_serve(self, setup: _Setup) -> bool:
         running = self._dispatcher
@@ -112,17 +114,42 @@ def _spec_of(module: object) -> object:
         return None
 
 
-_lock = threading.Lock()
-_kept: list[_Workers] = []
+class _Keeper:
+    """Keeps the last call's workers for the next. Any others shut down once no call has them."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._workers: _Workers | None = None
+        self._timer: threading.Timer | None = None
+
+    def workers_for(self, setup: _Setup) -> _Workers:
+        with self._lock:
+            self._set_timer(None)
+            if self._workers is None or not self._workers.can_serve(setup):
+                self._workers = _Workers(setup)
+                self._workers.has_old_modules()
+            return self._workers
+
+    def let_go_after(self, seconds: float | None) -> None:
+        with self._lock:
+            self._set_timer(seconds)
+
+    def _set_timer(self, seconds: float | None) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = None if seconds is None else threading.Timer(seconds, self._let_go)
+        if self._timer is not None:
+            self._timer.daemon = True
+            self._timer.start()
+
+    def _let_go(self) -> None:
+        with self._lock:
+            if self._timer is threading.current_thread():
+                self._workers = None
 
 
-def _workers_for(setup: _Setup) -> _Workers:
-    """The last call's, if they suit. Others shut down once no call has them."""
-    with _lock:
-        if not (_kept and _kept[0].can_serve(setup)):
-            _kept[:] = [_Workers(setup)]
-            _kept[0].has_old_modules()
-        return _kept[0]
+_keeper = _Keeper()
+os.register_at_fork(after_in_child=_keeper.__init__)  # type: ignore[misc]
 
 
 class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
@@ -151,7 +178,11 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             folder=os.getcwd(),
             path=list(sys.path),
         )
-        self._executor, self._trusted = _workers_for(setup), {}
+        self._executor, self._trusted = _keeper.workers_for(setup), {}
+
+    def stop_call(self) -> None:
+        self._executor, self._trusted = None, {}
+        _keeper.let_go_after(self._options.get("idle_worker_timeout", _IDLE_SECONDS))
 
     def submit(self, func: Any, callback: Any = None) -> Future[Any]:
         assert self._executor is not None

@@ -19,9 +19,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._signals import is_interrupt
-from . import failures, worker
-from .dispatcher import Dispatcher
-from .driver import Job, JobLimits
+from .._workers import failures, worker
+from .._workers.dispatcher import Dispatcher
+from .._workers.driver import Job, JobLimits
 
 if TYPE_CHECKING:
     from .._native import _Incoming

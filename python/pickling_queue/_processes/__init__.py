@@ -1,1 +1,1 @@
-"""Contexts and processes, and how a new process gets its arguments."""
+"""Processes, how a new one gets its arguments, and the templates that workers are forked from."""

@@ -29,7 +29,7 @@ def pack(root: object, reducers: Reducers) -> Callable[[], Any] | None:
     if not rebuilt:
         return None
     packer = _Packer(reducers, seen, rebuilt)
-    return _Unpacker(packer.dumps(root), packer.inherited).load
+    return _Unpacker(packer.dumps(root), packer.as_they_are).load
 
 
 def _survey(root: object, reducers: Reducers) -> tuple[dict[int, object], set[int]]:
@@ -65,15 +65,15 @@ class _Packer(Encoder):
     def __init__(self, reducers: Reducers, seen: dict[int, object], rebuilt: set[int]) -> None:
         super().__init__(None, reducers)
         self._seen, self._rebuilt = seen, rebuilt
-        self.inherited: list[object] = []
+        self.as_they_are: list[object] = []
 
     def persistent_id(self, obj: object) -> int | None:
         # A container that the survey did not see was made by a reducer, and may hold anything.
         is_new = type(obj) in (tuple, list, dict) and id(obj) not in self._seen
         if is_new or id(obj) in self._rebuilt or self.reducers.find(type(obj)):
             return None
-        self.inherited.append(obj)
-        return len(self.inherited) - 1
+        self.as_they_are.append(obj)
+        return len(self.as_they_are) - 1
 
 
 class _Unpacker(pickle.Unpickler):

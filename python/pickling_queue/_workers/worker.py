@@ -8,22 +8,21 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import multiprocessing
 import os
 import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable
 from dataclasses import dataclass
 from pickle import MEMOIZE, STACK_GLOBAL, STOP, loads
 from typing import Any, TypeVar
 
 from .._errors import SharedMemoryError, TooManyDescriptors
 from .._native import Block, Descriptor, Seat, end_with_parent
-from .._pickling import descriptors
+from .._pickling import descriptors, worker_globals
 from .._pickling.encoder import Encoder
 from .._pickling.handover import Shared
+from .._pickling.redefined import Inherited
 from .._pickling.reducers import Reducers
 from .._pickling.snapshot import around_the_arena
 from .._queues.queue import Queue
@@ -47,14 +46,18 @@ class Options:
     reducers: Reducers
     sends_main: bool
     thread_limits: dict[str, str]
-    shares_mapped_files: bool = False
     max_jobs: int | None = None
-    #: The function, or else its pickle.
-    initializer: Callable[..., object] | bytes | None = None
-    initargs: tuple[Any, ...] = ()
+    #: The function and its arguments. In a worker that was not forked from the program, a function
+    #: that returns those two.
+    initializer: Any = None
+    inherited: Inherited | None = None
+    acts_as_joblib: bool = False
+    #: A subclass of `Runner`, to use in its place.
+    runner: type[Runner] | None = None
 
     def applied_to(self, encoder: E) -> E:
-        encoder.sends_main, encoder.shares_mapped_files = self.sends_main, self.shares_mapped_files
+        encoder.sends_main, encoder.shares_mapped_files = self.sends_main, self.acts_as_joblib
+        encoder.is_job = True
         return encoder
 
 
@@ -74,10 +77,10 @@ class Kit:
 
 
 def serve(kit: Kit, parent_sentinel: int) -> None:
-    """The whole life of an executor's worker."""
+    """The whole life of a pool's worker."""
     detach(kit, parent_sentinel)
     _set_up(kit)
-    runner = _Runner(take_seat(kit), kit)
+    runner = (kit.options.runner or Runner)(take_seat(kit), kit)
     while runner.run_next():
         pass
 
@@ -112,12 +115,12 @@ def _set_up(kit: Kit) -> None:
     options = kit.options
     try:
         threads.apply(options.thread_limits)
-        if multiprocessing.get_start_method(allow_none=True) != "spawn":
-            _reseed()
-        if (initializer := options.initializer) is not None:
-            (loads(initializer) if isinstance(initializer, bytes) else initializer)(
-                *options.initargs
-            )
+        worker_globals.start(inherits_main=options.inherited is not None)
+        if callable(options.initializer):
+            # Its arguments last as long as the worker, which may keep only a view of one.
+            options.initializer = options.initializer()
+        if options.initializer is not None:
+            worker_globals.run_initializer(*options.initializer)
     except BaseException as error:
         if not kit.is_retry:
             logging.getLogger("concurrent.futures").critical(
@@ -128,15 +131,7 @@ def _set_up(kit: Kit) -> None:
         sys.exit(1)
 
 
-def _reseed() -> None:
-    """A fork copies the global generators, and only `random` seeds itself again."""
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
-    if torch := sys.modules.get("torch"):
-        torch.seed()
-
-
-class _Runner:
+class Runner:
     def __init__(self, seat: Seat, kit: Kit) -> None:
         self._seat, self._kit, self._pid = seat, kit, os.getpid()
         self._encoder = self._new_encoder(has_channel=True)
@@ -168,11 +163,16 @@ class _Runner:
         except BaseException as error:
             if os.getpid() != self._pid:
                 raise  # The job forked, and this is its child on the way out.
-            if stage:
-                self._encoder = self._new_encoder(has_channel=True)
-                failures.add_note(error, f"This was raised while {stage}.")
-            self._reply(failures.pack(error, self._new_encoder(has_channel=False)), True)
+            self._fail(error, stage)
+        if worker_globals.covered:
+            worker_globals.uncover()
         return True
+
+    def _fail(self, error: BaseException, stage: str) -> None:
+        if stage:
+            self._encoder = self._new_encoder(has_channel=True)
+            failures.add_note(error, f"This was raised while {stage}.")
+        self._reply(failures.pack(error, self._new_encoder(has_channel=False)), True)
 
     def _load(self, pickled: bytes) -> Any:
         function = loads(pickled)

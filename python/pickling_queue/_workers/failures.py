@@ -43,7 +43,11 @@ def pack(error: BaseException, encoder: Encoder) -> tuple[str, bytes]:
         return text, pickle.dumps(pickle.PicklingError(why))
 
 
-def outcome_of(message: _Incoming | BaseException, is_failure: bool) -> tuple[bool, Any]:
+def outcome_of(
+    message: _Incoming | BaseException,
+    is_failure: bool,
+    traceback_kind: type[Exception] = _RemoteTraceback,
+) -> tuple[bool, Any]:
     """Whether a job failed, and its result or its exception. It raises nothing of the job's."""
     if isinstance(message, BaseException):
         return True, message
@@ -62,7 +66,7 @@ def outcome_of(message: _Incoming | BaseException, is_failure: bool) -> tuple[bo
             return True, cause
         raised = pickle.UnpicklingError(f"the job's exception cannot be unpickled: {_shown(cause)}")
     # A frozen dataclass would refuse an assignment.
-    vars(BaseException)["__cause__"].__set__(raised, _RemoteTraceback(f'\n"""\n{text}"""'))  # type: ignore[arg-type]
+    vars(BaseException)["__cause__"].__set__(raised, traceback_kind(f'\n"""\n{text}"""'))
     return True, raised
 
 
@@ -89,7 +93,7 @@ def of_engine(job: str, why: _Why) -> BaseException:
         return BrokenProcessPool(f"{job} found no worker, since none could be set up: {words}")
     if kind == "unsent":
         return QueueRefused(f"{job} could not be sent: {words}")
-    return CancelledError(f"{job} was stopped with its executor")
+    return CancelledError(f"{job} was stopped with its pool")
 
 
 def name_of(function: Any) -> str:

@@ -11,15 +11,18 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from .._pickling import main_module
 from .._pickling.reducers import Reducer, Reducers, Table
+from .._processes import process
 from .._queues import event, pipe, queue, simple
 from .._stored import stored
-from . import process
+from . import standard_executor
 
 if TYPE_CHECKING:
     from multiprocessing.pool import Pool
 
 #: The start method that stands for our context, after `install`.
 NAME = "pickling_queue"
+
+process.BEFORE_START.append(standard_executor.before_start)
 
 
 @stored
@@ -97,7 +100,7 @@ class Context(context.BaseContext):
         initargs: Iterable[Any] = (),
         maxtasksperchild: int | None = None,
     ) -> Pool:
-        """A `multiprocessing.Pool` on our queues, in which a dead worker's job raises `WorkerDied`.
+        """A `multiprocessing.Pool` in which a dead worker's job raises `WorkerDied`.
 
         `processes`, `initializer`, `initargs` and `maxtasksperchild` are the standard ones.
         """

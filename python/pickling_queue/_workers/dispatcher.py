@@ -1,40 +1,28 @@
-"""An executor's driver: it has a thread, and keeps the jobs that the engine has no room for."""
+"""A driver that has a thread, and keeps the jobs that the engine has no room for."""
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import itertools
 import os
-import sys
 import threading
 import time
 import weakref
 from collections import deque
-from multiprocessing import connection, util
+from multiprocessing import connection
 from typing import Any, Protocol
 
 from .._errors import SharedMemoryError
 from .._pickling.snapshot import Copies, Snapshot, SnapshotEncoder
 from .._signals import is_interrupt
 from . import failures
-from .driver import Driver, Job, Process
-from .worker import Kit, Options
+from .driver import Driver, Job
+from .launchers import Launcher
+from .worker import Options
 
 #: A cancelled job's message stays on the queue until a worker comes to it, or until such messages
 #: may hold this many bytes.
 _MOST_CANCELLED_BYTES = 1 << 16
-
-
-class Launcher(Protocol):
-    """How an executor's workers are started."""
-
-    def launch(self, kit: Kit) -> Process: ...
-
-    def repair(self) -> None:
-        """Is called on the user's thread before each job, for what is unsafe on any other."""
-
-    def close(self) -> None: ...
 
 
 class Unfinished(Protocol):
@@ -63,7 +51,7 @@ class Dispatcher(Driver):
 
     def start(self) -> None:
         """Starts the workers before the thread, so that a fork finds as few threads as can be."""
-        self._thread = threading.Thread(target=self._run, name="pq.Executor", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="pq dispatcher", daemon=True)
         try:
             self.start_workers()
             self._thread.start()
@@ -71,17 +59,15 @@ class Dispatcher(Driver):
             if self._thread.ident is None:
                 self.clean_up()
             raise
-        _running.add(self)
-        # A child of `multiprocessing` waits for its own children before it runs the other hook.
-        if not _exit_hook or not _exit_hook[0].still_active():
-            _exit_hook[:] = [util.Finalize(None, _at_exit, exitpriority=20)]
 
     def check_owner(self) -> None:
         if self.pid != os.getpid():
-            raise RuntimeError("an executor can be used only by the process that started it")
+            raise RuntimeError("a pool can be used only by the process that started it")
 
     def new_taker(self, kind: type[SnapshotEncoder] = SnapshotEncoder) -> Any:
-        return self._options.applied_to(kind(self.channel, self._options.reducers, self._copies))
+        taker = self._options.applied_to(kind(self.channel, self._options.reducers, self._copies))
+        taker.inherited = self._options.inherited
+        return taker
 
     def is_backed_up(self) -> bool:
         return bool(self._held_back)
@@ -216,6 +202,11 @@ class Dispatcher(Driver):
         deadline, workers = time.monotonic() + self._grace, self.processes.values()
         for process in workers:
             process.terminate()
+        # One that outlives the signal must find no more work, and so exit.
+        for job in list(self.jobs.values()):
+            if job.tag is not None:
+                self.engine.cancel(job.tag)
+        self._jobs.shutdown()
         for process in workers:
             connection.wait([process.sentinel], max(deadline - time.monotonic(), 0))
 
@@ -223,50 +214,3 @@ class Dispatcher(Driver):
 def _is_shortage(error: BaseException) -> bool:
     is_of_descriptors = isinstance(error, OSError) and error.errno == errno.EMFILE
     return is_of_descriptors or isinstance(error, MemoryError | failures.QueueRefused)
-
-
-_running: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
-_exit_hook: list[Any] = []
-is_exiting = False
-
-
-def _at_exit() -> None:
-    """Jobs are finished before the program ends, as by the standard executor, but for Ctrl-C."""
-    drivers = [driver for driver in _running if driver.pid == os.getpid()]
-    for driver in drivers:
-        if (
-            isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
-            and not _is_interactive()
-        ):
-            driver.stop()
-        else:
-            driver.close()
-    try:
-        for driver in drivers:
-            driver.join()
-    except BaseException:
-        for driver in drivers:
-            driver.stop()
-        raise
-
-
-def _is_interactive() -> bool:
-    """There, the last exception need not be what ends the program."""
-    return hasattr(sys, "ps1")
-
-
-def _at_interpreter_exit() -> None:
-    global is_exiting
-    is_exiting = True
-    _at_exit()
-
-
-def _after_fork() -> None:
-    global is_exiting
-    is_exiting = False
-
-
-os.register_at_fork(after_in_child=_after_fork)
-# This runs before threads are joined, while workers can still be replaced.
-with contextlib.suppress(RuntimeError):
-    threading._register_atexit(_at_interpreter_exit)  # type: ignore[attr-defined]

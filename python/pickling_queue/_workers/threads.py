@@ -2,6 +2,7 @@
 
 import os
 import sys
+from typing import Any
 
 from .._native import usable_cores
 
@@ -14,6 +15,8 @@ _VARIABLES = {
     "NUMBA_NUM_THREADS": None,
     "NUMEXPR_NUM_THREADS": None,
 }
+
+_libraries: list[Any] | None = None
 
 
 def cores() -> int:
@@ -30,16 +33,26 @@ def limits_for(workers: int) -> dict[str, str]:
     return {name: str(max(cores() // workers, 1)) for name in _VARIABLES if name not in os.environ}
 
 
-def apply(limits: dict[str, str]) -> None:
-    """Sets the variables for the libraries that are yet to be loaded, and tells the others."""
+def find_libraries() -> None:
+    """This takes longer than all the rest of a worker's start, so forks inherit what it finds."""
+    global _libraries
     import threadpoolctl
 
+    _libraries = threadpoolctl.ThreadpoolController().lib_controllers
+
+
+def apply(limits: dict[str, str]) -> None:
+    """Sets the variables for the libraries that are yet to be loaded, and tells the others."""
+    if limits.items() <= os.environ.items():
+        return  # This interpreter was started with them.
+    if _libraries is None:
+        find_libraries()
     # Numba refuses a change once it has started its threads.
     os.environ.update(
         {k: v for k, v in limits.items() if "NUMBA" not in k or "numba" not in sys.modules}
     )
     counts = {_VARIABLES.get(name): int(count) for name, count in limits.items()}
-    for library in threadpoolctl.ThreadpoolController().lib_controllers:
+    for library in _libraries or ():
         if (count := counts.get(library.internal_api)) and count < (library.num_threads or 0):
             library.set_num_threads(count)
     torch = sys.modules.get("torch")

@@ -1,0 +1,1 @@
+"""Contexts, their pools, and what the standard executor does differently with one."""

@@ -1,0 +1,61 @@
+"""An object that is pickled once, for any number of processes that are started later."""
+
+from __future__ import annotations
+
+import functools
+from multiprocessing import context, reduction
+from typing import Any
+
+from .._adapters import Memory
+from .._native import Assigned, Block, Descriptor
+from .encoder import Call, Encoder
+from .snapshot import Copy, Handle, Snapshot, SnapshotEncoder, restore
+
+#: From this size, processes share a copy until they write to it. That takes a mapping, of which a
+#: process may have about 65,000.
+COPY_ON_WRITE_FROM = 4 << 20
+
+
+class Frozen:
+    """Among a process's arguments, it arrives as a function that returns the object."""
+
+    def __init__(self, obj: object, encoder: SnapshotEncoder) -> None:
+        # A standard lock is sent by name, and the name goes when the lock does.
+        self._original = obj
+        with Assigned(vars(context)["_tls"], "spawning_popen", _DescriptorKeeper()):
+            taken = Snapshot.of(encoder.take(obj, must_wait=False))
+        self._data, self._buffers = taken.whole_pickle.memory, taken.buffers
+        self._handles = taken.handles
+
+    def _reduce_in_message(self, encoder: Encoder) -> Any:
+        buffers = [_private(copy, encoder) for copy in self._buffers]
+        return functools.partial, (restore, self._data, buffers, self._handles)
+
+
+def _private(copy: Copy, encoder: Encoder) -> object:
+    """Stands in the pickle for a buffer that the process may write to."""
+    source: Any = copy.memory
+    if copy.is_shared():
+        return encoder.handle(source)
+    if len(source) >= COPY_ON_WRITE_FROM and encoder.channel is not None:
+        return Call(Block.private_view, encoder.handle(copy.into_arena(encoder.channel)))
+
+    def fill(memory: Memory) -> None:
+        memoryview(memory)[:] = source
+
+    return encoder.snapshot(copy, len(source), fill)
+
+
+class _DescriptorKeeper:
+    """Passes for a process that is being started, and keeps its descriptors for the real ones."""
+
+    def duplicate_for_child(self, fd: int) -> Descriptor:
+        return Descriptor.copy(fd)
+
+    @staticmethod
+    def DupFd(kept: Descriptor) -> Handle:
+        return Handle(lambda: (_itself, (reduction.DupFd(kept.fileno()),)))
+
+
+def _itself(handle: object) -> object:
+    return handle

@@ -1,0 +1,152 @@
+"""How a pool's workers are started, under each start method."""
+
+from __future__ import annotations
+
+import dataclasses
+import multiprocessing
+import os
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing import spawn
+from typing import Any
+
+from .._pickling import main_module
+from .._pickling.frozen import Frozen
+from .._pickling.snapshot import SnapshotEncoder
+from .._processes.forked_template import ForkedTemplate
+from .._processes.process import ForkServerProcess, Process
+from .._processes.template import TemplateLost
+from . import threads, worker
+from .worker import Kit
+
+
+class Launcher:
+    """Under spawn: each worker is a new interpreter, which gets the first one's arguments."""
+
+    def __init__(self, kind: Callable[..., Process]) -> None:
+        self._kind = kind
+        self._initializer: Frozen | None = None
+
+    def launch(self, kit: Kit) -> Process:
+        """The first call is made on the user's thread."""
+        options = kit.options
+        if options.initializer is not None and self._initializer is None:
+            encoder = options.applied_to(SnapshotEncoder(kit.jobs._channel, options.reducers))
+            # The standard pools share a GPU's memory with their initializers, and joblib does not.
+            encoder.is_job = options.acts_as_joblib
+            self._initializer = Frozen(options.initializer, encoder)
+        options = dataclasses.replace(options, initializer=self._initializer)
+        process = self._kind(target=_serve, args=(dataclasses.replace(kit, options=options),))
+        self._start(process, kit)
+        return process
+
+    def _start(self, process: Process, kit: Kit) -> None:
+        process.start()
+
+    def repair(self) -> None:
+        """Is called on the user's thread before each job, for what is unsafe on any other."""
+
+    def close(self) -> None:
+        self._initializer = None
+
+
+class FromFreshTemplate(Launcher):
+    """Under forkserver."""
+
+    _starter: Any = None
+
+    def _start(self, process: Process, kit: Kit) -> None:
+        if self._starter is None:
+            # Importing the standard forkserver takes a while, and most programs never need it.
+            from .._processes.fresh_template import Starter, Surroundings
+
+            preparation, options = self._preparation(), kit.options
+            surroundings = Surroundings.now(options.thread_limits)
+            self._starter = Starter(surroundings, preparation, options.acts_as_joblib)
+        self._starter.start(process)
+
+    def _preparation(self) -> dict[str, Any]:
+        steps = spawn.get_preparation_data("")
+        if not main_module.is_importable():
+            steps.pop("init_main_from_path", None)
+        return steps | {"sys_argv": list(sys.argv)}
+
+    def close(self) -> None:
+        super().close()
+        self._starter = None
+
+
+class WithoutMain(FromFreshTemplate):
+    """For joblib: the workers do not run the caller's script, which so needs no guard."""
+
+    def __init__(self) -> None:
+        super().__init__(_WithNoStartMethod)
+
+    def _preparation(self) -> dict[str, Any]:
+        return {
+            "authkey": multiprocessing.current_process().authkey,
+            "sys_path": list(sys.path),
+            "sys_argv": list(sys.argv),
+            "dir": os.getcwd(),
+        }
+
+
+class _WithNoStartMethod(ForkServerProcess):
+    _start_method = None  # type: ignore[assignment]
+
+
+class FromForkedTemplate(Launcher):
+    """Under fork."""
+
+    def __init__(self, kind: Callable[..., Process]) -> None:
+        super().__init__(kind)
+        self._lock = threading.Lock()
+        self._template: ForkedTemplate | None = None
+        #: While there is no template to be had, the kit for the next.
+        self._lost: Kit | None = None
+
+    def launch(self, kit: Kit) -> Process:
+        with self._lock:
+            if self._template is None:
+                self._template = self._fork_template(kit)
+            try:
+                return self._template.start(kit.seat, kit.is_retry)
+            except TemplateLost:
+                self._lost = kit
+                raise
+
+    def _fork_template(self, kit: Kit) -> ForkedTemplate:
+        if kit.options.thread_limits:
+            threads.find_libraries()
+        if not main_module.is_importable():
+            main_module.before_fork()
+        return ForkedTemplate(self._kind, _serve_in_seat, (kit,), kit.options.reducers)
+
+    def repair(self) -> None:
+        if self._lost is None:
+            return
+        with self._lock:
+            if (kit := self._lost) is not None and (old := self._template) is not None:
+                self._template, self._lost = self._fork_template(kit), None
+                old.close()
+
+    def close(self) -> None:
+        with self._lock:
+            template, self._template, self._lost = self._template, None, None
+        if template is not None:
+            template.close()
+
+
+#: By start method.
+LAUNCHERS = {"fork": FromForkedTemplate, "forkserver": FromFreshTemplate, "spawn": Launcher}
+
+
+def _serve_in_seat(first: Kit, seat: int, is_retry: bool) -> None:
+    _serve(dataclasses.replace(first, seat=seat, is_retry=is_retry))
+
+
+def _serve(kit: Kit) -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    worker.serve(kit, parent.sentinel)
