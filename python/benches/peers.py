@@ -178,8 +178,10 @@ def rows(photos: Path) -> list[Row]:
         *(pool("tiny jobs through `map`", "k/s", pools.mapped, it, 1) for it in others),
         pool("round trips", "k/s", pools.round_trips, executor, 3),
         floor("round trips, against the floor", pools.round_trips, True),
-        Row("Pools: replacing a dead worker under fork, with torch loaded", "ms",
-            pools.replacement_time, "a bare fork", pools.fork_time),
+        *(Row(f"Pools: replacing a dead worker under {method}, with torch loaded", "ms",
+            partial(pools.replacement_time, method), "a bare fork",
+            partial(pools.replacement_time, "floor"), rounds=5)
+            for method in ("fork", "forkserver")),
         pool("19 MB there and back", "a second", pools.arrays_there_and_back, "loky", 5),
         pool("joblib, 19 MB there and back", "a second", pools.arrays_through_joblib, "loky", 4),
         Row("Pools: joblib, the floor of that, making the results", "a second",

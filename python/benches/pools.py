@@ -5,9 +5,11 @@ import concurrent.futures
 import contextlib
 import mmap
 import multiprocessing
-import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import joblib
@@ -119,23 +121,10 @@ def arrays_there_and_back(name: str) -> float:
         return count / (time.perf_counter() - began)
 
 
-def replacement_time() -> float:
-    """Milliseconds from a job that ends the only worker to the next job's result."""
-    with pq.Executor(1, FORK) as pool:
-        pool.submit(int).result()
-        began = time.perf_counter()
-        for number in range(10):
-            pool.submit(os._exit, 1)
-            assert pool.submit(double, number).result() == 2 * number
-        return (time.perf_counter() - began) / 10 * 1000
-
-
-def fork_time() -> float:
-    """The floor of that: one fork of this process, and the child's exit."""
-    began = time.perf_counter()
-    for _ in range(10):
-        os.waitpid(os.fork() or os._exit(0), 0)
-    return (time.perf_counter() - began) / 10 * 1000
+def replacement_time(method: str) -> float:
+    """In a script of its own, since each worker under forkserver runs the script again."""
+    program = [sys.executable, Path(__file__).with_name("replacement.py"), method]
+    return float(subprocess.check_output(program))
 
 
 def _parallel(backend: str) -> joblib.Parallel:

@@ -27,7 +27,7 @@ def value(chance, depth=0):
         lambda: chance.randrange(9),
         lambda: "é" * size,
         lambda: bytearray(chance.randbytes(30 * size)),
-        lambda: np.arange(size).astype(chance.choice(["u1", "f8", "M8[s]"])),
+        lambda: np.arange(size).astype(chance.choice(["u1", "f8", ">i4", "M8[s]"])),
         lambda: np.arange(6.0 * size).reshape(-1, 6)[:: chance.choice([1, 2])].T,
     ]
     if depth < 2:

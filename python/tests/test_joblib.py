@@ -115,7 +115,7 @@ def test_no_task_runs_twice(tmp_path):
 
 def test_a_mapped_file_is_shared_both_ways_and_never_copied(tmp_path):
     code = """
-        import sys
+        import pickle, sys
         def fill(view, value):
             view[...] = value
             return view
@@ -136,7 +136,7 @@ def test_a_mapped_file_is_shared_both_ways_and_never_copied(tmp_path):
         os.unlink(sys.argv[1])
         try:
             Parallel(2)([delayed(fill)(out, 0)])
-        except ValueError as error:
+        except pickle.PicklingError as error:
             print(error)
     """
     assert "has a name" in run_script(tmp_path, START + code, tmp_path / "out")
@@ -187,3 +187,15 @@ def test_idle_workers_exit_and_close_their_files_as_they_do(tmp_path):
         print(open(sys.argv[1]).read(), *Parallel(2)([delayed(abs)(-1)]))
     """
     assert run_script(tmp_path, START + code, tmp_path / "log") == "kept 1\n"
+
+
+def test_a_generator_goes_on_while_other_calls_end_or_fail(tmp_path):
+    code = """
+        results = Parallel(2, return_as="generator", batch_size=1)(map(delayed(abs), range(3000)))
+        assert Parallel(2)([delayed(abs)(-1)]) == [1]
+        try:
+            Parallel(2)([delayed(int)("x")])
+        except ValueError:
+            print(list(results) == list(range(3000)))
+    """
+    assert run_script(tmp_path, START + code) == "True\n"

@@ -24,7 +24,7 @@ class MessageWriter(Protocol):
     lends: bool
     has_one_reader: bool
     is_job: bool
-    shares_mapped_files: bool
+    acts_as_joblib: bool
 
     def handle(self, block: Block) -> object: ...
     def snapshot(

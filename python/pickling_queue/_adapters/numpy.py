@@ -36,7 +36,7 @@ def _reduce_small(layout: Any, data: bytearray) -> Any:
 
 def reduce_array(array: NDArray[Any], encoder: MessageWriter) -> Any:
     """Writes `numpy.ndarray(shape, dtype, data, offset, strides)`, which Rust reads too."""
-    if encoder.shares_mapped_files and (mapped := reduce_if_mapped(array)):
+    if encoder.acts_as_joblib and (mapped := reduce_if_mapped(array)):
         return mapped
     kind, dtype = type(array), array.dtype
     if kind is not np.ndarray:
@@ -56,7 +56,7 @@ def reduce_array(array: NDArray[Any], encoder: MessageWriter) -> Any:
         data: object = encoder.handle(block)
         offset, strides = plain.ctypes.data - block.address, plain.strides
         writable = plain.flags.writeable
-    elif not dtype.isnative:
+    elif not (dtype.isnative or encoder.acts_as_joblib):
         # As on a standard queue, the default protocol decides whether its bytes are swapped on the
         # way. Protocol 5 would also keep it read-only, so such an array is copied first.
         source = array if plain.flags.writeable else array.copy("A")

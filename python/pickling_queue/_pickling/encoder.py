@@ -74,8 +74,8 @@ class Encoder(pickle.Pickler):
         #: Whether it makes a pool's jobs or results. A GPU's memory is then copied, and code that
         #: goes by value finds the globals that the worker's initializer has set.
         self.is_job = False
-        #: Whether an array in an `np.memmap` arrives as a view of the same file.
-        self.shares_mapped_files = False
+        #: Whether an array keeps its byte order, and one in an `np.memmap` stays in that file.
+        self.acts_as_joblib = False
         self._deadline: float | None = None
         self._parts: list[Any] = []
         self._handles: dict[int, tuple[pickle.PickleBuffer, Block]] = {}
@@ -114,7 +114,7 @@ class Encoder(pickle.Pickler):
         kind: type = type(obj)
         stock = FORKING_TABLE.get(kind)
         if (
-            self.shares_mapped_files
+            self.acts_as_joblib
             or self.reducers.find(kind)
             or kind in copyreg.dispatch_table
             or (stock and not _is_stock(stock))

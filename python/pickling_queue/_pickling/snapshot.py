@@ -195,7 +195,7 @@ def around_the_arena(obj: object, encoder: Encoder) -> _Outgoing:
     """The message that `encoder` would make of `obj`, but in an anonymous file."""
     assert encoder.channel is not None
     taker = SnapshotEncoder(encoder.channel, encoder.reducers)
-    taker.sends_main, taker.shares_mapped_files = encoder.sends_main, encoder.shares_mapped_files
+    taker.sends_main, taker.acts_as_joblib = encoder.sends_main, encoder.acts_as_joblib
     taker.is_job = encoder.is_job
     return Snapshot.of(taker.take(obj, must_wait=True)).in_file(encoder)
 

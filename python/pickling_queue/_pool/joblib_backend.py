@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from pickle import PicklingError
 from typing import Any, TypeAlias
 
 import joblib
@@ -21,6 +22,7 @@ from joblib._parallel_backends import (
 
 from .._adapters import Locate, Memory
 from .._pickling.snapshot import Copy, SnapshotEncoder
+from .._signals import is_interrupt
 from .._workers import worker
 from .._workers.dispatcher import Dispatcher
 from .._workers.driver import JobLimits
@@ -153,24 +155,31 @@ os.register_at_fork(after_in_child=_keeper.__init__)  # type: ignore[misc]
 
 
 class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
-    """It takes from joblib's default how many jobs to use, how to batch them, and how to nest."""
+    """It takes from joblib's default how many jobs to use, how to batch them, and how to nest.
+
+    All the calls under one `parallel_config` share it, and several may be under way at once.
+    """
 
     supports_retrieve_callback = supports_inner_max_num_threads = True
     effective_n_jobs = LokyBackend.effective_n_jobs
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._executor: _Workers | None = None
+        self._trusted: _Trusted = {}
+        #: The jobs that are not done, each with the `Parallel` that it belongs to.
+        self._futures: dict[Future[Any], Any] = {}
 
     def configure(self, n_jobs: int | None = 1, parallel: Any = None, **options: Any) -> int:
         count: int = self.effective_n_jobs(n_jobs)
         if count == 1:
             raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
         self._count, self._options = count, self.backend_kwargs | options
-        self._executor: _Workers | None = None
-        self._futures: set[Future[Any]] = set()
-        self._trusted: _Trusted = {}
         self.parallel = parallel
         return count
 
     def start_call(self) -> None:
-        setup = _Setup(
+        self._setup = _Setup(
             count=self._count,
             environment=self._prepare_worker_env(self._count),
             initializer=self._options.get("initializer"),
@@ -178,37 +187,43 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             folder=os.getcwd(),
             path=list(sys.path),
         )
-        self._executor, self._trusted = _keeper.workers_for(setup), {}
+        self._executor, self._trusted = _keeper.workers_for(self._setup), {}
 
     def stop_call(self) -> None:
         self._executor, self._trusted = None, {}
         _keeper.let_go_after(self._options.get("idle_worker_timeout", _IDLE_SECONDS))
 
-    def submit(self, func: Any, callback: Any = None) -> Future[Any]:
-        assert self._executor is not None
-        future = self._executor._submit((func, (), None), JobLimits(), self._snapshot)
-        self._futures.add(future)
-        future.add_done_callback(self._futures.discard)
-        if callback is not None:
-            future.add_done_callback(callback)
+    def submit(self, func: Any, callback: Any) -> Future[Any]:
+        executor = self._executor or _keeper.workers_for(self._setup)
+        future = executor._submit((func, (), None), JobLimits(), self._snapshot)
+        self._futures[future] = callback.parallel
+        future.add_done_callback(self._futures.pop)
+        future.add_done_callback(callback)
         return future
 
     def _snapshot(self, dispatcher: Dispatcher, call: Any) -> Any:
         """Each task's arguments are pickled apart, so that no two tasks of a batch share one."""
         batch, must_wait = call[0], dispatcher.is_backed_up()
         (encoder := dispatcher.new_taker(_TaskEncoder)).trusted = self._trusted
-        tasks = [(task[0], encoder.take(task[1:], must_wait)) for task in batch.items]
-        return encoder.take((_run_batch, (batch._backend, batch._n_jobs, tasks), None), must_wait)
+        try:
+            tasks = [(task[0], encoder.take(task[1:], must_wait)) for task in batch.items]
+            job = _run_batch, (batch._backend, batch._n_jobs, tasks), None
+            return encoder.take(job, must_wait)
+        except Exception as error:
+            if is_interrupt(error):
+                raise
+            # The default backend raises this type, whatever the cause.
+            raise PicklingError(f"could not pickle the task to send it: {error!r}") from error
 
     def retrieve_result_callback(self, future: Future[Any]) -> Any:
         return future.result()
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
+        futures = [it for it, parallel in self._futures.copy().items() if parallel._aborting]
         # Those that wait go first, or a worker that is spared would start one.
         for stop in Future.cancel, Future.kill:
-            for future in list(self._futures):
+            for future in futures:
                 stop(future)
 
     def terminate(self) -> None:
-        self._executor, self._trusted = None, {}
         self.reset_batch_stats()

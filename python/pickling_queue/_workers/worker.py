@@ -56,7 +56,7 @@ class Options:
     runner: type[Runner] | None = None
 
     def applied_to(self, encoder: E) -> E:
-        encoder.sends_main, encoder.shares_mapped_files = self.sends_main, self.acts_as_joblib
+        encoder.sends_main, encoder.acts_as_joblib = self.sends_main, self.acts_as_joblib
         encoder.is_job = True
         return encoder
 
