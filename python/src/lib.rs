@@ -54,7 +54,7 @@ mod _native {
     #[pymodule_export]
     use crate::files::{Pickled, load};
     #[pymodule_export]
-    use crate::pool::{Engine, Seat, end_with_parent, usable_cores};
+    use crate::pool::{Engine, Seat, end_with_parent, shield_from_ctrl_c, usable_cores};
     #[pymodule_export]
     use crate::unpickle::{Machine, fits};
     #[pymodule_export]

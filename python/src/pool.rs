@@ -222,6 +222,11 @@ pub(crate) fn end_with_parent(parent: u32, sentinel: &mut Descriptor) -> PyResul
     Ok(core::end_with_parent(parent, sentinel.take()?)?)
 }
 
+#[pyfunction]
+pub(crate) fn shield_from_ctrl_c() -> PyResult<()> {
+    Ok(core::shield_from_ctrl_c()?)
+}
+
 /// The cores that this process may use, by its affinity and its control group's quota.
 #[pyfunction]
 pub(crate) fn usable_cores() -> PyResult<usize> {

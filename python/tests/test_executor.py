@@ -1,5 +1,6 @@
 """`Executor`: each fault at each stage of a job, and what it does when all goes well."""
 
+import _thread
 import concurrent.futures
 import contextlib
 import ctypes
@@ -662,6 +663,21 @@ def test_ctrl_c_that_is_caught_fails_only_a_job_whose_programs_it_has_reached(tm
             print(counted.exception().exitcode, counted.tries, waited.result())
     """
     assert run_script(tmp_path, code) == "-2 1 True\n"
+
+
+def interrupt_itself(how):
+    threading.Timer(0.01, how).start()
+    with contextlib.suppress(KeyboardInterrupt):
+        eventually(lambda: False)
+    return "interrupted"
+
+
+@pytest.mark.parametrize(
+    "how", [_thread.interrupt_main, lambda: signal.raise_signal(signal.SIGINT)]
+)
+def test_a_job_can_interrupt_itself(how):
+    with pq.Executor(1, fork) as pool:
+        assert pool.submit(interrupt_itself, how).result() == "interrupted"
 
 
 def test_jobs_are_finished_before_the_program_ends(tmp_path):

@@ -41,6 +41,32 @@ with pq.Executor(1, pq.get_context(sys.argv[1]), set_up, [1]) as pool:
     assert {pool.submit(draw).result() for _ in range(3)} == {draw()}
 assert (STATE, Config.device, done) == ({"scale": 1}, "cpu", 0)
 
+class Model:
+    weights = None
+
+    def load(self):
+        self.weights = "loaded"
+
+def fill(table):
+    table["scale"] = 100
+
+@functools.cache
+def cached():
+    return random.random()
+
+def warm():
+    look.first = cached()
+
+model, PART = Model(), STATE
+for initializer, initargs, job, expected in [
+    (model.load, [], lambda: model.weights, "loaded"),
+    (fill, [STATE], lambda: PART["scale"], 100),
+    (functools.partial(STATE.update, scale=7), [], lambda: STATE["scale"], 7),
+    (warm, [], lambda: cached() == look.first, True),
+]:
+    with pq.Executor(1, pq.get_context(sys.argv[1]), initializer, initargs) as pool:
+        assert pool.submit(job).result() == expected, expected
+
 @functools.lru_cache(maxsize=7)
 def fibonacci(n):
     return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
@@ -101,6 +127,32 @@ def test_a_scripts_lambda_shares_the_initializers_globals_and_changes_no_others(
     """
     printed = run_script(tmp_path, code, ctx.get_start_method(), kind)
     assert printed.split() == ["200", "206", "200", "100"]
+
+
+def test_a_lambda_as_the_initializer_sets_the_globals_of_a_script_and_of_a_module(tmp_path, ctx):
+    module = (
+        "TABLE = {}\ndef setter(): return lambda: TABLE.update(depth=2)\ndef get(): return TABLE"
+    )
+    (tmp_path / "settings.py").write_text(module)
+    code = """
+        import sys, settings
+        CONFIG = {"scale": 1}
+
+        def job():
+            return CONFIG["scale"], settings.get()
+
+        if __name__ == "__main__":
+            ctx, setter = pq.get_context(sys.argv[1]), settings.setter()
+            with ctx.Pool(1, lambda: (CONFIG.update(scale=100), setter())) as pool:
+                print(*pool.apply(job))
+    """
+    assert run_script(tmp_path, code, ctx.get_start_method()) == "100 {'depth': 2}\n"
+
+
+def test_the_error_of_a_global_that_does_not_pickle_says_why_it_was_pickled():
+    code = "import threading, pickling_queue as pq; lock = threading.Lock()\n"
+    code += "print(pq.Executor(1).submit(lambda: lock).exception().__notes__)"
+    assert "globals and the variables that such code uses" in run(sys.executable, "-c", code)
 
 
 def test_functions_on_a_queue_each_keep_the_globals_that_they_were_sent_with(tmp_path):

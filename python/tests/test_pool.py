@@ -188,3 +188,35 @@ def test_what_jobs_print_is_not_lost_when_the_pool_is_left(tmp_path):
             pool.map(print, range(3))
     """
     assert run_script(tmp_path, code, PYTHONUNBUFFERED="") == "0\n1\n2\n"
+
+
+def test_a_signal_handler_may_terminate_a_pool_that_is_taking_jobs(tmp_path):
+    code = """
+        import contextlib, signal
+        for turn in range(20):
+            pool = pq.get_context("fork").Pool(1)
+            signal.signal(signal.SIGALRM, lambda *_: pool.terminate())
+            signal.setitimer(signal.ITIMER_REAL, 0.001 + turn / 10_000)
+            with contextlib.suppress(ValueError):
+                while True:
+                    pool.apply_async(int)
+            pool.join()
+        print(pool._pool[0].is_alive())
+    """
+    assert run_script(tmp_path, code) == "False\n"
+
+
+def wait_for_ctrl_c(is_ready):
+    try:
+        is_ready.set()
+        eventually(lambda: False)
+    except KeyboardInterrupt:
+        return "partial"
+
+
+def test_a_job_gets_ctrl_c_as_in_the_standard_pool():
+    with fork.Pool(1) as pool:
+        result = pool.apply_async(wait_for_ctrl_c, [is_ready := pq.Event()])
+        assert is_ready.wait(PATIENCE)
+        os.kill(pool._pool[0].pid, signal.SIGINT)
+        assert result.get(PATIENCE) == "partial"

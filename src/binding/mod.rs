@@ -16,6 +16,7 @@ mod pool;
 mod seat;
 mod tasks;
 
+pub use crate::sys::ctrl_c::shield_from_ctrl_c;
 pub use block::{HeldBlock, OwnMemory, Voucher};
 pub use channel::Channel;
 #[cfg(feature = "files")]

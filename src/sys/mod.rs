@@ -3,6 +3,8 @@
 pub(crate) mod checked;
 pub(crate) mod crash;
 #[allow(unsafe_code)]
+pub mod ctrl_c;
+#[allow(unsafe_code)]
 pub(crate) mod epoll;
 pub(crate) mod eventfd;
 #[allow(unsafe_code)]

@@ -23,7 +23,7 @@ class MessageWriter(Protocol):
     channel: Channel | None
     lends: bool
     has_one_reader: bool
-    is_job: bool
+    shares_devices: bool
     acts_as_joblib: bool
 
     def handle(self, block: Block) -> object: ...

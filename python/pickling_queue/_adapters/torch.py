@@ -89,8 +89,7 @@ def reduce_tensor(tensor: Tensor, encoder: MessageWriter) -> Any:
 
 
 def _shares_devices(encoder: MessageWriter) -> bool:
-    """Whether a GPU's memory goes as a handle, which lasts only while its sender keeps it."""
-    return encoder.has_one_reader and not encoder.is_job
+    return encoder.has_one_reader and encoder.shares_devices
 
 
 def _tensor_on(device: torch.device, copy: Tensor, requires_grad: bool) -> Tensor:

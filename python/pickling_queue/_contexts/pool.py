@@ -63,6 +63,7 @@ class Pool(standard.Pool):
             max_jobs=maxtasksperchild,
             initializer=None if initializer is None else (initializer, tuple(initargs)),
             inherited=Inherited() if is_notebook and method == "fork" else None,
+            gets_ctrl_c=True,
             runner=_Runner,
         )
         launcher = LAUNCHERS[method](functools.partial(_new_worker, context.Process))
@@ -167,8 +168,10 @@ class _Feeder(Dispatcher):
         self._is_terminated = True
         self.stop(_GRACE)
         self.finish()
-        own_threads = self._feeding, self._thread
-        if self._feeding.ident is not None and threading.current_thread() not in own_threads:
+        is_own_thread = threading.current_thread() in (self._feeding, self._thread)
+        # A signal handler may call this while its thread is sending a job.
+        holds_gate = self._gate._is_owned()  # type: ignore[attr-defined]
+        if self._feeding.ident is not None and not (is_own_thread or holds_gate):
             self.has_ended.wait()
 
     def _later(self, step: Callable[[], None]) -> None:
@@ -200,10 +203,12 @@ class _Feeder(Dispatcher):
 
     def _send_one(self, number: int, index: int, call: Any) -> None:
         if not isinstance(call, Exception):
-            with self._gate:
+            job = Job(_Task(self, number, index), next(self.numbers), JobLimits(), call)
+            try:
+                return self.submit(job)
+            except RuntimeError:
                 if not self.is_closed:
-                    owner = _Task(self, number, index)
-                    return self.submit(Job(owner, next(self.numbers), JobLimits(), call))
+                    raise
             call = ValueError("Pool not running")
         return self.set_outcome(number, index, True, call)
 

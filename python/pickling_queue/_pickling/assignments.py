@@ -2,7 +2,7 @@
 
 It watches the modules and the classes that the function's code leads to, outside the installed
 libraries. It compares each one's names before and after, and the contents of those that the code
-mentions.
+mentions or is given.
 """
 
 from __future__ import annotations
@@ -12,8 +12,17 @@ import functools
 import pickle
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from collections.abc import Container, Iterable, Iterator, Mapping
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, TypeAlias
 
 from .._adapters import derives_from
@@ -26,26 +35,58 @@ _MOST_COMPARED = 16 << 20
 Holder: TypeAlias = "dict[str, Any] | type"
 
 _CODE = FunctionType, CACHED, ModuleType, type, property, staticmethod, classmethod
+#: Classes and modules are watched by their members instead.
+_UNCHANGING = (
+    *_CODE,
+    str,
+    bytes,
+    functools.cached_property,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+)
+
+
+def unwrapped(function: Any, arguments: Iterable[object]) -> tuple[Any, list[object]]:
+    """The function behind any partial or method, and all that it is called with."""
+    given = list(arguments)
+    while isinstance(function, functools.partial):
+        given += [*function.args, *function.keywords.values()]
+        function = function.func
+    if isinstance(function, MethodType | BuiltinMethodType):
+        given.append(function.__self__)
+    elif not isinstance(function, _CODE):
+        given.append(function)
+    return getattr(function, "__func__", function), given
+
+
+def is_users(module: str | None) -> bool:
+    """Whether a module that has been imported is neither Python's nor an installed library's."""
+    package = (module or "").partition(".")[0]
+    path = getattr(sys.modules.get(package), "__dict__", {}).get("__file__") or ""
+    return package not in sys.stdlib_module_names and "-packages/" not in path
 
 
 class Watch:
-    """It is made just before `function` is called with `arguments`."""
+    """It is made just before `function` is called with `arguments`. It also watches `main`."""
 
-    def __init__(self, function: Callable[..., object], arguments: Iterable[object]) -> None:
-        while isinstance(function, functools.partial):
-            arguments, function = (*arguments, *function.args), function.func
-        self._function: Any = getattr(function, "__func__", function)
-        self._package = (getattr(function, "__module__", None) or "").partition(".")[0]
-        self._holders: dict[int, Holder] = {}
-        self._mentioned: set[str] = set()
-        self._explore([*arguments, function])
+    def __init__(self, function: Any, arguments: Iterable[object], main: dict[str, Any]) -> None:
+        self._function, given = unwrapped(function, arguments)
+        self._package = (getattr(self._function, "__module__", None) or "").partition(".")[0]
+        self._holders: dict[int, Holder] = {id(main): main}
+        reached = self._explore([*given, self._function])
         self._before = {key: dict(_members(it)) for key, it in self._holders.items()}
-        self._checksums = {
-            (key, name): _checksum(members[name])
-            for key, members in self._before.items()
-            for name in self._mentioned & members.keys()
-            if not isinstance(members[name], _CODE)
-        }
+        self._checksums: dict[tuple[int, str], int | None] = {}
+        # Another name may stand for a part of what it reaches.
+        self._compare(self._compare(reached))
+
+    def _compare(self, wanted: Container[int]) -> set[int]:
+        """Takes checksums of the members that have these ids. Returns the ids of their parts."""
+        parts: set[int] = set()
+        for key, members in self._before.items():
+            for name, value in members.items():
+                if id(value) in wanted and (key, name) not in self._checksums:
+                    self._checksums[key, name] = _checksum(value, parts)
+        return parts
 
     def assigned(self) -> Iterator[tuple[Holder, set[str]]]:
         """After the call: each holder that has changed, with the names."""
@@ -56,7 +97,7 @@ class Watch:
             if holder is getattr(self._function, "__globals__", None):
                 steps = dis.get_instructions(self._function.__code__)
                 names |= {it.argval for it in steps if it.opname == "STORE_GLOBAL"}
-            if names := {name for name in names if not name.startswith("__")}:
+            if names := {name for name in names if not name.startswith(("__", "_abc_"))}:
                 yield holder, names
 
     def _has_changed(self, key: int, name: str, value: object) -> bool:
@@ -64,14 +105,15 @@ class Watch:
             return True
         if (key, name) not in self._checksums:
             return False
-        return (old := self._checksums[key, name]) is None or old != _checksum(value)
+        return (old := self._checksums[key, name]) is None or old != _checksum(value, set())
 
-    def _explore(self, unvisited: list[Any]) -> None:
+    def _explore(self, unvisited: list[Any]) -> dict[int, object]:
         seen: dict[int, object] = {}
         while unvisited:
             if id(value := unvisited.pop()) not in seen:
                 seen[id(value)] = value
                 unvisited += self._visit(value)
+        return seen
 
     def _visit(self, value: Any) -> list[Any]:
         """Returns what it leads to."""
@@ -95,7 +137,7 @@ class Watch:
         found = [vars(function).get("__wrapped__")]
         if not self._is_users(function.__globals__.get("__name__")):
             return found
-        self._mentioned |= (names := _names_in(function.__code__))
+        names = _names_in(function.__code__)
         # The function's own globals, and those of the modules that it names or imports.
         namespaces = [function.__globals__]
         modules = [it.get(name) for name in names for it in (function.__globals__, sys.modules)]
@@ -109,10 +151,8 @@ class Watch:
 
     def _is_users(self, module: str | None) -> bool:
         package = (module or "").partition(".")[0]
-        if package in sys.stdlib_module_names:
-            return False
-        path = getattr(sys.modules.get(package), "__dict__", {}).get("__file__") or ""
-        return package == self._package or "-packages/" not in path
+        is_own = package == self._package and package not in sys.stdlib_module_names
+        return is_own or is_users(module)
 
 
 def _members(holder: Holder) -> Mapping[str, Any]:
@@ -124,8 +164,15 @@ def _names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
-def _checksum(value: object) -> int | None:
-    """`None` if it cannot be compared."""
+def _checksum(value: Any, parts: set[int]) -> int | None:
+    """`None` if it cannot be compared. It adds the ids of what `value` is made of to `parts`."""
+    if type(value) is CACHED:
+        return int(value.cache_info().misses)
+    if type(value) is FunctionType:
+        state = vars(value), value.__defaults__, value.__kwdefaults__
+        return _checksum(state, parts) or 0
+    if isinstance(value, _UNCHANGING):
+        return 0
     checksum = size = 0
 
     def add(part: Any) -> None:
@@ -136,9 +183,10 @@ def _checksum(value: object) -> int | None:
         checksum = zlib.crc32(data, checksum)
 
     try:
-        _Summarizer(SimpleNamespace(write=add), 5).dump(value)
+        (summarizer := _Summarizer(SimpleNamespace(write=add), 5)).dump(value)
     except Exception:
         return None
+    parts.update(summarizer.memo.copy())
     return checksum
 
 

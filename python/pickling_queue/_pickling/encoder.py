@@ -37,6 +37,10 @@ FORKING_TABLE: dict[type, Reducer] = ForkingPickler._extra_reducers  # type: ign
 
 # Clearing a memo takes as long as the largest that it has been, so a large one is dropped instead.
 _LONG_PICKLE = 4096
+_BY_VALUE_NOTE = (
+    "The message has code that travels by value, as a lambda or a notebook's function does. "
+    "The globals and the variables that such code uses are pickled with it."
+)
 
 
 class Call:
@@ -71,9 +75,10 @@ class Encoder(pickle.Pickler):
         self.sends_main = False
         #: If the receiver was forked from a notebook, what it has of that. The rest goes by value.
         self.inherited: Inherited | None = None
-        #: Whether it makes a pool's jobs or results. A GPU's memory is then copied, and code that
-        #: goes by value finds the globals that the worker's initializer has set.
+        #: Whether code that goes by value is to find the globals that a pool's initializer has set.
         self.is_job = False
+        #: Whether a GPU's memory may go as a handle, which lasts only while its sender keeps it.
+        self.shares_devices = True
         #: Whether an array keeps its byte order, and one in an `np.memmap` stays in that file.
         self.acts_as_joblib = False
         self._deadline: float | None = None
@@ -94,7 +99,9 @@ class Encoder(pickle.Pickler):
         self._deadline, parts = deadline, self._parts
         try:
             self.dump(obj)
-        except BaseException:
+        except BaseException as error:
+            if self._cloud and type(error) in (TypeError, pickle.PicklingError):
+                error.add_note(_BY_VALUE_NOTE)
             # The traceback would keep the message's blocks alive.
             self._reset()
             raise

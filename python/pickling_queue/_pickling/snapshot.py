@@ -196,7 +196,7 @@ def around_the_arena(obj: object, encoder: Encoder) -> _Outgoing:
     assert encoder.channel is not None
     taker = SnapshotEncoder(encoder.channel, encoder.reducers)
     taker.sends_main, taker.acts_as_joblib = encoder.sends_main, encoder.acts_as_joblib
-    taker.is_job = encoder.is_job
+    taker.is_job, taker.shares_devices = encoder.is_job, encoder.shares_devices
     return Snapshot.of(taker.take(obj, must_wait=True)).in_file(encoder)
 
 

@@ -10,13 +10,15 @@ they bring are laid over it until the job ends.
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
-from .assignments import Watch
+from .assignments import Watch, is_users, unwrapped
 
 
 @dataclass
@@ -31,6 +33,8 @@ _homes: dict[str, _Home] = {}
 _kept_attributes: dict[type, set[str]] = {}
 #: What this job's globals have covered: the namespace, the name, its old value and the job's.
 covered: list[tuple[dict[str, Any], str, object, object]] = []
+#: Whether the initializer is being unpickled.
+_is_receiving = False
 
 
 def start(inherits_main: bool) -> None:
@@ -41,8 +45,46 @@ def start(inherits_main: bool) -> None:
         _homes["__main__"] = _Home(vars(sys.modules["__main__"]))
 
 
+def given_to(initializer: Callable[..., object], initargs: tuple[Any, ...]) -> dict[str, Any]:
+    """In the sender: the globals of `__main__` that an initializer gets as arguments or as `self`.
+
+    They are sent beside it, so that in the worker they are the same objects too.
+    """
+    given = {id(it) for it in unwrapped(initializer, initargs)[1]}
+    main = list(vars(sys.modules["__main__"]).items())
+    return {name: it for name, it in main if id(it) in given and not name.startswith("__")}
+
+
+def receive(load: Callable[[], tuple[Any, ...]], lacks_main: bool) -> tuple[Any, ...]:
+    """Unpickles an initializer and its arguments, in a worker that did not inherit them.
+
+    One that comes by value must set the globals of the worker's own modules, as one by name would.
+    """
+    global _is_receiving
+    _homes["__main__"] = _Home({"__name__": "__main__"} if lacks_main else _scripts_globals())
+    _is_receiving = True
+    initializer, initargs, given = load()
+    _is_receiving = False
+    _homes["__main__"].namespace.update(given)
+    covered.clear()
+    return initializer, initargs
+
+
+def _scripts_globals() -> dict[str, Any]:
+    """`multiprocessing` runs the script, and then copies its globals into a new `__main__`."""
+    main = vars(sys.modules["__main__"])
+    members = (part for it in main.values() for part in _with_members(it))
+    spaces = (it.__globals__ for it in members if type(it) is FunctionType)
+    return next((it for it in spaces if it.get("__name__") == "__mp_main__"), main)
+
+
+def _with_members(value: object) -> Iterable[object]:
+    return vars(value).values() if issubclass(type(value), type) else [value]
+
+
 def run_initializer(initializer: Callable[..., object], initargs: tuple[Any, ...]) -> None:
-    watch = Watch(initializer, initargs)
+    main = _homes["__main__"].namespace if _homes else vars(sys.modules["__main__"])
+    watch = Watch(initializer, initargs, main)
     initializer(*initargs)
     for holder, names in watch.assigned():
         if isinstance(holder, type):
@@ -76,7 +118,15 @@ def _module_of(namespace: dict[str, Any]) -> str:
 
 
 def _make_function(make: Any, code: Any, private: dict[str, Any], *rest: Any) -> Any:
-    home = _homes.get(_module_of(private))
+    module = _module_of(private)
+    if _is_receiving and module and module not in _homes:
+        with contextlib.suppress(ImportError):
+            namespace = vars(importlib.import_module(module))
+            if is_users(module):
+                _homes[module] = _Home(namespace)
+    home = _homes.get(module)
+    if _is_receiving and home:
+        home.namespace.update(private | home.namespace)  # Its `__package__` and the like.
     return make(code, home.namespace if home else private, *rest)
 
 

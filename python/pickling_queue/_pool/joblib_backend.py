@@ -168,7 +168,7 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         self._executor: _Workers | None = None
         self._trusted: _Trusted = {}
         #: The jobs that are not done, each with the `Parallel` that it belongs to.
-        self._futures: dict[Future[Any], Any] = {}
+        self._futures: dict[Any, Any] = {}
 
     def configure(self, n_jobs: int | None = 1, parallel: Any = None, **options: Any) -> int:
         count: int = self.effective_n_jobs(n_jobs)

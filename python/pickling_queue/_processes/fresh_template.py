@@ -152,6 +152,7 @@ _lock = threading.Lock()
 #: The one that was last asked for is first.
 _kept: list[FreshTemplate] = []
 os.register_at_fork(after_in_child=_after_fork)
+atexit.register(_kept.clear)
 
 
 def main(fd: int, group: int, modules: list[str]) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from multiprocessing import spawn
 from typing import Any
 
-from .._pickling import main_module
+from .._pickling import main_module, worker_globals
 from .._pickling.frozen import Frozen
 from .._pickling.snapshot import SnapshotEncoder
 from .._processes.forked_template import ForkedTemplate
@@ -34,8 +34,9 @@ class Launcher:
         if options.initializer is not None and self._initializer is None:
             encoder = options.applied_to(SnapshotEncoder(kit.jobs._channel, options.reducers))
             # The standard pools share a GPU's memory with their initializers, and joblib does not.
-            encoder.is_job = options.acts_as_joblib
-            self._initializer = Frozen(options.initializer, encoder)
+            encoder.shares_devices = not options.acts_as_joblib
+            named = worker_globals.given_to(*options.initializer) if options.sends_main else {}
+            self._initializer = Frozen((*options.initializer, named), encoder)
         options = dataclasses.replace(options, initializer=self._initializer)
         process = self._kind(target=_serve, args=(dataclasses.replace(kit, options=options),))
         self._start(process, kit)

@@ -6,7 +6,6 @@ once. Each job unpickles it again, and so has its own copy of all that is bound 
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
 import signal
@@ -18,7 +17,7 @@ from pickle import MEMOIZE, STACK_GLOBAL, STOP, loads
 from typing import Any, TypeVar
 
 from .._errors import SharedMemoryError, TooManyDescriptors
-from .._native import Block, Descriptor, Seat, end_with_parent
+from .._native import Block, Descriptor, Seat, end_with_parent, shield_from_ctrl_c
 from .._pickling import descriptors, worker_globals
 from .._pickling.encoder import Encoder
 from .._pickling.handover import Shared
@@ -47,17 +46,18 @@ class Options:
     sends_main: bool
     thread_limits: dict[str, str]
     max_jobs: int | None = None
-    #: The function and its arguments. In a worker that was not forked from the program, a function
-    #: that returns those two.
+    #: The function and its arguments. In a worker that was not forked from the program, what
+    #: `worker_globals.receive` takes.
     initializer: Any = None
     inherited: Inherited | None = None
     acts_as_joblib: bool = False
+    gets_ctrl_c: bool = False
     #: A subclass of `Runner`, to use in its place.
     runner: type[Runner] | None = None
 
     def applied_to(self, encoder: E) -> E:
         encoder.sends_main, encoder.acts_as_joblib = self.sends_main, self.acts_as_joblib
-        encoder.is_job = True
+        encoder.is_job, encoder.shares_devices = True, False
         return encoder
 
 
@@ -87,20 +87,18 @@ def serve(kit: Kit, parent_sentinel: int) -> None:
 
 def detach(kit: Kit, parent_sentinel: int) -> None:
     """Leaves Ctrl-C to the parent, and ends with it."""
-    # Unlike ignoring the signal, this is not inherited by those programs.
-    signal.signal(signal.SIGINT, _on_ctrl_c)
+    if not kit.options.gets_ctrl_c:
+        signal.signal(signal.SIGINT, _interrupt)
+        shield_from_ctrl_c()
     # A fork inherits the parent's handlers, and the descriptor by which they wake its event loop.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
     end_with_parent(kit.parent, Descriptor.copy(parent_sentinel))
 
 
-def _on_ctrl_c(*_: object) -> None:
-    """A job's programs get it too, so the job must not go on as if they had done their work."""
-    with contextlib.suppress(ChildProcessError):
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # It raises if there is none.
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGINT)
+def _interrupt(*_: object) -> None:
+    """For a job that interrupts itself. asyncio would replace Python's own, and so the shield."""
+    raise KeyboardInterrupt
 
 
 def take_seat(kit: Kit) -> Seat:
@@ -118,7 +116,7 @@ def _set_up(kit: Kit) -> None:
         worker_globals.start(inherits_main=options.inherited is not None)
         if callable(options.initializer):
             # Its arguments last as long as the worker, which may keep only a view of one.
-            options.initializer = options.initializer()
+            options.initializer = worker_globals.receive(options.initializer, options.sends_main)
         if options.initializer is not None:
             worker_globals.run_initializer(*options.initializer)
     except BaseException as error:
