@@ -37,6 +37,7 @@ class Server:
             signal.signal(signal.SIGCHLD, lambda *_: None)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
             self._hear_of_exits()
+            _reseed()  # torch's first call takes milliseconds, which each worker would spend again.
             self._fork_twin()
             with contextlib.suppress(ConnectionError):
                 while self._next_request():
@@ -118,15 +119,19 @@ class Server:
         # The caller may have left that group, and been its last member.
         with contextlib.suppress(PermissionError):
             os.setpgid(0, self._group)
-        # A fork copies the global generators, and only `random` seeds itself again.
-        if numpy_random := sys.modules.get("numpy.random"):
-            numpy_random.seed()
-        if torch := sys.modules.get("torch"):
-            torch.seed()
+        _reseed()
         if self._collects:
             gc.enable()
         signal.signal(signal.SIGCHLD, self._on_child)
         signal.pthread_sigmask(signal.SIG_SETMASK, self._blocked)
+
+
+def _reseed() -> None:
+    """A fork copies the global generators, and only `random` seeds itself again."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.seed()
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
