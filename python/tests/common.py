@@ -97,20 +97,38 @@ def is_running(process):
         return False
 
 
-def templates(pool):
-    """A function that lists an executor's live templates, which have a process group of their own.
+def sockets_of(pid):
+    links = set()
+    with contextlib.suppress(OSError):
+        for fd in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                links.add(os.readlink(fd))
+    return {link for link in links if link.startswith("socket:")}
 
-    A new worker is in that group too, for its first moment.
+
+def templates(pool):
+    """A function that lists an executor's live templates, which share a socket and block signals.
+
+    So does a new worker, for its first moment.
     """
-    group = os.getpgid(pool.submit(os.getppid).result(PATIENCE))
+    theirs = sockets_of(pool.submit(os.getppid).result(PATIENCE)) - sockets_of(os.getpid())
 
     def members():
         for process in psutil.process_iter():
-            with contextlib.suppress(ProcessLookupError):
-                if os.getpgid(process.pid) == group and is_running(process):
+            with contextlib.suppress(OSError):
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                blocks_signals = int(status.partition("SigBlk:")[2].split()[0], 16) >> 14 & 1
+                if blocks_signals and theirs & sockets_of(process.pid):
                     yield process
 
     return lambda: list(members())
+
+
+def kill_together(processes):
+    """None of them sees another's death."""
+    for number in signal.SIGSTOP, signal.SIGKILL:
+        for process in processes:
+            process.send_signal(number)
 
 
 def in_use():

@@ -12,6 +12,7 @@ import time
 
 import numpy as np
 import psutil
+import pytest
 from common import (
     MB,
     PATIENCE,
@@ -20,6 +21,7 @@ from common import (
     fork,
     in_use,
     is_running,
+    kill_together,
     run_script,
     script,
     templates,
@@ -105,6 +107,24 @@ def test_a_killed_template_is_replaced_by_its_twin(monkeypatch):
     eventually(lambda: not running() and descriptors() <= before)
 
 
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_a_pools_end_does_not_hang_up_on_a_daemons_stopped_child(tmp_path, method):
+    code = """
+        import os, psutil, signal, sys, time
+
+        if __name__ == "__main__":
+            os.setsid()
+            (child := pq.get_context("fork").Process(target=time.sleep, args=[60])).start()
+            os.kill(child.pid, signal.SIGSTOP)
+            os.waitid(os.P_PID, child.pid, os.WSTOPPED)
+            with pq.Executor(1, pq.get_context(sys.argv[1])) as pool:
+                pool.submit(int).result()
+            print(psutil.Process(child.pid).status())
+            child.kill()
+    """
+    assert run_script(tmp_path, code, method) == "stopped\n"
+
+
 def test_a_stopped_template_holds_up_no_replacement():
     with pq.Executor(1, fork) as pool:
         (parent := psutil.Process(pool.submit(os.getppid).result())).suspend()
@@ -115,7 +135,7 @@ def test_a_stopped_template_holds_up_no_replacement():
 def test_if_both_templates_are_killed_jobs_fail_until_the_next_submit_makes_new_ones():
     with pq.Executor(1, fork) as pool:
         running, pid = templates(pool), pool.submit(os.getpid).result()
-        os.killpg(os.getpgid(running()[0].pid), signal.SIGKILL)
+        kill_together(running())
         eventually(lambda: not running())
         hung, waiting = pool.submit(time.sleep, 3600), pool.submit(int)
         eventually(hung.running)
@@ -196,11 +216,20 @@ def test_a_replacement_gets_the_first_workers_arguments(ctx):
 
 def test_under_forkserver_pools_share_a_template_that_has_the_libraries(tmp_path):
     code = """
-        import os, signal, sys
+        import os, psutil, signal, sys
+
+        def family(pid):
+            template = psutil.Process(pid)
+            first = template if template.ppid() == multiprocessing_parent() else template.parent()
+            return first, min(first.children(), key=lambda it: (it.create_time(), it.pid))
+
+        def multiprocessing_parent():
+            return sys.modules["multiprocessing"].parent_process().pid
 
         def look():
             found = "numpy" in sys.modules, os.environ.get("TRIAL"), os.getcwd()
-            return os.getpgid(os.getppid()), found, sys.modules["numpy.random"].random()
+            pids = frozenset(it.pid for it in family(os.getppid()))
+            return pids, found, sys.modules["numpy.random"].random()
 
         def first_job(pool):
             return pool.submit(look).result()
@@ -218,7 +247,9 @@ def test_under_forkserver_pools_share_a_template_that_has_the_libraries(tmp_path
                 assert group != first[0] and found[1] == "2"
                 os.environ["TRIAL"] = "3"
                 os.chdir("/")
-                os.killpg(group, signal.SIGKILL)
+                for number in signal.SIGSTOP, signal.SIGKILL:
+                    for pid in group:
+                        os.kill(pid, number)
                 assert pool.submit(os._exit, 1).exception()
                 print(first_job(pool)[1] == found)
     """

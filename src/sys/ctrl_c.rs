@@ -29,8 +29,10 @@ fn action(handler: SigHandler) -> SigAction {
 
 extern "C" fn on_ctrl_c(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
     let errno = nix::Error::last_raw();
-    // SAFETY: the kernel passes valid details, and leaves the sender zero for the terminal.
-    let sender = unsafe { info.as_ref().map(|info| info.si_pid()) };
+    // SAFETY: the kernel passes valid details.
+    let info = unsafe { info.as_ref() };
+    // SAFETY: those of this signal have a sender, which is zero for the terminal.
+    let sender = info.map(|info| unsafe { info.si_pid() });
     let any_child = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
     if sender == Some(std::process::id() as i32) {
         ORIGINAL.get().into_iter().for_each(|original| original(signal));

@@ -35,7 +35,7 @@ class ForkedTemplate(Template):
         self._kind = kind
         rebuilt = (fork_arguments.pack(args, reducers) if reducers else None) or (lambda: args)
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [])
-        server = Server(self._far_end, os.getpgrp(), blocked)
+        server = Server(self._far_end, blocked)
         util._flush_std_streams()  # type: ignore[attr-defined]
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())

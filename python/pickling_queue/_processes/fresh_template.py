@@ -38,7 +38,7 @@ _PROGRAM = """
 import os, sys
 sys.path[:] = sys.argv[1].split(os.pathsep)
 from pickling_queue._processes.fresh_template import main
-main(int(sys.argv[2]), int(sys.argv[3]), sys.argv[4:])
+main(int(sys.argv[2]), sys.argv[3:])
 """
 
 
@@ -71,7 +71,7 @@ class FreshTemplate(Template):
         super().__init__()
         self.surroundings, fd = surroundings, self._far_end.fileno()
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-        arguments = os.pathsep.join(surroundings.path), str(fd), str(surroundings.group)
+        arguments = os.pathsep.join(surroundings.path), str(fd)
         command = [
             spawn.get_executable(),
             *flags,
@@ -80,10 +80,14 @@ class FreshTemplate(Template):
             *arguments,
             *surroundings.modules,
         ]
-        with self._far_end:
-            program = subprocess.Popen(
-                command, pass_fds=[fd], env=surroundings.environment, process_group=0
-            )
+        # It inherits the mask, so that Ctrl-C does not reach it even as it starts.
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+        try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            with self._far_end:
+                program = subprocess.Popen(command, pass_fds=[fd], env=surroundings.environment)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         try:
             # The imports take seconds, which a request would take for a sign of trouble.
             if not self._requests.recv(1):
@@ -155,18 +159,17 @@ os.register_at_fork(after_in_child=_after_fork)
 atexit.register(_kept.clear)
 
 
-def main(fd: int, group: int, modules: list[str]) -> None:
+def main(fd: int, modules: list[str]) -> None:
     """The template's program."""
     os.set_inheritable(fd, False)
     (requests := socket.socket(fileno=fd)).setblocking(True)
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     for name in modules:
         # A worker that needs it imports it again, and reports the error.
         with contextlib.suppress(Exception):
             importlib.import_module(name)
     gc.freeze()  # Collecting would write to, and so copy, each page in each worker.
     requests.send(b".")
-    _work(Server(requests, group, blocked=()).run())
+    _work(Server(requests, blocked=()).run())
 
 
 def _work(link: socket.socket) -> None:

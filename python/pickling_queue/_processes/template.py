@@ -16,6 +16,8 @@ interpreter (fresh_template.py). This file is the caller's side, and template_se
   answer can safely be made again.
 - **The link is also the worker's sentinel.** The template writes the exit code there. If that
   template is dead, the link ends when the worker does.
+- **A template stays in the program's process group.** From another, it would tie that group to its
+  session, and the kernel would send a daemon `SIGHUP` when the last worker's exit cut the tie.
 """
 
 from __future__ import annotations
@@ -98,8 +100,7 @@ def _end(requests: socket.socket, template: int, caller: int) -> None:
     # The program may have reaped the first template itself, by waiting for any child.
     with contextlib.suppress(ChildProcessError):
         if not os.waitpid(template, os.WNOHANG)[0]:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(template, signal.SIGCONT)
+            os.kill(template, signal.SIGCONT)
             os.waitpid(template, 0)
 
 

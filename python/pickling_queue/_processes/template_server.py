@@ -21,9 +21,9 @@ EXIT_CODE = struct.Struct("i")
 class Server:
     """It must be run with all signals blocked, so that no handler of the program's is called."""
 
-    def __init__(self, requests: socket.socket, group: int, blocked: Iterable[int]) -> None:
-        """`group` and `blocked` are the process group and the signal mask that workers get."""
-        self._requests, self._group, self._blocked = requests, group, blocked
+    def __init__(self, requests: socket.socket, blocked: Iterable[int]) -> None:
+        """`blocked` is the signal mask that workers get."""
+        self._requests, self._blocked = requests, blocked
         self._on_child = signal.getsignal(signal.SIGCHLD) or signal.SIG_DFL
         self._collects = gc.isenabled()
         #: The link of each worker that this template has forked, by its id.
@@ -33,7 +33,6 @@ class Server:
         """Never returns in a template. In each new worker, it returns that worker's link."""
         try:
             gc.disable()  # Finalisers are the program's code.
-            os.setpgid(0, 0)
             signal.signal(signal.SIGCHLD, lambda *_: None)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
             self._hear_of_exits()
@@ -44,7 +43,8 @@ class Server:
                     if (link := self._fork_worker()) is not None:
                         return link
             # The caller waits for the first template, so it is the last to end.
-            if self._twin:
+            if self._twin and not os.waitpid(self._twin, os.WNOHANG)[0]:
+                os.kill(self._twin, signal.SIGCONT)
                 os.waitpid(self._twin, 0)
         except BaseException:
             os._exit(1)
@@ -116,9 +116,6 @@ class Server:
         self._forget_workers()
         self._requests.close()
         self._twin_line.close()
-        # The caller may have left that group, and been its last member.
-        with contextlib.suppress(PermissionError):
-            os.setpgid(0, self._group)
         _reseed()
         if self._collects:
             gc.enable()
