@@ -56,7 +56,8 @@ pub trait Source: Serialize + DeserializeOwned + Send + 'static {
     ///
     /// Mark where sharding and shuffling belong with the adapters of [`Pipe`](super::Pipe). With no
     /// mark, a loader shards the finished samples, so every worker makes them all. The same plan
-    /// must give the same stream, since a loader replays it after a kill and on resuming.
+    /// must give the same stream, since a loader replays it after a kill and on resuming. A replay
+    /// that differs is an error.
     fn stream(&self, plan: Plan) -> impl Iterator<Item = Result<Self::Sample>>;
 
     /// How many items all the shards yield together. By default they are counted.

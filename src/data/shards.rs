@@ -16,8 +16,10 @@ use super::{Collate, Pipe, Plan, Result, Source, TryPipe, list_files};
 type Part = (usize, Range<usize>, usize);
 
 const PICKLES: [&str; 8] = ["pkl", "pickle", "pck", "p", "pt", "pth", "joblib", "jbl"];
-/// These often lie beside the shards, with their means or their labels' names.
+/// These may be the shards, or lie beside them with their means or their labels' names.
 const ARRAYS: [&str; 4] = ["npy", "npz", "safetensors", "mat"];
+/// These say what is in a folder, and hold no samples.
+const NOTES: [&str; 7] = ["md", "rst", "txt", "json", "yaml", "yml", "toml"];
 const COMPRESSORS: [&str; 10] =
     ["z", "zlib", "gz", "gzip", "bz2", "xz", "lzma", "lz4", "zst", "zstd"];
 
@@ -61,27 +63,46 @@ pub struct PickledShards<T> {
 impl<T> PickledShards<T> {
     /// Finds the files below `folder` that end in `.pkl`, `.pickle`, `.pck`, `.p`, `.pt`, `.pth`,
     /// `.joblib` or `.jbl`, in any case, and compressed or not. Only if there are none does it take
-    /// `.npy`, `.npz`, `.safetensors` and `.mat`. It is an error if it finds nothing.
+    /// `.npy`, `.npz`, `.safetensors` and `.mat`.
     ///
-    /// Reading any but plain pickles needs the feature `files`, and is an error without it.
+    /// It is an error if it finds nothing, or would pass over any file but a hidden one or a note:
+    /// one that ends in `.md`, `.rst`, `.txt`, `.json`, `.yaml`, `.yml` or `.toml`. Reading any but
+    /// plain pickles needs the feature `files`, and is an error without it.
     pub fn in_folder(folder: impl AsRef<Path>) -> io::Result<Self> {
         let files: Vec<_> = list_files(&folder).collect::<Result<_>>().map_err(io::Error::other)?;
-        let [pickles, arrays] = [&PICKLES[..], &ARRAYS]
-            .map(|ends| Vec::from_iter(files.iter().filter(|it| is_of(it, ends))));
-        match (pickles.first(), arrays.first()) {
-            (None, None) => {
-                let (folder, ends) = (folder.as_ref().display(), PICKLES.join(", ."));
-                let why = format!("no file in {folder} ends in .{ends}; use from_files");
-                return Err(io::Error::new(io::ErrorKind::NotFound, why));
-            }
-            (Some(_), Some(first)) => eprintln!(
-                "pickling-queue: {} files such as {} lie among the shards, and are not read; use from_files to choose",
-                arrays.len(),
-                first.display()
-            ),
-            _ => {}
+        let kinds = [&PICKLES[..], &ARRAYS];
+        let Some(ends) = kinds.into_iter().find(|ends| files.iter().any(|it| is_of(it, ends)))
+        else {
+            let (folder, ends) = (folder.as_ref().display(), PICKLES.join(", ."));
+            let why = format!("no file in {folder} ends in .{ends}; use in_folder_where");
+            return Err(io::Error::new(io::ErrorKind::NotFound, why));
+        };
+        let (shards, mut others): (Vec<_>, Vec<_>) = files.iter().partition(|it| is_of(it, ends));
+        others.retain(|it| !ends_in(it, &NOTES));
+        if let Some(first) = others.first() {
+            let (count, first) = (others.len(), first.display());
+            let why = format!(
+                "{count} files such as {first} lie among the shards, and would not be read; choose \
+                 with in_folder_where"
+            );
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, why));
         }
-        Ok(Self::from_files(if pickles.is_empty() { arrays } else { pickles }))
+        Ok(Self::from_files(shards))
+    }
+
+    /// Finds the files below `folder` for which `is_shard` holds. It is an error if there are none.
+    pub fn in_folder_where(
+        folder: impl AsRef<Path>,
+        mut is_shard: impl FnMut(&Path) -> bool,
+    ) -> io::Result<Self> {
+        let mut files: Vec<_> =
+            list_files(&folder).collect::<Result<_>>().map_err(io::Error::other)?;
+        files.retain(|file| is_shard(file));
+        if files.is_empty() {
+            let why = format!("no file in {} was chosen", folder.as_ref().display());
+            return Err(io::Error::new(io::ErrorKind::NotFound, why));
+        }
+        Ok(Self::from_files(files))
     }
 
     /// The same as [`in_folder`](Self::in_folder), with an error that `?` cannot give to `anyhow`.

@@ -37,4 +37,4 @@ pub use storage::SHARED_FROM;
 pub(crate) use storage::{Storage, private_copy};
 #[cfg(feature = "files")]
 pub(crate) use torch::{FROM_TORCH, TORCH_STORAGE};
-pub(crate) use wire::views_its_buffer;
+pub(crate) use wire::{views_its_buffer, with_elements_alone};

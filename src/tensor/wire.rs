@@ -1,5 +1,6 @@
 //! Tensors in serde: a NumPy array in a pickle, and a plain struct anywhere else.
 
+use std::cell::Cell;
 use std::fmt;
 use std::marker::PhantomData;
 
@@ -167,12 +168,48 @@ impl Incoming<Received> {
     }
 }
 
+thread_local! {
+    static HAS_ELEMENTS_ALONE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Within `work`, a tensor serializes as its dtype, its shape and its elements, and not with all
+/// its storage. That is for a checksum, and cannot be read back.
+pub(crate) fn with_elements_alone<T>(work: impl FnOnce() -> T) -> T {
+    struct Restore(bool);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            HAS_ELEMENTS_ALONE.set(self.0);
+        }
+    }
+
+    let _restore = Restore(HAS_ELEMENTS_ALONE.replace(true));
+    work()
+}
+
+fn serialize_elements<S: Serializer>(
+    layout: &Layout,
+    storage: &Buffer,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    let mut elements = storage.clone();
+    if layout.contiguous_bytes() != Some(0..storage.len()) {
+        let mut gathered = vec![0; layout.byte_len()];
+        layout.gather(storage, &mut gathered);
+        elements = gathered.into();
+    }
+    (layout.dtype().name(), layout.shape(), elements).serialize(serializer)
+}
+
 macro_rules! through_serde {
     ($($type:ty: $convert:ident),+) => {$(
         impl Serialize for $type {
             fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
                 self.storage.readable().map_err(serde::ser::Error::custom)?;
                 let data = Buffer::new(self.storage.clone());
+                if HAS_ELEMENTS_ALONE.get() {
+                    return serialize_elements(&self.layout, &data, serializer);
+                }
                 Outgoing { layout: &self.layout, data }.serialize_dual(serializer)
             }
         }

@@ -91,6 +91,23 @@ fn ranks_keep_equal_steps_when_whole_batches_are_skipped() {
 }
 
 #[test]
+fn each_sample_that_comes_again_to_keep_the_ranks_in_step_is_reported() {
+    let with_bad_batches = numbers(12).with(Fault::Error, (0..12).step_by(3));
+    for (kind, data) in
+        KINDS.into_iter().flat_map(|it| [(it, numbers(7)), (it, with_bad_batches.clone())])
+    {
+        let (mut given, mut repeats) = (0, 0);
+        for rank in 0..3 {
+            let base = builder(2).workers(0).skip_bad_samples(true).rank(rank, 3);
+            let mut loader = kind(base, data.clone());
+            given += epoch(&mut loader, 0).concat().len();
+            repeats += loader.report().repeated.iter().map(|it| it.samples).sum::<usize>();
+        }
+        assert!(repeats > 0 && given - repeats == data.len - data.faults.len());
+    }
+}
+
+#[test]
 fn kills_change_no_batch() {
     for kind in KINDS {
         let (base, lives) = (|| builder(4).shuffle(true), [lives(2), lives(1), lives(1)]);

@@ -135,10 +135,13 @@ fn a_stored_state_goes_on_with_the_same_samples_and_draws() {
     let stream = r#"{"version":1,"seed":7,"shuffle":true,"epoch":2,"progress":{"stream":{"taken":[1,1],"turn":0,"only_for":{"rank":null,"ranks":1,"batch_size":2}}}}"#;
     // A stream's state also says which stream it is of. One that does not is taken on trust.
     let named = r#"{"version":1,"seed":7,"shuffle":true,"epoch":2,"progress":{"of":{"digest":1846912173879394,"progress":{"stream":{"taken":[1,1],"turn":0,"only_for":{"rank":null,"ranks":1,"batch_size":2}}}}}}"#;
+    // It also has checksums of the batches so far. A replay with none is taken on trust too.
+    let checked = r#"{"version":1,"seed":7,"shuffle":true,"epoch":2,"progress":{"of":{"digest":1846912173879394,"progress":{"checked":{"rank":0,"sums":[2939072227082090,3379702959125372],"progress":{"stream":{"taken":[1,1],"turn":0,"only_for":{"rank":null,"ranks":1,"batch_size":2}}}}}}}}"#;
     for (kind, written, text, order, first_draw) in [
         (INDEXED, indexed, indexed, [0, 1, 5, 7, 8, 9], 4160893091873415670),
-        (STREAMING, named, stream, [4, 3, 1, 2, 8, 7], 16625848610487299405),
-        (STREAMING, named, named, [4, 3, 1, 2, 8, 7], 16625848610487299405),
+        (STREAMING, checked, stream, [4, 3, 1, 2, 8, 7], 16625848610487299405),
+        (STREAMING, checked, named, [4, 3, 1, 2, 8, 7], 16625848610487299405),
+        (STREAMING, checked, checked, [4, 3, 1, 2, 8, 7], 16625848610487299405),
     ] {
         let mut loader = kind(builder(2).shuffle(true).seed(7), numbers(10));
         assert_eq!(loader.epoch(2).take(2).count(), 2);
@@ -180,7 +183,7 @@ fn a_state_of_another_stream_is_never_taken_for_an_empty_epoch() {
 }
 
 #[test]
-fn a_state_that_goes_unused_is_reported() {
+fn a_state_that_would_go_unused_is_an_error_until_it_is_discarded() {
     for kind in [INDEXED, STREAMING] {
         let mut loader = kind(builder(2), numbers(10));
         for (taken, next, is_unused) in
@@ -189,7 +192,14 @@ fn a_state_that_goes_unused_is_reported() {
             assert!(loader.epoch(3).take(taken).count() >= 2);
             let state = loader.state();
             loader.resume(&state).unwrap();
-            assert_eq!(loader.epoch(next).report().unused_state, is_unused.then_some(state));
+            let error = loader.epoch(next).find_map(Result::err);
+            assert_eq!(error.is_some(), is_unused);
+            if let Some(error) = error {
+                assert_mentions(error, &["is in epoch 3", "discard_progress"]);
+                assert_eq!(loader.state(), state);
+                loader.discard_progress();
+                assert!(sorted_ids(&epoch(&mut loader, next)).into_iter().eq(0..10));
+            }
         }
     }
 }

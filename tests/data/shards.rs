@@ -50,11 +50,20 @@ torch.save(tensors[4:6], "c.pt")
 torch.save(tensors[6:8], "d.pth", _use_new_zipfile_serialization=False)
 pickle.dump(tensors[8:10], open("e.pickle", "wb"))
 joblib.dump(pairs[10:], "f.joblib.xz")
-np.save("mean.npy", x[0])
+open("README.md", "w").close()
 "#,
     );
     assert_eq!(labels(shards(folder.path())), Vec::from_iter(0..12));
     assert_eq!(labels(shards(folder.path()).take(7)), Vec::from_iter(0..7));
+
+    for name in ["mean.npy", "shard_7"] {
+        std::fs::write(folder.path().join(name), b"").unwrap();
+        let error = PickledShards::<Sample>::in_folder(&folder).unwrap_err();
+        assert_mentions(error, &[name, "would not be read"]);
+        let chosen = PickledShards::in_folder_where(&folder, |path| path.ends_with("a.pkl"));
+        assert_eq!(labels(chosen.unwrap()), [0, 1]);
+        std::fs::remove_file(folder.path().join(name)).unwrap();
+    }
 
     std::fs::write(folder.path().join("g.pkl.gz"), b"\x1f\x8b\x08broken").unwrap();
     let error = shards(folder.path()).stream(Plan::new()).find_map(Result::err).unwrap();

@@ -1,6 +1,8 @@
 //! Streams through a loader.
 
-use pickling_queue::data::PickledShards;
+use std::collections::{HashMap, HashSet};
+
+use pickling_queue::data::{Listed, PickledShards};
 
 use crate::common::*;
 use crate::*;
@@ -70,6 +72,83 @@ fn a_stream_that_panics_or_always_kills_fails_the_epoch_and_names_the_shard() {
         let mut loader = STREAMING(builder(2).skip_bad_samples(true), numbers(9).with(fault, [5]));
         assert_mentions(loader.epoch(0).find_map(Result::err).unwrap(), &["in shard 1", words]);
     }
+}
+
+/// Its second sample has one element that comes from a queue, and its seventh may kill the worker.
+#[derive(Clone, Serialize, Deserialize)]
+struct Fickle {
+    values: PicklingQueue<i64>,
+    lives: PicklingQueue<()>,
+}
+
+type Unordered = (HashMap<i64, i64>, HashSet<i64>, Tensor);
+
+impl Source for Fickle {
+    type Sample = Listed<Unordered>;
+
+    fn stream(&self, _: Plan) -> impl Iterator<Item = data::Result<Self::Sample>> {
+        (0..10).map(|number| {
+            if number == 6 && self.lives.try_get().is_ok() {
+                kill_self();
+            }
+            let mut elements = vec![number; 5000];
+            elements[4321] = if number == 1 { self.values.get()? } else { 0 };
+            // What lies outside a view is no part of it.
+            elements[0] = std::process::id().into();
+            let view = Tensor::from_slice(&elements, &[5000])?.slice(0, 1..)?;
+            Ok(Listed(((0..20).zip(1..).collect(), (0..20).collect(), view)))
+        })
+    }
+}
+
+#[test]
+fn a_replay_is_an_error_exactly_if_it_differs_anywhere() {
+    for (second, is_killed) in [(1, true), (1, false), (2, true), (2, false)] {
+        let source =
+            Fickle { values: PicklingQueue::new().unwrap(), lives: lives(is_killed.into()) };
+        source.values.put_many([1, second]).unwrap();
+        let load = || builder(1).workers(1).build_streaming(source.clone()).unwrap();
+        let mut loader = load();
+        if !is_killed {
+            let mut earlier = load();
+            assert_eq!(earlier.epoch(0).take(4).count(), 4);
+            loader.resume(&earlier.state()).unwrap();
+        }
+        match loader.epoch(0).collect::<Result<Vec<_>, _>>() {
+            Ok(batches) => assert_eq!((second, batches.len()), (1, if is_killed { 10 } else { 6 })),
+            Err(error) if second == 2 => assert_mentions(error, &["shard 0 differed"]),
+            Err(error) => panic!("{error}"),
+        }
+    }
+}
+
+/// Shard 0 has seven samples, and shard 1 has three.
+#[derive(Serialize, Deserialize)]
+struct Lopsided;
+
+impl Source for Lopsided {
+    type Sample = i64;
+
+    fn stream(&self, plan: Plan) -> impl Iterator<Item = data::Result<i64>> {
+        [0..7, 7..10].into_iter().shard(&plan).flatten().map(Ok)
+    }
+}
+
+#[test]
+fn a_long_shard_is_cut_only_on_request_and_a_short_ones_repeats_are_reported() {
+    let on = |rank| builder(2).workers(0).rank(rank, 2);
+    for drops in [false, true] {
+        let mut long = on(0).drop_last(drops).build_streaming(Lopsided).unwrap();
+        let error = long.epoch(0).find_map(Result::err).unwrap();
+        assert_mentions(error, &["shard 0 has more than its share of 5", "cut_long_shards"]);
+    }
+    let mut cut = on(0).cut_long_shards(true).build_streaming(Lopsided).unwrap();
+    assert_eq!(values(&mut cut).concat(), [0, 1, 2, 3, 4]);
+
+    let mut short = on(1).build_streaming(Lopsided).unwrap();
+    assert_eq!(values(&mut short).concat(), [7, 8, 9, 7, 8]);
+    assert!(short.report().repeated.iter().map(|it| (it.batch, it.samples)).eq([(1, 1), (2, 1)]));
+    assert_mentions(short.report(), &["2 samples repeated"]);
 }
 
 /// Python writes the numbers up to 23 in files of very different sizes.

@@ -23,6 +23,7 @@ pub(super) struct Options {
     pub is_ordered: bool,
     pub skips: bool,
     pub is_evaluation: bool,
+    pub cuts_long_shards: bool,
     pub rank: usize,
     pub ranks: usize,
 }
@@ -68,6 +69,7 @@ impl LoaderBuilder {
             is_ordered: true,
             skips: false,
             is_evaluation: false,
+            cuts_long_shards: false,
             rank: 0,
             ranks: 1,
         };
@@ -149,6 +151,13 @@ impl<R: ReducerSet> LoaderBuilder<R> {
     /// all ranks take the same number of steps instead, and a few samples are repeated for that.
     pub fn evaluation(mut self, is_evaluation: bool) -> Self {
         self.options.is_evaluation = is_evaluation;
+        self
+    }
+
+    /// Sets whether a stream's shard may lose its tail, so that all ranks take the same number of
+    /// steps. By default, one that has more than an equal share of [`Source::len`] fails the epoch.
+    pub fn cut_long_shards(mut self, cuts: bool) -> Self {
+        self.options.cuts_long_shards = cuts;
         self
     }
 

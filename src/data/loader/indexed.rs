@@ -15,7 +15,7 @@ use super::order::{Order, Pick};
 use super::schedule::Schedule;
 use super::state::{Progress, Sharding};
 use super::workers::{BatchMaker, EpochJobs, WorkerPools};
-use super::{BadSample, Engine, LoadError, Run, State};
+use super::{BadSample, Engine, LoadError, Report, Run, State};
 use crate::data::{Collate, Dataset, Sampler};
 use crate::pickle::ReducerSet;
 use crate::process::{Cause, JobError, PoolBuilder, catch};
@@ -275,14 +275,16 @@ impl<D: Dataset, R: ReducerSet> IndexedRun<'_, D, R> {
 }
 
 impl<D: Dataset, R: ReducerSet> Run<Batch<D>> for IndexedRun<'_, D, R> {
-    fn next(&mut self, skipped: &mut Vec<BadSample>) -> Result<Option<Batch<D>>, LoadError> {
+    fn next(&mut self, report: &mut Report) -> Result<Option<Batch<D>>, LoadError> {
         while self.done < self.schedule.steps() {
             let (step, outcome) = self.next_outcome();
-            let mut batch = self.inquire(outcome)?.open(self.options.skips, skipped)?;
+            let mut batch = self.inquire(outcome)?.open(self.options.skips, &mut report.skipped)?;
+            let mut repeats = self.schedule.repeats(step);
             if batch.is_none() && self.options.has_equal_steps() {
                 let none = || LoadError::Batch("every sample of the dataset is bad".into());
-                batch = Some(self.substitute(step)?.ok_or_else(none)?);
+                (batch, repeats) = (Some(self.substitute(step)?.ok_or_else(none)?), 1);
             }
+            report.note_repeats(repeats);
             self.ahead.insert(step);
             while self.ahead.remove(&self.done) {
                 self.done += 1;

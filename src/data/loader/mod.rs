@@ -2,6 +2,7 @@
 
 mod batch;
 mod builder;
+mod checksum;
 mod error;
 mod indexed;
 mod order;
@@ -50,7 +51,7 @@ trait Engine<B>: Send {
 }
 
 trait Run<B>: Send {
-    fn next(&mut self, skipped: &mut Vec<BadSample>) -> Result<Option<B>, LoadError>;
+    fn next(&mut self, report: &mut Report) -> Result<Option<B>, LoadError>;
     /// What has been yielded, as opposed to made.
     fn progress(&self) -> Progress;
 }
@@ -67,17 +68,36 @@ pub struct Report {
     pub waited: Duration,
     /// The samples that were [skipped](LoaderBuilder::skip_bad_samples).
     pub skipped: Vec<BadSample>,
-    /// A state that was [resumed](DataLoader::resume) and then not used, since another epoch than its
-    /// own was asked for. The epoch after one that was over does not count.
-    pub unused_state: Option<State>,
+    /// The batches with samples that came again, so that all ranks take the same number of steps.
+    pub repeated: Vec<Repeated>,
+}
+
+/// A batch that was filled up with samples which also come elsewhere in the epoch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Repeated {
+    /// How many [batches](Report::batches) were yielded before it.
+    pub batch: usize,
+    /// How many of its samples are such.
+    pub samples: usize,
+}
+
+impl Report {
+    /// Is about the batch that is about to be yielded.
+    fn note_repeats(&mut self, samples: usize) {
+        self.repeated.extend((samples > 0).then_some(Repeated { batch: self.batches, samples }));
+    }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { batches, elapsed, waited, skipped, .. } = self;
+        let Self { batches, elapsed, waited, skipped, repeated } = self;
         let share = 100.0 * waited.div_duration_f64(*elapsed.max(&Duration::from_nanos(1)));
         write!(f, "{batches} batches in {elapsed:.2?}, {share:.0}% of it spent waiting for them")?;
-        if skipped.is_empty() { Ok(()) } else { write!(f, "; {} samples skipped", skipped.len()) }
+        let repeated = repeated.iter().map(|batch| batch.samples).sum();
+        let counts = [(skipped.len(), "skipped"), (repeated, "repeated")];
+        let mut shown = counts.into_iter().filter(|&(count, _)| count > 0);
+        shown.try_for_each(|(count, what)| write!(f, "; {count} samples {what}"))
     }
 }
 
@@ -90,31 +110,39 @@ impl DataLoader<()> {
 
 impl<B> DataLoader<B> {
     /// This rank's batches for one epoch, or the rest of them if a state was
-    /// [resumed](Self::resume) in that epoch. If it was in another, that is
-    /// [reported](Report::unused_state), and said on standard error.
+    /// [resumed](Self::resume) in that epoch. If that state is of another epoch, and this is not the
+    /// one after its end, the only item is an error, and the state is kept.
     ///
     /// The epoch ends after an error. It may be dropped at any point.
     pub fn epoch(&mut self, epoch: u64) -> Epoch<'_, B> {
         let (began, record) = (Instant::now(), &mut self.record);
-        let (is_resumed, own) = (std::mem::take(&mut record.is_resumed), record.state.epoch);
+        let own = record.state.epoch;
         let follows =
             own.checked_add(1) == Some(epoch) && self.engine.is_over(&record.state.progress);
-        let unused_state = (is_resumed && own != epoch && !follows).then(|| record.state.clone());
-        if unused_state.is_some() {
-            eprintln!(
-                "pickling-queue: starting epoch {epoch} afresh, though the state that was resumed is in epoch {own}"
-            );
-        }
-        if !is_resumed || own != epoch {
-            (record.state.epoch, record.state.progress) = (epoch, self.engine.fresh());
-        }
-        let (run, failure) = match self.engine.begin(&record.state) {
+        let run = if record.is_resumed && own != epoch && !follows {
+            Err(LoadError::State(format!(
+                "the state is in epoch {own}, and epoch {epoch} was asked for; go on from \
+                 state().epoch(), or call discard_progress"
+            )))
+        } else {
+            if !std::mem::take(&mut record.is_resumed) || own != epoch {
+                (record.state.epoch, record.state.progress) = (epoch, self.engine.fresh());
+            }
+            self.engine.begin(&record.state)
+        };
+        let (run, failure) = match run {
             Ok(run) => (Some(run), None),
             Err(error) => (None, Some(error)),
         };
         let elapsed = began.elapsed();
-        record.report = Report { elapsed, waited: elapsed, unused_state, ..Report::default() };
+        record.report = Report { elapsed, waited: elapsed, ..Report::default() };
         Epoch { run, failure, record, began }
+    }
+
+    /// Lets the next epoch be any, from its start, though a state was [resumed](Self::resume). That
+    /// state's seed and its choice of shuffling stay.
+    pub fn discard_progress(&mut self) {
+        (self.record.state.progress, self.record.is_resumed) = (self.engine.fresh(), false);
     }
 
     /// How many batches a whole epoch has on this rank, if no sample is bad. For a stream that is
@@ -185,7 +213,7 @@ impl<B> Iterator for Epoch<'_, B> {
     fn next(&mut self) -> Option<Self::Item> {
         let Some(run) = &mut self.run else { return self.failure.take().map(Err) };
         let (asked, report) = (Instant::now(), &mut self.record.report);
-        let batch = run.next(&mut report.skipped).transpose();
+        let batch = run.next(report).transpose();
         let answered = Instant::now();
         (report.waited, report.elapsed) =
             (report.waited + (answered - asked), answered - self.began);

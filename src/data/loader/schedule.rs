@@ -45,11 +45,20 @@ impl Schedule {
         if self.options.drop_last { hand / size } else { hand.div_ceil(size) }
     }
 
-    pub(super) fn places(&self, step: u64) -> Vec<u64> {
+    fn cards(&self, step: u64) -> impl Iterator<Item = u64> {
         let Options { rank, ranks, batch_size, .. } = self.options;
         let first = step * batch_size as u64;
         let own = first..self.hand().min(first.saturating_add(batch_size as u64));
-        own.map(|card| self.place(card * ranks as u64 + rank as u64)).collect()
+        own.map(move |card| card * ranks as u64 + rank as u64)
+    }
+
+    pub(super) fn places(&self, step: u64) -> Vec<u64> {
+        self.cards(step).map(|card| self.place(card)).collect()
+    }
+
+    /// How many of those places come a second time.
+    pub(super) fn repeats(&self, step: u64) -> usize {
+        self.cards(step).filter(|&card| card >= self.total).count()
     }
 
     /// Beyond the last card, the order starts again, so that no rank is left short.

@@ -9,6 +9,7 @@ use std::thread::JoinHandle;
 use serde::{Deserialize, Serialize};
 
 use super::batch::{Gathered, MadeBatch};
+use super::checksum;
 use crate::data::pipes::ShardUnlessMarked;
 use crate::data::{Collate, Plan, Result, Source};
 use crate::process::{catch, with_causes};
@@ -28,10 +29,26 @@ pub(super) struct ShardSpec {
     pub skips: bool,
     /// Exactly how many samples it must give, if all shards must give the same.
     pub quota: Option<usize>,
+    /// The most samples that it may have, if losing any more of them to the quota is an error.
+    pub limit: Option<usize>,
 }
 
-/// A batch, and whether it is the shard's last.
-pub(super) type ShardReply<S> = (MadeBatch<Batch<S>>, bool);
+#[derive(Serialize, Deserialize)]
+pub(super) struct ShardReply<B> {
+    pub made: MadeBatch<B>,
+    pub is_last: bool,
+    /// How many of its samples came again, to fill the quota.
+    pub repeats: usize,
+    /// The checksums of the shard's batches before this one, and with it.
+    pub sums: Option<(u64, u64)>,
+}
+
+impl<B> ShardReply<B> {
+    fn failed(cause: String) -> Self {
+        let made = MadeBatch { batch: Some(Err(cause)), bad: Vec::new() };
+        Self { made, is_last: true, repeats: 0, sums: None }
+    }
+}
 
 type Items<'a, S> = Box<dyn Iterator<Item = Result<<S as Source>::Sample>> + 'a>;
 
@@ -48,6 +65,7 @@ struct ShardPass<'a, S: Source> {
     place: usize,
     good: usize,
     is_over: bool,
+    sum: u64,
     /// Once the shard has run out short of its quota, how many samples it had when it last did.
     ran_out_at: Option<usize>,
 }
@@ -57,37 +75,30 @@ impl<'a, S: Source> ShardReader<'a, S> {
         Self { source, pass: None }
     }
 
-    pub(super) fn make(&mut self, (spec, number): (ShardSpec, u64)) -> ShardReply<S> {
+    pub(super) fn make(&mut self, (spec, number): (ShardSpec, u64)) -> ShardReply<Batch<S>> {
         let pass = self.pass.take().filter(|pass| pass.spec == spec && pass.batches <= number);
         // An iterator that has panicked is in no state to go on.
         let made = catch(|| {
             let mut pass = pass.unwrap_or_else(|| ShardPass::new(self.source, spec));
             while pass.batches < number && !pass.is_over {
-                pass.gather(self.source);
+                pass.next_batch(self.source);
             }
             // The loader asks ahead, and so past the end, but never takes what lies there.
-            let made = if pass.is_over {
-                past_the_end(spec, number)
-            } else {
-                pass.gather(self.source).finish()
-            };
-            (made, self.pass.insert(pass).is_over)
+            let reply = (!pass.is_over).then(|| pass.next_batch(self.source));
+            self.pass = Some(pass);
+            reply.unwrap_or_else(|| past_the_end(spec, number))
         });
-        made.unwrap_or_else(|panic| {
-            let cause = format!("in shard {}, {panic}", spec.shard);
-            (MadeBatch { batch: Some(Err(cause)), bad: Vec::new() }, true)
-        })
+        made.unwrap_or_else(|panic| ShardReply::failed(format!("in shard {}, {panic}", spec.shard)))
     }
 }
 
 /// What a loader gets that has taken more batches than the shard now has.
-fn past_the_end<B>(spec: ShardSpec, number: u64) -> MadeBatch<B> {
-    let cause = format!(
+fn past_the_end<B>(spec: ShardSpec, number: u64) -> ShardReply<B> {
+    ShardReply::failed(format!(
         "shard {} has ended before the {number} batches that were taken from it; the state is of \
          another stream, or the stream does not repeat itself",
         spec.shard
-    );
-    MadeBatch { batch: Some(Err(cause)), bad: Vec::new() }
+    ))
 }
 
 fn stream<S: Source>(source: &S, spec: ShardSpec, shards: usize) -> Items<'_, S> {
@@ -99,12 +110,43 @@ fn stream<S: Source>(source: &S, spec: ShardSpec, shards: usize) -> Items<'_, S>
 impl<'a, S: Source> ShardPass<'a, S> {
     fn new(source: &'a S, spec: ShardSpec) -> Self {
         let items = stream(source, spec, spec.shards);
-        Self { spec, items, batches: 0, place: 0, good: 0, is_over: false, ran_out_at: None }
+        Self {
+            spec,
+            items,
+            batches: 0,
+            place: 0,
+            good: 0,
+            is_over: false,
+            sum: 0,
+            ran_out_at: None,
+        }
     }
 
-    fn gather(&mut self, source: &'a S) -> Gathered<S::Sample> {
+    fn next_batch(&mut self, source: &'a S) -> ShardReply<Batch<S>> {
+        let ((samples, repeats), before) = (self.gather(source), self.sum);
+        if self.is_over && self.is_too_long() {
+            let (shard, limit) = (self.spec.shard, self.spec.limit.unwrap_or_default());
+            return ShardReply::failed(format!(
+                "shard {shard} has more than its share of {limit} samples, and the rest would be \
+                 lost to keep the ranks in step; shard single samples, or call cut_long_shards"
+            ));
+        }
+        let made = samples.finish();
+        self.sum = checksum::after(made.batch.iter().flatten().next(), before);
+        ShardReply { made, is_last: self.is_over, repeats, sums: Some((before, self.sum)) }
+    }
+
+    /// It reads on past the quota, which `drop_last` may have made less than the limit.
+    fn is_too_long(&mut self) -> bool {
+        let is_cut = self.spec.quota == Some(self.good) && self.ran_out_at.is_none();
+        let Some(limit) = self.spec.limit.filter(|_| is_cut) else { return false };
+        self.items.by_ref().flatten().nth(limit - self.good).is_some()
+    }
+
+    /// Also says how many of the samples came again.
+    fn gather(&mut self, source: &'a S) -> (Gathered<S::Sample>, usize) {
         let ShardSpec { batch_size, drop_last, skips, quota, .. } = self.spec;
-        let mut samples = Gathered::new(Some(self.spec.shard));
+        let (mut samples, mut repeats) = (Gathered::new(Some(self.spec.shard)), 0);
         self.batches += 1;
         while samples.len() < batch_size && !self.is_over {
             let item = if quota == Some(self.good) { None } else { self.next_item(source) };
@@ -113,6 +155,7 @@ impl<'a, S: Source> ShardPass<'a, S> {
                 break;
             };
             self.good += usize::from(item.is_ok());
+            repeats += usize::from(self.ran_out_at.is_some());
             samples.add(self.place, item.map_err(with_causes));
             self.place += 1;
             if samples.has_bad() && !skips {
@@ -123,7 +166,7 @@ impl<'a, S: Source> ShardPass<'a, S> {
         if drop_last && samples.len() < batch_size {
             samples.discard_good();
         }
-        samples
+        (samples, repeats)
     }
 
     /// A shard that is short of its quota starts again. One with nothing borrows from the others.
@@ -149,7 +192,7 @@ type Request = (ShardSpec, u64);
 pub(super) struct ReaderThread<S: Source> {
     /// Nothing asks it to drop its stream.
     requests: Option<Sender<Option<Request>>>,
-    replies: Receiver<ShardReply<S>>,
+    replies: Receiver<ShardReply<Batch<S>>>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -170,12 +213,9 @@ impl<S: Source> ReaderThread<S> {
         Ok(Self { requests: Some(requests), replies, thread: Some(thread) })
     }
 
-    pub(super) fn make(&mut self, request: Request) -> ShardReply<S> {
+    pub(super) fn make(&mut self, request: Request) -> ShardReply<Batch<S>> {
         self.ask(Some(request));
-        let lost = |_| {
-            (MadeBatch { batch: Some(Err("its stream panicked".into())), bad: Vec::new() }, true)
-        };
-        self.replies.recv().unwrap_or_else(lost)
+        self.replies.recv().unwrap_or_else(|_| ShardReply::failed("its stream panicked".into()))
     }
 
     /// Drops the stream that is being read.

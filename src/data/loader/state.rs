@@ -38,6 +38,8 @@ pub(super) enum Progress {
     /// One of those, that holds only for the stream or the sampler's order with this [`digest`]. It is
     /// a variant, and not a field, so that older states still read in formats with no names.
     Of { digest: u64, progress: Box<Progress> },
+    /// A stream's, with the [checksum](super::checksum) of what each of one rank's workers has given.
+    Checked { rank: usize, sums: Vec<Option<u64>>, progress: Box<Progress> },
 }
 
 impl Progress {
@@ -47,12 +49,21 @@ impl Progress {
             .fold(self, |progress, digest| Self::Of { digest, progress: progress.into() })
     }
 
-    /// The reverse of [`of`](Self::of).
+    /// The digest that [`of`](Self::of) was given, and the progress without that or any checksums.
     pub(super) fn parts(&self) -> (Option<u64>, &Self) {
-        if let Self::Of { digest, progress } = self {
-            (Some(*digest), progress)
-        } else {
-            (None, self)
+        match self {
+            Self::Of { digest, progress } => (Some(*digest), progress.parts().1),
+            Self::Checked { progress, .. } => progress.parts(),
+            _ => (None, self),
+        }
+    }
+
+    /// The checksum of a worker's batches, unless the state is another rank's or has none.
+    pub(super) fn sum(&self, own_rank: usize, worker: usize) -> Option<u64> {
+        match self {
+            Self::Of { progress, .. } => progress.sum(own_rank, worker),
+            Self::Checked { rank, sums, .. } if *rank == own_rank => *sums.get(worker)?,
+            _ => None,
         }
     }
 }

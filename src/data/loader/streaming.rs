@@ -7,17 +7,18 @@ use super::error::describe;
 use super::shard_reader::{Batch, ReaderThread, ShardReader, ShardReply, ShardSpec};
 use super::state::{Progress, Sharding, digest};
 use super::workers::{BatchMaker, EpochJobs, WorkerPools};
-use super::{BadSample, Engine, LoadError, Run, State};
+use super::{Engine, LoadError, Report, Run, State};
 use crate::data::Source;
 use crate::pickle::ReducerSet;
 use crate::process::{JobError, PoolBuilder, SpawnError};
 
 type Job = (ShardSpec, u64);
-type Outcome<S> = Result<ShardReply<S>, JobError<Job>>;
+type Outcome<S> = Result<ShardReply<Batch<S>>, JobError<Job>>;
 
 pub(super) struct Streaming<S: Source, R> {
-    maker: BatchMaker<ReaderThread<S>, WorkerPools<Job, ShardReply<S>, R>>,
-    quota: Option<usize>,
+    maker: BatchMaker<ReaderThread<S>, WorkerPools<Job, ShardReply<Batch<S>>, R>>,
+    /// How many samples the shards have together, if all must give the same number.
+    len: Option<usize>,
     /// Of the source's name.
     origin: u64,
     options: Options,
@@ -39,14 +40,11 @@ impl<S: Source, R: ReducerSet> Streaming<S, R> {
         options: Options,
         pool: PoolBuilder<R>,
     ) -> Result<Self, LoadError> {
-        let quota = options.has_equal_steps().then(|| {
-            let (len, shards, size) = (source.len(), options.shards(), options.batch_size);
-            if options.drop_last { len / shards / size * size } else { len.div_ceil(shards) }
-        });
+        let len = options.has_equal_steps().then(|| source.len());
         let origin = digest(source.stream_name().bytes().map(u64::from));
         if options.workers == 0 {
             let reader = ReaderThread::new(source).map_err(SpawnError::Io)?;
-            return Ok(Self { maker: BatchMaker::Here(reader), quota, origin, options });
+            return Ok(Self { maker: BatchMaker::Here(reader), len, origin, options });
         }
         let pool = pool.workers(1).backlog(options.prefetch.saturating_mul(2));
         // A worker has its source until it exits, and its stream borrows from it.
@@ -57,7 +55,18 @@ impl<S: Source, R: ReducerSet> Streaming<S, R> {
             setup,
             ShardReader::make,
         )?;
-        Ok(Self { maker: BatchMaker::Workers(workers), quota, origin, options })
+        Ok(Self { maker: BatchMaker::Workers(workers), len, origin, options })
+    }
+
+    /// A shard's equal share of the samples, rounded up.
+    fn share(&self) -> Option<usize> {
+        Some(self.len?.div_ceil(self.options.shards()))
+    }
+
+    /// How many samples each shard gives.
+    fn quota(&self) -> Option<usize> {
+        let (shards, size) = (self.options.shards(), self.options.batch_size);
+        if self.options.drop_last { Some(self.len? / shards / size * size) } else { self.share() }
     }
 }
 
@@ -87,13 +96,13 @@ impl<S: Source, R: ReducerSet> Engine<Batch<S>> for Streaming<S, R> {
     fn is_over(&self, progress: &Progress) -> bool {
         let (_, Progress::Stream { taken, .. }) = progress.parts() else { return false };
         let has_quota = |taken: u64| {
-            self.quota.is_some_and(|it| taken as usize * self.options.batch_size >= it)
+            self.quota().is_some_and(|it| taken as usize * self.options.batch_size >= it)
         };
         !taken.is_empty() && taken.iter().all(|&taken| taken == ENDED || has_quota(taken))
     }
 
     fn steps(&self) -> Option<usize> {
-        self.quota?.div_ceil(self.options.batch_size).checked_mul(self.options.local_shards())
+        self.quota()?.div_ceil(self.options.batch_size).checked_mul(self.options.local_shards())
     }
 
     fn begin(&mut self, state: &State) -> Result<Box<dyn Run<Batch<S>> + '_>, LoadError> {
@@ -104,7 +113,7 @@ impl<S: Source, R: ReducerSet> Engine<Batch<S>> for Streaming<S, R> {
         let (&State { seed, epoch, shuffle, .. }, shards) = (state, self.options.shards());
         let progress = |worker: usize| {
             // The ranks come first, so that a short stream is spread evenly over them.
-            let (shard, quota) = (worker * ranks + rank, self.quota);
+            let (shard, quota) = (worker * ranks + rank, self.quota());
             let spec = ShardSpec {
                 seed,
                 epoch,
@@ -115,9 +124,11 @@ impl<S: Source, R: ReducerSet> Engine<Batch<S>> for Streaming<S, R> {
                 drop_last,
                 skips,
                 quota,
+                limit: self.share().filter(|_| !self.options.cuts_long_shards),
             };
             let taken = taken.get(worker).copied().unwrap_or(0);
-            ShardProgress { spec, taken, submitted: taken, ready: BTreeMap::new() }
+            let sum = state.progress.sum(rank, worker);
+            ShardProgress { spec, taken, sum, submitted: taken, ready: BTreeMap::new() }
         };
         let mut run = StreamRun {
             shards: (0..self.options.local_shards()).map(progress).collect(),
@@ -141,12 +152,14 @@ const ENDED: u64 = 1 << 53;
 struct ShardProgress<S: Source> {
     spec: ShardSpec,
     taken: u64,
+    /// The checksum of those batches, if it is known.
+    sum: Option<u64>,
     submitted: u64,
     ready: BTreeMap<u64, Outcome<S>>,
 }
 
 struct StreamRun<'a, S: Source, R> {
-    maker: BatchMaker<&'a mut ReaderThread<S>, EpochJobs<'a, Job, ShardReply<S>, R>>,
+    maker: BatchMaker<&'a mut ReaderThread<S>, EpochJobs<'a, Job, ShardReply<Batch<S>>, R>>,
     shards: Vec<ShardProgress<S>>,
     turn: usize,
     origin: u64,
@@ -206,16 +219,27 @@ impl<S: Source, R: ReducerSet> StreamRun<'_, S, R> {
 }
 
 impl<S: Source, R: ReducerSet> Run<Batch<S>> for StreamRun<'_, S, R> {
-    fn next(&mut self, skipped: &mut Vec<BadSample>) -> Result<Option<Batch<S>>, LoadError> {
+    fn next(&mut self, report: &mut Report) -> Result<Option<Batch<S>>, LoadError> {
         while let Some((worker, reply)) = self.next_reply() {
             let progress = &mut self.shards[worker];
             let failed = |error| format!("in shard {}, {}", progress.spec.shard, describe(&error));
-            let (made, is_last) = reply.map_err(failed).map_err(LoadError::Batch)?;
-            let batch = made.open(self.options.skips, skipped)?;
+            let ShardReply { made, is_last, repeats, sums } =
+                reply.map_err(failed).map_err(LoadError::Batch)?;
+            if progress.sum.zip(sums).is_some_and(|(known, (found, _))| known != found) {
+                let (shard, taken) = (progress.spec.shard, progress.taken);
+                return Err(LoadError::Batch(format!(
+                    "the first {taken} batches of shard {shard} differed when they were read again \
+                     after a death or a resume, so samples would be missed or repeated; let the \
+                     stream depend on its plan alone, and draw from Plan::rng"
+                )));
+            }
+            let batch = made.open(self.options.skips, &mut report.skipped)?;
+            progress.sum = sums.map(|(_, after)| after);
             progress.taken = if is_last { ENDED } else { progress.taken + 1 };
             self.turn = (worker + 1) % self.shards.len();
             self.prefetch(worker);
             if batch.is_some() {
+                report.note_repeats(repeats);
                 return Ok(batch);
             }
         }
@@ -230,6 +254,8 @@ impl<S: Source, R: ReducerSet> Run<Batch<S>> for StreamRun<'_, S, R> {
         let Options { rank, ranks, is_ordered, .. } = self.options;
         let is_common = ranks == 1 || (is_ordered && self.options.has_equal_steps());
         let seat = Sharding { rank: (!is_common).then_some(rank), ..self.options.seat() };
-        Progress::Stream { taken, turn: self.turn, only_for: Some(seat) }.of(Some(self.origin))
+        let progress = Progress::Stream { taken, turn: self.turn, only_for: Some(seat) }.into();
+        let sums = self.shards.iter().map(|progress| progress.sum).collect();
+        Progress::Checked { rank, sums, progress }.of(Some(self.origin))
     }
 }
