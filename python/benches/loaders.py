@@ -55,7 +55,7 @@ def sample_photos() -> Path:
 
 def cpu_seconds() -> float:
     """Of this process and its children, to the nanosecond."""
-    family = psutil.Process(), *psutil.Process().children()
+    family = psutil.Process(), *psutil.Process().children(recursive=True)
     threads = (stat for one in family for stat in Path(f"/proc/{one.pid}/task").glob("*/schedstat"))
     return sum(int(stat.read_text().split()[0]) for stat in threads) / 1e9
 

@@ -5,14 +5,16 @@ import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from loaders import BATCH, Samples
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 import pickling_queue as pq
 from pickling_queue._data import stacking
 from pickling_queue._data.sending import BatchEncoder
+from pickling_queue._loader.checksums import Summer
 from pickling_queue._loader.generators import seed_all
 
 GPU_WORKERS = 12
@@ -37,6 +39,15 @@ class Tokens(Samples):
     def collate(samples: list[torch.Tensor]) -> dict[str, torch.Tensor]:
         ids = torch.nn.utils.rnn.pad_sequence(samples, batch_first=True, padding_value=-1)
         return {"input_ids": ids, "attention_mask": ids >= 0, "labels": torch.arange(len(ids))}
+
+
+class AsStream(IterableDataset[Any]):
+    def __init__(self, make: Callable[[], Samples]) -> None:
+        self.samples = make()
+        self.collate = getattr(self.samples, "collate", None)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.samples.__getitem__, itertools.count())
 
 
 def _batches_of(dataset: Samples) -> Iterator[Any]:
@@ -98,6 +109,14 @@ def batches_a_second(make: Callable[[], Samples], kind: str) -> float:
         assert _last_value(next(batches)) == expected
 
     return a_second(step)
+
+
+def of_a_stream(make: Callable[[], Samples], kind: str) -> float:
+    stream: Any = functools.partial(AsStream, make)
+    if kind != "unchecked":
+        return batches_a_second(stream, kind)
+    with mock.patch.object(Summer, "after", lambda _, batch, so_far: so_far):
+        return batches_a_second(stream, "ours")
 
 
 def on_bare_queues(make: Callable[[], Samples], reuses: bool) -> float:

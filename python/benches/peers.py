@@ -106,6 +106,13 @@ def rows(photos: Path) -> list[Row]:
         rounds = 9 if dataset is floats else 5
         return Row(f"`pq.DataLoader`, {title}", "batches/s", *cases, target, rounds=rounds)
 
+    def stream(
+        title: str, dataset: Callable[[], loaders.Samples], peer: str, target: float | None
+    ) -> Row:
+        rate = partial(own_loader.of_a_stream, dataset)
+        cases = partial(rate, "ours"), peer, partial(rate, peer)
+        return Row(f"`pq.DataLoader`, a stream of {title}", "batches/s", *cases, target, rounds=9)
+
     def gpu(title: str, measure: Callable[..., float], peer: str, target: float) -> list[Row]:
         rate = partial(measure, images)
         return [
@@ -151,6 +158,11 @@ def rows(photos: Path) -> list[Row]:
         own("tokenized text with padding", own_loader.Tokens, "stock", 3),
         *(own("32x3x224x224 floats", images, peer, 1) for peer in ("our context", "SPDL's arena")),
         own("decoding JPEGs", partial(loaders.Photos, photos), "stock", 1),
+        stream("32x512 floats", floats, "stock", None),
+        stream("32x512 floats", floats, "unchecked", 0.95),
+        stream("tokenized text", own_loader.Tokens, "unchecked", 0.95),
+        stream("32x3x224x224 floats", images, "unchecked", 0.95),
+        stream("JPEGs", partial(loaders.Photos, photos), "unchecked", 0.95),
         *gpu("38 MB batches", own_loader.to_the_gpu, "a bare pinned copy", 0.8),
         *gpu("38 MB batches", own_loader.to_the_gpu, "stock with pin_memory", 3),
         *gpu("ResNet-18 in bf16", own_loader.resnet_steps, "no loader", 0.95),

@@ -10,14 +10,15 @@ moment: the others carry on, and its memory comes back.
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from . import _data as _data  # It hooks into the start of processes.
 from . import _native, _stored
 from ._contexts.context import Context, get_context
-from ._data.install import install
 from ._digests.canonical import dumps
 from ._digests.fingerprint import fingerprint
 from ._errors import Busy, DecodeError, FileError, SharedMemoryError, ShutDown, WorkerDied
 from ._files import load, names_in, save
 from ._files.unknown import Unknown
+from ._loader.install import install
 from ._loader.report import Incident, LoaderReport
 from ._memory.shared_list import SharedList
 from ._memory.sharing import empty, share
@@ -82,6 +83,8 @@ else:
     def __getattr__(name: str) -> object:
         if name != "DataLoader":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from ._loader import adoption
         from ._loader.loader import DataLoader
 
+        adoption.watch_for_copies()
         return globals().setdefault(name, DataLoader)

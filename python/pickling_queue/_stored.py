@@ -25,7 +25,7 @@ NAMES: dict[tuple[str, str], tuple[str, ...]] = {
     ("_fingerprint", "_digests.fingerprint"): ("described", "fingerprint"),
     # The rest are named by values that hold one of our objects, functions or methods.
     ("_fingerprint", "_digests.canonical"): ("dumps",),
-    ("_context", "_data.install"): ("install",),
+    ("_context", "_loader.install"): ("install",),
     ("_context", "_contexts.context"): (
         "Context",
         "ForkContext",

@@ -1,4 +1,4 @@
-//! Copying out of Python's objects, without the GIL if there is much to copy.
+//! Reading the memory of Python's objects, without the GIL if there is much of it.
 //!
 //! Another Python thread may write to the source meanwhile. That makes the copy as meaningless as
 //! NumPy's own would be, but its bytes steer nothing here.
@@ -7,7 +7,8 @@ use pickling_queue::__binding as core;
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyByteArray;
+use pyo3::types::{PyByteArray, PyBytes};
+use twox_hash::XxHash3_64;
 
 use crate::wait::SLOW_FROM;
 
@@ -72,6 +73,38 @@ pub(crate) fn is_copy_of(
     // SAFETY: the caller vouches for the source, as it would to `ctypes`.
     let source: &[u8] = unsafe { std::slice::from_raw_parts(source, copy.len()) };
     Ok(if copy.len() < SLOW_FROM { copy == source } else { py.detach(|| copy == source) })
+}
+
+/// A checksum that goes on from `so_far` over a buffer. Loader states store it, so it is fixed.
+#[pyfunction]
+pub(crate) fn checksum(py: Python<'_>, data: &Bound<'_, PyAny>, so_far: u64) -> PyResult<u64> {
+    match data.cast::<PyBytes>() {
+        Ok(bytes) => Ok(checksum_of(py, bytes.as_bytes(), so_far)),
+        Err(_) => Ok(checksum_of(py, bytes_of(&PyUntypedBuffer::get(data)?)?, so_far)),
+    }
+}
+
+/// The same for `len` bytes from `address`. The caller keeps the source alive.
+#[pyfunction]
+pub(crate) fn checksum_at(
+    py: Python<'_>,
+    address: usize,
+    len: usize,
+    so_far: u64,
+) -> PyResult<u64> {
+    if address == 0 {
+        return Err(PyValueError::new_err("cannot read from address zero"));
+    }
+    // SAFETY: the caller vouches for the source, as it would to `ctypes`.
+    let source =
+        unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(address), len) };
+    Ok(checksum_of(py, source, so_far))
+}
+
+/// It has 53 bits, so that it suits formats whose integers are floats.
+fn checksum_of(py: Python<'_>, bytes: &[u8], so_far: u64) -> u64 {
+    let hash = || XxHash3_64::oneshot_with_seed(so_far, bytes) >> 11;
+    if bytes.len() < SLOW_FROM { hash() } else { py.detach(hash) }
 }
 
 /// Fills `out` with `span` bytes from `address`, or else with the elements of a view within them:

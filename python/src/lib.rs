@@ -44,7 +44,7 @@ mod _native {
     #[pymodule_export]
     use crate::channel::Channel;
     #[pymodule_export]
-    use crate::copy::{bytes_at, gather, is_copy_of};
+    use crate::copy::{bytes_at, checksum, checksum_at, gather, is_copy_of};
     #[pymodule_export]
     use crate::descriptor::Descriptor;
     #[pymodule_export]

@@ -19,6 +19,9 @@ use crate::wait;
 /// What kind of failure it is, the words or the seconds that go with that, and the worker.
 type Why = (&'static str, String, f64, Option<u32>);
 
+/// A job's number, whether that was its last try, its place, the tries there, and its timeout.
+type Loss = (u64, bool, Option<u64>, u32, Option<f64>);
+
 fn describe(failure: JobFailure) -> Why {
     match failure {
         JobFailure::Cancelled => ("cancelled", String::new(), 0.0, None),
@@ -65,13 +68,14 @@ impl Engine {
         &self,
         number: u64,
         message: &Bound<'py, PyAny>,
-        retries: u32,
-        timeout: Option<f64>,
+        limits: (u32, Option<f64>, bool),
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, mut messages) = (message.py(), Messages::default());
         message::push(&mut messages, &self.jobs, message, Deadline::Never, Kind::Kept)?;
+        let (retries, timeout, retries_timeouts) = limits;
         let timeout = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-        let mut attempt = |turn| self.pool.submit(number, &mut messages, (retries, timeout), turn);
+        let terms = core::Terms { retries, timeout, retries_timeouts };
+        let mut attempt = |turn| self.pool.submit(number, &mut messages, terms, turn);
         let outcome = match attempt(wait::at_once(py)) {
             Some(outcome) => outcome,
             None => {
@@ -100,8 +104,16 @@ impl Engine {
         describe_all(py.detach(|| self.pool.purge()))
     }
 
-    fn job_at(&self, seat: usize) -> Option<u64> {
-        self.pool.job_at(seat)
+    fn wait_for(&self, tag: Option<u64>) {
+        self.pool.wait_for(tag);
+    }
+
+    fn stop_waiting(&self) {
+        self.pool.stop_waiting();
+    }
+
+    fn failed_set_up(&self) -> Option<String> {
+        self.pool.failed_set_up()
     }
 
     fn wake(&self) {
@@ -151,8 +163,10 @@ impl Engine {
         self.pool.started(seat, Err(why));
     }
 
-    fn ended(&self, py: Python<'_>, seat: usize, why: String, signal: Option<i32>) -> bool {
-        py.detach(|| self.pool.ended(seat, why, signal))
+    fn ended(&self, py: Python<'_>, seat: usize, why: String, signal: Option<i32>) -> Option<Loss> {
+        let (number, death) = py.detach(|| self.pool.ended(seat, why, signal))?;
+        let seconds = death.timeout.map(|timeout| timeout.as_secs_f64());
+        Some((number, death.lost.is_some(), death.place, death.tries, seconds))
     }
 
     fn abandon(&self, py: Python<'_>) -> Vec<(u64, Why)> {
@@ -160,7 +174,7 @@ impl Engine {
     }
 }
 
-/// A worker's place in a pool. Making one tells the parent that the worker is set up.
+/// A worker's place in a pool.
 #[pyclass(module = "pickling_queue._native")]
 pub(crate) struct Seat {
     seat: core::Seat,
@@ -186,6 +200,26 @@ impl Seat {
         let seat = core::Seat::take(board, seats, number, max_jobs);
         let seat = seat.ok_or_else(|| PyValueError::new_err("that is not this pool's board"))?;
         Ok(Self { seat, jobs, results, has_job: false })
+    }
+
+    fn time_set_up(&self) {
+        self.seat.time_set_up();
+    }
+
+    fn declare_ready(&mut self) {
+        self.seat.declare_ready();
+    }
+
+    fn restart_clock(&self) {
+        self.seat.restart_clock();
+    }
+
+    fn set_place(&self, place: Option<u32>) {
+        self.seat.set_place(place);
+    }
+
+    fn wait_for_room(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.seat.wait_for_room())
     }
 
     /// Lets go of the last job, and waits for the next. `None` if the worker is to exit.

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import multiprocessing
 import os
 import random
@@ -16,7 +17,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from common import MB, descriptors, eventually, finish, in_use, ordered, run_script, script, start
+from common import descriptors, eventually, finish, in_use, ordered, run_script, script, start
 from datasets_for_tests import (
     Noisy,
     Stream,
@@ -28,7 +29,7 @@ from datasets_for_tests import (
     indices,
     seeded,
 )
-from test_loader import Indexed, Windows, big, place_in_the_arena, room_for, with_views  # noqa: F401
+from test_loader import Holds, Indexed, big, place_in_the_arena, room_for, with_views  # noqa: F401
 from test_loader import plain as exactly
 from torch.utils import data
 
@@ -41,6 +42,12 @@ def loader(dataset, batch_size=4, num_workers=2, kind=pq.DataLoader, **options):
     options.setdefault("multiprocessing_context", "fork" if num_workers else None)
     options.setdefault("generator", seeded())
     return kind(dataset, batch_size, num_workers=num_workers, **options)
+
+
+def workers_of(one):
+    """Those that it keeps between epochs."""
+    drivers = one._run.workers._drivers if one._run.workers else ()
+    return [process for driver in drivers for process in driver.processes.values()]
 
 
 ORDERS = {
@@ -143,7 +150,7 @@ def test_spawned_and_persistent_workers_are_replaced_in_a_later_epoch(ctx, kind)
     hurt = loader(kind(), persistent_workers=True, multiprocessing_context=ctx)
     sound = loader(kind(), persistent_workers=True)
     assert batches(hurt) == batches(sound)
-    epoch, workers = iter(hurt), list(hurt._run.workers._processes.values())
+    epoch, workers = iter(hurt), workers_of(hurt)
     first = next(epoch)
     workers[0].kill()
     assert batches([first, *epoch]) == batches(sound)
@@ -205,19 +212,61 @@ def test_a_streams_bad_sample_is_skipped_only_if_the_stream_can_go_on():
         list(loader(Stream(bad=[7]), skip_bad_samples=True))
 
 
-def test_a_stream_that_does_not_repeat_itself_is_not_replayed_without_a_word():
-    class Unseeded(Stream):
-        def __iter__(self):
-            return ((self.samples[n], os.urandom(8)) for n in range(20))
+def test_a_replacement_has_the_dataset_that_the_first_workers_had(ctx):
+    one = loader(Noisy(bad=[13], times=1), num_workers=1, multiprocessing_context=ctx)
+    epoch = iter(one)
+    one.dataset.loads = None
+    assert indices(epoch) == list(range(24)) and one.report().replaced == 1
 
-    class Once(Stream):
-        def __iter__(self):
-            return (self.samples[n][0] for n in range(20) if n < 4 or not self.samples.loads[n])
 
-    with pytest.warns(RuntimeWarning, match="began differently"):
-        list(loader(Unseeded(bad=[18], times=1), num_workers=1))
-    with pytest.raises(RuntimeError, match="gave only 2 when it was read again"):
-        list(loader(Once(bad=[18], times=1), num_workers=1, prefetch_factor=1))
+class HangsWhenPickled:
+    def __reduce__(self):
+        hang()
+
+
+def test_the_timeout_covers_a_worker_that_hangs_as_it_sends():
+    with pytest.raises(TimeoutError, match=r"batch 1 .* timed out after 0.5 seconds"):
+        list(loader([1, HangsWhenPickled()], None, timeout=0.5, retries=0))
+
+
+@pytest.mark.parametrize("kind", [Noisy, Stream])
+def test_the_timeout_covers_workers_that_are_stopped_between_batches(kind):
+    hurt, sound = (loader(kind(), persistent_workers=True, timeout=5) for _ in range(2))
+    assert batches(hurt) == batches(sound)
+    for process in workers_of(hurt):
+        os.kill(process.pid, signal.SIGSTOP)
+    assert batches(hurt) == batches(sound)
+
+
+def test_the_timeout_counts_neither_a_replay_nor_a_wait_for_room(room_for):  # noqa: F811
+    class Slow(Stream):
+        def __iter__(self):
+            return (time.sleep(0.1) or it for it in super().__iter__())
+
+        def shard(self):
+            return list(range(25))
+
+    one = loader(Slow(25), 1, 1, timeout=2)
+    list(itertools.islice(one, 24))
+    one.load_state_dict(one.state_dict())
+    assert len(list(one)) == 1 and not one.report().retried
+
+    room_for(7)
+    next(epoch := iter(one := loader(Indexed(big, 40), timeout=2, prefetch_factor=4)))
+    time.sleep(2.5)
+    assert sum(1 for _ in epoch) == 9 and not one.report().retried
+
+
+def test_a_sampler_is_iterated_once_for_each_epoch():
+    class SkipsOnce:
+        start = 1
+
+        def __iter__(self):
+            start, self.start = self.start, 0
+            return iter([[0], [1], [2]][start:])
+
+    one = loader(range(3), 1, batch_sampler=SkipsOnce())
+    assert (batches(one), batches(one)) == ([[1], [2]], [[0], [1], [2]])
 
 
 def stop(*_):
@@ -263,10 +312,12 @@ def test_a_batch_is_stacked_in_the_arena_and_is_the_loops_own():
     assert [row[-1] for batch, _ in kept for row in batch] == [*range(1, 17)]
 
 
-def test_spawned_workers_share_one_copy_of_the_dataset():
-    dataset, before = Windows(), in_use()
+def test_spawned_workers_share_one_copy_of_the_dataset_and_see_the_loops_writes():
+    dataset, before = Holds(), in_use()
     one = loader(dataset, None, multiprocessing_context="spawn", persistent_workers=True)
-    assert len(list(one)) == 2 and in_use() - before < 6 * MB
+    assert [it[2] for it in one] == [0, 0]
+    dataset.epoch += 1
+    assert [it[2] for it in one] == [1, 1] and in_use() - before < 1.1 * dataset.table.nbytes
 
 
 @pytest.mark.parametrize("dataset", [Indexed(big, 40), Stream()])
@@ -390,7 +441,7 @@ def test_ctrl_c_leaves_a_state_to_go_on_from_and_workers_end_with_the_loop(tmp_p
     command = sys.executable, script(tmp_path, INTERRUPTED)
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0) as program:
         assert {program.stdout.readline().strip() for _ in range(2)} == {"hanging", "[0, 1, 2, 3]"}
-        workers = psutil.Process(program.pid).children()
+        workers = psutil.Process(program.pid).children(recursive=True)
         os.killpg(program.pid, number)
         assert program.stdout.read() == ("[[4, 5, 6, 7]]\n" if number == signal.SIGINT else "")
     eventually(lambda: not any(it.is_running() and it.status() != "zombie" for it in workers))

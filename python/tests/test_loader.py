@@ -218,7 +218,7 @@ def test_another_thread_may_read_and_free_the_batches(monkeypatch):
 
 class Holds(Dataset):
     def __init__(self):
-        self.table, self.epoch = torch.zeros(8 * MB), pq.share(torch.zeros(()))
+        self.table, self.epoch = np.zeros(8 * MB, "f4"), pq.share(torch.zeros(()))
         self.paths, self.transform = pq.SharedList("ab"), lambda text: text.upper()
 
     def __len__(self):
@@ -291,25 +291,32 @@ def test_a_collate_function_that_asks_torch_for_shared_storage_gets_zeros_in_the
 
 class Windows(Dataset):
     def __init__(self):
-        series, huge = torch.arange(float(MB)), torch.zeros(16 * MB)
+        series, self.visits, self.epoch = torch.arange(float(MB)), torch.zeros(2), torch.zeros(())
         self.windows = [series[start : start + 16_000] for start in range(1, MB - 16_000, 1000)]
-        self.others = series.view(torch.int16)[3::7], series.view(-1, 4).T, huge[:9], huge[-9:]
+        self.others = series.view(torch.int16)[3::7], series.view(-1, 4).T, series.numpy()[:9]
+        self.labels = [torch.tensor(n) for n in range(3000)]
 
     def __len__(self):
         return 2
 
     def __getitem__(self, index):
-        self.windows[0][1000] = -index - 1
+        self.visits[index] += 1
         firsts = [window[0].item() for window in self.windows]
-        return firsts, [other.flatten()[:3].tolist() for other in self.others]
+        others = [other.flatten()[:3].tolist() for other in self.others]
+        return firsts, others, int(sum(self.labels) + self.epoch)
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
-def test_views_of_one_storage_reach_the_workers_as_views_of_one_copy(method):
+def test_a_datasets_tensors_are_shared_with_the_workers_as_in_the_stock_context(method):
+    if not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+        pytest.skip("this torch can share a storage only through a descriptor of its own")
     dataset, before = Windows(), in_use()
     batches = loader(dataset, pq.get_context(method), None, persistent_workers=True)
+    list(batches)
+    dataset.epoch += 1
+    dataset.windows[0][1000] = -1
     got = list(batches)
-    assert in_use() - before < 5 * MB and dataset.windows[1][0] == 1001
+    assert in_use() - before < 5 * MB and dataset.visits.tolist() == [2, 2] and got[0][0][1] == -1
     assert got == [list(dataset[index]) for index in range(2)]
 
 

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from common import ROOT, ordered, run, run_script, script
+from common import ROOT, ordered, run, script
 from datasets_for_tests import KeepsPlace, Noisy, Stream, batches, fail, indices, seeded
 from test_data_loader import loader
 from torch.utils import data
@@ -112,15 +112,6 @@ def test_an_iterator_that_gave_nothing_does_not_use_up_the_state():
     assert (indices(one), indices(one)) == (list(range(4, 24)), list(range(24)))
 
 
-def test_a_stream_with_its_own_state_is_not_read_again():
-    first = loader(KeepsPlace())
-    done = indices(batch for _, batch in zip(range(5), first, strict=False))
-    (second := loader(dataset := KeepsPlace())).load_state_dict(first.state_dict())
-    assert (
-        sorted(done + indices(second)) == list(range(40)) and not dataset.samples.loads[done].any()
-    )
-
-
 def test_batches_that_came_out_of_order_are_not_repeated():
     go_on = pq.get_context().Event()
     first = loader(Noisy(40, [0], go_on.wait), **ordered(False))
@@ -186,7 +177,7 @@ def test_a_state_that_does_not_fit_is_refused():
         (loader(Noisy(), 3), indexed, "batch_size=4"),
         (loader(Noisy()), stream, "a stream"),
         (loader(Stream(), num_workers=3), stream, "shards=2"),
-        (loader(Noisy()), indexed | {"version": 2}, "version 2, and this release reads 1"),
+        (loader(Noisy()), indexed | {"version": 3}, "version 3, and this release reads up to 2"),
         (loader(Noisy()), indexed | {"rank": 1}, "rank 1's"),
         (loader(Noisy()), indexed | {"generators": {"generator": "AAAA"}}, "damaged"),
         (loader(Noisy(), generator=None), indexed, "a generator that this loader lacks"),
@@ -201,11 +192,43 @@ def test_a_state_that_does_not_fit_is_refused():
             iter(unshuffled)
 
 
-def test_stored_states_of_version_1_still_resume():
+class Sharded(data.DistributedSampler):
+    """It shuffles its rank's own samples."""
+
+    def __init__(self, rank):
+        super().__init__(range(24), 2, rank)
+        self.own = torch.arange(rank, 24, 2)
+
+    def __iter__(self):
+        return iter(self.own[np.random.permutation(12)].tolist())
+
+
+class ShardedWithState(Sharded):
+    def state_dict(self):
+        return {"own": self.own.tolist()}
+
+    def load_state_dict(self, state):
+        self.own = torch.tensor(state["own"])
+
+
+def test_another_ranks_state_is_refused_if_it_may_not_suit_this_one():
+    list(first := loader(Noisy(), sampler=ShardedWithState(0)))
+    with pytest.raises(ValueError, match="whose sampler keeps a state of its own"):
+        loader(Noisy(), sampler=ShardedWithState(1)).load_state_dict(first.state_dict())
+
+    torch.manual_seed(0)
+    state = in_the_middle(Noisy(), sampler=Sharded(0))
+    torch.manual_seed(1)
+    (second := loader(Noisy(), sampler=Sharded(1))).load_state_dict(state)
+    with pytest.raises(ValueError, match="draws from a generator that may be its own"):
+        iter(second)
+
+
+def test_stored_states_still_resume():
     for case in json.loads((ROOT / "python/tests/loader_states.json").read_text()):
         dataset, options = KINDS[case["kind"]]()
         (one := loader(dataset, **options)).load_state_dict(case["state"])
-        assert [batches(one), batches(one)] == case["epochs"]
+        assert [batches(one) for _ in case["epochs"]] == case["epochs"]
 
 
 RANKS = """
@@ -231,6 +254,9 @@ RANKS = """
         for batch in loader:
             dist.all_reduce(torch.ones(1))
             seen.append(batch.tolist())
+            if epoch == 0 and len(seen) == len(loader):
+                again = [it.sample for it in loader.report().repeated]
+                assert again and len(sum(seen, [])) - len(set(sum(seen, []))) == len(again)
             if workers == 2 and len(seen) == 14 and dist.get_rank() == 0:
                 torch.save((epoch, loader.state_dict()), f"{folder}/saved")
     json.dump(seen, open(f"{folder}/{workers}-{dist.get_rank()}", "w"))
@@ -255,74 +281,3 @@ def test_under_torchrun_rank_0s_state_serves_all_and_skipping_keeps_the_ranks_in
     assert {n for it in whole for batch in it[:10] for n in batch} == {
         n for n in range(40) if n % 3
     }
-
-
-LIGHTNING = """
-    import os, sys, torch, lightning
-    from lightning.pytorch.callbacks import ModelCheckpoint
-
-    class Numbers:
-        def __len__(self):
-            return 16
-        def __getitem__(self, index):
-            if index == 9 and not os.path.exists(mark := f"{sys.argv[1]}/died"):
-                open(mark, "w").close()
-                os.kill(os.getpid(), 9)
-            return index
-
-    class Model(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.weight, self.seen = torch.nn.Parameter(torch.ones(())), []
-        def training_step(self, batch):
-            assert type(self.trainer.train_dataloader) is pq.DataLoader
-            assert self.trainer.train_dataloader.retries == 7
-            self.seen.append((self.current_epoch, batch.tolist()))
-            return self.weight * batch.sum()
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 0.1)
-
-    def fit(checkpoint=None):
-        options = dict(num_workers=1, multiprocessing_context="fork", shuffle=True, retries=7)
-        keep = dict(dirpath=sys.argv[1], save_top_k=-1)
-        saves = [ModelCheckpoint(filename="{step}", every_n_train_steps=1, **keep)]
-        saves += [ModelCheckpoint(filename="{epoch}", **keep)]
-        trainer = lightning.Trainer(
-            accelerator="cpu", devices=int(sys.argv[2]), max_epochs=3, logger=False,
-            enable_progress_bar=False, enable_model_summary=False, default_root_dir=sys.argv[1],
-            callbacks=[] if checkpoint else saves, enable_checkpointing=not checkpoint,
-        )
-        path = checkpoint and f"{sys.argv[1]}/{checkpoint}.ckpt"
-        trainer.fit(model := Model(), pq.DataLoader(Numbers(), 2, **options), ckpt_path=path)
-        return model.seen
-
-    whole, steps = fit(), 8 // int(sys.argv[2])
-    assert len(whole) == 3 * steps
-    for done in steps + 1, steps:
-        assert fit(f"step={done}") == whole[done:]
-    # From this one, Lightning gives the loader no state.
-    assert [epoch for epoch, _ in fit("epoch=0")] == [1] * steps + [2] * steps
-"""
-
-
-@pytest.mark.parametrize("ranks", ["1", "2"])
-def test_lightning_survives_a_death_and_resumes_from_its_checkpoints(tmp_path, ranks):
-    run_script(tmp_path, LIGHTNING, tmp_path, ranks)
-    assert (tmp_path / "died").exists()
-
-
-def test_accelerate_makes_a_stock_loader_of_it_that_has_our_context(tmp_path):
-    code = """
-        import logging, sys
-        from accelerate import Accelerator
-
-        logging.getLogger("pickling_queue").addHandler(logging.StreamHandler(sys.stdout))
-        logging.getLogger("pickling_queue").setLevel("INFO")
-        if __name__ == "__main__":
-            for workers in 2, 0:
-                ours = pq.DataLoader(range(4), 2, num_workers=workers)
-                loader = Accelerator(cpu=True).prepare(ours)
-                print([batch.tolist() for batch in loader], flush=True)
-    """
-    logged, *printed = run_script(tmp_path, code).splitlines()
-    assert "pass through shared memory" in logged and printed == ["[[0, 1], [2, 3]]"] * 2

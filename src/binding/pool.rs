@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use super::{Channel, HeldBlock, Message, Messages};
 use crate::process::engine::{
-    self, BACKLOG, Ending, Event, Failed, IfFull, Jobs, Stage, Supervisor, Tag, Tagged, Terms,
-    Unsubmitted, Why,
+    self, BACKLOG, Death, Ending, Event, Failed, IfFull, Jobs, Stage, Supervisor, Tag, Tagged,
+    Terms, Unsubmitted, Why,
 };
 use crate::queue::{MessageBatch, RawQueue};
 use crate::shm::MemoryError;
@@ -138,7 +138,7 @@ impl Pool {
         &self,
         number: u64,
         message: &mut Messages,
-        (retries, timeout): (u32, Option<Duration>),
+        terms: Terms,
         deadline: Deadline,
     ) -> Option<Result<u64, JobFailure>> {
         let unsent = |why: String| Some(Err(JobFailure::Unsent(why)));
@@ -150,7 +150,7 @@ impl Pool {
             return unsent(error.to_string());
         }
         let tagged = Tagged::around(std::mem::take(message).0);
-        match self.jobs.submit(kept, tagged, Terms { retries, timeout }, IfFull::GoOn(deadline)) {
+        match self.jobs.submit(kept, tagged, terms, IfFull::GoOn(deadline)) {
             Ok(tag) => Some(Ok(tag.0)),
             Err(Unsubmitted::Failed(failed)) => Some(Err(failure(failed).1)),
             Err(Unsubmitted::Refused(kept, _)) => {
@@ -181,9 +181,19 @@ impl Pool {
         self.jobs.purge().into_iter().map(failure).collect()
     }
 
-    /// The number of the job that a seat's worker has, or has died with.
-    pub fn job_at(&self, seat: usize) -> Option<u64> {
-        self.jobs.at_seat(seat, |job| job.number)
+    /// Says which job the driver waits for. With no tag it is any, as it is at first.
+    pub fn wait_for(&self, tag: Option<u64>) {
+        self.jobs.board.wait_for(tag.map_or(Tag::ANY, Tag));
+    }
+
+    /// Says that the driver waits for no job, so results may wait for room.
+    pub fn stop_waiting(&self) {
+        self.jobs.board.wait_for(Tag::NONE);
+    }
+
+    /// How the last set-up failed, if some seat has been given up on.
+    pub fn failed_set_up(&self) -> Option<String> {
+        self.jobs.are_ready().err()
     }
 
     /// Makes the driver get a [`PoolEvent::Woken`].
@@ -246,13 +256,16 @@ impl Pool {
         self.supervisor().started(seat, worker.map(watch));
     }
 
-    /// Says how a worker ended, and by which `signal` if any. Returns whether that costs its job its
-    /// last try.
-    pub fn ended(&self, seat: usize, why: String, signal: Option<i32>) -> bool {
+    /// Says how a worker ended, and by which `signal` if any. Returns the number of the job that it
+    /// had, and what has become of that.
+    pub fn ended(&self, seat: usize, why: String, signal: Option<i32>) -> Option<(u64, Death<()>)> {
+        let number = self.jobs.at_seat(seat, |job| job.number);
         let was_killed = matches!(signal, Some(libc::SIGKILL | libc::SIGTERM));
         // Whoever pressed Ctrl-C does not want the job to start again.
         let is_final = signal == Some(libc::SIGINT);
-        self.supervisor().ended(seat, Ending { why, was_killed, is_final }).is_some()
+        let Death { lost, place, tries, timeout } =
+            self.supervisor().ended(seat, Ending { why, was_killed, is_final })?;
+        Some((number?, Death { lost: lost.map(drop), place, tries, timeout }))
     }
 
     /// Kills the workers that are left, and returns the jobs that have not been answered.

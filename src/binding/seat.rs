@@ -23,14 +23,39 @@ pub struct Seat {
 }
 
 impl Seat {
-    /// Takes seat `number` of `seats`, and tells the parent that this worker is set up. Nothing if
-    /// `board` is not such a pool's.
+    /// Takes seat `number` of `seats`. Nothing if `board` is not such a pool's.
     pub fn take(board: HeldBlock, seats: usize, number: usize, jobs: Option<u64>) -> Option<Self> {
         let board = Board::on(board.0, seats).filter(|_| number < seats)?;
         let jobs_left = jobs.unwrap_or(u64::MAX).max(1);
-        let seat = engine::Seat { board, number, jobs_left };
-        seat.declare_ready();
-        Some(Self { seat, marker: Marker::new() })
+        Some(Self { seat: engine::Seat { board, number, jobs_left }, marker: None })
+    }
+
+    /// Puts the rest of the set-up under the timeout of the jobs that wait for it.
+    pub fn time_set_up(&self) {
+        self.seat.time_set_up();
+    }
+
+    /// Tells the parent that this worker is set up.
+    pub fn declare_ready(&mut self) {
+        self.marker = Marker::new();
+        self.seat.declare_ready();
+    }
+
+    /// Gives the job its whole timeout again.
+    #[inline]
+    pub fn restart_clock(&self) {
+        self.seat.restart_clock();
+    }
+
+    /// Says where in its job the worker is. Each place has retries of its own.
+    #[inline]
+    pub fn set_place(&self, place: Option<u32>) {
+        self.seat.set_place(place);
+    }
+
+    /// For a result that has found no room. Waits a little, or returns false if no room will come.
+    pub fn wait_for_room(&self) -> bool {
+        claimed().is_some_and(|own| self.seat.wait_for_room(own))
     }
 
     /// Claims the job in `message`, which has come from the pool's queue, and gives its message back

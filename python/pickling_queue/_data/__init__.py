@@ -8,7 +8,7 @@ import warnings
 from typing import Any
 
 from .._native import Channel
-from .._pickling.handover import HandoverEncoder
+from .._pickling.encoder import Encoder
 from .._pickling.reducers import Reducers
 from .._processes.process import BEFORE_RUN, BEFORE_START, Process
 from .._processes.spawn_arguments import ENCODER_MAKERS
@@ -20,10 +20,10 @@ _warned: set[str] = set()
 
 
 def warn_of_change(what: str, consequence: str) -> None:
-    """Says once that a private part of torch is not as we know it."""
+    """Says once that a private part of a library is not as we know it."""
     if what not in _warned:
         _warned.add(what)
-        text = f"pickling-queue does not know this release of torch's {what}, so {consequence}"
+        text = f"pickling-queue does not know this release of {what}, so {consequence}"
         warnings.warn(text, RuntimeWarning, stacklevel=2)
 
 
@@ -43,10 +43,12 @@ def _before_start(process: Process) -> None:
 
         vars(process)["_for_child"] = torch_hooks.before_start(arguments)
     elif getattr(vars(process).get("_target"), "__module__", None) in _LOOPS:
-        warn_of_change("DataLoader workers", "each batch is copied once more than it need be")
+        warn_of_change(
+            "torch's DataLoader workers", "each batch is copied once more than it need be"
+        )
 
 
-def _encoder(process: Process, channel: Channel, reducers: Reducers) -> HandoverEncoder | None:
+def _encoder(process: Process, channel: Channel, reducers: Reducers) -> Encoder | None:
     if (arguments := _loader_arguments(process)) is None:
         return None
     from . import datasets

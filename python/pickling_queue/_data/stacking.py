@@ -21,7 +21,9 @@ first_choice: Callable[[int], Any] | None = None
 def warn_if_unknown() -> None:
     """For the loop's process, where a warning is seen once and not from each worker."""
     if not _is_known():
-        warn_of_change("default_collate", "batches may be stacked in torch's own shared memory")
+        warn_of_change(
+            "torch's default_collate", "batches may be stacked in torch's own shared memory"
+        )
 
 
 def hook() -> None:

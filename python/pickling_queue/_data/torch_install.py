@@ -19,7 +19,7 @@ def install(choose: Callable[[Any], Any]) -> None:
     """Makes each loader start its workers in the context that `choose` gives for its own."""
     base: Any = getattr(torch.utils.data.dataloader, "_BaseDataLoaderIter", None)
     if base is None:
-        warn_of_change("DataLoader", "install() has no effect on loaders")
+        warn_of_change("torch's DataLoader", "install() has no effect on loaders")
         return
     is_first, _choose[:] = not _choose, [choose]
     if is_first:

@@ -1,14 +1,17 @@
-"""`DataLoader`. Its files need torch, but for this one and `report`.
+"""`DataLoader`. Its files need torch, but for this one, `install` and `report`.
 
-    loader -> History -> Epoch -> Workers -> the pool's engine -> worker -> Maker
-                           |                                                  |
-    the loop <- Transfers <-/ <------------------ a Reply for each job -------/
+    loader -> Run -> History -> Epoch -> Workers -> the pool's engine -> worker -> Maker
+                                  |                                                  |
+    the loop <------ Transfers <--/ <------------------ a Reply for each job --------/
 
-Iterating over the `loader` has its `history` begin an `epoch`: one of an `indexed` dataset, or of a
-stream (`streaming`). The epoch keeps a `Task` for each batch that is under way, and sends a job for
-it to the `workers`. In a `worker`, one of the `makers` loads and collates the samples. If a worker
-dies, the epoch sends the job again. `transfers` copies the next batches to a device meanwhile.
+Iterating over the `loader` has its `run` begin an `epoch`, from where its `history` says: one of an
+`indexed` dataset, or of a stream (`streaming`). The epoch keeps a `Task` for each batch that is
+under way, and sends a job for it to the `workers`. In a `worker`, one of the `makers` or a
+`shard_reader` loads and collates the samples. If a worker dies or hangs, the engine sends the job
+again. `transfers` copies the next batches to a device meanwhile. The loop's own thread drives the
+engine, whenever it asks for a batch.
 
-The loop's own thread drives the engine, whenever it asks for a batch. So a worker is never forked
-while the loop is inside torch and holds one of its locks.
+A batch can be made again exactly because of `seeds` for an indexed dataset, and because of
+`checksums` and `conditions` for a stream. `states` has the stored format. `adoption` turns the
+loaders that a framework makes into ours, and `frameworks` mends how those resume.
 """

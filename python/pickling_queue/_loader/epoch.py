@@ -9,24 +9,21 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
-from .makers import Remarks
+from .._workers.driver import Death
+from .in_process import InProcess
+from .makers import BatchStatus
 from .report import Incident, LoaderReport
-from .task import Loss, Task
+from .task import Task
 from .transfers import AHEAD, Transfers
-from .workers import Here, Workers
+from .workers import Workers
 
 
 @dataclass
-class Terms:
-    """How an epoch is to be run."""
-
-    #: The random streams of its batches follow from this.
-    seed: int
+class EpochSettings:
     workers: int
     #: How many batches each worker may be ahead of the loop.
     prefetch: int
     in_order: bool
-    retries: int
     skips: bool
     is_persistent: bool
 
@@ -36,8 +33,8 @@ class _Failed(Exception):
 
 
 class Epoch:
-    def __init__(self, terms: Terms) -> None:
-        self._terms, self._pid = terms, os.getpid()
+    def __init__(self, settings: EpochSettings) -> None:
+        self._settings, self._pid = settings, os.getpid()
         self.has_ended = self.was_asked = False
         #: Why it cannot go on, if it has been closed before its end.
         self._why_closed = "it has not started"
@@ -46,16 +43,17 @@ class Epoch:
         self._transfers: Transfers | None = None
         self._retried: list[Incident] = []
         self._skipped: list[Incident] = []
+        self._repeated: list[Incident] = []
         self._batches, self._waited, self._waited_for_first = 0, 0.0, 0.0
         self._began = self._latest = perf_counter()
-        self._final_report: LoaderReport | None = LoaderReport(workers=terms.workers)
+        self._final_report: LoaderReport | None = LoaderReport(workers=settings.workers)
 
     def progress(self) -> dict[str, Any]:
         """What the loop has had, as a part of the stored state."""
         raise NotImplementedError
 
-    def batches_done(self) -> int:
-        """How many the loop has had or passed over, those before a resume included."""
+    def _begin(self) -> None:
+        """Is called once it has its workers."""
         raise NotImplementedError
 
     def _tasks(self) -> Iterator[Task]:
@@ -70,24 +68,27 @@ class Epoch:
         """Submits as many as the prefetch allows, once the task that is `leaving` has gone."""
         raise NotImplementedError
 
-    def _recover(self, task: Task, loss: Loss) -> None:
-        """Submits it again, or gives it an error as its outcome."""
+    def _on_death(self, task: Task, death: Death) -> None:
+        """After the last try, it submits the task again, or gives it an error as its outcome."""
         raise NotImplementedError
 
-    def _read_remarks(self, task: Task, remarks: Remarks) -> None:
-        """Acts on what only this kind of epoch knows of. It may submit the task again."""
+    def _check(self, task: Task) -> None:
+        """Looks at the outcome that the loop is about to get. It may submit the task again."""
         raise NotImplementedError
 
-    def _mark_done(self, task: Task, remarks: Remarks | None) -> None:
+    def _mark_done(self, task: Task) -> None:
         raise NotImplementedError
 
-    def start(self, workers: Workers | Here, transfers: Transfers | None) -> None:
+    def _let_go(self, task: Task) -> None:
+        """For one that is under way when the epoch is closed."""
+        self._workers.cancel(task)
+
+    def start(self, workers: Workers | InProcess, transfers: Transfers | None) -> None:
         self._workers, self._transfers, self._why_closed = workers, transfers, ""
-        self._before = workers.replaced, workers.activity.seconds()
-        self._final_report, workers.on_loss = None, self._recover
+        self._before = workers.replaced, workers.seconds()
+        self._final_report, workers.on_death = None, self._on_death
         try:
-            if self._terms.workers:
-                self._fill()
+            self._begin()
         except BaseException as interruption:
             self._break_off(interruption)
             raise
@@ -115,38 +116,40 @@ class Epoch:
                 # Only now, since after Ctrl-C meanwhile the loop has not left this epoch.
                 self.has_ended = True
                 raise StopIteration
-            task, batch, remarks = found
+            task, batch = found
             if not self._batches:
                 self._waited_for_first = self._waited
             self._batches += 1
             # Last, so that a state which is saved after Ctrl-C has not lost this batch.
-            self._mark_done(task, remarks)
+            self._mark_done(task)
             return batch
         try:
             raise error if isinstance(error, BaseException) else error.reraise()
         finally:
             del error  # Or its traceback would keep the loop's frames until a collection.
 
-    def _next_batch(self) -> tuple[Task, Any, Remarks | None] | None:
+    def _next_batch(self) -> tuple[Task, Any] | None:
         if self._failed is not None:
             self._pass_over(self._failed)
             self._failed = None
         while (task := self._next_task()) is not None:
-            assert task.outcome is not None
-            batch, remarks = task.outcome
-            if remarks is not None and not self._has_batch(task, remarks):
+            self._check(task)
+            if task.outcome is None:
                 continue
-            if self._terms.workers:
+            batch, status, place = task.outcome
+            if status is not None and not self._has_batch(task, status):
+                continue
+            if self._settings.workers:
                 self._fill(leaving=task)
             if self._transfers is not None:
                 batch = self._transferred(task, self._transfers)
-            task.outcome = task.transfer = task.slot = None
-            return task, batch, remarks
+            task.outcome, task.transfer, task.slot = (None, status, place), None, None
+            return task, batch
         return None
 
     def _next_task(self) -> Task | None:
         """Waits until one that the loop may get has a reply."""
-        if not self._terms.workers:
+        if not self._settings.workers:
             self._fill()
         while candidates := self._candidates():
             for task in candidates:
@@ -155,30 +158,31 @@ class Epoch:
             self._workers.wait(candidates)
         return None
 
-    def _has_batch(self, task: Task, remarks: Remarks) -> bool:
-        shard = self._shard_of(task)
-        self._skipped += (Incident(task.batch, shard, *bad) for bad in remarks.skipped)
-        if remarks.no_room is not None and remarks.error is None:
+    def _has_batch(self, task: Task, status: BatchStatus) -> bool:
+        self._note_skipped(task, status)
+        if status.no_room is not None and status.error is None:
             later = sum(it.arena_bytes for it in self._tasks() if it.outcome is not None)
             try:
-                self._workers.check_room(task, later, remarks.no_room)
+                self._workers.check_room(task, later, status.no_room)
             except MemoryError as refusal:
-                remarks.error = refusal
-        self._read_remarks(task, remarks)
-        if remarks.error is not None:
-            self._failed, error, remarks.error = task, remarks.error, None
+                status.error = refusal
+        if status.error is not None:
+            self._failed, error, status.error = task, status.error, None
             raise _Failed(error)
-        if remarks.is_empty and task.outcome is not None:
+        if status.is_empty:
             self._pass_over(task)
-        return not remarks.is_empty
+        return not status.is_empty
+
+    def _note_skipped(self, task: Task, status: BatchStatus) -> None:
+        shard, skipped, status.skipped = self._shard_of(task), status.skipped, []
+        self._skipped += (Incident(task.batch, shard, *bad) for bad in skipped)
 
     def _shard_of(self, task: Task) -> int | None:
         return None
 
     def _pass_over(self, task: Task) -> None:
-        assert task.outcome is not None
-        self._mark_done(task, task.outcome[1])
-        if self._terms.workers:
+        self._mark_done(task)
+        if self._settings.workers:
             self._fill()
 
     def _transferred(self, task: Task, transfers: Transfers) -> Any:
@@ -187,8 +191,8 @@ class Epoch:
             if one.outcome is None:
                 self._workers.look(one.shard)
             if one.transfer is None and one.outcome is not None:
-                batch, remarks = one.outcome
-                if remarks is None or not (remarks.is_empty or remarks.error):
+                batch, status, _ = one.outcome
+                if status is None or not (status.is_empty or status.error):
                     one.transfer = transfers.begin(batch, one.slot)
         assert task.transfer is not None
         return transfers.finish(task.transfer)
@@ -204,15 +208,15 @@ class Epoch:
             return
         self._final_report, self._why_closed = self.report(), why
         workers, transfers = self._workers, self._transfers
-        del self._workers
-        self._transfers = self._failed = workers.on_loss = None
+        self._transfers = self._failed = workers.on_death = None
         try:
             for task in self._tasks():
-                task.outcome = task.transfer = task.slot = None
                 if not at_once:
-                    workers.cancel(task)
+                    self._let_go(task)
+                task.outcome = task.transfer = task.slot = None
         finally:
-            if at_once or not self._terms.is_persistent:
+            del self._workers
+            if at_once or not self._settings.is_persistent:
                 workers.close(at_once)
             if transfers is not None:
                 transfers.close()
@@ -221,19 +225,20 @@ class Epoch:
         if self._final_report is not None:
             return self._final_report
         (replaced, before), seconds = self._before, self._latest - self._began
-        spent = zip(self._workers.activity.seconds(), before, strict=True)
+        spent = zip(self._workers.seconds(), before, strict=True)
         loading, collating, sending = (now - then for now, then in spent)
         return LoaderReport(
             batches=self._batches,
             seconds=seconds,
             waited=min(self._waited, seconds),
             waited_for_first=self._waited_for_first,
-            workers=self._terms.workers,
+            workers=self._settings.workers,
             loading=loading,
             collating=collating,
             sending=sending,
-            idle=max(seconds * self._terms.workers - loading - collating - sending, 0.0),
+            idle=max(seconds * self._settings.workers - loading - collating - sending, 0.0),
             replaced=self._workers.replaced - replaced,
             retried=tuple(self._retried),
             skipped=tuple(self._skipped),
+            repeated=tuple(self._repeated),
         )

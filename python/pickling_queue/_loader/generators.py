@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import base64
 import functools
+import hashlib
 import json
 import random
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
+
+from .._native import bytes_at
 
 try:
     import numpy as numpy
@@ -19,29 +22,33 @@ except ImportError:
 
 
 class Generator(NamedTuple):
-    """Any library's generator. `dumps` gives a state's bytes, and `loads` is the reverse."""
+    """Any library's generator. A state is bytes or plain values, so two can be compared."""
 
     get: Callable[[], Any]
     set: Callable[[Any], object]
-    dumps: Callable[[Any], bytes]
-    loads: Callable[[bytes], Any]
-
-    def to_text(self, state: Any) -> str:
-        return base64.b64encode(zlib.compress(self.dumps(state))).decode()
+    #: Seeds that are near each other give unrelated streams.
+    seed: Callable[[int], object]
+    #: Gives a state from the bytes that `to_text` has packed.
+    loads: Callable[[bytes], Any] = json.loads
 
     def from_text(self, text: str) -> Any:
         return self.loads(zlib.decompress(base64.b64decode(text)))
 
 
-def _json(state: Any) -> bytes:
-    return json.dumps(state, default=lambda array: array.tolist()).encode()
+def to_text(state: Any) -> str:
+    data = state if type(state) is bytes else json.dumps(state).encode()
+    return base64.b64encode(zlib.compress(data, 1)).decode()
 
 
-def _of_torch(source: torch.Generator) -> Generator:
-    def loads(data: bytes) -> torch.Tensor:
-        return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+def of_torch(source: torch.Generator) -> Generator:
+    def get() -> bytes:
+        state = source.get_state()
+        return bytes(bytes_at(state.data_ptr(), state.nbytes))
 
-    return Generator(source.get_state, source.set_state, lambda it: bytes(it.tolist()), loads)
+    def set_state(state: bytes) -> None:
+        source.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+    return Generator(get, set_state, source.manual_seed, bytes)
 
 
 def _of_random(source: Any) -> Generator:
@@ -49,75 +56,101 @@ def _of_random(source: Any) -> Generator:
         version, words, spare = json.loads(data)
         return version, tuple(words), spare
 
-    return Generator(source.getstate, source.setstate, _json, loads)
+    return Generator(source.getstate, source.setstate, source.seed, loads)
+
+
+def _with_lists(state: Any) -> Any:
+    if type(state) is dict:
+        return {key: _with_lists(part) for key, part in state.items()}
+    return state.tolist() if type(state) is numpy.ndarray else state
 
 
 def _of_numpy(source: Any) -> Generator:
-    if isinstance(source, numpy.random.Generator):
-        bits = source.bit_generator
-        return Generator(
-            lambda: bits.state, functools.partial(setattr, bits, "state"), _json, json.loads
-        )
-
-    def set_state(state: dict[str, Any]) -> None:
-        # NumPy reads the words one by one, which is fifteen times as fast from a list.
-        if isinstance(key := state["state"].get("key"), numpy.ndarray):
-            state = state | {"state": state["state"] | {"key": key.tolist()}}
-        source.set_state(state)
-
-    return Generator(functools.partial(source.get_state, False), set_state, _json, json.loads)
+    bits = source.bit_generator
+    set_state = functools.partial(setattr, bits, "state")
+    return Generator(
+        lambda: _with_lists(bits.state), set_state, lambda it: set_state(type(bits)(it).state)
+    )
 
 
-def of(source: object) -> Generator | None:
+def _of_old_numpy(source: Any) -> Generator:
+    def seed(number: int) -> None:
+        try:
+            # torch has the same generator, and so would give the same bits from the same seed.
+            source.seed((number + (1 << 31)) % (1 << 32))
+        except TypeError:  # Only MT19937 can be seeded so.
+            source.set_state(
+                numpy.random.RandomState(type(source._bit_generator)(number)).get_state(False)
+            )
+
+    return Generator(lambda: _with_lists(source.get_state(False)), source.set_state, seed)
+
+
+#: The types of those that may have a state.
+KINDS: tuple[type, ...] = (torch.Generator, random.Random)
+KINDS += (numpy.random.Generator, numpy.random.RandomState) if numpy else ()
+
+
+def of(source: Any) -> Generator | None:
     """`None` unless it is a generator that has a state."""
+    if not issubclass(type(source), KINDS) or isinstance(source, random.SystemRandom):
+        return None
     if isinstance(source, torch.Generator):
-        return _of_torch(source)
-    if isinstance(source, random.Random) and not isinstance(source, random.SystemRandom):
+        return of_torch(source)
+    if isinstance(source, random.Random):
         return _of_random(source)
-    if numpy and isinstance(source, numpy.random.Generator | numpy.random.RandomState):
-        return _of_numpy(source)
-    return None
+    return (_of_numpy if isinstance(source, numpy.random.Generator) else _of_old_numpy)(source)
 
 
 #: Those that a library's plain functions draw from. Stored states have these names.
-GLOBAL = {"torch": _of_torch(torch.default_generator), "random": _of_random(random)}
-if numpy:
-    GLOBAL["numpy"] = _of_numpy(numpy.random)
+GLOBAL_SOURCES: dict[str, Any] = {"torch": torch.default_generator, "random": vars(random)["_inst"]}
+GLOBAL_SOURCES |= {"numpy": vars(numpy.random.mtrand)["_rand"]} if numpy else {}
+GLOBAL = {name: it for name, source in GLOBAL_SOURCES.items() if (it := of(source))}
 
 
 def seed_all(seed: int) -> None:
-    """Seeds the global generators. Seeds that are near each other give unrelated streams."""
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    if numpy:
-        # torch has the same generator, and so would give the same bits from the same seed.
-        numpy.random.seed((seed + (1 << 31)) % (1 << 32))
+    for generator in GLOBAL.values():
+        generator.seed(seed)
+
+
+def mixed(*parts: object) -> int:
+    """A seed that follows from all of `parts`. Stored states rely on its values."""
+    digest = hashlib.sha256(" ".join(map(str, parts)).encode()).digest()
+    return int.from_bytes(digest[:8]) >> 1
+
+
+def states_of(known: Mapping[str, Generator]) -> dict[str, Any]:
+    return {name: generator.get() for name, generator in known.items()}
+
+
+def restore(known: Mapping[str, Generator], states: Mapping[str, Any]) -> None:
+    """Each state may be as text. One whose generator is not among the `known` is passed over."""
+    for name, state in states.items():
+        if (generator := known.get(name)) is not None:
+            generator.set(generator.from_text(state) if type(state) is str else state)
 
 
 class Swapped:
-    """Inside `with`, the global generators named in `states` go on from those, and update them.
+    """Inside `with`, the generators named in `states` go on from those, and update them.
 
     The program's own states are put back afterwards.
     """
 
-    def __init__(self, states: dict[str, Any], *, is_seeded_inside: bool = False) -> None:
-        """If the code inside seeds them anyway, only the names in `states` matter."""
-        self.states, self._is_kept = states, not is_seeded_inside
+    def __init__(self, states: dict[str, Any], known: Mapping[str, Generator] = GLOBAL) -> None:
+        self.states, self._known = states, known
         self._outer: dict[str, Any] = {}
 
     def __enter__(self) -> None:
-        self._outer = {name: GLOBAL[name].get() for name in self.states}
-        for name, state in self.states.items() if self._is_kept else ():
-            GLOBAL[name].set(state)
+        self._outer = {name: self._known[name].get() for name in self.states}
+        restore(self._known, self.states)
 
     def __exit__(self, *_exception: object) -> None:
         for name, outer in self._outer.items():
-            if self._is_kept:
-                self.states[name] = GLOBAL[name].get()
-            GLOBAL[name].set(outer)
+            self.states[name] = self._known[name].get()
+            self._known[name].set(outer)
 
     def drop_equal(self) -> None:
         """Stops swapping those that the program has brought to the same state itself."""
         for name, state in list(self.states.items()):
-            if GLOBAL[name].dumps(state) == GLOBAL[name].dumps(GLOBAL[name].get()):
+            if state == self._known[name].get():
                 del self.states[name]

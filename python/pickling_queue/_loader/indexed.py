@@ -8,27 +8,39 @@ from array import array
 from collections.abc import Iterator
 from typing import Any
 
-from .activity import NO_PLACE
-from .epoch import Epoch, Terms
+from .._workers.driver import Death
+from .epoch import Epoch, EpochSettings
 from .generators import Swapped
-from .makers import Recipe, Remarks, describe, digest_of
+from .makers import BatchConfig, BatchStatus, describe, failure
 from .report import Incident
-from .task import Loss, Task
+from .seeds import EpochSeed
+from .shard_reader import digest_of
+from .task import Task, error_for
 
 _END: Any = object()
 
 
 class IndexedEpoch(Epoch):
-    """`own` are the global generators' states that the sampler draws from, after a resume."""
+    """`own` are the generators' states that the sampler draws from, in place of the program's."""
 
-    def __init__(self, terms: Terms, recipe: Recipe, sampler: Iterator[Any], own: Swapped) -> None:
-        super().__init__(terms)
+    def __init__(
+        self,
+        settings: EpochSettings,
+        config: BatchConfig,
+        sampler: Iterator[Any],
+        own: Swapped,
+        seed: EpochSeed,
+        passed_over: int,
+    ) -> None:
+        """A sampler may have `passed_over` the epoch's first batches, whose seeds go with them."""
+        super().__init__(settings)
         self._sampler, self._own = sampler, own
-        self._is_batched, self._has_peers = recipe.is_batched, recipe.rank[1] > 1
-        self._loads_together = recipe.is_batched and bool(
-            getattr(recipe.dataset, "__getitems__", None)
+        self._seed, self._passed_over = tuple(seed), passed_over
+        self._is_batched, self._has_peers = config.is_batched, config.rank[1] > 1
+        self._loads_together = config.is_batched and bool(
+            getattr(config.dataset, "__getitems__", None)
         )
-        self._window = max(terms.workers * terms.prefetch, 1)
+        self._window = max(settings.workers * settings.prefetch, 1)
         #: How many batches have been drawn from the sampler, and a checksum of their indices.
         self._drawn = 0, 0
         #: Those of them that the loop has not had, by number.
@@ -41,8 +53,9 @@ class IndexedEpoch(Epoch):
         pending = [batch for batch in list(self._pending) if batch < drawn]
         return {"drawn": drawn, "checksum": checksum, "pending": pending}
 
-    def batches_done(self) -> int:
-        return self._drawn[0] - len(self._pending)
+    def _begin(self) -> None:
+        if self._settings.workers:
+            self._fill()
 
     def resume(self, progress: dict[str, Any], is_checked: bool) -> None:
         """Draws again what had been drawn, and keeps what the loop had not had."""
@@ -51,7 +64,7 @@ class IndexedEpoch(Epoch):
             for batch, indices in enumerate(itertools.islice(self._sampler, progress["drawn"])):
                 task = self._add(indices)
                 if batch not in pending:
-                    self._last_indices = self._pending.pop(batch).indices
+                    self._last_indices = self._pending.pop(batch).given
                 else:
                     self._unsent.append(task)
         self._own.drop_equal()
@@ -81,7 +94,7 @@ class IndexedEpoch(Epoch):
         return iter(self._pending.values())
 
     def _candidates(self) -> list[Task]:
-        if self._terms.in_order or not self._terms.workers:
+        if self._settings.in_order or not self._settings.workers:
             return [*itertools.islice(self._pending.values(), 1)]
         return [*self._pending.values()]
 
@@ -103,45 +116,48 @@ class IndexedEpoch(Epoch):
             self._submit(self._add(indices))
 
     def _submit(self, task: Task) -> None:
-        task.outcome = None
-        self._workers.submit(task, (task.batch, self._terms.seed, task.indices, task.probes))
+        task.outcome, number = None, self._passed_over + task.batch
+        self._workers.submit(task, (task.batch, self._seed, number, task.given, task.probes))
 
-    def _recover(self, task: Task, loss: Loss) -> None:
-        tries, is_in_sample = task.count_death(loss.place), loss.place != NO_PLACE
-        indices = list(task.indices)
-        sample = indices[loss.place] if is_in_sample else None
-        if tries <= self._terms.retries:
-            self._retried.append(Incident(task.batch, None, sample, str(loss)))
-        elif not is_in_sample and self._loads_together and not task.probes:
-            self._retried.append(Incident(task.batch, None, None, str(loss)))
+    def _on_death(self, task: Task, death: Death) -> None:
+        indices, place = list(task.given), death.place
+        incident = Incident(task.batch, None, None if place is None else indices[place], str(death))
+        if not death.is_last:
+            self._retried.append(incident)
+        elif place is None and self._loads_together and not task.probes:
+            self._retried.append(incident)
             task.probes = True
-        elif is_in_sample and self._terms.skips:
-            self._skipped.append(Incident(task.batch, None, sample, str(loss)))
-            del indices[loss.place]
-            task.indices, task.deaths = indices, None
-            if not indices:
-                task.outcome = None, Remarks(is_empty=True)
-                return
+            self._submit(task)
+        elif place is not None and self._settings.skips:
+            self._skipped.append(incident)
+            task.given = indices[:place] + indices[place + 1 :]
+            if task.given:
+                self._submit(task)
+            else:
+                task.outcome = None, BatchStatus(is_empty=True), None
         else:
-            what = f"sample {sample}" if is_in_sample else describe(task.batch, indices)
-            task.outcome = None, Remarks(error=loss.as_error(what, tries))
-            return
-        self._submit(task)
+            what = describe(task.batch, indices) if place is None else f"sample {indices[place]}"
+            task.outcome = failure(error_for(death, what))
 
-    def _read_remarks(self, task: Task, remarks: Remarks) -> None:
-        if not (remarks.is_empty and self._has_peers):
+    def _check(self, task: Task) -> None:
+        assert task.outcome is not None
+        if (status := task.outcome[1]) is None or not (status.is_empty and self._has_peers):
             return
         # The other ranks will take this step, and would wait for this one for ever.
-        others = (it.indices for it in self._tasks() if it is not task)
+        self._note_skipped(task, status)
+        others = (it.given for it in self._tasks() if it is not task)
         indices = next(others, None) if self._last_indices is None else self._last_indices
         if indices is None or task.is_substitute:
             text = "has no good sample, and the other ranks need this one to take the step"
-            remarks.error = RuntimeError(f"batch {task.batch} {text}")
+            status.error = RuntimeError(f"batch {task.batch} {text}")
             return
-        task.indices, task.is_substitute, task.deaths = indices, True, None
+        cause = "all the batch's own samples were skipped, and the other ranks take this step"
+        self._repeated += (Incident(task.batch, None, index, cause) for index in indices)
+        task.given, task.is_substitute = indices, True
         self._submit(task)
 
-    def _mark_done(self, task: Task, remarks: Remarks | None) -> None:
-        if remarks is None or not remarks.is_empty:
-            self._last_indices = task.indices
+    def _mark_done(self, task: Task) -> None:
+        assert task.outcome is not None
+        if (status := task.outcome[1]) is None or not status.is_empty:
+            self._last_indices = task.given
         del self._pending[task.batch]

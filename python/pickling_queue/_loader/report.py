@@ -11,14 +11,14 @@ _LITTLE, _MOST = 0.05, 0.7
 
 @dataclass(frozen=True)
 class Incident:
-    """A batch that was made again, or a sample that was skipped.
+    """A batch that was made again, or a sample that was skipped or repeated.
 
     Attributes:
         batch: The batch's number in its epoch, or for a stream in its shard.
         shard: For a stream, the id of the worker that reads it. Otherwise `None`.
         sample: The sample's index, or for a stream its place in the shard. It is `None` if no one
             sample was being loaded.
-        cause: The exception, or how the worker ended.
+        cause: The exception, how the worker ended, or why the sample came again.
 
     >>> names = pq.DataLoader({0: "a", 2: "c"}, sampler=range(3), skip_bad_samples=True)
     >>> list(names), names.report().skipped
@@ -52,6 +52,7 @@ class LoaderReport:
         replaced: How many workers were started in place of one that had died or hung.
         retried: An `Incident` for each time that a batch was made again for that reason.
         skipped: An `Incident` for each sample that was left out.
+        repeated: An `Incident` for each sample that came again, to keep the ranks in step.
 
     >>> loader = pq.DataLoader(range(8), batch_size=2, num_workers=2)
     >>> len(list(loader)), loader.report().batches, loader.report().retried
@@ -72,6 +73,7 @@ class LoaderReport:
     replaced: int = 0
     retried: tuple[Incident, ...] = ()
     skipped: tuple[Incident, ...] = ()
+    repeated: tuple[Incident, ...] = ()
 
     def __str__(self) -> str:
         if not self.batches:
@@ -79,12 +81,13 @@ class LoaderReport:
         work = {"loading": self.loading, "collating": self.collating, "sending": self.sending}
         shares = (f"{name} {time / self._all_time():.0%}" for name, time in work.items())
         who = f"{self.workers} workers" if self.workers else "With no workers, the loop"
+        repeated = f" Samples repeated: {len(self.repeated)}." if self.repeated else ""
         return (
             f"{self.batches} batches in {self.seconds:.3g} s. The loop waited {self.waited:.3g} s "
             f"({self.waited / self.seconds:.0%}), {self.waited_for_first:.3g} s for the first.\n"
             f"{who} spent the time on {', '.join(shares)}.\n"
             f"Workers replaced: {self.replaced}. Batches retried: {len(self.retried)}. "
-            f"Samples skipped: {len(self.skipped)}.\n{self._advice()}"
+            f"Samples skipped: {len(self.skipped)}.{repeated}\n{self._advice()}"
         )
 
     def _all_time(self) -> float:

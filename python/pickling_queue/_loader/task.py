@@ -1,15 +1,12 @@
-"""One batch that is under way, and what may come of it."""
+"""One batch that is under way."""
 
 from __future__ import annotations
 
-from collections import Counter
 from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from .._errors import WorkerDied
-from .._processes.process import how_it_ended
-from .activity import NO_JOB
+from .._workers.driver import Death, Job
 
 if TYPE_CHECKING:
     from .makers import Reply
@@ -20,30 +17,16 @@ class TimedOut(TimeoutError, RuntimeError):
     """The stock loader raises a `RuntimeError`, and our executor a `TimeoutError`."""
 
 
-@dataclass
-class Loss:
-    """A worker has died with the batch, or was killed for passing the `timeout`."""
-
-    #: The place in the batch of the sample that it was loading.
-    place: int
-    death: WorkerDied
-    timeout: float | None
-
-    def __str__(self) -> str:
-        if self.timeout is not None:
-            return f"process {self.death.pid} timed out after {self.timeout:g} seconds"
-        return f"process {self.death.pid} {how_it_ended(self.death.exitcode)}"
-
-    def as_error(self, what: str, tries: int) -> Exception:
-        text = f"{what} failed: {self} (try {tries} of {tries})"
-        if self.timeout is not None:
-            return TimedOut(f"DataLoader timed out: {text}")
-        return WorkerDied(text, self.death.pid, self.death.exitcode)
+def error_for(death: Death, what: str) -> Exception:
+    text = f"{what} failed: {death} (try {death.tries} of {death.tries})"
+    if death.timeout is not None:
+        return TimedOut(f"DataLoader timed out: {text}")
+    return WorkerDied(text, death.pid, death.exitcode)
 
 
 class Task:
-    #: The number of its latest job, and what has come of that.
-    job = NO_JOB
+    #: Its latest job while that is unanswered, and then what has come of it.
+    job: Job | None = None
     outcome: Reply | None = None
     #: The bytes of its reply that are in the arena, and that came around it.
     arena_bytes = file_bytes = 0
@@ -51,17 +34,11 @@ class Task:
     slot: Loan | None = None
     #: Its batch on the device, once that copy has begun.
     transfer: Future[Any] | None = None
-    #: How many workers have died with it, by `Loss.place`.
-    deaths: Counter[int] | None = None
     #: Whether its samples are to be tried one by one, to find which kills the workers.
     probes = False
     #: Whether its own samples were all bad, and it has another batch's.
     is_substitute = False
 
-    def __init__(self, batch: int, shard: int = 0, indices: Any = None) -> None:
-        self.batch, self.shard, self.indices = batch, shard, indices
-
-    def count_death(self, place: int) -> int:
-        self.deaths = self.deaths or Counter()
-        self.deaths[place] += 1
-        return self.deaths[place]
+    def __init__(self, batch: int, shard: int = 0, given: Any = None) -> None:
+        #: What its job is `given`: the indices, or for a stream the loop's position at that time.
+        self.batch, self.shard, self.given = batch, shard, given

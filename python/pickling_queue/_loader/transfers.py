@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,30 +15,57 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from .._adapters.torch import is_plain
 from . import cuda
 from .batches import mapped
+from .copying_thread import CopyingThread
 from .staging import Loan, Staged, StagedBatch
 
 #: How many batches may be on the device besides the one that the loop is given.
 AHEAD = 2
 
 
+@dataclass
+class _Unmoved:
+    """A part of a batch that is left for the loop's thread to move by its own `to`.
+
+    Its tensors are not known to us. If another stream made them, they could not be handed over,
+    and their memory would be reused while the loop's kernels still read it.
+    """
+
+    part: Any
+
+    def to(self, device: torch.device) -> Any:
+        return self.part.to(device)
+
+
+@dataclass
+class _Converted:
+    batch: Any
+    #: The tensors that the side stream has made.
+    copies: Sequence[Tensor] = ()
+    has_unmoved: bool = False
+
+
 class Transfers:
-    """`convert` runs on the thread. It gives the batch, and the copies that `stream` has made."""
+    """`convert` runs on the thread, after `enter_thread`."""
 
     def __init__(
         self,
-        convert: Callable[[Any, Loan | None], tuple[Any, list[Tensor]]],
-        enter_thread: Callable[[], None] | None = None,
+        convert: Callable[[Any, Loan | None], _Converted],
+        enter_thread: Callable[[], None] = lambda: None,
         stream: cuda.SideStream | None = None,
     ) -> None:
         self._convert, self._stream = convert, stream
-        self._thread = ThreadPoolExecutor(1, "pq.DataLoader", enter_thread)
+        self._thread = CopyingThread(enter_thread)
 
     @staticmethod
     def to(device: torch.device) -> Transfers:
-        if device.type != "cuda":
-            return Transfers(lambda batch, _: (mapped(batch, lambda it: it.to(device)), []))
-        stream = cuda.SideStream(device)
-        return Transfers(functools.partial(_to_cuda, stream), stream.enter_thread, stream)
+        if device.type == "cuda":
+            stream = cuda.SideStream(device)
+            return Transfers(functools.partial(_to_cuda, stream), stream.enter_thread, stream)
+        # Which of several devices is the current one is a setting of each thread.
+        current = getattr(getattr(torch, device.type, None), "current_device", None)
+        if device.index is None and device.type != "cpu" and current is not None:
+            device = torch.device(device.type, current())
+        return Transfers(lambda batch, _: _Converted(mapped(batch, lambda it: it.to(device))))
 
     @staticmethod
     def to_pinned_memory() -> Transfers | None:
@@ -49,26 +77,28 @@ class Transfers:
             enter = functools.partial(other.set_device_index, other.current_device_index())
         else:
             return None
-        return Transfers(lambda batch, _: (pin_memory(batch), []), enter)  # type: ignore[no-untyped-call]
+        return Transfers(lambda batch, _: _Converted(pin_memory(batch)), enter)  # type: ignore[no-untyped-call]
 
     def begin(self, batch: Any, loan: Loan | None) -> Future[Any]:
-        return self._thread.submit(self._convert, batch, loan)
+        return self._thread.submit(functools.partial(self._convert, batch, loan))
 
-    def finish(self, transfer: Future[Any]) -> Any:
+    def finish(self, transfer: Future[_Converted]) -> Any:
         """Waits for the batch, on the loop's thread."""
-        batch, copies = transfer.result()
-        for copy in copies:
-            assert self._stream is not None
-            self._stream.hand_over(copy)
-        return batch
+        done, stream = transfer.result(), self._stream
+        if stream is None:
+            return done.batch
+        for copy in done.copies:
+            stream.hand_over(copy)
+        if not done.has_unmoved:
+            return done.batch
+        return mapped(done.batch, lambda it: it.to(stream.device) if type(it) is _Unmoved else it)
 
     def close(self) -> None:
-        # It does not wait, since a collection may close an epoch on that very thread.
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        self._thread.close()
 
 
-def _to_cuda(stream: cuda.SideStream, batch: Any, loan: Loan | None) -> tuple[Any, list[Tensor]]:
-    sources, copies = [], []
+def _to_cuda(stream: cuda.SideStream, batch: Any, loan: Loan | None) -> _Converted:
+    sources, copies, unmoved = [], [], []
 
     def convert(part: Any) -> Any:
         if loan is not None and type(part) is Staged:
@@ -76,8 +106,8 @@ def _to_cuda(stream: cuda.SideStream, batch: Any, loan: Loan | None) -> tuple[An
         elif is_plain(part):
             sources.append(stream.pin(part))
         else:
-            # Its tensors are not known to us, so it is copied as the loop itself would copy it.
-            return part.to(stream.device)
+            unmoved.append(_Unmoved(part))
+            return unmoved[-1]
         copies.append(stream.copy(sources[-1]))
         return copies[-1]
 
@@ -85,7 +115,7 @@ def _to_cuda(stream: cuda.SideStream, batch: Any, loan: Loan | None) -> tuple[An
         loan.note(batch.size)
         batch = batch.batch
     try:
-        return mapped(batch, convert), copies
+        return _Converted(mapped(batch, convert), copies, bool(unmoved))
     finally:
         # torch keeps only its own pinned memory alive for a copy, so the loan must last until here.
         stream.synchronize()

@@ -1,16 +1,16 @@
-"""The life of a loader's worker.
+"""What a loader's worker runs in place of a pool's `Runner`.
 
-A job's pickle is `(its number, a slot or None, the arguments of Maker.make)`.
+A job's pickle is `(a slot or None, the arguments of Maker.make)`. Its answer has the `Reply`, and
+the nanoseconds that have gone into loading, collating and sending since the last.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import multiprocessing
 import os
 import random
 import sys
-import time
+from collections.abc import Callable
 from pickle import loads
 from time import monotonic_ns
 from typing import Any
@@ -19,133 +19,135 @@ import torch
 from torch.utils.data._utils import worker as torch_worker
 
 from .._data import stacking
-from .._data.sending import LOOK_EVERY, BatchEncoder
+from .._data.sending import BatchEncoder
 from .._errors import SharedMemoryError
+from .._native import Seat
+from .._pickling.encoder import Encoder
 from .._pickling.handover import Shared
-from .._workers import worker as pool_worker
-from . import generators, makers
-from .activity import ANY_JOB, BEGAN, JOB, NO_JOB, NO_PLACE, PLACE, SENDING, SETTING_UP, Activity
-from .makers import Recipe, Remarks, Reply
+from .._workers.worker import Kit, decode_job
+from . import generators
+from .conditions import Tracker
+from .makers import BatchConfig, BatchStatus, IndexedMaker, Maker, Reply, capture, failure
+from .shard_reader import ShardReader
 from .staging import StagingFile
 
 
-def serve(
-    kit: pool_worker.Kit, worker: int, recipe: Recipe, table: Shared, staging: StagingFile | None
-) -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    pool_worker.detach(kit, parent.sentinel)
-    runner = _Runner(kit, worker, recipe, Activity(memoryview(table.block)), staging)
-    try:
-        while runner.run_next():
-            pass
-    except makers.OutOfStep:
-        sys.exit(1)
+@dataclasses.dataclass
+class WorkerArgs:
+    """Called with a seat and a kit, it sets the worker up and gives its runner."""
+
+    #: Unless it is inherited, a function that returns it.
+    config: BatchConfig | Callable[[], BatchConfig]
+    #: The id of the worker in the engine's first seat.
+    first_id: int
+    seeds: Shared
+    staging: StagingFile | None
+
+    def __call__(self, seat: Seat, kit: Kit) -> _Runner:
+        return _Runner(seat, kit, self)
 
 
-def _act_as_torchs(worker: int, recipe: Recipe) -> None:
+def _act_as_torchs(worker: int, config: BatchConfig) -> None:
     """Sets up what a dataset or a `worker_init_fn` finds in a worker of the stock loader."""
-    seed = recipe.seed + worker
+    seed = config.seed + worker
     vars(torch_worker)["_worker_info"] = torch_worker.WorkerInfo(
-        id=worker, num_workers=recipe.workers, seed=seed, dataset=recipe.dataset
+        id=worker, num_workers=config.workers, seed=seed, dataset=config.dataset
     )
     torch.set_num_threads(1)
     random.seed(seed)
     torch.manual_seed(seed)
     if generators.numpy:
-        generators.numpy.random.seed(torch_worker._generate_state(recipe.seed, worker))  # type: ignore[no-untyped-call]
+        generators.numpy.random.seed(torch_worker._generate_state(config.seed, worker))  # type: ignore[no-untyped-call]
 
 
 class _Runner:
-    def __init__(
-        self,
-        kit: pool_worker.Kit,
-        worker: int,
-        recipe: Recipe,
-        activity: Activity,
-        staging: StagingFile | None,
-    ) -> None:
-        self._activity, self._row, self._staging = activity, activity.rows[worker], staging
-        self._pid, self._recipe, self._setup_error = os.getpid(), recipe, None
-        self._row[JOB], self._row[BEGAN] = SETTING_UP, monotonic_ns()
-        _act_as_torchs(worker, recipe)
-        stacking.hook()
-        try:
-            self._maker = makers.maker_for(recipe, self._row, worker)
-            if recipe.worker_init_fn is not None:
-                recipe.worker_init_fn(worker)
-        except Exception:
-            self._setup_error = makers.capture("in worker_init_fn")
-        options = kit.options
+    def __init__(self, seat: Seat, kit: Kit, args: WorkerArgs) -> None:
+        self._seat, self._staging, self._pid, self._sending = seat, args.staging, os.getpid(), 0
+        config = self._config = args.config() if callable(args.config) else args.config
+        options, worker = kit.options, args.first_id + kit.seat
         self._encoder = BatchEncoder(kit.results._channel, options.reducers, options.sends_main)
-        self._row[JOB] = self._row[BEGAN] = NO_JOB
-        self._seat = pool_worker.take_seat(kit)
+        _act_as_torchs(worker, config)
+        stacking.hook()
+        self._maker: Maker
+        if config.is_stream:
+            tracker = Tracker(config.roots(), is_alone=True)
+
+            def dumps(obj: object) -> bytes:
+                return options.applied_to(Encoder(None, options.reducers)).dumps(obj)
+
+            self._maker = ShardReader(config, seat, tracker, dumps)
+        else:
+            self._maker = IndexedMaker(config, seat)
+        seat.time_set_up()
+        self._setup_error = self._run_worker_init_fn(worker)
+        if isinstance(self._maker, IndexedMaker) and config.worker_init_fn is not None:
+            self._maker.seeder.agree(worker, args.seeds)
+
+    def _run_worker_init_fn(self, worker: int) -> Any:
+        try:
+            self._config.shard_pipes(worker)
+            if self._config.worker_init_fn is not None:
+                self._config.worker_init_fn(worker)
+        except Exception:
+            return capture("in worker_init_fn")
+        return None
 
     def run_next(self) -> bool:
         """A call for each job, so that the worker holds nothing of one as it waits for the next."""
         if (message := self._seat.next_job()) is None:
             return False
-        row = self._row
-        row[PLACE] = NO_PLACE
         try:
-            job = loads(message) if type(message) is bytes else pool_worker.decode_job(message)
-            row[JOB], slot, arguments = job
+            slot, arguments = loads(message) if type(message) is bytes else decode_job(message)
             reply = self._make(arguments) if slot is None else self._make_in(slot, arguments)
         except Exception:
-            reply = None, Remarks(error=makers.capture("as it began a batch"))
+            reply = failure(capture("as it began a batch"))
         if os.getpid() != self._pid:
             sys.exit()  # The dataset forked, and this is its child.
-        row[BEGAN], began = 0, monotonic_ns()
-        self._send(reply)
-        row[SENDING] += monotonic_ns() - began
-        row[JOB] = NO_JOB
+        maker, began = self._maker, monotonic_ns()
+        times = maker.loading, maker.collating, self._sending
+        self._send(reply, times)
+        maker.loading, maker.collating, self._sending = 0, 0, monotonic_ns() - began
         return True
 
     def _make(self, arguments: tuple[Any, ...]) -> Reply:
         if self._setup_error is not None:
-            return None, Remarks(error=self._setup_error, is_empty=self._recipe.is_stream)
+            return failure(self._setup_error, is_empty=self._config.is_stream)
         return self._maker.make(*arguments)
 
     def _make_in(self, slot: tuple[int, int], arguments: tuple[Any, ...]) -> Reply:
         assert self._staging is not None
         filler = self._staging.filler(*slot)
         # Any other function might keep what it has stacked, and the slot will be used again.
-        is_safe = self._recipe.collate_fn is torch.utils.data.default_collate
+        is_safe = self._config.collate_fn is torch.utils.data.default_collate
         self._maker.stacks_in = filler.allocate if is_safe else None
         try:
-            batch, remarks = self._make(arguments)
+            batch, status, place = self._make(arguments)
         finally:
             self._maker.stacks_in = None
-        return filler.stage(batch), remarks
+        return filler.stage(batch), status, place
 
-    def _send(self, reply: Reply) -> None:
+    def _send(self, reply: Reply, times: tuple[int, ...]) -> None:
         try:
-            self._send_when_there_is_room(reply)
+            self._send_when_there_is_room(reply, times)
         except Exception:
-            error = makers.capture("as it sent a batch")
+            status = BatchStatus(error=capture("as it sent a batch"))
             self._encoder = self._encoder.after_failure()
-            self._seat.reply(self._encoder.encode_around((None, Remarks(error=error))), False)
+            self._seat.reply(self._encoder.encode_around(((None, status, reply[2]), times)), False)
 
-    def _send_when_there_is_room(self, reply: Reply) -> None:
-        is_awaited = False
+    def _send_when_there_is_room(self, reply: Reply, times: tuple[int, ...]) -> None:
+        may_come = True
         while True:
             try:
-                self._seat.reply(self._encoder.encode(reply, None), False)
+                self._seat.reply(self._encoder.encode((reply, times), None), False)
                 self._encoder.loans.clear()
                 return
             except SharedMemoryError as error:
                 self._encoder, why = self._encoder.after_failure(), str(error)
-            if is_awaited:
+            if not may_come:
                 # It was so before that try, so the loop had let go of all that it will.
-                remarks = dataclasses.replace(reply[1] or Remarks(), no_room=why)
-                self._seat.reply(self._encoder.encode_around((reply[0], remarks)), False)
+                batch, status, place = reply
+                status = dataclasses.replace(status or BatchStatus(), no_room=why)
+                message = self._encoder.encode_around(((batch, status, place), times))
+                self._seat.reply(message, False)
                 return
-            if not (is_awaited := self._is_awaited()):
-                time.sleep(LOOK_EVERY)
-
-    def _is_awaited(self) -> bool:
-        """Whether the loop waits for this job, or for one that no worker is free to begin."""
-        wanted = self._activity.wanted[0]
-        if wanted in (NO_JOB, ANY_JOB, self._row[JOB]):
-            return wanted != NO_JOB
-        return self._activity.row_with(wanted) is None
+            may_come = self._seat.wait_for_room()

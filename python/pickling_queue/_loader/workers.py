@@ -2,215 +2,217 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import logging
 import os
 import resource
 import time
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import CancelledError
+from concurrent.futures.process import BrokenProcessPool
 from pickle import loads
 from typing import TYPE_CHECKING, Any
 
 from .._contexts.context import Context
-from .._data import datasets, stacking
-from .._errors import SharedMemoryError, WorkerDied
+from .._data import stacking
+from .._data.datasets import SharesTensors
+from .._errors import SharedMemoryError
 from .._memory.stats import stats
-from .._native import Block
+from .._native import Channel
 from .._pickling import main_module
 from .._pickling.decoder import decode
-from .._pickling.handover import Shared
-from .._workers.driver import Driver, Job, JobLimits
-from .._workers.worker import Kit, Options
-from . import generators, makers, worker
-from .activity import ANY_JOB, BEGAN, JOB, NO_JOB, NO_PLACE, PLACE, SETTING_UP, Activity
-from .makers import Recipe, Remarks
+from .._pickling.encoder import Encoder
+from .._pickling.frozen import Frozen
+from .._pickling.snapshot import SnapshotEncoder
+from .._workers.driver import Death, Driver, Job, JobLimits
+from .._workers.launchers import LAUNCHERS
+from .._workers.worker import Options
+from . import seeds
+from .makers import BatchConfig, Reply, failure
 from .staging import Slots
-from .task import Loss, Task, TimedOut
+from .task import Task, TimedOut
+from .worker import WorkerArgs
 
 if TYPE_CHECKING:
     from .._native import _Incoming
 
-# The seconds between looks at the clock, and at the shards that the loop is not waiting for.
+# The seconds between looks at the shards that the loop is not waiting for, or if it waits for any.
 _LOOK_EVERY = 0.05
 _LOOK_AT_ANY_EVERY = 0.001
 # How many seconds workers get to finish their batches and exit.
 _GRACE = 5
-# An engine has two queues and a bell, and each of its workers two pipes and a pidfd.
+# An engine has two queues and a bell, and each of its workers a link and a pidfd.
 _DESCRIPTORS_FOR_A_SHARD = 16
 
 
-class Here:
-    """In place of workers, it makes each batch in the loop's process when it is waited for."""
+class _DatasetEncoder(SharesTensors, SnapshotEncoder):
+    pass
 
-    replaced = 0
-    on_loss: Callable[[Task, Loss], None] | None = None
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.activity = Activity(memoryview(bytearray(Activity.size(1))))
-        self._maker = makers.maker_for(recipe, self.activity.rows[0], 0)
-        # The dataset's random numbers are not taken from the loop's.
-        states = {name: it.get() for name, it in generators.GLOBAL.items()}
-        self._own = generators.Swapped(states, is_seeded_inside=not recipe.is_stream)
-        self._arguments: tuple[Any, ...] = ()
+class _Driver(Driver):
+    """A job's `call` is its task, and the slot that it may write."""
 
-    def submit(self, task: Task, arguments: tuple[Any, ...]) -> None:
-        self._arguments = arguments
+    started = 0
 
-    def wait(self, tasks: list[Task]) -> None:
-        with self._own:
-            tasks[0].outcome = self._maker.make(*self._arguments)
+    def _start_worker(self, seat: int) -> None:
+        super()._start_worker(seat)
+        self.started += 1
 
-    def look(self, shard: int) -> None:
-        pass
-
-    def cancel(self, task: Task) -> None:
-        pass
-
-    def check_room(self, task: Task, later: int, why: str) -> None:
-        pass
-
-    def close(self, at_once: bool = False) -> None:
-        pass
+    def _on_death(self, job: Job, death: Death) -> None:
+        if death.is_last:
+            del self.jobs[job.number]
+        owner: Any = job.owner
+        owner._note_death(job, death)
 
 
 class Workers:
     """An indexed dataset's workers share one engine. A stream has one for each shard."""
 
-    #: Called as soon as a worker has died with a task, before another takes its seat.
-    on_loss: Callable[[Task, Loss], None] | None = None
+    #: Is told of each worker that dies with a task. Unless it was the last try, another follows.
+    on_death: Callable[[Task, Death], None] | None = None
 
     def __init__(
-        self, recipe: Recipe, context: Context, timeout: float, retries: int, slots: Slots | None
+        self, config: BatchConfig, context: Context, limits: JobLimits, slots: Slots | None
     ) -> None:
-        self.recipe, self._context, self._slots = recipe, context, slots
-        self._timeout, self._retries = timeout, retries
-        self.pid, self.is_closed, self.replaced = os.getpid(), False, 0
-        table = Block.shared(Activity.size(recipe.workers))
-        memoryview(table)[:] = bytes(len(table))
-        self._table, self.activity = table, Activity(memoryview(table))
-        self._numbers, self._last_look = itertools.count(1), 0.0
-        #: For each job that the engine has: its task, and the slot that it may write.
-        self._jobs: dict[int, tuple[Task, object]] = {}
-        self._overdue: set[int] = set()
-        self._hung_setups: Counter[int] = Counter()
-        self._processes: dict[int, Any] = {}
-        self._drivers: list[Driver] = []
-        self._copies: datasets.Copies | None = datasets.Copies()
+        self._count, self._limits, self._slots = config.workers, limits, slots
+        self.pid, self.is_closed = os.getpid(), False
+        self._numbers, self._last_look = itertools.count(), 0.0
+        #: The nanoseconds of loading, collating and sending.
+        self._times = 0, 0, 0
+        #: The jobs that the engines have, by their numbers.
+        self._jobs: dict[int, Job] = {}
+        self._drivers: list[_Driver] = []
+        method = context.get_start_method()
+        daemon: Any = functools.partial(context.Process, daemon=True)
+        self._launcher = LAUNCHERS[method](daemon)
+        sends_main = method != "fork" and not main_module.is_importable()
+        self._options = Options(1, context._reducers, sends_main, thread_limits={})
         try:
-            self._start()
+            self._start(config, is_inherited=method == "fork")
         except BaseException:
             self.close(at_once=True)
             raise
-        self._copies = None
 
-    def _start(self) -> None:
-        count, context = self.recipe.workers, self._context
-        shards, seats = (count, 1) if self.recipe.is_stream else (1, count)
-        logging.getLogger("pickling_queue").info("pq.DataLoader starts %d workers", count)
+    def _start(self, config: BatchConfig, is_inherited: bool) -> None:
+        shards, seats = (self._count, 1) if config.is_stream else (1, self._count)
+        logging.getLogger("pickling_queue").info("pq.DataLoader starts %d workers", self._count)
         stacking.warn_if_unknown()
         _allow_descriptors(_DESCRIPTORS_FOR_A_SHARD * shards)
-        sends_main = context.get_start_method() != "fork" and not main_module.is_importable()
+        given: Any = config if is_inherited else self._frozen(config)
+        table, staging = seeds.new_table(), self._slots.file if self._slots else None
         for shard in range(shards):
-            options = Options(seats, context._reducers, sends_main, thread_limits={})
-            self._drivers.append(Driver(options, functools.partial(self._launch, shard)))
-            self._drivers[-1].start_workers()
+            args = WorkerArgs(given, shard, table, staging)
+            options = dataclasses.replace(self._options, seats=seats, runner=args)
+            self._drivers.append(_Driver(options, self._launcher.launch))
+            self._drivers[-1].engine.stop_waiting()
+        self._launcher.expect([driver.kit_for(0) for driver in self._drivers])
+        for driver in self._drivers:
+            driver.start_workers()
 
-    def _launch(self, shard: int, kit: Kit) -> Any:
-        number, staging = shard + kit.seat, self._slots and self._slots.file
-        row = self.activity.rows[number]
-        row[JOB] = row[BEGAN] = NO_JOB
-        arguments = kit, number, self.recipe, Shared(self._table), staging
-        process = self._context.Process(target=worker.serve, args=arguments, daemon=True)
-        with datasets.sharing(process, self._copies or datasets.Copies()):
-            process.start()
-        self.replaced += number in self._processes
-        self._processes[number] = process
-        return process
+    def _frozen(self, config: BatchConfig) -> Frozen:
+        """It is pickled once, so that a replacement gets the dataset that the first workers got."""
+        encoder = _DatasetEncoder(Channel(), self._options.reducers)
+        encoder.sends_main = self._options.sends_main
+        return Frozen(config, encoder)
+
+    @property
+    def replaced(self) -> int:
+        return sum(driver.started for driver in self._drivers) - self._count
+
+    def seconds(self) -> list[float]:
+        """All that the workers have spent on loading, on collating and on sending."""
+        return [it / 1e9 for it in self._times]
+
+    def dumps(self, obj: object) -> bytes:
+        """A pickle that a worker can load."""
+        return self._options.applied_to(Encoder(None, self._options.reducers)).dumps(obj)
 
     def submit(self, task: Task, arguments: tuple[Any, ...]) -> None:
-        driver, number = self._drivers[task.shard], next(self._numbers)
+        driver = self._drivers[task.shard]
         slot = task.slot = self._slots.lend() if self._slots else None
-        message = driver.encode((number, slot and slot.place, arguments))
-        task.job, task.outcome = number, None
-        # The epoch tries again itself, since it must know of each death.
-        if (error := driver.send(Job(self, number, JobLimits()), message)) is not None:
+        message = driver.encode((slot and slot.place, arguments))
+        job = Job(self, next(self._numbers), self._limits, (task, slot))
+        task.job, task.outcome, task.transfer = job, None, None
+        if (error := driver.send(job, message)) is not None:
             raise error
-        self._jobs[number] = task, slot
+        self._jobs[job.number] = job
 
-    def cancel(self, task: Task) -> None:
-        """Its job's result is dropped, if a worker has begun that."""
-        number, task.job, task.outcome = task.job, NO_JOB, None
-        if number in self._jobs and self._drivers[task.shard].take_back(number, kills=False):
-            del self._jobs[number]
+    def cancel(self, task: Task, takes_back: bool = True) -> None:
+        """Its job's result is dropped, unless the job can be taken back before it begins."""
+        job, task.job, task.outcome, task.transfer = task.job, None, None, None
+        if job and takes_back and self._drivers[task.shard].take_back(job.number, kills=False):
+            del self._jobs[job.number]
+
+    def restart(self, shard: int) -> None:
+        """Gives a shard a fresh worker, and drops all its jobs."""
+        driver = self._drivers[shard]
+        for number in list(driver.jobs):
+            if driver.take_back(number, kills=True):
+                del self._jobs[number]
+        for process in driver.processes.values():
+            process.kill()
+            process.join()
 
     def wait(self, tasks: list[Task]) -> None:
         """Waits a little for one of `tasks`, and deals with whatever comes meanwhile."""
         first, now = tasks[0], time.monotonic()
         is_one_engine = first.shard == tasks[-1].shard
+        awaited = [self._drivers[it.shard] for it in (tasks[:1] if is_one_engine else tasks)]
+        for driver in awaited:
+            driver.engine.wait_for(first.job.tag if len(tasks) == 1 and first.job else None)
         every = _LOOK_EVERY if is_one_engine else _LOOK_AT_ANY_EVERY
-        self.activity.wanted[0] = first.job if len(tasks) == 1 else ANY_JOB
-        self._drivers[first.shard].take_event(now + every)
+        awaited[0].take_event(now + every)
         if not is_one_engine or now - self._last_look >= every:
             self._last_look = now
-            self._kill_overdue()
-            for shard in range(len(self._drivers)):
-                self.look(shard)
-        if any(task.outcome is not None for task in tasks):
-            self.activity.wanted[0] = NO_JOB
+            for driver in self._drivers:
+                driver.take_event(0)
+                _check_set_ups(driver)
+        for task in tasks:
+            if task.outcome is not None:
+                for driver in awaited:
+                    driver.engine.stop_waiting()
+                break
 
     def look(self, shard: int) -> None:
         """Deals with what has come already."""
         self._drivers[shard].take_event(0)
 
-    def _kill_overdue(self) -> None:
-        latest = time.monotonic_ns() - self._timeout * 1e9
-        for number, row in enumerate(self.activity.rows if self._timeout else ()):
-            job, process = row[JOB], self._processes[number]
-            if not (0 < row[BEGAN] < latest and process.is_alive()):
-                continue
-            process.kill()
-            row[BEGAN] = 0
-            if job != SETTING_UP:
-                self._overdue.add(job)
-                continue
-            self._hung_setups[number] += 1
-            if self._hung_setups[number] > self._retries:
-                raise TimedOut(
-                    f"DataLoader timed out after {self._timeout:g} seconds in worker_init_fn"
-                )
-
     def _describe(self, number: int) -> str:
         return "a batch"
 
-    def _finish(self, number: int, is_failure: bool, message: _Incoming | BaseException) -> None:
-        task = self._jobs.pop(number, (None,))[0]
-        is_overdue = number in self._overdue
-        self._overdue.discard(number)
-        if task is None or task.job != number or isinstance(message, CancelledError):
-            return
-        if isinstance(message, WorkerDied) and self.on_loss is not None:
-            row = self.activity.row_with(number)
-            timeout = self._timeout if is_overdue else None
-            self.on_loss(task, Loss(NO_PLACE if row is None else row[PLACE], message, timeout))
-        elif isinstance(message, BaseException):
-            task.outcome = None, Remarks(error=message)
-        else:
-            task.outcome = self._decode(task, message)
+    def _note_death(self, job: Job, death: Death) -> None:
+        if death.is_last:
+            del self._jobs[job.number]
+        if (task := job.call[0]).job is job and self.on_death is not None:
+            task.job = None if death.is_last else job
+            self.on_death(task, death)
 
-    def _decode(self, task: Task, message: Any) -> Any:
+    def _finish(self, number: int, is_failure: bool, message: _Incoming | BaseException) -> None:
+        if (job := self._jobs.pop(number, None)) is None or (task := job.call[0]).job is not job:
+            return
+        task.job = None
+        if isinstance(message, BrokenProcessPool):
+            _check_set_ups(self._drivers[task.shard])
+        if not isinstance(message, BaseException):
+            task.outcome = self._decode(task, message)
+        elif not isinstance(message, CancelledError):
+            task.outcome = failure(message)
+
+    def _decode(self, task: Task, message: Any) -> Reply:
         try:
-            if type(message) is bytes:
-                return loads(message)
-            _, blocks, files, _ = message
-            task.arena_bytes = sum(map(len, blocks))
-            task.file_bytes = sum(os.fstat(it.fileno()).st_size for it in files) if files else 0
-            return decode(message)
+            if type(message) is not bytes:
+                _, blocks, files, _ = message
+                task.arena_bytes = sum(map(len, blocks))
+                task.file_bytes = sum(os.fstat(it.fileno()).st_size for it in files)
+            reply, times = loads(message) if type(message) is bytes else decode(message)
         except Exception as error:
             error.add_note(f"This was raised while unpickling batch {task.batch}.")
-            return None, Remarks(error=error)
+            return failure(error)
+        loading, collating, sending = self._times
+        self._times = loading + times[0], collating + times[1], sending + times[2]
+        return reply  # type: ignore[no-any-return]
 
     def check_room(self, task: Task, later: int, why: str) -> None:
         """For a batch that came around the arena: raises unless `later` bytes were in its way."""
@@ -223,26 +225,38 @@ class Workers:
         """Ends the workers. Unless it is `at_once`, they may first finish what they have begun."""
         if self.is_closed or self.pid != os.getpid():
             return
-        self.is_closed, self.activity.wanted[0] = True, ANY_JOB
+        self.is_closed, self.on_death = True, None
+        for job in self._jobs.values():
+            job.call[0].job = None
         try:
             if not at_once:
                 self._drain()
         finally:
             while self._drivers:
                 self._drivers.pop().clean_up()
+            self._launcher.close()
             self._jobs.clear()
-            self._processes.clear()
 
     def _drain(self) -> None:
-        for task, _ in list(self._jobs.values()):
-            self.cancel(task)
         for driver in self._drivers:
+            for number in reversed(list(driver.jobs)):
+                driver.take_back(number, kills=False)
+            driver.engine.wait_for(None)
             driver.engine.drain()
             driver.take_event(0)
         deadline = time.monotonic() + _GRACE
         for driver in self._drivers:
             while time.monotonic() < deadline and driver.take_event(deadline):
                 pass
+
+
+def _check_set_ups(driver: Driver) -> None:
+    """The stock loader needs all its workers too, and ours may be waiting for worker 0's seeds."""
+    if (why := driver.engine.failed_set_up()) is None:
+        return
+    if "timed out" in why:
+        raise TimedOut(f"DataLoader timed out in worker_init_fn: {why}")
+    raise BrokenProcessPool(f"the DataLoader lacks a worker, since none could be set up: {why}")
 
 
 def _allow_descriptors(count: int) -> None:

@@ -30,19 +30,12 @@ class Shared:
         return Shared, (encoder.handle(self.block),)
 
 
-class HandoverEncoder(Encoder):
-    def deferred(self) -> list[object]:
-        """The objects for which it has just pickled calls of `deferred`."""
-        return []
-
-
-def reduce(obj: object, new_encoder: Callable[[Channel], HandoverEncoder] | None = None) -> Any:
+def reduce(obj: object, new_encoder: Callable[[Channel], Encoder] | None = None) -> Any:
     """Reduces `obj` for the process that is being started."""
     context.assert_spawning(obj)
     channel = Channel()
-    encoder = new_encoder(channel) if new_encoder else HandoverEncoder(channel, Reducers())
-    message = encoder.encode(obj, None)
-    channel.put_many([encoder.encode(encoder.deferred(), None), message], None)
+    encoder = new_encoder(channel) if new_encoder else Encoder(channel, Reducers())
+    channel.put(encoder.encode(obj, None), None)
     channel.close(send=True, receive=False)
     # Its descriptors must stay open until the process has them.
     vars(context.get_spawning_popen()).setdefault("_handovers", []).append(channel)
@@ -58,9 +51,8 @@ def unpack(handles: list[descriptors.Handle]) -> Any:
     channel = Channel.attach(descriptors.claim(handles))
     # Importing the main module again may have made an arena that the parent does not have.
     channel.adopt_arena()
-    channel.get(taken := list[Any](), 2, None)
-    with Assigned(_unpacking, "deferred", decode(taken[0])):
-        return decode(taken[1])
+    channel.get(taken := list[Any](), 1, None)
+    return decode(taken[0])
 
 
 def loads(data: bytes, objects: list[object]) -> Any:
@@ -70,5 +62,5 @@ def loads(data: bytes, objects: list[object]) -> Any:
 
 
 def deferred(index: int) -> object:
-    """One of the objects that the encoder chose a form for only after it had seen them all."""
+    """One of the objects that `loads` was given."""
     return _unpacking.deferred[index]

@@ -56,7 +56,7 @@ class Mapping:
         options: MapOptions,
     ) -> None:
         self.dispatcher, self._chunksize = dispatcher, options.chunksize
-        retries, timeout = options.limits
+        retries, timeout = options.limits.retries, options.limits.timeout
         self._limits = JobLimits(retries, timeout and timeout * options.chunksize)
         self._name = failures.name_of(function)
         self._is_finite = any(isinstance(it, Sized) for it in iterables)

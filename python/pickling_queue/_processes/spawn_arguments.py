@@ -10,12 +10,12 @@ from typing import Any
 
 from .._native import Assigned, Channel
 from .._pickling import handover, main_module
-from .._pickling.handover import HandoverEncoder
+from .._pickling.encoder import Encoder
 from .._pickling.reducers import Reducers
 
 #: Each is asked about every process that is started, and may give an encoder for its arguments in
 #: place of the usual one. Higher layers add to it.
-ENCODER_MAKERS: list[Callable[[Any, Channel, Reducers], HandoverEncoder | None]] = []
+ENCODER_MAKERS: list[Callable[[Any, Channel, Reducers], Encoder | None]] = []
 
 
 def start(launch: Callable[[Any], object], process: Any) -> object:
@@ -42,9 +42,9 @@ class _StandIn:
         process = self._process
         reducers = getattr(process, "_reducers", None) or Reducers()
 
-        def new_encoder(channel: Channel) -> HandoverEncoder:
+        def new_encoder(channel: Channel) -> Encoder:
             made = (make(process, channel, reducers) for make in ENCODER_MAKERS)
-            encoder = next(filter(None, made), None) or HandoverEncoder(channel, reducers)
+            encoder = next(filter(None, made), None) or Encoder(channel, reducers)
             encoder.sends_main = not main_module.is_importable()
             return encoder
 

@@ -31,6 +31,7 @@ class Process(Protocol):
     def exitcode(self) -> int | None: ...
     def join(self) -> None: ...
     def terminate(self) -> None: ...
+    def kill(self) -> None: ...
 
 
 class Owner(Protocol):
@@ -47,6 +48,27 @@ class JobLimits(NamedTuple):
     retries: int = 0
     #: The seconds that each try may take.
     timeout: float | None = None
+    #: Whether passing the timeout counts as a death. Otherwise it fails the job.
+    retries_timeouts: bool = False
+
+
+class Death(NamedTuple):
+    """A worker has died with a job."""
+
+    pid: int | None
+    exitcode: int | None
+    #: Whether that was the job's last try.
+    is_last: bool
+    #: Where in the job the worker had said that it was, and how many have died there.
+    place: int | None
+    tries: int
+    #: The timeout that it was killed for passing.
+    timeout: float | None
+
+    def __str__(self) -> str:
+        if self.timeout is not None:
+            return f"process {self.pid} timed out after {self.timeout:g} seconds"
+        return f"process {self.pid} {how_it_ended(self.exitcode)}"
 
 
 class Job:
@@ -100,8 +122,7 @@ class Driver:
         """Gives a job to the engine. Returns why that would not take it."""
         # Its result may come before the engine has returned.
         self.jobs[job.number] = job
-        retries, timeout = job.limits
-        tag = self.engine.submit(job.number, message, retries, timeout)
+        tag = self.engine.submit(job.number, message, job.limits)
         if not isinstance(tag, int):
             return failures.of_engine(job.owner._describe(job.number), tag)
         job.tag = tag
@@ -148,12 +169,14 @@ class Driver:
         if (job := self.jobs.get(number)) is not None:
             self.fail(number, failures.of_engine(job.owner._describe(number), why))
 
-    def _start_worker(self, seat: int) -> None:
-        memoryview(self._notes)[seat * NOTE :][:NOTE] = bytes(NOTE)
+    def kit_for(self, seat: int) -> Kit:
         shared = Shared(self.engine.board()), Shared(self._notes)
         is_retry = seat in self._failed_setups
-        kit = Kit(self._options, seat, self.pid, self._jobs, self._results, *shared, is_retry)
-        process = self.processes[seat] = self._launch(kit)
+        return Kit(self._options, seat, self.pid, self._jobs, self._results, *shared, is_retry)
+
+    def _start_worker(self, seat: int) -> None:
+        memoryview(self._notes)[seat * NOTE :][:NOTE] = bytes(NOTE)
+        process = self.processes[seat] = self._launch(self.kit_for(seat))
         assert process.pid is not None
         self.engine.started(seat, process.pid, Descriptor.copy(process.sentinel))
 
@@ -166,13 +189,15 @@ class Driver:
         how = f"process {pid} {how_it_ended(exitcode)}"
         why = f"the initializer raised:\n{note.decode(errors='replace')}" if note else how
         killer = signal.SIGKILL if exitcode == UNKNOWN_EXIT else max(-(exitcode or 0), 0) or None
-        number = self.engine.job_at(seat)
-        if (job := None if number is None else self.jobs.get(number)) is not None:
+        if (loss := self.engine.ended(seat, why, killer)) and (job := self.jobs.get(loss[0])):
             job.deaths += 1
-        if self.engine.ended(seat, why, killer) and job is not None:
-            tries = f" (try {job.deaths} of {job.deaths})" if job.limits.retries else ""
-            text = f"{job.owner._describe(job.number)} failed: {how}{tries}"
-            self.fail(job.number, WorkerDied(text, pid, exitcode))
+            self._on_death(job, Death(pid, exitcode, *loss[1:]))
+
+    def _on_death(self, job: Job, death: Death) -> None:
+        if death.is_last:
+            tries = f" (try {death.tries} of {death.tries})" if job.limits.retries else ""
+            text = f"{job.owner._describe(job.number)} failed: {death}{tries}"
+            self.fail(job.number, WorkerDied(text, death.pid, death.exitcode))
 
     def clean_up(self) -> None:
         """However the events end, no worker is left and no job goes unanswered."""

@@ -45,6 +45,9 @@ class Launcher:
     def _start(self, process: Process, kit: Kit) -> None:
         process.start()
 
+    def expect(self, kits: list[Kit]) -> None:
+        """If it is to serve several engines, it must first be shown a kit from each."""
+
     def repair(self) -> None:
         """Is called on the user's thread before each job, for what is unsafe on any other."""
 
@@ -104,37 +107,44 @@ class FromForkedTemplate(Launcher):
         super().__init__(kind)
         self._lock = threading.Lock()
         self._template: ForkedTemplate | None = None
-        #: While there is no template to be had, the kit for the next.
-        self._lost: Kit | None = None
+        self._is_lost = False
+        #: One from each engine, which the template inherits.
+        self._kits: list[Kit] = []
+
+    def expect(self, kits: list[Kit]) -> None:
+        self._kits = kits
 
     def launch(self, kit: Kit) -> Process:
         with self._lock:
             if self._template is None:
-                self._template = self._fork_template(kit)
+                self._kits = self._kits or [kit]
+                self._template = self._fork_template()
+            engine = next(n for n, it in enumerate(self._kits) if it.jobs is kit.jobs)
             try:
-                return self._template.start(kit.seat, kit.is_retry)
+                return self._template.start(engine, kit.seat, kit.is_retry)
             except TemplateLost:
-                self._lost = kit
+                self._is_lost = True
                 raise
 
-    def _fork_template(self, kit: Kit) -> ForkedTemplate:
-        if kit.options.thread_limits:
+    def _fork_template(self) -> ForkedTemplate:
+        options = self._kits[0].options
+        if options.thread_limits:
             threads.find_libraries()
         if not main_module.is_importable():
             main_module.before_fork()
-        return ForkedTemplate(self._kind, _serve_in_seat, (kit,), kit.options.reducers)
+        return ForkedTemplate(self._kind, _serve_in_seat, (self._kits,), options.reducers)
 
     def repair(self) -> None:
-        if self._lost is None:
+        if not self._is_lost:
             return
         with self._lock:
-            if (kit := self._lost) is not None and (old := self._template) is not None:
-                self._template, self._lost = self._fork_template(kit), None
+            if self._is_lost and (old := self._template) is not None:
+                self._template, self._is_lost = self._fork_template(), False
                 old.close()
 
     def close(self) -> None:
         with self._lock:
-            template, self._template, self._lost = self._template, None, None
+            template, self._template, self._kits = self._template, None, []
         if template is not None:
             template.close()
 
@@ -143,8 +153,8 @@ class FromForkedTemplate(Launcher):
 LAUNCHERS = {"fork": FromForkedTemplate, "forkserver": FromFreshTemplate, "spawn": Launcher}
 
 
-def _serve_in_seat(first: Kit, seat: int, is_retry: bool) -> None:
-    _serve(dataclasses.replace(first, seat=seat, is_retry=is_retry))
+def _serve_in_seat(kits: list[Kit], engine: int, seat: int, is_retry: bool) -> None:
+    _serve(dataclasses.replace(kits[engine], seat=seat, is_retry=is_retry))
 
 
 def _serve(kit: Kit) -> None:

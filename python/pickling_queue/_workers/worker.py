@@ -12,6 +12,7 @@ import signal
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from pickle import MEMOIZE, STACK_GLOBAL, STOP, loads
 from typing import Any, TypeVar
@@ -52,8 +53,8 @@ class Options:
     inherited: Inherited | None = None
     acts_as_joblib: bool = False
     gets_ctrl_c: bool = False
-    #: A subclass of `Runner`, to use in its place.
-    runner: type[Runner] | None = None
+    #: Makes what a worker uses in place of a `Runner`, from its seat and its kit.
+    runner: Callable[[Seat, Kit], Any] | None = None
 
     def applied_to(self, encoder: E) -> E:
         encoder.sends_main, encoder.acts_as_joblib = self.sends_main, self.acts_as_joblib
@@ -78,14 +79,15 @@ class Kit:
 
 def serve(kit: Kit, parent_sentinel: int) -> None:
     """The whole life of a pool's worker."""
-    detach(kit, parent_sentinel)
+    _detach(kit, parent_sentinel)
     _set_up(kit)
-    runner = (kit.options.runner or Runner)(take_seat(kit), kit)
+    runner = (kit.options.runner or Runner)(seat := _take_seat(kit), kit)
+    seat.declare_ready()
     while runner.run_next():
         pass
 
 
-def detach(kit: Kit, parent_sentinel: int) -> None:
+def _detach(kit: Kit, parent_sentinel: int) -> None:
     """Leaves Ctrl-C to the parent, and ends with it."""
     if not kit.options.gets_ctrl_c:
         signal.signal(signal.SIGINT, _interrupt)
@@ -101,8 +103,7 @@ def _interrupt(*_: object) -> None:
     raise KeyboardInterrupt
 
 
-def take_seat(kit: Kit) -> Seat:
-    """Tells the parent that this worker is set up."""
+def _take_seat(kit: Kit) -> Seat:
     options, channels = kit.options, (kit.jobs._channel, kit.results._channel)
     return Seat(
         *channels, kit.board.block, seats=options.seats, number=kit.seat, max_jobs=options.max_jobs

@@ -1,7 +1,8 @@
 //! Who has which job, in memory that the parent and all its workers share.
 //!
 //! ```text
-//! | for each seat, a cache line: its job's tag, when that began, its worker's id once that is set up |
+//! | a cache line: the job that the driver waits for |
+//! | for each seat, a cache line: its job's tag, when that began, its worker's id, its place in the job |
 //! | for each slot, a word |
 //! ```
 //!
@@ -15,6 +16,8 @@
 //! 2. **A worker is killed only after it is doomed**, by compare-and-swap on its seat. One that finds
 //!    itself doomed takes nothing more. So the kill for one job never hits the next. The watchdog
 //!    needs no such step, since the workers that it kills are stopped.
+//! 3. **A result that finds no room in the arena waits, unless the driver is waiting for it.** A
+//!    loader's loop will let go of earlier batches, but only if it gets the next one.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::AtomicU64;
@@ -33,16 +36,29 @@ pub(crate) const MAX_SLOTS: usize = 1 << SLOT_BITS;
 const CLAIMED: u64 = 1 << 62;
 const DOOMED: u64 = u64::MAX;
 
+/// In place of a job, at a seat whose worker wants its set-up timed.
+pub(super) const SETTING_UP: Tag = Tag(DOOMED - 1);
+
+const LOOK_FOR_ROOM_EVERY: Duration = Duration::from_millis(10);
+
 const SEAT_WORDS: usize = 8;
 const JOB: usize = 0;
 const BEGAN: usize = 1;
+/// Zero until the worker is set up.
 const WORKER: usize = 2;
+/// One more than the place, or zero for none.
+const PLACE: usize = 3;
 
 /// Names one job, among those of all pools. It is never zero, and is below [`CLAIMED`].
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Tag(pub u64);
 
 impl Tag {
+    /// What a driver waits for unless it says otherwise.
+    pub(crate) const ANY: Self = Self(0);
+    /// What a driver waits for while it is busy with other things.
+    pub(crate) const NONE: Self = Self(u64::MAX);
+
     /// Where a pool starts to count. It is random, so that two pools' jobs do not have the same tag,
     /// and in the lower half, so that later jobs have greater ones.
     pub(super) fn first_serial() -> u64 {
@@ -67,7 +83,7 @@ pub(crate) struct Board {
 
 impl Board {
     pub(super) fn new(seats: usize, slots: usize) -> Result<Self, MemoryError> {
-        match SharedTensor::zeros::<u64>(&[seats * SEAT_WORDS + slots]) {
+        match SharedTensor::zeros::<u64>(&[(1 + seats) * SEAT_WORDS + slots]) {
             Ok(words) => Ok(Self { words, seats }),
             Err(TensorError::Memory(error)) => Err(error),
             Err(other) => Err(MemoryError::Incompatible(other.to_string())),
@@ -82,7 +98,8 @@ impl Board {
     /// The board whose [`lease`](Self::lease) this is.
     pub(crate) fn on(lease: Lease, seats: usize) -> Option<Self> {
         let words = SharedTensor::of_words(lease)?;
-        (words.len() > seats.checked_mul(SEAT_WORDS)?).then_some(Self { words, seats })
+        (words.len() > seats.checked_add(1)?.checked_mul(SEAT_WORDS)?)
+            .then_some(Self { words, seats })
     }
 
     pub(crate) fn seats(&self) -> usize {
@@ -91,12 +108,21 @@ impl Board {
 
     #[inline]
     fn seat(&self, seat: usize, field: usize) -> &AtomicU64 {
-        &self.words.atomics()[seat * SEAT_WORDS + field]
+        &self.words.atomics()[(1 + seat) * SEAT_WORDS + field]
     }
 
     #[inline]
     fn word(&self, tag: Tag) -> &AtomicU64 {
-        &self.words.atomics()[self.seats * SEAT_WORDS + tag.slot()]
+        &self.words.atomics()[(1 + self.seats) * SEAT_WORDS + tag.slot()]
+    }
+
+    fn awaited(&self) -> &AtomicU64 {
+        &self.words.atomics()[0]
+    }
+
+    /// Says which job the driver waits for.
+    pub(crate) fn wait_for(&self, tag: Tag) {
+        self.awaited().store(tag.0, Release);
     }
 
     /// Lets a job be claimed, for the first time or after its worker's death.
@@ -121,6 +147,11 @@ impl Board {
         // Read second, so it belongs to that job or a later one, and errs on the short side.
         let began = Duration::from_nanos(self.seat(seat, BEGAN).load(Relaxed));
         (tag != 0 && tag != DOOMED).then(|| (Tag(tag), time::now().saturating_sub(began)))
+    }
+
+    /// Where in its job a seat's worker last said that it was.
+    pub(super) fn place(&self, seat: usize) -> Option<u64> {
+        self.seat(seat, PLACE).load(Acquire).checked_sub(1)
     }
 
     /// Marks a seat's worker for killing, if it still has this job.
@@ -164,12 +195,46 @@ impl Seat {
         self.board.seat(self.number, WORKER).store(std::process::id().into(), Release);
     }
 
+    /// Puts the rest of the set-up under the shortest timeout of the jobs that wait for it.
+    pub(crate) fn time_set_up(&self) {
+        self.restart_clock();
+        self.board.seat(self.number, JOB).store(SETTING_UP.0, Release);
+    }
+
+    /// Gives the job its whole timeout again, for a step that should not count towards the next.
+    #[inline]
+    pub(crate) fn restart_clock(&self) {
+        self.board.seat(self.number, BEGAN).store(time::nanos(), Relaxed);
+    }
+
+    /// Says where in its job the worker is. Each place has retries of its own.
+    #[inline]
+    pub(crate) fn set_place(&self, place: Option<u32>) {
+        let word = place.map_or(0, |place| u64::from(place) + 1);
+        self.board.seat(self.number, PLACE).store(word, Release);
+    }
+
+    /// For a result that has found no room. Waits a little, off the job's clock, or returns false at
+    /// once if the driver waits for this job, or for one that no worker is free to begin.
+    pub(crate) fn wait_for_room(&self, own: Tag) -> bool {
+        let awaited = Tag(self.board.awaited().load(Acquire));
+        let is_unclaimed = || self.board.word(awaited).load(Acquire) == awaited.0;
+        if awaited == Tag::ANY || awaited == own || (awaited != Tag::NONE && is_unclaimed()) {
+            return false;
+        }
+        self.restart_clock();
+        std::thread::sleep(LOOK_FOR_ROOM_EVERY);
+        self.restart_clock();
+        true
+    }
+
     /// Says whether the job is now this worker's to run. Either way, [`release`](Self::release) follows.
     #[inline]
     pub(crate) fn claim(&mut self, tag: Tag) -> bool {
-        let (board, seat) = (&self.board, self.number);
         // Any job may be given a timeout, even once it has started.
-        board.seat(seat, BEGAN).store(time::nanos(), Relaxed);
+        self.restart_clock();
+        self.set_place(None);
+        let (board, seat) = (&self.board, self.number);
         board.seat(seat, JOB).store(tag.0, Release);
         let claim = board.word(tag).compare_exchange(tag.0, CLAIMED + seat as u64, AcqRel, Acquire);
         self.jobs_left -= u64::from(claim.is_ok());

@@ -22,11 +22,13 @@ pub(crate) trait Job {
 
 /// What a job is allowed.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Terms {
-    /// How often it is started again after its worker's death.
+pub struct Terms {
+    /// How often it is started again after its worker's death at any one place in it.
     pub retries: u32,
     /// How long each try may take, from when a worker claims it.
     pub timeout: Option<Duration>,
+    /// Whether passing the timeout counts as a death. Otherwise it fails the job.
+    pub retries_timeouts: bool,
 }
 
 /// A job that has ended without a result.
@@ -117,8 +119,8 @@ pub(super) struct Entry<J> {
     pub job: J,
     pub tag: Tag,
     pub terms: Terms,
-    /// How many workers have died with it.
-    pub deaths: u32,
+    /// For each worker that has died with it, the place that it was at.
+    pub deaths: Vec<Option<u64>>,
     /// No more messages than this were on the queue before it.
     pub after: u64,
 }
@@ -166,7 +168,7 @@ impl<J> Table<J> {
         terms.timeout.into_iter().for_each(|timeout| self.count_timed(timeout));
         self.serial += 1;
         let tag = Tag::new(self.serial, slot);
-        self.slots[slot] = Some(Entry { job, tag, terms, deaths: 0, after });
+        self.slots[slot] = Some(Entry { job, tag, terms, deaths: Vec::new(), after });
         tag
     }
 }
@@ -355,7 +357,9 @@ impl<J> Jobs<J> {
     /// Whether a worker has the job, or has died with it, and it is not finished.
     pub(crate) fn has_started(&self, tag: Tag) -> bool {
         let mut table = self.lock();
-        table.get_mut(tag).is_some_and(|it| it.deaths > 0 || self.board.holder(tag).is_some())
+        table
+            .get_mut(tag)
+            .is_some_and(|it| !it.deaths.is_empty() || self.board.holder(tag).is_some())
     }
 
     /// Looks at the job that a seat's worker has, or has died with.
@@ -371,7 +375,7 @@ impl<J> Jobs<J> {
     /// Takes a job back unless a worker has it, or has died with it if it must be `unstarted`.
     pub(crate) fn take_back(&self, tag: Tag, unstarted: bool) -> Option<J> {
         let mut table = self.lock();
-        let may = (table.get_mut(tag)?.deaths == 0 || !unstarted) && self.board.retract(tag);
+        let may = (table.get_mut(tag)?.deaths.is_empty() || !unstarted) && self.board.retract(tag);
         let job = may.then(|| table.remove(tag)).flatten();
         self.unlock_with_room(table);
         job

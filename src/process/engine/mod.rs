@@ -23,7 +23,9 @@ mod watchdog;
 
 pub(crate) use board::{Board, MAX_SLOTS, Seat, Tag};
 pub(crate) use framing::Tagged;
-pub(crate) use jobs::{Failed, IfFull, Job, Jobs, Stage, Terms, Unsubmitted, Why};
+pub use jobs::Terms;
+pub(crate) use jobs::{Failed, IfFull, Job, Jobs, Stage, Unsubmitted, Why};
+pub use supervisor::Death;
 pub(crate) use supervisor::{Ending, Event, Supervisor, Worker};
 
 /// The least and the most of the default backlog, for each worker.

@@ -8,6 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::board::SETTING_UP;
 use super::setups::{FailedSetups, LONGEST_WAIT};
 use super::{Board, Failed, Job, Jobs, Stage, Tag, Tagged, Why};
 use crate::queue::{GetError, RawQueue};
@@ -49,6 +50,19 @@ pub(crate) struct Ending {
     pub is_final: bool,
 }
 
+/// A worker has died with a job.
+#[derive(Debug)]
+pub struct Death<J> {
+    /// The job, if that was its last try.
+    pub lost: Option<J>,
+    /// Where in the job the worker was.
+    pub place: Option<u64>,
+    /// How many have died there.
+    pub tries: u32,
+    /// The timeout that it was killed for passing.
+    pub timeout: Option<Duration>,
+}
+
 enum Occupant<W> {
     None,
     /// The driver is starting a worker, or looking into one that has ended.
@@ -61,6 +75,8 @@ enum Occupant<W> {
 struct SeatState<W> {
     occupant: Occupant<W>,
     failures: FailedSetups,
+    /// The timeout that its worker has been killed for passing.
+    timed_out: Option<Duration>,
 }
 
 pub(crate) struct Supervisor<J, W> {
@@ -89,12 +105,11 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
         let (bell, listener) = UnixStream::pair()?;
         bell.set_nonblocking(true).and_then(|()| listener.set_nonblocking(true))?;
         let board = Board::new(seats, slots)?;
-        let empty = |_| SeatState { occupant: Occupant::None, failures: FailedSetups::default() };
         Ok(Self {
             jobs: Arc::new(Jobs::new(board, (jobs, &results), bell, backlog)),
             results,
             bell: listener,
-            seats: (0..seats).map(empty).collect(),
+            seats: (0..seats).map(|_| SeatState::empty()).collect(),
             events: VecDeque::new(),
             last_round: None,
             next_round: Deadline::Never,
@@ -211,8 +226,9 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
     }
 
     fn kill(&self, seat: usize, job: Tag) {
+        let job = Some(job).filter(|&job| job != SETTING_UP);
         if let Occupant::Running(worker) | Occupant::Ended(worker, _) = &self.seats[seat].occupant {
-            worker.kill(Some(job));
+            worker.kill(job);
         }
     }
 
@@ -222,13 +238,17 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
         let mut soonest = table.shortest_timeout()?;
         for seat in 0..self.seats.len() {
             let Some((tag, spent)) = board.work(seat) else { continue };
-            let Some(timeout) = table.get_mut(tag).and_then(|it| it.terms.timeout) else {
-                continue;
-            };
+            let terms = table.get_mut(tag).map(|entry| entry.terms);
+            let for_set_up = table.shortest_timeout().filter(|_| tag == SETTING_UP);
+            let Some(timeout) = terms.and_then(|it| it.timeout).or(for_set_up) else { continue };
             if spent < timeout {
                 soonest = soonest.min(timeout - spent);
             } else if board.doom(seat, tag) {
                 self.kill(seat, tag);
+                self.seats[seat].timed_out = Some(timeout);
+                if terms.is_none_or(|it| it.retries_timeouts) {
+                    continue;
+                }
                 // Otherwise it was stopped just before its claim, and the job is not to blame.
                 let job = (board.holder(tag) == Some(seat)).then(|| table.remove(tag)).flatten();
                 let (pid, why) = (table.pids[seat], Why::TimedOut(timeout));
@@ -250,37 +270,46 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
         }
     }
 
-    /// Answers an [`Event::Ended`]. If that costs a job its last try, returns it with its tries.
-    pub(crate) fn ended(&mut self, seat: usize, ending: Ending) -> Option<(J, u32)> {
+    /// Answers an [`Event::Ended`]. Returns what that has done to its job, if it had one.
+    pub(crate) fn ended(&mut self, seat: usize, mut ending: Ending) -> Option<Death<J>> {
         let (board, mut table) = (&self.jobs.board, self.jobs.lock());
+        let (place, timeout) = (board.place(seat), self.seats[seat].timed_out.take());
         let was_ready = board.vacate(seat);
         table.pids[seat] = None;
         table.given_up[seat].take_if(|_| was_ready);
         table.doomed.retain(|&(doomed, _)| doomed != seat);
 
         let held = table.claimed_by(seat, board).map(|entry| entry.tag);
-        let mut lost = None;
+        let mut death = None;
         if let Some(entry) = held.and_then(|tag| table.get_mut(tag)) {
-            entry.deaths += 1;
-            let (tag, tries) = (entry.tag, entry.deaths);
-            if ending.is_final || tries > entry.terms.retries {
-                lost = table.remove(tag).map(|job| (job, tries));
-            } else {
+            entry.deaths.push(place);
+            let tries = entry.deaths.iter().filter(|&&it| it == place).count() as u32;
+            let (tag, is_last) = (entry.tag, ending.is_final || tries > entry.terms.retries);
+            if !is_last {
                 board.offer(tag);
             }
+            let lost = is_last.then(|| table.remove(tag)).flatten();
+            death = Some(Death { lost, place, tries, timeout });
         }
 
         self.jobs.unlock_with_room(table);
-        // The worker may have died between taking a job and claiming it.
-        self.events.extend(self.jobs.resend_unclaimed().into_iter().map(Event::Failed));
+        // The worker may have died between taking a job and claiming it. And a lone worker is to get
+        // another try before the later jobs, since it may be reading a stream.
+        let goes_first = self.seats.len() == 1 && matches!(death, Some(Death { lost: None, .. }));
+        let unsent = if goes_first { self.jobs.purge() } else { self.jobs.resend_unclaimed() };
+        self.events.extend(unsent.into_iter().map(Event::Failed));
 
+        if let Some(timeout) = timeout {
+            let why = format!("it timed out after {} seconds", timeout.as_secs_f64());
+            ending = Ending { why, was_killed: false, ..ending };
+        }
         if was_ready {
-            self.seats[seat] = SeatState { occupant: Occupant::None, failures: Default::default() };
+            self.seats[seat] = SeatState::empty();
             self.last_round = None;
         } else {
             self.setup_failed(seat, ending);
         }
-        lost
+        death
     }
 
     /// Fails the jobs that wait, if there is no hope of a worker for them.
@@ -333,6 +362,10 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
 }
 
 impl<W> SeatState<W> {
+    fn empty() -> Self {
+        Self { occupant: Occupant::None, failures: FailedSetups::default(), timed_out: None }
+    }
+
     fn running(&self) -> Option<&W> {
         if let Occupant::Running(worker) = &self.occupant { Some(worker) } else { None }
     }

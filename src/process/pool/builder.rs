@@ -274,7 +274,8 @@ impl<R: ReducerSet> PoolBuilder<R> {
         // It decodes results, so it needs a stack as large as a main thread's.
         let thread = std::thread::Builder::new().name("pool".into()).stack_size(8 << 20);
         let driver = Some(thread.spawn(move || driver.run())?);
-        let (terms, generation) = (Terms { retries, timeout }, fork::generation());
+        let terms = Terms { retries, timeout, retries_timeouts: false };
+        let generation = fork::generation();
         Ok(Pool { jobs, terms, submitted: 0.into(), driver, generation })
     }
 }

@@ -7,7 +7,7 @@ use super::Cause;
 use super::job::TypedJob;
 use super::serve::{Failure, Served};
 use crate::pickle::ReducerSet;
-use crate::process::engine::{self, Ending, Event, Failed, Supervisor, Tagged};
+use crate::process::engine::{self, Death, Ending, Event, Failed, Supervisor, Tagged};
 use crate::process::panics::{Panic, catch};
 use crate::process::{JoinError, JoinHandle, SpawnError};
 use crate::queue::GetError;
@@ -83,10 +83,8 @@ impl<J: Serialize, O: DeserializeOwned, R: ReducerSet> Driver<J, O, R> {
             end,
             Ok(_) | Err(JoinError::Panicked { .. } | JoinError::Killed { signal: libc::SIGINT })
         );
-        let Some((job, tries)) = self.supervisor.ended(seat, Ending { why, was_killed, is_final })
-        else {
-            return;
-        };
+        let death = self.supervisor.ended(seat, Ending { why, was_killed, is_final });
+        let Some(Death { lost: Some(job), tries, .. }) = death else { return };
         let cause = match end {
             Err(JoinError::Panicked { message, location }) => Cause::Panicked { message, location },
             Err(last) => Cause::Died { last, tries },

@@ -8,7 +8,7 @@ from .._stored import stored
 
 
 @stored
-def install(*, reducers: Table | None = None) -> None:
+def install(*, reducers: Table | None = None, loader: bool = False) -> None:
     """Gives our context to every DataLoader that this process iterates over from now on.
 
     This is for frameworks that build their own loaders. It imports torch, if that is installed. A
@@ -19,6 +19,9 @@ def install(*, reducers: Table | None = None) -> None:
 
     Args:
         reducers: As for `get_context`.
+        loader: Whether every torch loader that is made from now on is to act as `pq.DataLoader`
+            does: it survives its workers, seeds each batch, and can be resumed. A later call does
+            not undo this.
 
     >>> from torch.utils.data import DataLoader
     >>> pq.install()
@@ -26,7 +29,11 @@ def install(*, reducers: Table | None = None) -> None:
     [tensor([0, 1]), tensor([2, 3])]
     """
     register_name(table := Reducers(reducers))
+    if loader:
+        from . import adoption
+
+        adoption.adopt_all()
     if importlib.util.find_spec("torch") is not None:
-        from . import torch_install
+        from .._data import torch_install
 
         torch_install.install(lambda own: in_place_of(own, table))

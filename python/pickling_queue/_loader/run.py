@@ -1,0 +1,246 @@
+"""What a loader has besides its arguments, in one process: its history, epoch and workers."""
+
+from __future__ import annotations
+
+import copy
+import os
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from multiprocessing import util
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, dataloader
+
+from .._workers.driver import JobLimits
+from . import generators, samplers, states
+from .conditions import Tracker
+from .epoch import Epoch, EpochSettings
+from .history import History, Opening
+from .in_process import IndexedInProcess, InProcess, StreamInProcess
+from .indexed import IndexedEpoch
+from .makers import BatchConfig
+from .report import LoaderReport
+from .staging import Slots
+from .streaming import StreamEpoch
+from .transfers import Transfers
+from .workers import Workers
+
+
+@dataclass
+class Extras:
+    """The arguments that torch's loader lacks."""
+
+    retries: int = 3
+    skip_bad_samples: bool = False
+    device: torch.device | None = None
+    direct_bytes: int = 0
+
+
+class Run:
+    """It does not refer to its loader, so that one which is dropped ends its workers."""
+
+    def __init__(self, history: History | None = None, source: Run | None = None) -> None:
+        """A framework has made this loader from another, if there is a `source`."""
+        self.history, self._source, self.pid = history or History(), source, os.getpid()
+        #: The latest epoch, and the state that it was begun from, if any.
+        self._epoch: Epoch | None = None
+        self._begun_from: dict[str, Any] | None = None
+        #: The latest epoch of a loader that was made from this one, if that has come since.
+        self._epoch_of_copy: Epoch | None = None
+        #: The workers that are kept between epochs.
+        self.workers: Workers | None = None
+        self.slots: Slots | None = None
+        #: Watches a stream that is read with no workers.
+        self._tracker: Tracker | None = None
+        #: Whether the latest epoch's copies of a stream serve the next one too.
+        self._keeps_stream = False
+        #: Whether the next iteration is to give nothing and change nothing.
+        self.skips_iteration = False
+        #: For a framework that reads ahead: the states from before the latest batches.
+        self.recent: deque[dict[str, Any]] | None = None
+
+    def __del__(self, is_exiting: Callable[[], bool] = util.is_exiting) -> None:
+        # At the program's end, multiprocessing has ended the workers, which are daemons.
+        if self.workers is not None and not is_exiting():
+            self.workers.close()
+
+    def __reduce__(self) -> Any:
+        """A copy has the same history, but not the workers or the epoch that is under way."""
+        return Run, (self.history.copy(),)
+
+    def begin(self, loader: DataLoader[Any], extras: Extras) -> Iterator[Any]:
+        if self.skips_iteration:
+            self.skips_iteration = False
+            return iter(())
+        history, source, last = self.history, self._source, self._epoch
+        if source is not None and (given := source.history.loaded) is not None:
+            self.load(loader, given)
+            source.history.loaded = None
+        # An epoch that was begun from a state, and dropped with nothing taken, has not used it up.
+        elif self._begun_from and last and not (last.was_asked or history.loaded):
+            self.load(loader, self._begun_from)
+        if last is not None and loader.persistent_workers:
+            last.close("a later one has taken over its persistent workers")
+        state = history.loaded
+        try:
+            epoch = self._start_epoch(
+                loader, extras, state["origins"] if state else self._origins()
+            )
+        except BaseException:
+            # Trying again must not start afresh.
+            history.loaded = state
+            raise
+        self._epoch, self._begun_from, self._epoch_of_copy = epoch, state, None
+        if source is not None:
+            source._epoch_of_copy = epoch
+        return _Iterator(loader, self, epoch)
+
+    def _start_epoch(self, loader: DataLoader[Any], extras: Extras, origins: Any) -> Epoch:
+        if loader.num_workers and loader.prefetch_factor == 0:
+            raise ValueError("prefetch_factor must be greater than 0")
+        opening = self.history.begin(loader)
+        config = _config(loader, extras, opening)
+        settings = EpochSettings(
+            workers=loader.num_workers,
+            prefetch=(loader.prefetch_factor or 2) if loader.num_workers else 0,
+            in_order=getattr(loader, "in_order", True),
+            skips=extras.skip_bad_samples,
+            is_persistent=loader.persistent_workers,
+        )
+        epoch: Epoch
+        if config.is_stream:
+            if len(origins or ()) != (shards := max(loader.num_workers, 1)):
+                origins = [states.FIRST_ORIGIN] * shards
+            progress = opening.progress or {"shards": [{"origin": it} for it in origins]}
+            epoch = StreamEpoch(settings, config, opening.pipe_seed, progress)
+        else:
+            passed_over = samplers.passed_over(samplers.chain_of(loader))
+            drawing = opening.sampler, self.history.own
+            epoch = IndexedEpoch(settings, config, *drawing, opening.seed, passed_over)
+            if opening.progress is not None:
+                epoch.resume(opening.progress, is_checked=opening.is_own)
+        transfers = self._transfers(loader, extras)
+        makers = self._workers(loader, extras, config) or self._in_process(config, opening)
+        epoch.start(makers, transfers)
+        self._keeps_stream = config.is_stream and config.keeps_dataset
+        return epoch
+
+    def _origins(self) -> list[dict[str, Any]] | None:
+        epoch = self._epoch
+        return epoch.next_origins() if self._keeps_stream and type(epoch) is StreamEpoch else None
+
+    def _transfers(self, loader: DataLoader[Any], extras: Extras) -> Transfers | None:
+        if extras.device is not None:
+            transfers = Transfers.to(extras.device)
+            if extras.direct_bytes and loader.num_workers and self.slots is None:
+                self.slots = Slots(extras.direct_bytes)
+            return transfers
+        if not loader.pin_memory:
+            return None
+        if (pinning := Transfers.to_pinned_memory()) is None:
+            warnings.warn("pin_memory has no effect, since there is no accelerator", stacklevel=5)
+        return pinning
+
+    def _workers(
+        self, loader: DataLoader[Any], extras: Extras, config: BatchConfig
+    ) -> Workers | None:
+        if (context := loader.multiprocessing_context) is None:
+            return None
+        if self.workers is not None and not self.workers.is_closed:
+            return self.workers
+        limits = JobLimits(extras.retries, float(loader.timeout) or None, retries_timeouts=True)
+        workers = Workers(config, context, limits, self.slots)
+        self.workers = workers if loader.persistent_workers else None
+        return workers
+
+    def _in_process(self, config: BatchConfig, opening: Opening) -> InProcess:
+        if not config.is_stream:
+            return IndexedInProcess(config)
+        self._tracker = self._tracker or Tracker(config.roots(), is_alone=False)
+        copies = self.history.own
+        if opening.progress and opening.progress["shards"][0].get("version_1"):
+            copies = generators.Swapped(generators.states_of(generators.GLOBAL))
+        return StreamInProcess(config, self._tracker, copies)
+
+    def state(self, loader: DataLoader[Any]) -> dict[str, Any]:
+        if self._epoch_of_copy is not None:
+            raise RuntimeError(
+                "this loader does not know where the loop is, since a framework runs a copy of it; "
+                "call state_dict on that, such as on what accelerator.prepare has returned"
+            )
+        has_ended = self._epoch is not None and self._epoch.has_ended
+        return self.state_of_next_epoch(loader) if has_ended else self.state_of_rest(loader)
+
+    def state_of_rest(self, loader: DataLoader[Any]) -> dict[str, Any]:
+        """For what is left of the latest epoch, even if that is nothing."""
+        if self._epoch is None or self.history.loaded is not None:
+            return self.state_of_next_epoch(loader)
+        return self.history.within_epoch(self._epoch.progress())
+
+    def state_of_next_epoch(self, loader: DataLoader[Any]) -> dict[str, Any]:
+        """For what the next iteration would give."""
+        if self.history.loaded is not None:
+            return copy.deepcopy(self.history.loaded)
+        return self.history.before_epoch(loader, self._origins())
+
+    def load(self, loader: DataLoader[Any], state: dict[str, Any]) -> None:
+        self.history.load(loader, state)
+        self._epoch_of_copy = None
+        if loader.persistent_workers:
+            self.end_workers("another state has been loaded")
+        self._tracker = None
+
+    def end_workers(self, why: str) -> None:
+        if self._epoch is not None:
+            self._epoch.close(why)
+        if self.workers is not None:
+            self.workers.close()
+        self._keeps_stream = False
+
+    def report(self, loader: DataLoader[Any]) -> LoaderReport:
+        epoch = self._epoch_of_copy or self._epoch
+        return LoaderReport(workers=loader.num_workers) if epoch is None else epoch.report()
+
+
+def _config(loader: DataLoader[Any], extras: Extras, opening: Opening) -> BatchConfig:
+    return BatchConfig(
+        dataset=loader.dataset,
+        collate_fn=loader.collate_fn,
+        is_stream=isinstance(loader.dataset, IterableDataset),
+        is_batched=loader._auto_collation,
+        batch_size=loader.batch_size,
+        drop_last=loader.drop_last,
+        skips=extras.skip_bad_samples,
+        worker_init_fn=loader.worker_init_fn,
+        workers=loader.num_workers,
+        keeps_dataset=loader.persistent_workers or not loader.num_workers,
+        seed=opening.workers_seed,
+        rank=samplers.process_rank(),
+    )
+
+
+class _Iterator(dataloader._BaseDataLoaderIter):
+    """The run keeps the epoch, for its state. So it is this object whose end closes that.
+
+    It has nothing of its base class but the name, by which Lightning knows not to pickle it.
+    """
+
+    def __init__(self, loader: DataLoader[Any], run: Run, epoch: Epoch) -> None:
+        self._loader, self._run, self._epoch = loader, run, epoch
+
+    def __del__(self, is_exiting: Callable[[], bool] = util.is_exiting) -> None:
+        if not is_exiting():
+            self._epoch.close("its iterator is gone")
+
+    def __next__(self) -> Any:
+        if (recent := self._run.recent) is None:
+            return self._epoch.next()
+        before, batch = self._run.state_of_rest(self._loader), self._epoch.next()
+        recent.append(before)
+        return batch
+
+    def __len__(self) -> int:
+        return len(self._loader)
