@@ -112,10 +112,17 @@ def batches_a_second(make: Callable[[], Samples], kind: str) -> float:
 
 
 def of_a_stream(make: Callable[[], Samples], kind: str) -> float:
+    """The kind "one read" is a floor: in place of a checksum, each byte is only looked at."""
     stream: Any = functools.partial(AsStream, make)
-    if kind != "unchecked":
+    if kind not in ("unchecked", "one read"):
         return batches_a_second(stream, kind)
-    with mock.patch.object(Summer, "after", lambda _, batch, so_far: so_far):
+
+    def in_place_of_the_sum(_: object, batch: Any, so_far: Any) -> Any:
+        if kind == "one read":
+            batch.sum()
+        return so_far
+
+    with mock.patch.object(Summer, "after", in_place_of_the_sum):
         return batches_a_second(stream, "ours")
 
 

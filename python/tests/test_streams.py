@@ -314,5 +314,5 @@ def test_a_checksum_tells_values_apart_and_is_the_same_in_every_process_and_rele
     """
     assert (
         run_script(tmp_path, code, PYTHONHASHSEED="random")
-        == "(7574112837414934, 7574112837414934)\n"
+        == "(2745245989431140, 2745245989431140)\n"
     )

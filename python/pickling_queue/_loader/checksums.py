@@ -21,6 +21,7 @@ from typing import Any, TypeAlias
 import torch
 
 from .._native import bytes_at, checksum, checksum_at
+from .generators import numpy
 from .held import ATOMS
 
 Checksum: TypeAlias = Sequence[int]
@@ -30,6 +31,7 @@ NOTHING: Checksum = (0, 0)
 
 # This version of marshal's format does not depend on which objects are shared or interned.
 _MARSHAL = 2
+_TEXT = frozenset([str])
 # The factor makes the order of the batches count. The mask suits formats whose integers are floats.
 _FACTOR, _MASK = 0x1_7F4A_7C15, (1 << 53) - 1
 
@@ -70,7 +72,7 @@ class Summer:
             if kind is int and self._is_passed_over(value == self._pid):
                 return so_far
             return checksum(value if kind is bytes else marshal.dumps(value, _MARSHAL), so_far)
-        if (numpy := sys.modules.get("numpy")) and issubclass(kind, numpy.ndarray | numpy.generic):
+        if numpy and issubclass(kind, (numpy.ndarray, numpy.generic)):
             if value.dtype.hasobject or value.dtype.kind == "V":
                 return self._of(value.tolist(), so_far)
             data = numpy.ascontiguousarray(value).reshape(-1).view("u1") if value.nbytes else b""
@@ -98,12 +100,15 @@ class Summer:
         return checksum_at(address, size, so_far)
 
     def _parts_of(self, value: Any) -> Any:
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             return value
-        if isinstance(value, Mapping):
+        if isinstance(value, (dict, Mapping)):
             # The order of the keys may have come from a set.
-            keys = sorted(value, key=lambda it: it if type(it) is str else str(self._of(it, 0)))
-            return [part for key in keys for part in (key, value[key])]
+            if _TEXT.issuperset(map(type, value)):
+                keys = sorted(value)
+                return ["\0".join(keys), *map(value.__getitem__, keys)]
+            keys = sorted(value, key=lambda key: self._of(key, 0))
+            return [keys, *map(value.__getitem__, keys)]
         if isinstance(value, set | frozenset):
             return sorted(self._of(item, 0) for item in value)
         if isinstance(value, bytearray | memoryview):
