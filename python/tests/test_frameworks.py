@@ -35,6 +35,16 @@ def test_what_accelerate_prepares_keeps_the_options_and_the_state(tmp_path):
         print(torch.cat(list(prepare(later))).tolist(), len(later.report().skipped))
         with pytest.raises(RuntimeError, match="a framework runs a copy of it"):
             later.state_dict()
+        list(DataLoader(range(2), timeout=ours.timeout))
+        assert ours.state_dict()["progress"]
+
+        def seedable():
+            shuffled = pq.DataLoader(range(9), shuffle=True)
+            return accelerate.data_loader.prepare_data_loader(shuffled, use_seedable_sampler=True)
+
+        list(first := seedable())
+        (second := seedable()).load_state_dict(first.state_dict())
+        assert list(first) == list(second)
     """
     assert run_script(tmp_path, code) == "[1, 3] 1\n"
 

@@ -1,5 +1,6 @@
 """Streams under `pq.DataLoader`: a death or a resume is exact, or an error."""
 
+import copy
 import dataclasses
 import io
 import itertools
@@ -262,6 +263,15 @@ def test_hugging_faces_streams_resume_exactly_and_later_epochs_are_whole(shuffle
     assert rows(done) + rows(resumed) == expected == rows(resumed)
     (later := make()).load_state_dict(stored(resumed.state_dict()))
     assert rows(later) == expected
+
+
+def test_a_shuffled_stream_of_hugging_faces_that_does_not_repeat_itself_raises():
+    import datasets
+
+    stream = datasets.Dataset.from_dict({"n": range(60)}).to_iterable_dataset()
+    stream = stream.map(lambda _: {"noise": os.urandom(8)}).shuffle(0, buffer_size=20)
+    with pytest.raises(RuntimeError, match=DIFFERS):
+        list(after(3, lambda: loader(copy.copy(stream), num_workers=0))[1])
 
 
 def test_webdatasets_shards_resume_exactly_or_raise_with_advice(tmp_path):

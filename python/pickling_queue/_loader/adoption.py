@@ -64,7 +64,8 @@ def _adopt(loader: Any, source: Surviving[Any] | None) -> None:
         vars(loader).update(vars(dataclasses.replace(extras, device=None, direct_bytes=0)))
     if not issubclass(kind, Surviving):
         object.__setattr__(loader, "__class__", DataLoader if kind is Stock else _ours(kind))
-    vars(loader)["_pq_run"] = Run(source=None if source is None else source._run)
+    run = vars(loader)["_pq_run"] = Run(source=None if source is None else source._run)
+    run.is_copy = source is not None and source.dataset is getattr(loader, "dataset", None)
     frameworks.attach()
 
 

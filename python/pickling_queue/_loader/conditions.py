@@ -42,6 +42,12 @@ def has_state(thing: object) -> bool:
     return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
 
 
+def _has_shuffle_buffer(stream: object) -> bool:
+    """Hugging Face's, whose samples its state leaves out."""
+    kinds = (type(obj).__name__ for _, obj in held.objects_in({"": stream}))
+    return "BufferShuffledExamplesIterable" in kinds
+
+
 class _Attribute(NamedTuple):
     holder: Any
     name: str
@@ -58,7 +64,9 @@ class Tracker:
     def __init__(self, roots: dict[str, Any], is_alone: bool) -> None:
         """Unless it `is_alone` in its process, the loop may change things too."""
         self._roots, self._is_alone = roots, is_alone
-        self._stream, self.has_state = roots["dataset"], has_state(roots["dataset"])
+        self._stream = roots["dataset"]
+        #: Whether it keeps a state that may be exact.
+        self.has_state = has_state(self._stream) and not _has_shuffle_buffer(self._stream)
         #: The states that a fresh worker has too.
         self._seeded = generators.states_of(generators.GLOBAL) if is_alone else {}
         self.generators: dict[str, Generator] = {}

@@ -176,6 +176,7 @@ class History:
 
     def _restore(self, loader: DataLoader[Any], state: dict[str, Any]) -> None:
         chain, is_under_way = samplers.chain_of(loader), state["progress"] is not None
+        samplers.add_generators(chain, state["generators"])
         known = samplers.generators_of(loader, chain) | GLOBAL
         if lacking := state["generators"].keys() - known.keys():
             raise ValueError(f"the state has a generator that this loader lacks: {min(lacking)!r}")

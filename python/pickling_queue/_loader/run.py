@@ -43,8 +43,10 @@ class Run:
     """It does not refer to its loader, so that one which is dropped ends its workers."""
 
     def __init__(self, history: History | None = None, source: Run | None = None) -> None:
-        """A framework has made this loader from another, if there is a `source`."""
+        """This loader was made with the attributes of another, if there is a `source`."""
         self.history, self._source, self.pid = history or History(), source, os.getpid()
+        #: Whether it takes the place of that one, and was not just given some of its settings.
+        self.is_copy = False
         #: The latest epoch, and the state that it was begun from, if any.
         self._epoch: Epoch | None = None
         self._begun_from: dict[str, Any] | None = None
@@ -75,7 +77,7 @@ class Run:
         if self.skips_iteration:
             self.skips_iteration = False
             return iter(())
-        history, source, last = self.history, self._source, self._epoch
+        history, source, last = self.history, self._source if self.is_copy else None, self._epoch
         if source is not None and (given := source.history.loaded) is not None:
             self.load(loader, given)
             source.history.loaded = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -86,6 +87,13 @@ def sources_of(loader: DataLoader[Any], chain: list[Any]) -> dict[str, Any]:
 def generators_of(loader: DataLoader[Any], chain: list[Any]) -> dict[str, Generator]:
     found = sources_of(loader, chain).items()
     return {name: it for name, source in found if (it := generators.of(source))}
+
+
+def add_generators(chain: list[Any], names: Collection[str]) -> None:
+    """A sampler such as accelerate's makes its `generator` only when it is first iterated."""
+    for depth, sampler in enumerate(chain):
+        if f"sampler {depth}: generator" in names and getattr(sampler, "generator", True) is None:
+            sampler.generator = torch.Generator()
 
 
 def reads_stream_itself(loader: DataLoader[Any]) -> bool:

@@ -152,7 +152,7 @@ class ShardReader(Maker):
                 return None
             self._rewind()
         difference = self._read_up_to(position, None)
-        if difference is None or saved is None:
+        if difference is None or saved is None or (type(saved.state) is dict and not saved.state):
             return difference
         self._rewind()
         self._read_up_to(position._replace(checksum=None), saved)

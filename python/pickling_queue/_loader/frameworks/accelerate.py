@@ -43,11 +43,13 @@ def _fetch_batches(stock: Any, dispatcher: Any, iterator: Any) -> Any:
 
 
 def __iter__(stock: Any, prepared: Any) -> Any:
-    # accelerate's shard of a stream has `__len__`, whether or not the stream does.
-    has_no_length = not isinstance(getattr(prepared.dataset, "dataset", prepared.dataset), Sized)
-    if prepared.skip_batches and has_no_length and run_of(prepared.base_dataloader):
-        return _skipping_over_epochs(stock, prepared)
-    return stock(prepared)
+    if (run := run_of(prepared.base_dataloader)) is None:
+        return stock(prepared)
+    run.is_copy = True  # Even if it has wrapped the dataset.
+    # Its shard of a stream has `__len__`, whether or not the stream does.
+    has_length = isinstance(getattr(prepared.dataset, "dataset", prepared.dataset), Sized)
+    is_plain = has_length or not prepared.skip_batches
+    return stock(prepared) if is_plain else _skipping_over_epochs(stock, prepared)
 
 
 def _skipping_over_epochs(stock: Any, prepared: Any) -> Iterator[Any]:
