@@ -174,7 +174,7 @@ def check(data: bytes) -> None:
     peak, began = peak_megabytes(), time.thread_time()
     with contextlib.suppress(pq.FileError):
         tensors = (None, "numpy", "torch")[(mode >> 2) % 3]
-        read_arrays(pq.load(io.BytesIO(file), tensors=tensors, max_size=MAX_SIZE))
+        read_arrays(pq.load(io.BytesIO(file), tensors=tensors, max_size=MAX_SIZE, inert=True))
     assert time.thread_time() - began < MOST_SECONDS
     assert peak_megabytes() - peak < MOST_MEGABYTES
     assert outside() == BEFORE, effects

@@ -16,7 +16,7 @@ from ._contexts.context import Context, get_context
 from ._digests.canonical import dumps
 from ._digests.fingerprint import fingerprint
 from ._errors import Busy, DecodeError, FileError, SharedMemoryError, ShutDown, WorkerDied
-from ._files import load, names_in, save
+from ._files import load, metadata_in, names_in, save
 from ._files.unknown import Unknown
 from ._loader.install import install
 from ._loader.report import Incident, LoaderReport
@@ -63,6 +63,7 @@ __all__ = [
     "get_context",
     "install",
     "load",
+    "metadata_in",
     "names_in",
     "register_joblib",
     "save",

@@ -96,12 +96,16 @@ class FileError(ValueError):
     """A file is damaged, is of a kind that is not handled, or passes a limit.
 
     >>> import io
-    >>> pq.load(io.BytesIO(b""))
+    >>> pq.load(io.BytesIO(b"\\x89HDF"))
     Traceback (most recent call last):
-    pickling_queue.FileError: it is empty
+    pickling_queue.FileError: it is an HDF5 file; use h5py
     """
 
     __module__ = "pickling_queue"
+
+
+class FileEnded(FileError, EOFError):
+    """A stream has no more values. One that ends within a value is damaged instead."""
 
 
 class FileTooLarge(FileError, SharedMemoryError):

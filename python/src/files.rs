@@ -1,7 +1,7 @@
 //! Saving, loading and fingerprints.
 
 use std::cell::Cell;
-use std::io::{self, Write};
+use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -12,11 +12,13 @@ use pickling_queue::formats::{self, Canonical, Compression, ErrorKind, Format, L
 use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::import_exception;
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
+use pyo3::types::PyString;
 
 use crate::copy::Exported;
+use crate::streams::{Reader, Writer};
 use crate::unpickle::Machine;
 
+import_exception!(pickling_queue._errors, FileEnded);
 import_exception!(pickling_queue._errors, FileError);
 import_exception!(pickling_queue._errors, FileTooLarge);
 
@@ -31,6 +33,7 @@ fn raise(error: formats::Error) -> PyErr {
             _ => PyOSError::new_err(error.to_string()),
         },
         None if error.memory_error().is_some() => FileTooLarge::new_err(error.to_string()),
+        None if error.kind() == ErrorKind::Ended => FileEnded::new_err(error.to_string()),
         None => FileError::new_err(error.to_string()),
     }
 }
@@ -91,14 +94,43 @@ fn watched<T: Send>(
     })
 }
 
-/// Loads a path, or the bytes of a file, and gives the machine that makes its objects.
+/// Has `read` read a path, or a stream through the package's `Parts`.
+fn reading<T: Send>(
+    source: &Bound<'_, PyAny>,
+    progress: Option<&Py<PyAny>>,
+    read: impl Fn(FileSource<'_>) -> Result<T, formats::Error> + Sync,
+) -> PyResult<T> {
+    let py = source.py();
+    if !source.is_instance_of::<PyString>() {
+        let (mut reader, len) = (Reader::new(source), source.getattr("left")?.extract()?);
+        let outcome = watched(py, progress, || read(FileSource::Next(&mut reader, len)));
+        return reader.finish(py).and(outcome)?.map_err(raise);
+    }
+    let path: PathBuf = source.extract()?;
+    loop {
+        match watched(py, progress, || read(FileSource::Path(&path)))? {
+            Err(error) if matches!(error.memory_error(), Some(MemoryError::Busy)) => {
+                py.check_signals()?;
+            }
+            outcome => return outcome.map_err(raise),
+        }
+    }
+}
+
 #[pyfunction]
-#[pyo3(signature = (source, *, format, max_size, max_depth, arrays, progress))]
+pub(crate) fn metadata_in(source: &Bound<'_, PyAny>) -> PyResult<BTreeMap<String, String>> {
+    reading(source, None, core::metadata_in)
+}
+
+/// Loads a file, and gives the machine that makes its objects.
+#[pyfunction]
+#[pyo3(signature = (source, *, format, max_size, max_depth, checksums, arrays, progress))]
 pub(crate) fn load(
     source: &Bound<'_, PyAny>,
     format: Option<&str>,
     max_size: Option<u64>,
     max_depth: Option<usize>,
+    checksums: bool,
     arrays: &str,
     progress: Option<Py<PyAny>>,
 ) -> PyResult<Machine> {
@@ -109,26 +141,14 @@ pub(crate) fn load(
     ];
 
     let (py, arrays) = (source.py(), choose("arrays", arrays, &ARRAYS)?);
-    let mut loader = max_size.into_iter().fold(Loader::new(), Loader::max_size);
+    let mut loader =
+        max_size.into_iter().fold(Loader::new().checksums(checksums), Loader::max_size);
     loader = max_depth.into_iter().fold(loader, Loader::max_depth);
     if let Some(format) = format {
         loader = loader.format(choose("format", format, &FORMATS)?);
     }
-    let path: PathBuf;
-    let source = if let Ok(bytes) = source.cast::<PyBytes>() {
-        FileSource::Bytes(bytes.as_bytes())
-    } else {
-        path = source.extract()?;
-        FileSource::Path(&path)
-    };
-    loop {
-        match watched(py, progress.as_ref(), || Loaded::new(loader, source, arrays))? {
-            Err(error) if matches!(error.memory_error(), Some(MemoryError::Busy)) => {
-                py.check_signals()?;
-            }
-            outcome => return Machine::new(py, outcome.map_err(raise)?),
-        }
-    }
+    let load = |source: FileSource<'_>| Loaded::new(loader, source, arrays);
+    Machine::new(py, reading(source, progress.as_ref(), load)?)
 }
 
 /// An object that has been pickled, with its arrays still where they lie.
@@ -190,22 +210,25 @@ impl Pickled {
         self.0.size()
     }
 
-    /// `target` is a path, or a function that writes bytes. Returns a warning, if there is one.
-    #[pyo3(signature = (target, options=None, progress=None))]
+    /// `target` is a path, or a function that writes bytes.
+    #[pyo3(signature = (target, options=None, metadata=BTreeMap::new(), progress=None))]
     fn save(
         &self,
         target: &Bound<'_, PyAny>,
         options: Option<Saving>,
+        metadata: BTreeMap<String, String>,
         progress: Option<Py<PyAny>>,
-    ) -> PyResult<Option<String>> {
+    ) -> PyResult<()> {
         let (py, saver) = (target.py(), options.map_or(Ok(Saver::new()), Saving::saver)?);
         if !target.is_callable() {
             let path: PathBuf = target.extract()?;
-            return watched(py, progress.as_ref(), || self.0.save(saver, &path))?.map_err(raise);
+            return watched(py, progress.as_ref(), || self.0.save(saver, &path, &metadata))?
+                .map_err(raise);
         }
-        let mut stream = Stream { write: target.as_unbound(), failure: None };
-        let saved = watched(py, progress.as_ref(), || self.0.save_to(saver, &mut stream))?;
-        stream.failure.map_or(saved.map(|()| None).map_err(raise), Err)
+        let mut stream = Writer { write: target.as_unbound(), failure: None };
+        let saved =
+            watched(py, progress.as_ref(), || self.0.save_to(saver, &mut stream, &metadata))?;
+        stream.failure.map_or(saved.map_err(raise), Err)
     }
 
     fn fingerprint(&self, py: Python<'_>, keeps_order: bool) -> PyResult<String> {
@@ -216,33 +239,5 @@ impl Pickled {
     fn canonical(&self, py: Python<'_>, keeps_order: bool) -> PyResult<Vec<u8>> {
         let options = Canonical::new().keep_order(keeps_order);
         watched(py, None, || self.0.canonical(options))?.map_err(raise)
-    }
-}
-
-struct Stream<'a> {
-    write: &'a Py<PyAny>,
-    /// What the function raised, after which it is not called again.
-    failure: Option<PyErr>,
-}
-
-impl Write for Stream<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let part = &bytes[..bytes.len().min(1 << 20)];
-        if self.failure.is_none() {
-            // An unbuffered stream may take less, and says so.
-            match Python::attach(|py| {
-                self.write.call1(py, (part,)).map(|n| n.extract::<usize>(py).ok())
-            }) {
-                Ok(written) => {
-                    return Ok(written.map_or(part.len(), |written| written.min(part.len())));
-                }
-                Err(failure) => self.failure = Some(failure),
-            }
-        }
-        Err(io::ErrorKind::Other.into())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }

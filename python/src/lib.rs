@@ -21,6 +21,7 @@ mod events;
 mod files;
 mod message;
 mod pool;
+mod streams;
 mod unpickle;
 mod voucher;
 mod wait;
@@ -52,7 +53,7 @@ mod _native {
     #[pymodule_export]
     use crate::events::{Flag, Tasks};
     #[pymodule_export]
-    use crate::files::{Pickled, load};
+    use crate::files::{Pickled, load, metadata_in};
     #[pymodule_export]
     use crate::pool::{Engine, Seat, end_with_parent, shield_from_ctrl_c, usable_cores};
     #[pymodule_export]

@@ -1,10 +1,12 @@
 """`allow=` gives whole objects, or says what is missing."""
 
+import ast
 import dataclasses
 import datetime
 import enum
 import io
 import pickle
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -87,20 +89,49 @@ HIDING_PLACES = {
 @pytest.mark.parametrize("place", HIDING_PLACES)
 @pytest.mark.parametrize("protocol", [1, 4])
 def test_an_object_that_is_built_on_inert_parts_is_reported(place, protocol):
-    value, words = HIDING_PLACES[place](), r"test_allow\.Model .* allow \['test_allow\.Layer'\]"
-    with pytest.warns(UserWarning, match=words):
+    value = HIDING_PLACES[place]()
+    with pytest.raises(pq.FileError, match=r"add allow=\['test_allow\.Layer'\]"):
         reload(value, protocol, allow=[Model])
-    with pytest.raises(pq.FileError, match=words):
-        reload(value, protocol, allow=[Model], strict=True)
-    reload(value, protocol, allow=[Model, Layer], strict=True)
+    with pytest.raises(pq.FileError, match=r"test_allow\.Model .* allow \['test_allow\.Layer'\]"):
+        reload(value, protocol, allow=[Model], inert=True)
+    reload(value, protocol, allow=[Model, Layer])
 
 
-def test_all_that_is_missing_is_listed_and_nothing_else():
+def test_all_that_an_allowed_object_lacks_is_listed_and_nothing_else():
     value = [Model([Outer.Inner(Colour.RED)]), Layer()]
-    with pytest.warns(UserWarning, match=r"allow \[.*Colour.*Outer\.Inner'\]") as caught:
-        reload(value, allow=[Model])
-    assert "Layer" not in str(caught[0].message) and caught[0].filename == __file__
-    assert isinstance(reload([Model(1), Layer()], allow=[Model], strict=True)[1], pq.Unknown)
+    with pytest.raises(pq.FileError, match=r"allow \[.*Colour.*Outer\.Inner'\]") as caught:
+        reload(value, allow=[Model], inert=True)
+    assert "Layer" not in str(caught.value)
+    assert isinstance(reload([Model(1), Layer()], allow=[Model], inert=True)[1], pq.Unknown)
+
+
+class Masked(np.ma.MaskedArray):
+    pass
+
+
+@pytest.mark.parametrize("protocol", [0, 2, 5])
+@pytest.mark.parametrize(
+    "value",
+    [
+        Colour.RED,
+        [Model(Outer.Inner(Colour.RED)), Layer],
+        np.ma.masked_less(np.arange(3), 1).view(Masked),
+        {"a function that has a guard": np.empty(0).__reduce__()[0]},
+        [np.ones(2), getattr],
+    ],
+    ids=range(5),
+)
+def test_what_is_not_allowed_is_one_error_with_the_list_to_paste(value, protocol):
+    with pytest.raises(pq.FileError, match="inert=True") as caught:
+        reload(value, protocol)
+    names = ast.literal_eval(re.search(r"allow=(\[.*\])", str(caught.value))[1])
+    assert repr(reload(value, protocol, allow=names)) == repr(value)
+    assert type(reload(value, protocol, allow=names)) is type(value)
+
+
+def test_a_value_is_not_searched_for_guarded_functions_that_were_only_called(monkeypatch):
+    monkeypatch.delattr(pq._files.unpickler, "inert_names_in")
+    assert reload([np.ones(2), np.float32(1), datetime.date.min], 2)[1] == 1
 
 
 def test_a_class_that_refuses_an_inert_part_gets_an_error_that_lists_it():
@@ -114,13 +145,13 @@ def test_the_names_in_a_file_are_enough_to_load_it(protocol):
     names = pq.names_in(io.BytesIO(pickle.dumps(value, protocol)))
     assert {"test_allow.Model", "test_allow.Outer.Inner"} <= set(names)
     assert all(name.startswith("test_allow.") for name in names)
-    assert reload(value, protocol, allow=names, strict=True)["a"] == value["a"]
+    assert reload(value, protocol, allow=names)["a"] == value["a"]
 
 
 @pytest.mark.parametrize("protocol", [2, 4])
 def test_a_class_with_keywords_for_new_loads_in_any_protocol(protocol):
     pq.save(Keywords(size=3), file := io.BytesIO(), protocol=protocol)
-    assert pq.load(io.BytesIO(file.getvalue())).kwargs == {"size": 3}
+    assert pq.load(io.BytesIO(file.getvalue()), inert=True).kwargs == {"size": 3}
     assert pq.load(io.BytesIO(file.getvalue()), allow=[Keywords]).size == 3
 
 
@@ -149,7 +180,10 @@ def test_a_class_is_matched_under_its_public_private_and_former_names(shop, modu
 
 def test_a_namesake_is_not_taken_for_the_allowed_class(shop):
     for module in "shop.golf", "elsewhere":
-        assert pq.load(instance_of(module, "Cart"), allow=[shop.Cart]).name == f"{module}.Cart"
+        assert (
+            pq.load(instance_of(module, "Cart"), allow=[shop.Cart], inert=True).name
+            == f"{module}.Cart"
+        )
 
 
 @pytest.mark.parametrize(
@@ -164,7 +198,7 @@ def test_a_namesake_is_not_taken_for_the_allowed_class(shop):
     ],
 )
 def test_a_prefix_allows_only_what_its_package_defines(shop, module, name):
-    assert issubclass(pq.load(mention_of(module, name), allow=["shop.*"]), pq.Unknown)
+    assert issubclass(pq.load(mention_of(module, name), allow=["shop.*"], inert=True), pq.Unknown)
 
 
 @pytest.mark.parametrize(
@@ -196,7 +230,7 @@ def assert_same_frames(loaded, wanted):
 )
 def test_frames_and_matrices_of_old_releases_load_whole(path):
     allow = "pandas.DataFrame", "scipy.sparse.csr_matrix"
-    assert_same_frames(pq.load(path, allow=allow, strict=True), frames())
+    assert_same_frames(pq.load(path, allow=allow), frames())
 
 
 @pytest.mark.parametrize("name", ["a.pkl", "a.joblib", "a.pt"])
@@ -224,8 +258,8 @@ def test_allowing_a_frame_allows_all_that_it_is_made_of(tmp_path, name):
     )
     pq.save(frame, tmp_path / name)
     for file in tmp_path / name, io.BytesIO(pickle.dumps(frame)):
-        pd.testing.assert_frame_equal(pq.load(file, allow=[pd.DataFrame], strict=True), frame)
-    assert issubclass(reload(pd.read_pickle, allow=[pd.DataFrame]), pq.Unknown)
+        pd.testing.assert_frame_equal(pq.load(file, allow=[pd.DataFrame]), frame)
+    assert issubclass(reload(pd.read_pickle, allow=[pd.DataFrame], inert=True), pq.Unknown)
 
 
 @pytest.mark.parametrize("form", ["bsr", "coo", "csc", "csr", "dia", "dok", "lil"])
@@ -234,7 +268,7 @@ def test_any_sparse_matrix_can_be_allowed(form):
 
     for name in f"{form}_matrix", f"{form}_array":
         matrix = getattr(scipy.sparse, name)(np.eye(3))
-        loaded = reload(matrix, allow=[f"scipy.sparse.{name}"], strict=True)
+        loaded = reload(matrix, allow=[f"scipy.sparse.{name}"])
         assert type(loaded) is type(matrix) and (loaded.toarray() == np.eye(3)).all()
 
 

@@ -148,7 +148,7 @@ def test_a_header_of_python_2_is_read():
 @pytest.mark.parametrize("save", [np.save, np.savez])
 def test_objects_in_numpys_files_stay_inert(save):
     save(file := io.BytesIO(), np.array([1, zipfile.ZipInfo()]))
-    loaded = pq.load(io.BytesIO(file.getvalue()))
+    loaded = pq.load(io.BytesIO(file.getvalue()), inert=True)
     one, info = loaded if save is np.save else loaded["arr_0"]
     assert one == 1 and info.name == "zipfile.ZipInfo"
 
@@ -169,13 +169,14 @@ def test_a_flipped_bit_in_an_npz_fails_its_checksum(tmp_path):
         pq.load(path)
 
 
-def assert_is_saved_as_a_pickle(path, value, why):
-    with pytest.warns(UserWarning, match=f"{path.name} was saved as a pickle.*{why}") as caught:
+def assert_is_refused(path, value, why):
+    path.write_bytes(b"old")
+    with pytest.raises(pq.FileError, match=f"{path.name}: .*{why}.*give a format"):
         pq.save(value, path)
-    assert caught[0].filename == __file__
+    assert path.read_bytes() == b"old"
+    pq.save(value, path, format="pickle")
     for load in pq.load, joblib.load:
         assert repr(load(path)) == repr(value)
-    pq.save(value, path, format="pickle")
 
 
 @pytest.mark.parametrize(
@@ -193,12 +194,12 @@ def assert_is_saved_as_a_pickle(path, value, why):
     ],
     ids=range(9),
 )
-def test_a_pickle_under_another_formats_name_gets_a_warning_and_loads(tmp_path, name, value, why):
-    assert_is_saved_as_a_pickle(tmp_path / name, value, why)
+def test_a_pickle_is_saved_under_another_formats_name_only_if_asked_for(tmp_path, name, value, why):
+    assert_is_refused(tmp_path / name, value, why)
 
 
-def test_a_tensor_whose_dtype_numpy_lacks_is_saved_as_a_pickle(tmp_path):
-    assert_is_saved_as_a_pickle(tmp_path / "a.npy", torch.ones(1, dtype=torch.bfloat16), "bfloat16")
+def test_a_tensor_whose_dtype_numpy_lacks_is_not_saved_as_npy(tmp_path):
+    assert_is_refused(tmp_path / "a.npy", torch.ones(1, dtype=torch.bfloat16), "bfloat16")
 
 
 def test_a_format_that_is_asked_for_and_cannot_hold_the_value_is_an_error(tmp_path):
@@ -224,3 +225,65 @@ def test_zstd_both_ways(tmp_path):
     data, skipped = pickle.dumps(value), struct.pack("<II", 0x184D2A50, 4) + bytes(4)
     path.write_bytes(skipped + zstandard.compress(data[:99]) + zstandard.compress(data[99:]))
     same(pq.load(path), value)
+
+
+def test_safetensors_metadata_both_ways(tmp_path):
+    import safetensors.torch
+
+    path, value, notes = tmp_path / "a.safetensors", {"a": torch.ones(2)}, {"é": '"7"', "b": ""}
+    safetensors.torch.save_file(value, path, notes)
+    assert pq.metadata_in(path) == pq.metadata_in(io.BytesIO(path.read_bytes())) == notes
+    pq.save(value, path, metadata=notes)
+    with safetensors.safe_open(path, "pt") as file:
+        assert file.metadata() == notes | {"format": "pt"}
+    pq.save(value, packed := tmp_path / "a.safetensors.zst", metadata={"format": "flax"})
+    assert pq.metadata_in(packed) == {"format": "flax"}
+    with pytest.raises(pq.FileError, match="only safetensors"):
+        pq.save(1, tmp_path / "a.pkl", metadata=notes)
+    pq.save(1, tmp_path / "a.pkl")
+    with pytest.raises(pq.FileError, match="not safetensors"):
+        pq.metadata_in(tmp_path / "a.pkl")
+
+
+def test_safetensors_of_half_bytes_both_ways(tmp_path):
+    import safetensors.torch
+
+    if not hasattr(torch, "float4_e2m1fn_x2"):
+        pytest.skip("this torch does not have it")
+    raw, path = torch.arange(6, dtype=torch.uint8).reshape(2, 3), tmp_path / "a.safetensors"
+    for save, load in (
+        (safetensors.torch.save_file, pq.load),
+        (pq.save, safetensors.torch.load_file),
+    ):
+        save({"a": raw.view(torch.float4_e2m1fn_x2)}, path)
+        assert load(path)["a"].view(torch.uint8).equal(raw)
+
+
+def test_a_field_of_subarrays_of_subarrays_loads():
+    value = np.ones(2, [("a", np.dtype(("i4", (2,))), (3,)), ("b", "u1")])
+    np.save(file := io.BytesIO(), value)
+    loaded = pq.load(io.BytesIO(file.getvalue()))
+    assert loaded["a"].shape == (2, 3, 2) and loaded.tobytes() == value.tobytes()
+
+
+@pytest.mark.parametrize("save", [torch.save, lambda value, file: np.savez(file, **value)])
+def test_damage_to_a_zips_directory_is_an_error_or_changes_nothing(save):
+    save(value := {"first": torch.ones(2), "second": torch.zeros(3)}, file := io.BytesIO())
+    whole, errors = file.getvalue(), 0
+    for place in range(whole.index(b"PK\1\2"), len(whole)):
+        for byte in 0, whole[place] ^ 1:
+            try:
+                loaded = pq.load(io.BytesIO(whole[:place] + bytes([byte]) + whole[place + 1 :]))
+            except pq.FileError:
+                errors += 1
+            else:
+                same({name: torch.as_tensor(it) for name, it in loaded.items()}, value)
+    assert errors > 50
+
+
+def test_a_stale_checksum_can_be_passed_over():
+    torch.save(torch.zeros(1000, dtype=torch.uint8), file := io.BytesIO())
+    changed = file.getvalue().replace(bytes(1000), b"\1" * 1000, 1)
+    with pytest.raises(pq.FileError, match="checksum"):
+        pq.load(io.BytesIO(changed))
+    same(pq.load(io.BytesIO(changed), checksums=False), torch.load(io.BytesIO(changed)))

@@ -47,7 +47,10 @@ def test_it_holds_what_its_own_library_finds(name):
             with pytest.raises(pq.FileError, match=f"{name}: .*{cause}"):
                 pq.load(CORPUS / name)
             return
-    value, known = pq.load(CORPUS / name), FILES[name] | FILES[name].get("from_opcodes", {})
+    value, known = (
+        pq.load(CORPUS / name, inert=True),
+        FILES[name] | FILES[name].get("from_opcodes", {}),
+    )
     if "rows" in known:
         assert json.loads(json.dumps(value)) == known["rows"]
     for array in [known["channels_first"]] if "channels_first" in known else known["arrays"]:

@@ -25,6 +25,7 @@ from common import MB, finish, in_use, kill, run, run_script, start, through, to
 import pickling_queue as pq
 
 COMPRESSORS = "zlib", "gzip", "bz2", "xz", "lzma", "lz4"
+PICKLING = "pickle", "torch", "joblib", "torch-tar"
 
 
 @dataclasses.dataclass
@@ -105,7 +106,7 @@ def test_standard_types_keep_their_order_names_and_state(protocol):
         {b"\xff", 1.5},
     ]
     data = pickle.dumps([plain, config, config], protocol)
-    loaded, first, second = pq.load(io.BytesIO(data))
+    loaded, first, second = pq.load(io.BytesIO(data), inert=True)
     same(loaded, plain)
     assert first is second and isinstance(first, pq.Unknown)
     assert (first.name, first.args, first.state) == ("test_files.Config", (), {"rate": 0.1})
@@ -116,16 +117,18 @@ def test_standard_types_keep_their_order_names_and_state(protocol):
 @pytest.mark.parametrize("dump", [torch_save, joblib.dump, pq.save])
 def test_no_code_runs(tmp_path, dump):
     dump(np.array([Command(f"touch {tmp_path}/ran")]), tmp_path / "file")
-    [command] = pq.load(tmp_path / "file")
+    with pytest.raises(pq.FileError, match=r"posix\.system"):
+        pq.load(tmp_path / "file")
+    [command] = pq.load(tmp_path / "file", inert=True)
     assert command.name == "posix.system" and os.listdir(tmp_path) == ["file"]
 
 
-@pytest.mark.parametrize("name", ["a.pkl", "a.pt", "a.joblib", "a.tar"])
-def test_cycles_and_many_references_stay_shared(tmp_path, name):
+@pytest.mark.parametrize("format", PICKLING)
+def test_cycles_and_many_references_stay_shared(tmp_path, format):
     value = [list(range(100_000))] * 10_000
     value.append(value)
-    pq.save(value, tmp_path / name)
-    loaded = pq.load(tmp_path / name)
+    pq.save(value, tmp_path / "a", format=format)
+    loaded = pq.load(tmp_path / "a")
     assert loaded[-1] is loaded and loaded[0] is loaded[-2] and loaded[0] == value[0]
 
 
@@ -153,9 +156,11 @@ def test_torch_loads_what_we_saved_with_each_storage_once(tmp_path):
     assert (tmp_path / "a.pt").stat().st_size < 5 * MB
 
 
-def test_torch_loads_our_tar(tmp_path):
+def test_torch_loads_a_checkpoint_named_tar_and_the_real_tar(tmp_path):
     value = tensors()
     pq.save(value, tmp_path / "a.tar")
+    same(torch.load(tmp_path / "a.tar", weights_only=True), value)
+    pq.save(value, tmp_path / "a.tar", format="torch-tar")
     with tarfile.open(tmp_path / "a.tar") as archive:
         assert sorted(archive.getnames()) == ["pickle", "storages", "sys_info", "tensors"]
     for loaded in torch.load(tmp_path / "a.tar", weights_only=False), pq.load(tmp_path / "a.tar"):
@@ -180,7 +185,9 @@ def test_a_whole_checkpoint_under_an_odd_extension(tmp_path):
     assert loaded["model"]._metadata == value["model"]._metadata
 
     pq.save(model, tmp_path / "whole.pt")
-    assert pq.load(tmp_path / "whole.pt").name == "torch.nn.modules.container.Sequential"
+    assert (
+        pq.load(tmp_path / "whole.pt", inert=True).name == "torch.nn.modules.container.Sequential"
+    )
     same(pq.load(tmp_path / "whole.pt", trusted=True).state_dict(), model.state_dict())
 
 
@@ -233,7 +240,7 @@ def test_reducers_and_the_choice_of_tensors(tmp_path):
     same(pq.load(tmp_path / "a.pkl", tensors="torch"), [0.5, torch.arange(3)])
 
 
-@pytest.mark.parametrize("name", ["a.pkl", "a.pt", "a.joblib", "a.tar", "a.pt.gz"])
+@pytest.mark.parametrize("name", ["a.pkl", "a.pt", "a.joblib", "a.pt.gz"])
 def test_what_is_loaded_lies_in_the_arena_only_if_it_is_to_be_shared(tmp_path, name):
     pq.save(np.ones(MB) if name == "a.joblib" else torch.ones(2 * MB), tmp_path / name)
     queue, before = pq.Queue(), in_use()
@@ -251,12 +258,12 @@ def test_what_is_loaded_lies_in_the_arena_only_if_it_is_to_be_shared(tmp_path, n
 
 
 @pytest.mark.parametrize("share", [False, True])
-@pytest.mark.parametrize("name", ["a.pkl", "a.pt", "a.joblib", "a.tar"])
-def test_large_things_keep_their_types_and_ties(tmp_path, name, share):
+@pytest.mark.parametrize("format", PICKLING)
+def test_large_things_keep_their_types_and_ties(tmp_path, format, share):
     base = torch.zeros(MB)
     value = [base, base[5:], b"x" * MB, bytearray(MB), np.full(MB, "ab")]
-    pq.save(value, tmp_path / name)
-    loaded = pq.load(tmp_path / name, share=share)
+    pq.save(value, tmp_path / "a", format=format)
+    loaded = pq.load(tmp_path / "a", share=share)
     same(loaded, value)
     loaded[0][5] = 1
     assert loaded[1][0] == 1 and loaded[4].flags.writeable
@@ -319,7 +326,7 @@ class Zone(datetime.tzinfo):
 def test_any_time_zone_and_a_nested_class_load(protocol):
     paris = datetime.datetime(2020, 1, 1, tzinfo=zoneinfo.ZoneInfo("Europe/Paris"))
     data = pickle.dumps([paris, datetime.time(1, tzinfo=Zone()), Zone.Inner()], protocol)
-    real, inert, inner = pq.load(io.BytesIO(data))
+    real, inert, inner = pq.load(io.BytesIO(data), inert=True)
     assert real == paris and real.tzinfo is paris.tzinfo and inner.name == "test_files.Zone.Inner"
     assert inert.name == "datetime.time" and inert.args[1].name == "test_files.Zone"
     _, time, inner = pq.load(io.BytesIO(data), allow=[Zone, Zone.Inner])
@@ -341,19 +348,19 @@ def test_nesting_has_a_limit_that_can_be_raised(start):
             pq.load(io.BytesIO(start + nested_lists(depth + 1)), **options)
 
 
-@pytest.mark.parametrize("name", ["a.pkl", "a.pt", "a.joblib", "a.tar"])
-def test_a_long_chain_of_objects_is_saved_and_loaded(tmp_path, name):
+@pytest.mark.parametrize("format", PICKLING)
+def test_a_long_chain_of_objects_is_saved_and_loaded(tmp_path, format):
     code = """
         import sys, types, torch
         sys.setrecursionlimit(20_000)
         chain = torch.ones(2)
         for _ in range(350 if sys.version_info[:2] == (3, 12) else 1000):
             chain = types.SimpleNamespace(rest=chain)
-        pq.save(chain, sys.argv[1])
+        pq.save(chain, sys.argv[1], format=sys.argv[2])
         loaded = pq.load(sys.argv[1])
         assert pq.fingerprint(loaded) == pq.fingerprint(chain) != pq.fingerprint(chain.rest)
     """
-    assert run_script(tmp_path, code, tmp_path / name) == ""
+    assert run_script(tmp_path, code, tmp_path / "a", format) == ""
 
 
 class Reduced:
@@ -546,3 +553,26 @@ def test_a_save_goes_to_a_file_that_is_a_mount_point(tmp_path):
     save = f"{sys.executable} -c 'import pickling_queue as pq; pq.save(2, \"inside\")'"
     run(*apart, "sh", "-c", f"mount --bind outside inside && {save}", cwd=tmp_path)
     assert pq.load(tmp_path / "outside") == 2 and len(os.listdir(tmp_path)) == 2
+
+
+SAVE_TOO_MUCH = """
+import errno, sys, pytest, pickling_queue as pq
+pq.save("old", sys.argv[1])
+with pytest.raises(OSError) as caught:
+    pq.save(bytes(1 << 20), sys.argv[1])
+assert caught.value.errno == errno.ENOSPC and pq.load(sys.argv[1]) == "old"
+"""
+
+
+@pytest.mark.parametrize("how", ["a descriptor", "a mount"])
+def test_a_save_in_place_that_has_no_room_keeps_the_old_file(tmp_path, how):
+    apart = "unshare", "--map-root-user", "--mount"
+    if subprocess.run([*apart, "true"], capture_output=True).returncode:
+        pytest.skip("this process may not have mounts of its own")
+    (tmp_path / "save.py").write_text(SAVE_TOO_MUCH)
+    target = "/dev/fd/3 3<>small/a" if how == "a descriptor" else "a"
+    steps = (
+        "mkdir small && mount -t tmpfs -o size=256k none small && touch a small/a",
+        f"mount --bind small/a a && {sys.executable} save.py {target}",
+    )
+    run(*apart, "sh", "-c", " && ".join(steps), cwd=tmp_path)

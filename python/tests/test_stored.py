@@ -1,7 +1,7 @@
 """The package's names inside pickles and digests. Users have stored those, so none may move.
 
 `stored.txt` has a line for each expression: its digest and its pickle, as a released build gave
-them. A line is never changed. Running this file prints the lines for any expression that has none.
+them. Those are never changed. Running this file prints the lines for any expression that has none.
 """
 
 import base64
@@ -33,7 +33,7 @@ EXPRESSIONS = """
     type(pq.Queue().stats())(1, 2, 3, 4, 5, 6)
     pq.ArenaStats(1, 2, 3, (pq.ProcessStats(4, 5, 6),), (pq.QueueStats(7, "q", 8, 9, 10, 0.5),))
     pq._errors.FileTooLarge("no room"), pq.DecodeError("bad", [1])
-    pq.load(io.BytesIO(b"cmystery\\nBox\\n(I1\\ntR."))
+    pq.load(io.BytesIO(b"cmystery\\nBox\\n(I1\\ntR."), inert=True)
     torch.arange(3), torch.ones(2, dtype=torch.bfloat16).untyped_storage(), np.arange(3), pq
 """
 LINES = Path(__file__).with_name("stored.txt").read_text().splitlines()

@@ -7,6 +7,7 @@ import decimal
 import fractions
 import gzip
 import io
+import itertools
 import pathlib
 import pickle
 import pickletools
@@ -16,7 +17,7 @@ import zoneinfo
 
 import numpy as np
 import pytest
-from common import MB
+from common import MB, run_script
 
 import pickling_queue as pq
 
@@ -253,6 +254,53 @@ def test_a_key_cannot_nest_deep_enough_to_overflow_the_stack(load):
     parts = [keep(()), *[keep((KEPT,))] * 30_000, {KEPT: None}]
     with pytest.raises(pq.FileError, match="max_depth"):
         load(parts)
+
+
+def test_keys_that_probe_the_same_slots_meet_max_size(load):
+    """The first keys fill the slots that all the later ones then try in turn."""
+    size, slot, path = 1 << 16, 0, []
+    for _ in range(size // 3):
+        path.append(slot := (5 * slot + 1) % size)
+    taken = set(path)
+
+    def stays_on_the_path(key):
+        slot, perturb = key % size, key
+        while perturb and slot in taken:
+            slot = (5 * slot + (perturb := perturb >> 5) + 1) % size
+        return slot in taken
+
+    keys = [*path, *itertools.islice(filter(stays_on_the_path, itertools.count(size)), size // 4)]
+    with pytest.raises(pq.FileError, match="max_size"):
+        load(Ops(b"}(" + b"".join(ops(key) + b"N" for key in keys) + b"u"), max_size=50 * MB)
+    honest = dict.fromkeys(range(len(keys)))
+    assert load(Ops(ops(honest)), max_size=50 * MB) == honest
+
+
+LINKS = {
+    "array": array((1,), OBJECTS, [KEPT]),
+    "record": array((1,), dtype("V8", "|", None, ("a",), {"a": (OBJECTS, 0)}, 8, 1, 27), [(KEPT,)]),
+    "deque": call("collections.deque", [KEPT]),
+    "slice": call("builtins.slice", call("collections.deque", [KEPT]), None, None),
+    "defaultdict": Ops(ops(call("collections.defaultdict")) + b"N" + KEPT.code + b"s"),
+    "namespace": build(call("types.SimpleNamespace"), {"a": KEPT}),
+    "inert": call("a.b", KEPT),
+}
+
+
+def test_a_long_chain_of_anything_is_refused_or_can_be_freed(tmp_path):
+    for kind, link in LINKS.items():
+        for length in 150, 900, 9000:
+            chain = ops(keep(None)) + (b"0" + ops(keep(link))) * length
+            (tmp_path / f"{kind}{length}.pkl").write_bytes(b"\x80\x04" + chain + b".")
+    code = """
+        import pathlib, sys
+        for path in pathlib.Path(sys.argv[1]).glob("*.pkl"):
+            try:
+                pq.load(path, inert=True)
+            except pq.FileError as error:
+                assert "max_depth" in str(error) and "150" not in path.name, error
+    """
+    assert run_script(tmp_path, code, tmp_path) == ""
 
 
 HONEST = [

@@ -7,8 +7,10 @@ use std::path::Path;
 #[cfg(feature = "fingerprint")]
 use crate::fingerprint::{Canonical, Fingerprint};
 use crate::formats::arrays::identity;
+use crate::formats::load::FileSource;
 use crate::formats::output::{Pieces, WriteJob};
-use crate::formats::{Error, Result, Saver};
+use crate::formats::safetensors::Metadata;
+use crate::formats::{Error, Loader, Result, Saver};
 use crate::pickle::{Buffer, Decoder, Value};
 use crate::tensor::Placement;
 
@@ -34,6 +36,11 @@ pub struct Pickled {
     holding: Holding,
 }
 
+/// The metadata of a safetensors file.
+pub fn metadata_in(source: FileSource<'_>) -> Result<Metadata, Error> {
+    Loader::new().metadata(source)
+}
+
 impl Pickled {
     /// The pickle is of protocol 5.
     pub fn new(pickle: PythonBytes, buffers: Vec<PythonBytes>, holding: Holding) -> Self {
@@ -47,27 +54,32 @@ impl Pickled {
         self.pickle.len() + distinct.into_iter().map(|(_, len)| len).sum::<usize>()
     }
 
-    /// Saves it, with NumPy's arrays kept apart from torch's tensors. Returns a warning if the file
-    /// is not what its name says.
-    pub fn save(&self, mut saver: Saver, path: &Path) -> Result<Option<String>, Error> {
+    /// Saves it, with NumPy's arrays kept apart from torch's tensors.
+    pub fn save(&self, mut saver: Saver, path: &Path, metadata: &Metadata) -> Result<(), Error> {
         saver.keeps_arrays = true;
-        Placement::Private.apply(|| saver.save_with(path, |saver| self.prepare(saver)))
+        Placement::Private.apply(|| saver.save_with(path, |saver| self.prepare(saver, metadata)))
     }
 
     /// Like [`save`](Self::save), to a stream.
-    pub fn save_to(&self, mut saver: Saver, out: &mut dyn Write) -> Result<(), Error> {
+    pub fn save_to(
+        &self,
+        mut saver: Saver,
+        out: &mut dyn Write,
+        metadata: &Metadata,
+    ) -> Result<(), Error> {
         saver.keeps_arrays = true;
-        Placement::Private.apply(|| saver.save_to_with(out, |saver| self.prepare(saver)))
+        Placement::Private.apply(|| saver.save_to_with(out, |saver| self.prepare(saver, metadata)))
     }
 
-    fn prepare(&self, saver: Saver) -> Result<WriteJob> {
+    fn prepare(&self, saver: Saver, metadata: &Metadata) -> Result<WriteJob> {
         // Arrays on the same memory are written once, which takes a new pickle.
         let mut seen = HashSet::new();
         let is_final = self.holding != Holding::Anything
+            && metadata.is_empty()
             && saver.takes_pickles(self.holding == Holding::PlainArrays)
             && self.buffers.iter().all(|buffer| seen.insert(identity(buffer)));
         if !is_final {
-            saver.prepare_value(&self.value()?)
+            saver.prepare_value(&self.value()?, metadata)
         } else if self.buffers.is_empty() {
             let pickle = self.pickle.clone();
             Ok(Box::new(move |out| out.write_all(&pickle)))

@@ -20,7 +20,7 @@ pub use crate::sys::ctrl_c::shield_from_ctrl_c;
 pub use block::{HeldBlock, OwnMemory, Voucher};
 pub use channel::Channel;
 #[cfg(feature = "files")]
-pub use files::{Holding, Pickled, PythonBytes};
+pub use files::{Holding, Pickled, PythonBytes, metadata_in};
 #[cfg(feature = "files")]
 pub use loaded::{ArraysIn, Loaded, LoadedMemory};
 pub use messages::{Message, Messages, Pickle, Readers};
@@ -40,7 +40,7 @@ pub use crate::queue::{MAX_INLINE, Pause, Status, Waiting};
 pub use crate::sys::fork::generation as fork_generation;
 pub use crate::sys::futex;
 pub use crate::sys::socket::MAX_DESCRIPTORS;
-pub use crate::sys::time::{Deadline, now};
+pub use crate::sys::time::{Deadline, now, thread_time};
 pub use crate::tensor::{ELEMENT_TYPES, ElementType, RawView, SHARED_FROM};
 
 /// Like [`trim`](crate::trim), with a deadline for the arena's lock.

@@ -226,7 +226,11 @@ pub(super) fn groups<'a>(
             let is_free = view.child(object.class).global() == Some("collections.defaultdict");
             smallvec::smallvec![
                 (
-                    if object.making == Making::Call { b'C' } else { b'O' },
+                    match object.making {
+                        Making::Call => b'C',
+                        Making::New => b'O',
+                        Making::SetState => b'T',
+                    },
                     std::slice::from_ref(&object.class),
                     None
                 ),

@@ -25,11 +25,36 @@ impl From<ZipError> for Error {
 pub(super) struct Archive<'a> {
     zip: ZipArchive<BufReader<SeekableReader<'a>>>,
     whole: Whole<'a>,
+    checks_sums: bool,
 }
 
 impl<'a> Archive<'a> {
-    pub(super) fn open(whole: Whole<'a>) -> Result<Self> {
-        Ok(Self { zip: ZipArchive::new(whole.cursor(0))?, whole })
+    pub(super) fn open(whole: Whole<'a>, checks_sums: bool) -> Result<Self> {
+        let mut archive = Self { zip: ZipArchive::new(whole.cursor(0))?, whole, checks_sums };
+        archive.check_directory()?;
+        Ok(archive)
+    }
+
+    /// The directory has no checksum, so one flipped bit could drop or rename an entry. But each
+    /// entry also has its name in front of it.
+    fn check_directory(&mut self) -> Result<()> {
+        let (whole, count) = (self.whole, self.zip.len());
+        let damaged = |problem: &str| Err(error!(Damaged, "its zip's directory {problem}"));
+        let (mut first, mut end) = (u64::MAX, self.zip.central_directory_start());
+        for index in 0..count {
+            let entry = self.zip.by_index_raw(index)?;
+            let (local, listed) = (entry.header_start(), entry.central_header_start());
+            let ([len, extra, comment], name) = header_at::<3>(whole, listed + 28, 12)?;
+            if header_at::<1>(whole, local + 26, 2)?.1 != name {
+                return damaged(&format!("has {} under another name", name.escape_ascii()));
+            }
+            (first, end) = (first.min(local), end + 46 + len + extra + comment);
+        }
+        let mark_at = |place| whole.part(place, 4).array::<4>();
+        if mark_at(end)?[2] < 5 || (first != 0 && mark_at(0)? == *b"PK\x03\x04") {
+            return damaged("lacks an entry, or has one name twice");
+        }
+        Ok(())
     }
 
     pub(super) fn names(&self) -> Vec<String> {
@@ -49,9 +74,23 @@ impl<'a> Archive<'a> {
         }
         budget.spend(file.size())?;
         let (start, stored) = (file.data_start().unwrap_or(u64::MAX), file.compressed_size());
-        let (whole, len, crc) = (self.whole, file.size(), file.crc32());
+        let (whole, len, crc) =
+            (self.whole, file.size(), if self.checks_sums { file.crc32() } else { 0 });
         Ok(Some(Entry { name, len, whole, start, stored, is_deflated, crc }))
     }
+}
+
+/// The `N` lengths at `place`, and the name that follows them after a `gap`. The first is its own.
+fn header_at<const N: usize>(
+    whole: Whole<'_>,
+    place: u64,
+    gap: u64,
+) -> Result<([u64; N], Vec<u8>)> {
+    let (mut lengths, mut fields) = ([0; N], whole.part(place, 2 * N as u64));
+    for len in &mut lengths {
+        *len = u16::from_le_bytes(fields.array()?).into();
+    }
+    Ok((lengths, whole.part(place + 2 * N as u64 + gap, lengths[0]).rest()?))
 }
 
 /// Where an entry lies, so that any thread can read it.
@@ -62,7 +101,7 @@ pub(super) struct Entry<'a> {
     start: u64,
     stored: u64,
     is_deflated: bool,
-    /// Zero if torch was told not to work it out.
+    /// Zero if torch was told not to work it out, or if it is not to be checked.
     crc: u32,
 }
 
@@ -102,9 +141,9 @@ impl<R: Read> Read for Checked<R> {
         let len = self.reader.read(out)?;
         self.sum.update(&out[..len]);
         match self.reader.limit() {
-            0 if ![0, self.sum.clone().finalize()].contains(&self.expected) => {
-                Err(io::Error::other("the checksum is wrong"))
-            }
+            0 if ![0, self.sum.clone().finalize()].contains(&self.expected) => Err(
+                io::Error::other("the checksum is wrong; to load it anyway, turn checksums off"),
+            ),
             1.. if len == 0 && !out.is_empty() => Err(io::ErrorKind::UnexpectedEof.into()),
             _ => Ok(len),
         }

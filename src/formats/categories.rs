@@ -1,6 +1,6 @@
 //! `.categories`: a CSV in which each row is one name or several.
 
-use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
+use encoding_rs::UTF_8;
 
 use super::error::{Result, error};
 use crate::pickle::{Value, limits};
@@ -10,13 +10,11 @@ const NAME_STEPS: usize = 6;
 
 /// A list with a string for each row of one name, and a tuple for each row of several.
 pub(super) fn read(bytes: &[u8]) -> Result<Value> {
-    // With no mark, what is not UTF-8 is taken to be from Excel or Notepad on Windows.
-    let guess = || (if str::from_utf8(bytes).is_ok() { UTF_8 } else { WINDOWS_1252 }, 0);
-    let (encoding, mark) = Encoding::for_bom(bytes).unwrap_or_else(guess);
-    let text = encoding.decode_without_bom_handling_and_without_replacement(&bytes[mark..]);
-    let text = text.filter(|text| !text.contains('\0')).ok_or_else(|| {
-        error!(Damaged, "it is not text in {}; save it as UTF-8", encoding.name())
-    })?;
+    // A byte-order mark takes the place of UTF-8.
+    let (text, encoding, is_malformed) = UTF_8.decode(bytes);
+    if is_malformed || text.contains('\0') {
+        return Err(error!(Damaged, "it is not text in {}; save it as UTF-8", encoding.name()));
+    }
 
     let (mut rows, text) = (Vec::new(), text.replace("\r\n", "\n").replace('\r', "\n") + "\n");
     let mut reader = csv::ReaderBuilder::new();

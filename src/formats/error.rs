@@ -25,6 +25,8 @@ struct Details {
 pub enum ErrorKind {
     /// The file is cut short, or is not what it claims to be.
     Damaged,
+    /// A stream has no more values. [`load_next`](super::Loader::load_next) gives `None` for this.
+    Ended,
     /// The format is known, but is not read or written. The message says what to do instead.
     Unsupported,
     /// The contents do not fit the type, or the value cannot be saved.

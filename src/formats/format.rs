@@ -16,7 +16,7 @@ pub enum Format {
     Joblib,
     /// torch's zip, its default since 1.6.
     Torch,
-    /// torch's tar of 2016.
+    /// torch's tar of 2016, which `torch.load` refuses by default. No extension asks for it.
     TorchTar,
     /// Middlebury optical flow. It is only read.
     Flo,
@@ -34,6 +34,8 @@ pub enum Format {
 
 /// How many bytes are enough to tell by.
 pub(super) const HEAD: u64 = 512;
+/// How many are enough for [`Format::with_an_end`].
+pub(super) const SHORT_HEAD: u64 = 10;
 
 impl Format {
     /// Nothing if it has no mark of its own, as pickles and text have none.
@@ -56,15 +58,30 @@ impl Format {
         }))
     }
 
+    /// The format, if it is one whose end can be found by reading on. A pickle's `head` may be cut
+    /// short at a full stop.
+    pub(super) fn with_an_end(head: &[u8]) -> Option<Self> {
+        /// The opcodes with which a pickle of protocol 0 or 1 can begin.
+        const FIRST: &[u8] = b"()]}cFGIJKLMNSTUVX";
+
+        let is_pickle = match *head {
+            _ if head.starts_with(npy::MAGIC) => return Some(Self::Npy),
+            _ if safetensors::is_safetensors(head) || head.starts_with(b"MATLAB") => false,
+            [0x80, 2..=5, third, ..] => third != b'.',
+            // MATLAB 4's codes for numbers of two bytes.
+            [b'(' | b')', 0, ..] => false,
+            [first, ..] => FIRST.contains(&first),
+            [] => false,
+        };
+        (is_pickle && Compression::of_content(head) == Compression::None).then_some(Self::Pickle)
+    }
+
     /// What a name such as `model.pt` or `data.pkl.gz` asks for.
     pub(super) fn of_name(path: &Path) -> (Option<Self>, Option<Compression>) {
         let (extensions, compression) = extensions_of(path);
-        let mut extensions = extensions.iter().map(String::as_str);
-        let format = match extensions.next() {
-            Some("pt" | "pth" | "ckpt" | "bin") => Self::Torch,
-            // By custom, `.pth.tar` is whatever `torch.save` writes.
-            Some("tar") if matches!(extensions.next(), Some("pt" | "pth")) => Self::Torch,
-            Some("tar") => Self::TorchTar,
+        let format = match extensions.first().map(String::as_str) {
+            // By custom, a checkpoint's `.tar` is whatever `torch.save` writes.
+            Some("pt" | "pth" | "ckpt" | "bin" | "tar") => Self::Torch,
             Some("joblib" | "jbl") => Self::Joblib,
             Some("pkl" | "pickle" | "pck" | "p") => Self::Pickle,
             Some("flo") => Self::Flo,

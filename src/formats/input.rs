@@ -161,6 +161,18 @@ impl<'a> Input<'a> {
         Self { reader, left: len, limit: None, origin: None }
     }
 
+    /// What `reader` gives, with no reading ahead. It has `len` bytes, and may give `limit`.
+    pub(super) fn stream(reader: impl BufRead + 'a, len: Option<u64>, limit: Option<u64>) -> Self {
+        let limit = limit.filter(|&limit| len.is_none_or(|len| limit < len));
+        let left = limit.or(len).unwrap_or(u64::MAX);
+        Self { reader: Box::new(Watched::new(reader)), left, limit, origin: None }
+    }
+
+    /// The most that can still come.
+    pub(super) fn left(&self) -> u64 {
+        self.left
+    }
+
     /// The first bytes, without taking them.
     pub(super) fn peek(&mut self, len: u64) -> Result<Vec<u8>> {
         let mut head = Vec::new();
@@ -230,7 +242,7 @@ impl<'a> Input<'a> {
 
     /// Fails unless only whitespace is left.
     pub(super) fn end(&mut self) -> Result<()> {
-        let advice = "if it holds several pickles in a row, read them as a stream";
+        let advice = "if it holds several values, open it, and load each in turn from that stream";
         if self.skip_blanks()? {
             Err(error!(Damaged, "more bytes follow its end; {advice}"))
         } else {
@@ -256,10 +268,9 @@ impl Read for Input<'_> {
 impl BufRead for Input<'_> {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         let bytes = self.reader.fill_buf()?;
-        if bytes.len() as u64 > self.left {
-            Err(too_large(self.limit.unwrap_or(0)))
-        } else {
-            Ok(bytes)
+        match bytes.len().min(self.left.try_into().unwrap_or(usize::MAX)) {
+            0 if !bytes.is_empty() => Err(too_large(self.limit.unwrap_or(0))),
+            len => Ok(&bytes[..len]),
         }
     }
 

@@ -1,6 +1,7 @@
 //! Loading.
 
-use std::io::Read;
+use std::collections::BTreeMap;
+use std::io::{BufRead, Read};
 use std::path::Path;
 
 use nix::fcntl::OFlag;
@@ -8,8 +9,8 @@ use serde::de::DeserializeOwned;
 
 use super::archive::Archive;
 use super::compress::Compression;
-use super::error::{Error, Result, error};
-use super::format::{Format, HEAD};
+use super::error::{Error, ErrorKind, Result, error};
+use super::format::{Format, HEAD, SHORT_HEAD};
 use super::input::{Budget, Input, Whole};
 use super::joblib::Spliced;
 use super::torch::Normaliser;
@@ -33,6 +34,11 @@ pub fn load<T: DeserializeOwned>(path: impl AsRef<Path>) -> Result<T, Error> {
     Loader::new().load(path)
 }
 
+/// Reads the metadata of a safetensors file, and none of its tensors.
+pub fn metadata_in(path: impl AsRef<Path>) -> Result<BTreeMap<String, String>, Error> {
+    Loader::new().metadata(FileSource::Path(path.as_ref()))
+}
+
 /// Options for [`load`].
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
@@ -41,15 +47,18 @@ pub struct Loader {
     format: Option<Format>,
     max_size: Option<u64>,
     max_depth: Option<usize>,
+    ignores_checksums: bool,
 }
 
 /// What a file is loaded from.
-#[derive(Clone, Copy, Debug)]
+#[allow(missing_debug_implementations, reason = "a reader has none")]
 pub enum FileSource<'a> {
     /// A file.
     Path(&'a Path),
     /// A file's contents.
     Bytes(&'a [u8]),
+    /// The next value of a stream, and how many bytes are left in that, if it is known.
+    Next(&'a mut dyn BufRead, Option<u64>),
 }
 
 /// What a file holds.
@@ -89,6 +98,12 @@ impl Loader {
         Self { max_depth: Some(levels), ..self }
     }
 
+    /// Sets whether a wrong checksum in a zip is an error, as it is by default. torch leaves a stale
+    /// one if a tensor changes while it is saved.
+    pub fn checksums(self, checks: bool) -> Self {
+        Self { ignores_checksums: !checks, ..self }
+    }
+
     /// Like [`load`].
     pub fn load<T: DeserializeOwned>(self, path: impl AsRef<Path>) -> Result<T, Error> {
         self.open(FileSource::Path(path.as_ref()), |contents| contents.decode(self.decoder))
@@ -99,6 +114,22 @@ impl Loader {
         let mut bytes = Vec::new();
         reader.read_to_end(&mut bytes).map_err(Error::of_stream)?;
         self.load_bytes(&bytes)
+    }
+
+    /// Loads the next of the values that were saved to one stream, and leaves `reader` just after it.
+    /// It gives `None` at the end.
+    ///
+    /// A pickle, joblib's file and a `.npy` have an end of their own. Any other format, and anything
+    /// compressed, takes all that is left.
+    pub fn load_next<T: DeserializeOwned>(
+        self,
+        mut reader: impl BufRead,
+    ) -> Result<Option<T>, Error> {
+        let source = FileSource::Next(&mut reader, None);
+        match self.open(source, |contents| contents.decode(self.decoder)) {
+            Err(error) if error.kind() == ErrorKind::Ended => Ok(None),
+            outcome => outcome.map(Some),
+        }
     }
 
     /// Loads a file that is in memory.
@@ -112,25 +143,48 @@ impl Loader {
         source: FileSource<'_>,
         finish: impl FnOnce(Contents<'_>) -> Result<T>,
     ) -> Result<T> {
-        let read = |whole: Whole<'_>, named| self.read_whole(whole, named, finish);
+        match source {
+            FileSource::Next(reader, len) => self.read_next(reader, len, finish),
+            _ => self.with_whole(source, |whole, named| self.read_whole(whole, named, finish)),
+        }
+    }
+
+    /// Gives `read` all of the source, and the format that its name asks for.
+    fn with_whole<T>(
+        self,
+        source: FileSource<'_>,
+        read: impl FnOnce(Whole<'_>, Option<Format>) -> Result<T>,
+    ) -> Result<T> {
         let path = match source {
             FileSource::Bytes(bytes) => return read(Whole::Bytes(bytes), None),
+            FileSource::Next(reader, _) => return read(Whole::Bytes(&self.rest_of(reader)?), None),
             FileSource::Path(path) => path,
         };
         let read_file = || {
             let file = watch::open(path, OFlag::O_RDONLY).map_err(Error::of_stream)?;
             let (about, named) =
                 (file.metadata().map_err(Error::of_stream)?, Format::of_name(path).0);
-            if about.is_file() {
-                return read(Whole::File(&file, about.len()), named);
+            match about.is_file() {
+                true => read(Whole::File(&file, about.len()), named),
+                false => read(Whole::Bytes(&self.rest_of(file)?), named),
             }
-            // One byte too many is enough to fail on.
-            let most = self.max_size.map_or(u64::MAX, |size| size.saturating_add(1));
-            let mut bytes = Vec::new();
-            Watched::new(file).take(most).read_to_end(&mut bytes).map_err(Error::of_stream)?;
-            read(Whole::Bytes(&bytes), named)
         };
         read_file().map_err(|error| error.in_file(path))
+    }
+
+    fn rest_of(self, reader: impl Read) -> Result<Vec<u8>> {
+        // One byte too many is enough to fail on.
+        let most = self.max_size.map_or(u64::MAX, |size| size.saturating_add(1));
+        let mut bytes = Vec::new();
+        Watched::new(reader).take(most).read_to_end(&mut bytes).map_err(Error::of_stream)?;
+        Ok(bytes)
+    }
+
+    /// Those for a file of `len` bytes.
+    fn limits(self, len: u64) -> (Budget, Limits) {
+        let objects = len.saturating_mul(OBJECT_FACTOR).saturating_add(FLOOR);
+        let budget = self.max_size.map_or_else(|| default_budget(len), Budget::new);
+        (budget, Limits::new(self.max_depth, self.max_size.unwrap_or(objects)))
     }
 
     pub(super) fn read_whole<T>(
@@ -139,10 +193,56 @@ impl Loader {
         named: Option<Format>,
         finish: impl FnOnce(Contents<'_>) -> Result<T>,
     ) -> Result<T> {
-        let budget = self.max_size.map_or_else(|| default_budget(whole.len()), Budget::new);
-        let objects = whole.len().saturating_mul(OBJECT_FACTOR).saturating_add(FLOOR);
-        Limits::new(self.max_depth, self.max_size.unwrap_or(objects))
-            .apply(|| finish(self.read(whole, named, &budget)?))
+        let (budget, limits) = self.limits(whole.len());
+        limits.apply(|| finish(self.read(whole, named, &budget)?))
+    }
+
+    /// It takes no byte past the value's end, and so never waits for one.
+    fn read_next<T>(
+        self,
+        reader: &mut dyn BufRead,
+        len: Option<u64>,
+        finish: impl FnOnce(Contents<'_>) -> Result<T>,
+    ) -> Result<T> {
+        // No pickle ends before its first full stop, and nothing else is as short as this.
+        let mut head = Vec::new();
+        reader.take(SHORT_HEAD).read_until(b'.', &mut head).map_err(Error::of_stream)?;
+        let format = Format::with_an_end(&head).filter(|&found| match self.format {
+            Some(Format::Joblib) => found == Format::Pickle,
+            asked => asked.is_none_or(|asked| asked == found),
+        });
+        let reader = head.as_slice().chain(reader);
+        let Some(format) = format else {
+            let rest = self.rest_of(reader)?;
+            if rest.trim_ascii().is_empty() && self.format != Some(Format::Categories) {
+                return Err(error!(Ended, "it is empty, or has been read to its end"));
+            }
+            return self.read_whole(Whole::Bytes(&rest), None, finish);
+        };
+
+        let mut input = Input::stream(reader, len, self.max_size);
+        let (budget, limits) = self.limits(len.unwrap_or(0));
+        let left = input.left();
+        let contents = limits.apply(|| match format {
+            Format::Npy => read_npy(&mut input, &budget).map(Contents::Value),
+            _ => read_pickles(&mut input, &budget),
+        })?;
+        let (budget, limits) = self.limits(left - input.left());
+        limits.apply(|| match contents {
+            Contents::Pickle(pickle, _) => finish(Contents::Pickle(pickle, &budget)),
+            value => finish(value),
+        })
+    }
+
+    /// The metadata of a safetensors file.
+    pub(crate) fn metadata(self, source: FileSource<'_>) -> Result<BTreeMap<String, String>> {
+        self.with_whole(source, |whole, _| {
+            let (mut input, head, _) = unwrap(whole, &self.limits(whole.len()).0)?;
+            if !safetensors::is_safetensors(&head) {
+                return Err(error!(Unsupported, "it is not safetensors, which alone has metadata"));
+            }
+            safetensors::read_metadata(&mut input)
+        })
     }
 
     fn read<'a>(
@@ -152,20 +252,8 @@ impl Loader {
         budget: &'a Budget,
     ) -> Result<Contents<'a>> {
         budget.allows(whole.len())?;
-        let mut input = whole.part(0, u64::MAX);
-        let mut head = input.peek(HEAD)?;
-        // Text may start with anything, so only a compressor that its name admits to is believed.
+        let (mut input, head, compression) = unwrap(whole, budget)?;
         let is_text = self.format.or(named) == Some(Format::Categories);
-        let compression = match Compression::of_content(&head) {
-            Compression::Zlib if is_text && str::from_utf8(&head).is_ok() => Compression::None,
-            _ if safetensors::is_safetensors(&head) => Compression::None,
-            compression => compression,
-        };
-        if compression != Compression::None {
-            input = budget.cap(compression.reader(input)?);
-            head = input.peek(HEAD)?;
-        }
-
         let format = match self.format {
             Some(format) => format,
             None if is_text => Format::Categories,
@@ -178,7 +266,7 @@ impl Loader {
                     .unwrap_or(Format::Pickle)
             }
         };
-        let at_any_place = |read: fn(Whole<'_>, &Budget) -> Result<Value>,
+        let at_any_place = |read: &dyn Fn(Whole<'_>, &Budget) -> Result<Value>,
                             input: &mut Input<'_>| {
             match compression {
                 Compression::None => read(whole, budget),
@@ -186,15 +274,28 @@ impl Loader {
             }
         };
         Ok(Contents::Value(match format {
-            Format::Pickle | Format::Joblib => return read_pickles(&mut input, budget),
-            Format::Torch | Format::Npz => at_any_place(read_zip, &mut input)?,
-            Format::TorchTar => at_any_place(torch::tar::read, &mut input)?,
-            Format::Safetensors => at_any_place(safetensors::read, &mut input)?,
-            Format::Npy => Normaliser::loading(budget, None).run(&npy::read(&mut input)?)?,
+            Format::Pickle | Format::Joblib => {
+                let contents = read_pickles(&mut input, budget)?;
+                return input.end().map(|()| contents);
+            }
+            Format::Torch | Format::Npz => {
+                at_any_place(&|whole, budget| self.read_zip(whole, budget), &mut input)?
+            }
+            Format::TorchTar => at_any_place(&torch::tar::read, &mut input)?,
+            Format::Safetensors => at_any_place(&safetensors::read, &mut input)?,
+            Format::Npy => read_npy(&mut input, budget).and_then(|it| input.end().map(|()| it))?,
             Format::Flo => flo::read(&mut input)?,
             Format::Mat => mat::read(&input.rest()?, budget)?,
             Format::Categories => categories::read(&input.rest()?)?,
         }))
+    }
+
+    fn read_zip(self, whole: Whole<'_>, budget: &Budget) -> Result<Value> {
+        let archive = Archive::open(whole, !self.ignores_checksums)?;
+        if npy::is_npz(&archive) {
+            return Normaliser::loading(budget, None).run(&npy::read_npz(archive, budget)?);
+        }
+        torch::zip::read(archive, budget)
     }
 }
 
@@ -203,27 +304,35 @@ pub(super) fn default_budget(len: u64) -> Budget {
     Budget::new(len.saturating_mul(FACTOR).saturating_add(FLOOR))
 }
 
-fn read_zip(whole: Whole<'_>, budget: &Budget) -> Result<Value> {
-    let archive = Archive::open(whole)?;
-    if npy::is_npz(&archive) {
-        return Normaliser::loading(budget, None).run(&npy::read_npz(archive, budget)?);
+/// What lies under the file's compressor, and the first bytes of that.
+fn unwrap<'a>(whole: Whole<'a>, budget: &Budget) -> Result<(Input<'a>, Vec<u8>, Compression)> {
+    let mut input = whole.part(0, u64::MAX);
+    let head = input.peek(HEAD)?;
+    let compression = Compression::of_content(&head);
+    if compression == Compression::None || safetensors::is_safetensors(&head) {
+        return Ok((input, head, Compression::None));
     }
-    torch::zip::read(archive, budget)
+    let mut input = budget.cap(compression.reader(input)?);
+    let head = input.peek(HEAD)?;
+    Ok((input, head, compression))
+}
+
+fn read_npy(input: &mut Input<'_>, budget: &Budget) -> Result<Value> {
+    Normaliser::loading(budget, None).run(&npy::read(input)?)
 }
 
 /// One pickle, with joblib's arrays or without, or the several of torch's legacy stream.
 fn read_pickles<'a>(input: &mut Input<'_>, budget: &'a Budget) -> Result<Contents<'a>> {
     let first = Spliced::read(input)?;
     let is_legacy = first.pickle.plain().is_some_and(torch::legacy::is_magic);
-    let contents = if is_legacy && !input.peek(1)?.is_empty() {
+    Ok(if is_legacy && !input.peek(1)?.is_empty() {
         Contents::Value(torch::legacy::read(input, budget)?)
     } else if first.pickle.is_whole() {
         Contents::Pickle(first.into(), budget)
     } else {
         // The decoder says what is wrong with it.
         Contents::Value(first.finish(budget)?)
-    };
-    input.end().map(|()| contents)
+    })
 }
 
 impl Contents<'_> {

@@ -34,7 +34,7 @@ mod categories;
 mod flo;
 mod mat;
 mod npy;
-mod safetensors;
+pub(crate) mod safetensors;
 pub(crate) mod torch;
 
 pub(crate) mod plain;
@@ -53,7 +53,7 @@ pub(crate) use error::Result;
 pub use error::{Error, ErrorKind};
 pub use format::Format;
 pub(crate) use load::Contents;
-pub use load::{Loader, load};
+pub use load::{Loader, load, metadata_in};
 pub use save::{Saver, save};
 
 // A higher layer's, but this is their public path.

@@ -1,6 +1,6 @@
 //! safetensors: the length of a header, the header in JSON, and each tensor's elements in turn.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::io::Read;
 
@@ -12,7 +12,7 @@ use struson::writer::{JsonStreamWriter, JsonWriter};
 
 use super::arrays::{Form, Forms, View, element_named, named};
 use super::error::{Result, error};
-use super::input::{Budget, Whole};
+use super::input::{Budget, Input, Whole};
 use super::output::WriteJob;
 use super::parallel::in_parallel;
 use crate::pickle::Value;
@@ -26,7 +26,7 @@ const MAX_HEADER: u64 = 100_000_000;
 const TENSOR_COST: u64 = 1024;
 
 /// The format's names for dtypes, and torch's.
-const DTYPES: [(&str, &str); 19] = [
+const DTYPES: [(&str, &str); 20] = [
     ("BOOL", "bool"),
     ("U8", "uint8"),
     ("U16", "uint16"),
@@ -46,7 +46,11 @@ const DTYPES: [(&str, &str); 19] = [
     ("F8_E5M2", "float8_e5m2"),
     ("F8_E5M2FNUZ", "float8_e5m2fnuz"),
     ("F8_E8M0", "float8_e8m0fnu"),
+    (HALF_BYTES, "float4_e2m1fn_x2"),
 ];
+
+/// The format counts these one by one, and torch in pairs along the last axis.
+const HALF_BYTES: &str = "F4";
 
 #[derive(Serialize, Deserialize)]
 struct Description {
@@ -56,11 +60,10 @@ struct Description {
     data_offsets: [u64; 2],
 }
 
-#[derive(Default, Serialize, Deserialize)]
-struct Metadata {
-    /// Which library the tensors are for.
-    format: Option<String>,
-}
+pub(crate) type Metadata = BTreeMap<String, String>;
+
+/// The key of the metadata that says which library the tensors are for.
+const LIBRARY: &str = "format";
 
 /// The tensors are in the order in which it lists them, which a map would lose.
 #[derive(Default)]
@@ -70,6 +73,18 @@ struct Header {
 }
 
 impl Header {
+    /// Also gives where the tensors start.
+    fn read(input: &mut Input<'_>) -> Result<(Self, u64)> {
+        let len = u64::from_le_bytes(input.array()?);
+        if len > MAX_HEADER.min(input.left()) {
+            return Err(error!(Damaged, "it is cut short or damaged: its header has {len} bytes"));
+        }
+        let mut json = vec![0; len as usize];
+        input.read_exact(&mut json)?;
+        let damaged = |cause| error!(Damaged, "its header is damaged: {cause}");
+        Ok((Self::parse(&json).map_err(damaged)?, 8 + len))
+    }
+
     fn parse(json: &[u8]) -> Result<Self, Box<dyn std::error::Error>> {
         let mut reader = JsonStreamReader::new(json);
         let header = JsonReaderDeserializer::new(&mut reader).deserialize_map(Self::default())?;
@@ -122,27 +137,27 @@ pub(super) fn is_safetensors(head: &[u8]) -> bool {
     matches!(head, [_, _, _, _, 0, 0, 0, 0, b'{', b'"' | b'}' | b' ' | b'\n' | b'\r' | b'\t', ..])
 }
 
+pub(super) fn read_metadata(input: &mut Input<'_>) -> Result<Metadata> {
+    Ok(Header::read(input)?.0.metadata)
+}
+
 /// A dict of torch's tensors, or of arrays if the file says that it is NumPy's.
 pub(super) fn read(whole: Whole<'_>, budget: &Budget) -> Result<Value> {
-    let mut input = whole.part(0, u64::MAX);
-    let len = u64::from_le_bytes(input.array()?);
-    if len > MAX_HEADER.min(whole.len() - 8) {
-        return Err(error!(Damaged, "it is cut short or damaged: its header has {len} bytes"));
-    }
-    let mut json = vec![0; len as usize];
-    input.read_exact(&mut json)?;
-    let Header { metadata, tensors } =
-        Header::parse(&json).map_err(|cause| error!(Damaged, "its header is damaged: {cause}"))?;
+    let (Header { metadata, tensors }, start) = Header::read(&mut whole.part(0, u64::MAX))?;
     budget.spend(tensors.len() as u64 * TENSOR_COST)?;
-
-    let start = 8 + len;
     check_coverage(&tensors, whole.len() - start)?;
-    let is_numpy = metadata.format.as_deref() == Some("np");
+    let is_numpy = metadata.get(LIBRARY).is_some_and(|library| library == "np");
     let read = |Description { dtype, shape, data_offsets: [from, to] }: &Description| {
         let name = DTYPES.iter().find(|(code, _)| code == dtype).map_or(&**dtype, |known| known.1);
         let element = element_named(name)?;
         let data = whole.part(start + from, to - from).storage(((to - from) as usize, 1), None)?;
-        let view = View::dense(element, shape.clone(), false, data)?;
+        let mut shape = shape.clone();
+        match shape.last_mut() {
+            _ if dtype != HALF_BYTES => {}
+            Some(last) if last.is_multiple_of(2) => *last /= 2,
+            _ => return Err(error!(Unsupported, "F4 needs a last axis of even length")),
+        }
+        let view = View::dense(element, shape, false, data)?;
         Ok(if is_numpy && element.dtype.is_some() {
             view.to_array()
         } else {
@@ -183,7 +198,7 @@ fn code_of(element: &ElementType) -> Option<&'static str> {
 }
 
 /// If it `keeps_arrays`, a dict of nothing but NumPy's arrays is marked as such.
-pub(super) fn prepare(value: &Value, keeps_arrays: bool) -> Result<WriteJob> {
+pub(super) fn prepare(value: &Value, keeps_arrays: bool, metadata: &Metadata) -> Result<WriteJob> {
     let (mut forms, mut is_numpy) = (Forms::saving(), keeps_arrays);
     let (mut tensors, mut views) = (Vec::new(), Vec::new());
     for (name, value) in named(value)? {
@@ -193,7 +208,10 @@ pub(super) fn prepare(value: &Value, keeps_arrays: bool) -> Result<WriteJob> {
         let view = form.into_view();
         let dtype = code_of(view.element)
             .ok_or_else(|| error!(Data, "{name:?} has the dtype {}", view.element.name))?;
-        let shape = view.shape.clone();
+        let mut shape = view.shape.clone();
+        if dtype == HALF_BYTES {
+            *shape.last_mut().ok_or_else(|| error!(Data, "{name:?} is F4, and has no axis"))? *= 2;
+        }
         tensors.push((name, Description { dtype: dtype.into(), shape, data_offsets: [0; 2] }));
         views.push(view);
     }
@@ -207,11 +225,12 @@ pub(super) fn prepare(value: &Value, keeps_arrays: bool) -> Result<WriteJob> {
         end += views[place].byte_len() as u64;
         tensors[place].1.data_offsets = [start, end];
     }
-    let metadata = Metadata { format: Some(if is_numpy { "np" } else { "pt" }.into()) };
+    let mut metadata = metadata.clone();
+    metadata.entry(LIBRARY.into()).or_insert_with(|| if is_numpy { "np" } else { "pt" }.into());
     let mut json = Header { metadata, tensors }.to_json();
     json.resize(json.len().next_multiple_of(8), b' ');
     if json.len() as u64 > MAX_HEADER {
-        return Err(error!(Data, "its {} tensors are too many for the header", views.len()));
+        return Err(error!(Data, "its header would have {} bytes, which is too many", json.len()));
     }
     let parts = order.into_iter().map(|place| Ok(views[place].compact()?.data));
     let parts = parts.collect::<Result<Vec<_>>>()?;

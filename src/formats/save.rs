@@ -1,6 +1,7 @@
 //! Saving.
 
-use std::io::{BufWriter, Write};
+use std::collections::BTreeMap;
+use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 use serde::Serialize;
@@ -10,11 +11,12 @@ use super::error::{Error, ErrorKind, Result, error};
 use super::format::{Format, foreign_extension};
 use super::input::BUFFER;
 use super::output::{Pieces, WriteJob};
+use super::safetensors::Metadata;
 use super::torch::Normaliser;
 use super::{joblib, npy, plain, safetensors, torch};
 use crate::pickle::limits::Limits;
 use crate::pickle::{Decoder, Encoder, Piecewise, ReducerSet, Value};
-use crate::sys::replace::Replacement;
+use crate::sys::replace::{self, Replacement};
 use crate::sys::watch::Watched;
 use crate::tensor::SHARED_FROM;
 
@@ -23,16 +25,15 @@ use crate::tensor::SHARED_FROM;
 ///
 /// | Extension | Format |
 /// | --- | --- |
-/// | `.pt`, `.pth`, `.ckpt`, `.bin`, `.pth.tar` | torch's zip |
-/// | `.tar` | torch's tar |
+/// | `.pt`, `.pth`, `.ckpt`, `.bin`, `.tar` | torch's zip |
 /// | `.safetensors`, `.npy`, `.npz` | That format |
 /// | `.joblib`, `.jbl`, or only a compressor's | joblib's |
 /// | Any other | A plain pickle |
 ///
 /// A last extension of `.z`, `.gz`, `.bz2`, `.xz`, `.lzma`, `.lz4` or `.zst` compresses the file.
 ///
-/// A value that safetensors or NumPy's format cannot hold is written as a pickle, and so is any value
-/// under a name such as `.parquet`. A warning then goes to standard error.
+/// A value that safetensors or NumPy's format cannot hold is an error, and so is any value under a
+/// name such as `.parquet`, unless a [format](Saver::format) is given. Nothing is written then.
 pub fn save<T: Serialize + ?Sized>(path: impl AsRef<Path>, value: &T) -> Result<(), Error> {
     Saver::new().save(path, value)
 }
@@ -99,9 +100,17 @@ impl Saver {
         path: impl AsRef<Path>,
         value: &T,
     ) -> Result<(), Error> {
-        let warning = self.save_with(path.as_ref(), |saver| saver.prepare(value))?;
-        warning.into_iter().for_each(|warning| eprintln!("pickling-queue: {warning}"));
-        Ok(())
+        self.save_with_metadata(path, value, &Metadata::new())
+    }
+
+    /// Like [`save`], for safetensors with metadata. [`metadata_in`](super::metadata_in) reads that.
+    pub fn save_with_metadata<T: Serialize + ?Sized>(
+        self,
+        path: impl AsRef<Path>,
+        value: &T,
+        metadata: &BTreeMap<String, String>,
+    ) -> Result<(), Error> {
+        self.save_with(path.as_ref(), |saver| saver.prepare(value, metadata))
     }
 
     /// Writes to a stream, which needs no buffering. Unless told, it is a plain pickle. If `value`
@@ -111,35 +120,36 @@ impl Saver {
         mut writer: impl Write,
         value: &T,
     ) -> Result<(), Error> {
-        self.save_to_with(&mut writer, |saver| saver.prepare(value))
+        self.save_to_with(&mut writer, |saver| saver.prepare(value, &Metadata::new()))
     }
 
-    /// Returns a warning if the file is not what its name says.
     pub(crate) fn save_with(
         self,
         path: &Path,
         prepare: impl Fn(Self) -> Result<WriteJob>,
-    ) -> Result<Option<String>> {
+    ) -> Result<()> {
         let (named, compression) = Format::of_name(path);
-        let by_default = compression.map(|_| Format::Joblib);
-        let format = self.format.or(named).or(by_default);
+        let format = self.format.or(named).or(compression.map(|_| Format::Joblib));
         let saver = Self { format, compression: self.compression.or(compression), ..self };
         let save = || {
+            let advice = "end the name in .pkl or .pt, or give a format";
+            if let Some(extension) = foreign_extension(path).filter(|_| self.format.is_none()) {
+                return Err(error!(Unsupported, ".{extension} files are not written; {advice}"));
+            }
             let arrays_only = named.and_then(Format::arrays_only).filter(|_| self.format.is_none());
-            let (job, misnamed) = match (saver.prepared_by(&prepare), arrays_only) {
-                (Err(error), Some(extension)) if error.kind() == ErrorKind::Data => {
-                    let job = Self { format: by_default, ..saver }.prepared_by(&prepare)?;
-                    (job, Some(format!("a .{extension} file cannot hold the value: {error}")))
+            let job = saver.prepared_by(&prepare).map_err(|error| match arrays_only {
+                Some(extension) if error.kind() == ErrorKind::Data => {
+                    error!(Data, "a .{extension} file cannot hold the value: {error}; {advice}")
                 }
-                (job, _) => {
-                    let foreign = foreign_extension(path).filter(|_| self.format.is_none());
-                    (job?, foreign.map(|extension| format!(".{extension} files are not written")))
-                }
-            };
+                _ => error,
+            })?;
             let mut new = Replacement::new(path).map_err(Error::of_stream)?;
+            if new.overwrites() {
+                let len = saver.measure(saver.prepared_by(&prepare)?)?;
+                replace::reserve(&new.file, len).map_err(Error::of_stream)?;
+            }
             saver.write(&mut new.file, job)?;
-            new.commit(self.syncs).map_err(Error::of_stream)?;
-            Ok(misnamed.map(|why| format!("{} was saved as a pickle, since {why}", path.display())))
+            new.commit(self.syncs).map_err(Error::of_stream)
         };
         save().map_err(|error: Error| error.in_file(path))
     }
@@ -170,12 +180,20 @@ impl Saver {
         out.flush().map_err(Error::of_stream)
     }
 
-    fn prepare<T: Serialize + ?Sized>(self, value: &T) -> Result<WriteJob> {
+    /// How many bytes [`write`](Self::write) would give.
+    fn measure(self, job: WriteJob) -> Result<u64> {
+        let ((compression, level), mut counter) = (self.compressor(), Counter(0));
+        compression.write(level, &mut Watched::uncounted(&mut counter), job)?;
+        Ok(counter.0)
+    }
+
+    fn prepare<T: Serialize + ?Sized>(self, value: &T, metadata: &Metadata) -> Result<WriteJob> {
         let (pickle, buffers) = self.encoder.to_vec_with_buffers(value, SHARED_FROM)?;
-        if self.takes_pickles(false) && buffers.is_empty() && has_no_arrays(&pickle) {
+        let is_plain = buffers.is_empty() && metadata.is_empty();
+        if is_plain && self.takes_pickles(false) && has_no_arrays(&pickle) {
             return Ok(Box::new(move |out| out.write_all(&pickle)));
         }
-        self.prepare_value(&Decoder::new().buffers(&buffers).from_slice(&pickle)?)
+        self.prepare_value(&Decoder::new().buffers(&buffers).from_slice(&pickle)?, metadata)
     }
 
     /// Whether a pickle of protocol 5 with no tensors can be written as it is.
@@ -187,11 +205,12 @@ impl Saver {
             }
     }
 
-    pub(crate) fn prepare_value(self, value: &Value) -> Result<WriteJob> {
+    pub(crate) fn prepare_value(self, value: &Value, metadata: &Metadata) -> Result<WriteJob> {
         let value = Normaliser::saving().run(value)?;
         let for_torch = self.protocol.unwrap_or(2);
         match self.format.unwrap_or(Format::Pickle) {
-            Format::Safetensors => safetensors::prepare(&value, self.keeps_arrays),
+            Format::Safetensors => safetensors::prepare(&value, self.keeps_arrays, metadata),
+            _ if !metadata.is_empty() => Err(error!(Unsupported, "only safetensors has metadata")),
             Format::Npy => npy::prepare(&value),
             Format::Npz => npy::prepare_npz(&value),
             Format::Torch => torch::zip::prepare(&value, for_torch, self.keeps_arrays),
@@ -206,6 +225,19 @@ impl Saver {
             }
             format => Err(error!(Unsupported, "{format:?} files can be loaded, but not saved")),
         }
+    }
+}
+
+struct Counter(u64);
+
+impl Write for Counter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0 += bytes.len() as u64;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

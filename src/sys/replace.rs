@@ -7,7 +7,8 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
+use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, AtFlags, FallocateFlags, OFlag, fallocate};
 use nix::unistd::linkat;
 use xattr::FileExt;
 
@@ -28,7 +29,7 @@ pub(crate) struct Replacement {
 impl Replacement {
     pub(crate) fn new(path: &Path) -> io::Result<Self> {
         let in_place = || {
-            let file = watch::open(path, OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_TRUNC)?;
+            let file = watch::open(path, OFlag::O_WRONLY | OFlag::O_CREAT)?;
             Ok(Self { file, target: None, interim: None })
         };
         let old = match fs::metadata(path) {
@@ -53,9 +54,14 @@ impl Replacement {
         Ok(new)
     }
 
+    /// Whether writing destroys an old file. The room for the new should then be [reserved](reserve).
+    pub(crate) fn overwrites(&self) -> bool {
+        self.target.is_none() && self.file.metadata().is_ok_and(|it| it.is_file() && it.len() > 0)
+    }
+
     /// With `syncs`, the file and its name are on the disk when this returns.
     pub(crate) fn commit(mut self, syncs: bool) -> io::Result<()> {
-        let Some(target) = self.target.take() else { return flush(&self.file, syncs) };
+        let Some(target) = self.target.take() else { return finish_in_place(&self.file, syncs) };
         flush(&self.file, syncs)?;
         watch::report_now()?;
         let own = PathBuf::from(format!("/proc/self/fd/{}", self.file.as_raw_fd()));
@@ -66,11 +72,14 @@ impl Replacement {
             none => none.insert(beside(&target, link)?.1),
         };
         if let Err(error) = fs::rename(interim, &target) {
-            let mut old =
-                if is_refusal(&error) { File::create(&target)? } else { return Err(error) };
+            if !is_refusal(&error) {
+                return Err(error);
+            }
+            let mut old = File::options().write(true).create(true).truncate(false).open(&target)?;
+            reserve(&old, self.file.metadata()?.len())?;
             self.file.rewind()?;
             io::copy(&mut self.file, &mut old)?;
-            return flush(&old, syncs);
+            return finish_in_place(&old, syncs);
         }
         self.interim = None;
         target.parent().filter(|_| syncs).map_or(Ok(()), |folder| File::open(folder)?.sync_all())
@@ -81,6 +90,24 @@ impl Drop for Replacement {
     fn drop(&mut self) {
         let _ = self.interim.as_ref().map(fs::remove_file);
     }
+}
+
+/// Makes sure of room for `len` bytes, if the file system can. After an error the file is as it was.
+pub(crate) fn reserve(file: &File, len: u64) -> io::Result<()> {
+    let old_len = file.metadata()?.len();
+    match fallocate(file, FallocateFlags::empty(), 0, len.max(1) as i64) {
+        Ok(()) | Err(Errno::EOPNOTSUPP | Errno::ENOSYS) => Ok(()),
+        Err(error) => file.set_len(old_len).and(Err(error.into())),
+    }
+}
+
+/// Cuts off what is left of a longer, old file.
+fn finish_in_place(mut file: &File, syncs: bool) -> io::Result<()> {
+    if file.metadata()?.is_file() {
+        let end = file.stream_position()?;
+        file.set_len(end)?;
+    }
+    flush(file, syncs)
 }
 
 /// Whether a name may not be made or changed there, though the file itself may be writable.

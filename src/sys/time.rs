@@ -72,6 +72,11 @@ pub(crate) fn nanos() -> u64 {
     read(libc::CLOCK_MONOTONIC)
 }
 
+/// How long the processor has run this thread.
+pub fn thread_time() -> Duration {
+    Duration::from_nanos(read(libc::CLOCK_THREAD_CPUTIME_ID))
+}
+
 /// Monotonic milliseconds, a few of them late and several times cheaper than [`now`].
 #[inline]
 pub(crate) fn coarse_millis() -> u64 {

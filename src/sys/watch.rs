@@ -5,7 +5,7 @@
 
 use std::cell::Cell;
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, BufRead, Read, Write};
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::Arc;
@@ -145,6 +145,19 @@ impl<S: Read> Read for Watched<S> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
         let len = out.len().min(STEP);
         self.step(|stream| stream.read(&mut out[..len]))
+    }
+}
+
+impl<S: BufRead> BufRead for Watched<S> {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        advance(0)?;
+        let is_end = until_stopped(|| self.stream.fill_buf().map(<[u8]>::is_empty))?;
+        if is_end { Ok(&[]) } else { self.stream.fill_buf() }
+    }
+
+    fn consume(&mut self, len: usize) {
+        self.stream.consume(len);
+        let _ = advance(if self.counts { len } else { 0 });
     }
 }
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import IO, Any, Literal, TypeAlias
 
 from .. import _native
@@ -15,6 +14,7 @@ from .._errors import FileError
 from .._pickling.reducers import Table
 from .._signals import is_interrupt
 from .allowed import Allowed
+from .parts import Parts
 from .storer import Storer
 from .unpickler import Unpickler
 
@@ -32,31 +32,33 @@ def save(
     level: int | None = None,
     protocol: int | None = None,
     reducers: Table | None = None,
+    metadata: Mapping[str, str] | None = None,
     sync: bool = False,
     max_depth: int | None = None,
     progress: bool = False,
 ) -> None:
     """Writes an object to a file, in the format that its extension names.
 
-    After a kill, Ctrl-C or a full disk, a path holds the old file or the new one, whole. It warns
-    if it has to write a pickle under the name of another format.
+    After a kill, Ctrl-C or a full disk, a path holds the old file or the new one, whole.
 
     Args:
         obj: Anything that can be pickled.
-        file: A path, or a binary stream. `.pt` and `.pth` are torch's zip, `.joblib` is joblib's,
-            `.safetensors`, `.npy` and `.npz` are those formats, and any other is a plain pickle. A
-            last extension such as `.gz` compresses it.
+        file: A path, or a binary stream. `.pt`, `.pth` and `.tar` are torch's zip, `.joblib` is
+            joblib's, `.safetensors`, `.npy` and `.npz` are those formats, and any other is a plain
+            pickle. A last extension such as `.gz` compresses it.
         format: The format, whatever the extension.
         compression: The compressor, whatever the extension.
         level: The compressor's level, from 0 to 9, or 1 to 22 for zstd. The default is 3.
         protocol: The pickle protocol, from 2 to 5. The default is 5, or 2 in torch's formats.
         reducers: A dict from types, or their full names, to reducers. See `Queue.register`.
+        metadata: Text for the header of a safetensors file. `metadata_in` reads it.
         sync: Whether to wait for the disk, so that the file also survives a power cut.
         max_depth: How deep it may nest, if it has tensors. The default is 20,000 levels.
         progress: Whether to show a progress bar. That needs tqdm.
 
     Raises:
-        FileError: The format cannot hold the object, or an option is out of range.
+        FileError: The format cannot hold the object, the name is of a format that is not written,
+            such as `.json`, or an option is out of range.
         OSError: The file cannot be written.
 
     Whatever pickling raises comes through too, and then nothing has been written.
@@ -69,10 +71,9 @@ def save(
     target = _path(file) or _method(file, "write")
     options = {"format": format, "compression": compression, "level": level, "protocol": protocol}
     pickled = Storer(reducers).store(obj)
+    options |= {"sync": sync, "max_depth": max_depth}
     with _bar(progress, pickled.size) as report:
-        warning = pickled.save(target, options | {"sync": sync, "max_depth": max_depth}, report)
-    if warning:
-        warnings.warn(warning, stacklevel=2)
+        pickled.save(target, options, dict(metadata or {}), report)
 
 
 def load(
@@ -85,16 +86,18 @@ def load(
     format: Written | Literal["flo", "mat", "categories"] | None = None,
     max_size: int | None = None,
     max_depth: int | None = None,
-    strict: bool = False,
+    inert: bool = False,
+    checksums: bool = True,
     progress: bool = False,
 ) -> Any:
     """Reads a file of any known format, which it tells from the content.
 
-    By default, no code of the file's choosing is run: an object of an unknown class loads as an
-    `Unknown`. It warns if an allowed object is built on such a one.
+    By default, no code of the file's choosing is run: a file that needs a class which is not
+    allowed is an error, which lists all such names.
 
     Args:
-        file: A path, or a binary stream.
+        file: A path, or a binary stream. Of several pickles, joblib's files or `.npy`s in a stream,
+            it reads the next.
         tensors: `"numpy"` or `"torch"`, to get all arrays and tensors as that kind. By default each
             comes back as it was saved.
         allow: Classes and functions, or their full names, that the file may call. A name such as
@@ -106,12 +109,16 @@ def load(
         max_size: How many bytes the file may expand to, and how many its objects may take. The
             defaults are 4 GiB plus 16 times its size, and 4 GiB plus 256 times.
         max_depth: How deep it may nest. The default is 20,000 levels.
-        strict: Whether it is an error for an allowed object to be built on an `Unknown`.
+        inert: Whether an object of a class that is not allowed loads as an `Unknown`. It is still
+            an error for an allowed object to be built on one.
+        checksums: Whether a wrong checksum in a zip is an error. torch leaves a stale one if a
+            tensor changes while it is saved.
         progress: Whether to show a progress bar. That needs tqdm.
 
     Raises:
-        FileError: The file is damaged, is of a kind that is not handled, or passes a limit. If
-            there is no memory for its arrays, the error is a `MemoryError` too.
+        FileError: The file is damaged, is of a kind that is not handled, needs what is not
+            allowed, or passes a limit. If there is no memory for its arrays, the error is a
+            `MemoryError` too. At the end of a stream, it is an `EOFError` too.
         OSError: The file cannot be read.
         ImportError: The file needs a library that is not installed.
 
@@ -126,31 +133,52 @@ def load(
     for warning in allowed.warnings:
         warnings.warn(warning, stacklevel=2)
     arrays = "arena" if share else "one form" if tensors == "torch" else "any form"
-    source = _source(file, max_size)
+    source = _source(file)
     with _bar(progress, lambda: _size(source)) as report:
         machine = _native.load(
             source,
             format=format,
             max_size=max_size,
             max_depth=max_depth,
+            checksums=checksums,
             arrays=arrays,
             progress=report,
         )
-        where, source = _where(file), b""  # A stream's bytes are no longer needed.
+        where = _where(file)
         value = _make(unpickler := Unpickler(machine, tensors, allowed, trusted), where)
+    if not inert and (names := unpickler.inert_names(value)):
+        problem = f"it needs code that is not allowed. If you trust that, add allow={sorted(names)}"
+        if all(name.startswith("matlab.") for name in names):
+            problem = f"it has objects that only MATLAB can make: {sorted(names)}"
+        raise FileError(f"{where}{problem}. With inert=True, its objects load as pq.Unknown")
     if unpickler.half_made:
-        problem = (
-            f"{where}{', '.join(sorted(unpickler.half_made))} may not work, since parts of it were "
-            f"left inert; also allow {sorted(unpickler.lacking)}"
+        raise FileError(
+            f"{where}{', '.join(sorted(unpickler.half_made))} would not work, since parts of it "
+            f"are inert; also allow {sorted(unpickler.lacking)}"
         )
-        if strict:
-            raise FileError(problem)
-        warnings.warn(problem, stacklevel=2)
     return value
 
 
+def metadata_in(file: File) -> dict[str, str]:
+    """Reads the metadata of a safetensors file. From a path, it reads none of the tensors.
+
+    Args:
+        file: A path, or a binary stream.
+
+    Raises:
+        FileError: The file is damaged, or is not safetensors.
+        OSError: The file cannot be read.
+
+    >>> import torch
+    >>> pq.save({"weight": torch.ones(2)}, "model.safetensors", metadata={"step": "7"})
+    >>> pq.metadata_in("model.safetensors")
+    {'format': 'pt', 'step': '7'}
+    """
+    return _native.metadata_in(_source(file))
+
+
 def names_in(file: File, *, max_size: int | None = None, max_depth: int | None = None) -> list[str]:
-    """Lists the classes and functions that a file needs, and that `load` leaves inert by default.
+    """Lists the classes and functions that a file needs, and that `load` refuses by default.
 
     It runs no code of the file's choosing. Read the list before you allow it.
 
@@ -168,12 +196,13 @@ def names_in(file: File, *, max_size: int | None = None, max_depth: int | None =
     >>> pq.names_in("hosts.pkl")
     ['ipaddress.IPv4Address']
     """
-    source = _source(file, max_size)
+    source = _source(file)
     machine = _native.load(
         source,
         format=None,
         max_size=max_size,
         max_depth=max_depth,
+        checksums=True,
         arrays="any form",
         progress=None,
     )
@@ -211,23 +240,15 @@ def _bar(is_shown: bool, size: Callable[[], int]) -> Iterator[Callable[[int], ob
         bar.update(max(total - bar.n, 0))
 
 
-def _size(source: str | bytes) -> int:
-    return len(source) if isinstance(source, bytes) else os.path.getsize(source)
+def _size(source: str | Parts) -> int:
+    return os.path.getsize(source) if isinstance(source, str) else source.left or 0
 
 
-def _source(file: object, max_size: int | None) -> str | bytes:
-    """A path, or a stream's bytes. Those are read in parts, so that Ctrl-C is noticed."""
+def _source(file: object) -> str | Parts:
     if (path := _path(file)) is not None:
         return path
-    if type(file) is io.BytesIO:
-        return file.read()  # This makes no copy.
-    read, contents = _method(file, "read"), io.BytesIO()
-    while max_size is None or contents.tell() <= max_size:
-        if not isinstance(part := read(4 << 20), bytes):
-            raise TypeError("the stream must be opened in binary mode")
-        if not contents.write(part):
-            break
-    return contents.getvalue()
+    _method(file, "read")
+    return Parts(file)
 
 
 def _where(file: object) -> str:

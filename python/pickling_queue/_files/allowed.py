@@ -18,6 +18,12 @@ from .unknown import full_name
 #: What is returned for a name that stands for nothing, since a name may stand for `None`.
 NOTHING: Any = object()
 
+#: Python 2's names, as protocol 2 writes them, once their module has its name of today.
+_RENAMED_WITHIN = {
+    ((_compat_pickle.IMPORT_MAPPING | {"exceptions": "builtins"}).get(module, module), name): today
+    for (module, name), today in _compat_pickle.NAME_MAPPING.items()
+}
+
 
 class Allowed:
     def __init__(self, entries: Iterable[Any]) -> None:
@@ -70,7 +76,7 @@ class Allowed:
             raise exact
         if exact is not NOTHING or not self or _is_special(f"{module}.{name}"):
             return exact
-        module, name = _since_python_2(module, name)
+        module, name = _RENAMED_WITHIN.get((module, name)) or _since_python_2(module, name)
         if (found := self._by_another_name(module, name)) is not NOTHING:
             return found
         if f"{module}.{name}".startswith(tuple(self._prefixes)):
@@ -119,6 +125,8 @@ def find_trusted(module: str, name: str) -> Any:
     """As `pickle.load` finds it."""
     if module not in sys.modules:
         module, name = _since_python_2(module, name)
+    elif not hasattr(sys.modules[module], name.partition(".")[0]):
+        module, name = _RENAMED_WITHIN.get((module, name), (module, name))
     found = importlib.import_module(module)
     for part in name.split("."):
         found = getattr(found, part)

@@ -33,6 +33,8 @@ class Arrays:
             return Guard(numpy and numpy.ndarray, self._array_as_tensor, is_always=True)
         if name == "torch.torch_version.TorchVersion" and not self._has_torch():
             return Guard(new=lambda args, _: expect(args[0], str), is_always=True)
+        if name == "torch.Tensor":  # A tensor with attributes names its class.
+            return Guard()
         own: dict[str, Any] = {
             "pickling_queue._torch.rebuild": self._tensor,
             "pickling_queue._torch.storage": self._storage,
@@ -98,7 +100,7 @@ class Arrays:
         maker = self._maker
         if (call := maker.rule_for(make).call) == self._subclass:
             raise Unexpected(None, "itself")
-        maker.allowance.spend_on_copy(expect(arguments, tuple), as_keys=False)
+        maker.allowance.spend_on_copy(expect(arguments, tuple))
         tensor = maker.run(call, *arguments)
         name = name_of(kind) or full_name(expect_class(kind))
         if not self.uses_torch and not state and name == "torch.Tensor":

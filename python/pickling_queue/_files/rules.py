@@ -139,9 +139,11 @@ def open_rule(maker: Any, allowance: Allowance, note: Callable[[Any], None] | No
                 obj.append(item)
 
     def update(obj: Any, items: tuple[Any, ...]) -> None:
-        allowance.spend_on_keys(noted(items)[::2], obj)
-        for key, value in pairs(items):
-            obj[key] = value
+        def add(run: Sequence[Any]) -> None:
+            for key, value in pairs(run):
+                obj[key] = value
+
+        allowance.add_keys(noted(items)[::2], obj, add, items)
 
     def noted(parts: Any) -> Any:
         if note and parts is not None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import importlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta, tzinfo
 from functools import partial
 from types import NoneType
@@ -59,7 +59,8 @@ def _range(maker: Maker, kind: type, *args: Any) -> Any:
 def _slice(maker: Maker, kind: type, *args: Any) -> Any:
     if any(type(it) is slice for it in args):
         raise Unexpected(args, "another slice")
-    return kind(*args)
+    maker.allowance.nest(made := kind(*args), args)
+    return made
 
 
 def _bytes(maker: Maker, kind: type, data: Any = b"", encoding: Any = None) -> Any:
@@ -75,17 +76,16 @@ def _bytes(maker: Maker, kind: type, data: Any = b"", encoding: Any = None) -> A
 
 def _collection(maker: Maker, kind: type, items: Any = ()) -> Any:
     expect(items, list, tuple, set, frozenset)
-    maker.allowance.spend_on_copy(items, as_keys=kind in (set, frozenset))
+    if kind in (set, frozenset):
+        return kind(maker.allowance.set_of(items))
+    maker.allowance.spend_on_copy(items)
     return kind(items)
 
 
 def _mapping(maker: Maker, kind: type[dict[Any, Any]], entries: Any = ()) -> Any:
-    if type(entries) is not dict:
-        maker.allowance.spend_on_copy(expect(entries, list, tuple), as_keys=False)
-        maker.allowance.spend_on_keys([key for key, _ in expect_each(entries, list, tuple)])
-        entries = dict(entries)
-    maker.allowance.spend_on_copy(entries, as_keys=True)
-    return kind(entries)
+    if type(entries) is dict:
+        return kind(maker.allowance.dict_of(entries.items()))
+    return kind(maker.allowance.dict_of(expect_each(expect(entries, list, tuple), list, tuple)))
 
 
 def _default_dict(maker: Maker, kind: type, factory: Any = None) -> Any:
@@ -93,24 +93,28 @@ def _default_dict(maker: Maker, kind: type, factory: Any = None) -> Any:
 
 
 def _update(maker: Maker, kind: type[dict[Any, Any]], mapping: Any, items: Any) -> None:
-    maker.allowance.spend_on_keys(items[::2], mapping)
-    for key, value in pairs(items):
-        kind.__setitem__(mapping, key, value)
+    def add(run: Sequence[Any]) -> None:
+        for key, value in pairs(run):
+            kind.__setitem__(mapping, key, value)
+
+    maker.allowance.nest(mapping, items)
+    maker.allowance.add_keys(items[::2], mapping, add, items)
 
 
 def _deque(maker: Maker, kind: type, items: Any = (), most: Any = None) -> Any:
-    maker.allowance.spend_on_copy(expect(items, list, tuple), as_keys=False)
+    maker.allowance.spend_on_copy(expect(items, list, tuple))
     maker.allowance.spend(1 << 9)
-    return kind(items, expect(most, int, NoneType))
+    _extend(maker, kind, made := kind((), expect(most, int, NoneType)), items)
+    return made
 
 
 def _extend(maker: Maker, kind: Any, collection: Any, items: Any) -> None:
+    maker.allowance.nest(collection, items)
     kind.extend(collection, items)
 
 
 def _attributes(maker: Maker, kind: type, obj: Any, state: Any) -> Any:
-    maker.allowance.spend_on_copy(expect(state, dict), as_keys=True)
-    vars(obj).update(state)
+    vars(obj).update(maker.allowance.dict_of(expect(state, dict).items()))
     return obj
 
 
@@ -202,8 +206,8 @@ def _new(maker: Maker, kind: Any, *args: Any) -> Any:
 
 
 def _new_with_keywords(maker: Maker, kind: Any, args: Any, kwargs: Any) -> Any:
-    maker.allowance.spend_on_copy(expect(args, tuple), as_keys=False)
-    maker.allowance.spend_on_copy(expect(kwargs, dict), as_keys=True)
+    maker.allowance.spend_on_copy(expect(args, tuple))
+    kwargs = maker.allowance.dict_of(expect(kwargs, dict).items())
     return maker.run(maker.rule_for(kind).new, args, kwargs)
 
 

@@ -73,8 +73,7 @@ class DTypes:
         else:
             dtype = blank.newbyteorder(order) if order == ">" else blank
         if expect(metadata, dict, NoneType):
-            self._allowance.spend_on_copy(metadata, as_keys=True)
-            dtype = np.dtype(dtype, metadata=metadata)
+            dtype = np.dtype(dtype, metadata=self._allowance.dict_of(metadata.items()))
         if parts:
             self._measure(dtype, parts)
         return dtype

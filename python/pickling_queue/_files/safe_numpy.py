@@ -10,6 +10,7 @@ import datetime
 import importlib.util
 import math
 import re
+from collections.abc import Iterable, Iterator
 from types import NoneType
 from typing import Any
 
@@ -40,6 +41,7 @@ class Numpy:
     def __init__(self, maker: Maker, arrays: Arrays) -> None:
         self._maker, self._spend, self._memory = maker, maker.allowance.spend, arrays.memory
         self._dtypes = DTypes(maker.allowance)
+        maker.allowance.count_arrays(ndarray)
         # The dtypes that were found to be native, with no objects and no parts: by their codes with
         # their sizes, and by their ids.
         self._codes: dict[str, tuple[np.dtype[Any], int]] = {}
@@ -62,7 +64,9 @@ class Numpy:
             case "multiarray.scalar":
                 return Guard(call=self._scalar)
             case "ma.core._mareconstruct":
-                return Guard(call=_blank_masked, build=self._build_masked)
+                return Guard(call=self._blank_masked, build=self._build_masked)
+            case "ma.MaskedArray" | "ma.core.MaskedArray":
+                return Guard(np.ma.MaskedArray)
             case "matrix" | "recarray" | "memmap":
                 return Guard(getattr(np, short))
         kind = vars(np).get(short)
@@ -147,6 +151,10 @@ class Numpy:
             order = "F" if expect(is_fortran, bool, int) else "C"
             return self._from_buffer(data, dtype, shape, order)
         self._check(shape, dtype, data)
+        if dtype.hasobject:
+            self._maker.allowance.nest(
+                array, data if dtype.kind == "O" else _in_fields(data, dtype)
+            )
         array.__setstate__(state)
         if dtype.isnative and not dtype.hasobject and self._dtypes.count_fields(dtype) == 1:
             self._simple[id(dtype)] = dtype
@@ -183,6 +191,12 @@ class Numpy:
         elif dtype.kind != "O" and not isinstance(value, np.number):
             expect(value, *_SCALARS_AND_TIMES)
 
+    def _blank_masked(self, kind: Any, base: Any, *_: Any) -> Any:
+        data = self._blank(base)
+        if not (kind is np.ma.MaskedArray or self._maker.is_allowed(kind)) or name_of(base):
+            raise Unexpected(Unknown)
+        return kind.__new__(kind, data, mask=empty(0, bool))
+
     def _build_masked(self, array: Any, state: Any) -> Any:
         _, shape, dtype, _, data, mask, fill_value = expect(state, tuple)
         self._check(shape, dtype, data)
@@ -218,11 +232,17 @@ class Numpy:
         return matrix
 
 
+def _in_fields(items: Iterable[Any], dtype: np.dtype[Any]) -> Iterator[Any]:
+    """What an array of records that has these items holds directly."""
+    for item in items:
+        if dtype.names is not None:
+            for part, name in zip(item, dtype.names, strict=True):
+                yield from _in_fields([part], dtype[name])
+        else:
+            yield item  # A subarray stands for what it holds, and counts for a little more.
+
+
 def _without_objects(dtype: np.dtype[Any]) -> np.dtype[Any]:
     if dtype.hasobject:
         raise Unexpected(None, "raw bytes for an array of objects")
     return dtype
-
-
-def _blank_masked(*_: Any) -> Any:
-    return np.ma.MaskedArray(np.empty(0, "b"), mask=np.empty(0, bool))  # type: ignore[no-untyped-call, unused-ignore]

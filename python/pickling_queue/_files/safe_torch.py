@@ -37,8 +37,7 @@ def expect_tensor(tensor: Any) -> Any:
 def with_attributes(maker: Maker, tensor: Tensor, state: Any) -> Tensor:
     """They go into its dict, so that none can be `data`, `grad` or `__class__`."""
     if state is not None:
-        maker.allowance.spend_on_copy(expect(state, dict), as_keys=True)
-        vars(tensor).update(state)
+        vars(tensor).update(maker.allowance.dict_of(expect(state, dict).items()))
     return tensor
 
 
@@ -47,7 +46,7 @@ def _spend_on(maker: Maker, *tensors: Any) -> None:
 
 
 def _size(maker: Maker, lengths: Any = ()) -> torch.Size:
-    maker.allowance.spend_on_copy(expect(lengths, tuple, list), as_keys=False)
+    maker.allowance.spend_on_copy(expect(lengths, tuple, list))
     return torch.Size(expect_each(lengths, int))
 
 
@@ -115,7 +114,7 @@ def _quantised(
     expect(storage, torch.TypedStorage)
     for part in expect(scheme, tuple)[:5]:
         if type(part) is list:
-            maker.allowance.spend_on_copy(expect_each(part, int, float), as_keys=False)
+            maker.allowance.spend_on_copy(expect_each(part, int, float))
         elif type(part) not in (torch.qscheme, int, float):
             _spend_on(maker, part)
     # torch makes an empty one of this shape, and then grows the storage if that is too small.

@@ -10,7 +10,7 @@ from .._stored import stored
 
 @stored
 class Unknown:
-    """An object that `load` did not make, since that would have run its class's code.
+    """An object that `load(inert=True)` did not make, since that would have run its class's code.
 
     To get the real object, name its class in `load`'s `allow`. A class or function that is only
     mentioned loads as a subclass of this, with its `name`.
@@ -24,7 +24,7 @@ class Unknown:
 
     >>> import ipaddress
     >>> pq.save(ipaddress.IPv4Address(1), "host.pkl")
-    >>> host = pq.load("host.pkl")
+    >>> host = pq.load("host.pkl", inert=True)
     >>> host.name, host.args
     ('ipaddress.IPv4Address', (1,))
     """

@@ -161,7 +161,13 @@ class Unpickler:
         if guard is None:
             self.missing.add(full)
             return self._inert(full), inert_rule(self._inert(full))
-        value = self._inert(full) if guard.value is None else guard.value
+        value = guard.value
+        if value is None:
+            # A file may hand the function itself to another, as dill's do.
+            is_allowed = self._trusted or self._allowed.find(module, name) is not NOTHING
+            is_real = is_allowed and not module.startswith("pickling_queue")
+            value = _if_installed(module, name) if is_real else None
+            value = value or self._inert(full)
         return value, self._guard_rule(module, name, guard)
 
     def _numpy_guard(self, name: str) -> Guard | None:
@@ -259,13 +265,27 @@ class Unpickler:
         return bytearray(block) if is_writable else bytes(block)
 
     def _fill(self, container: Any, items: tuple[Any, ...]) -> None:
-        is_dict = type(container) is dict
-        self.allowance.spend_on_keys(items[::2] if is_dict else items, container)
-        container.update(pairs(items) if is_dict else items)
+        if type(container) is dict:
+            self.allowance.add_keys(
+                items[::2], container, lambda it: container.update(pairs(it)), items
+            )
+        else:
+            self.allowance.add_keys(items, container, container.update, items)
 
     def _freeze(self, items: tuple[Any, ...]) -> frozenset[Any]:
-        self.allowance.spend_on_keys(items)
-        return frozenset(items)
+        return frozenset(self.allowance.set_of(items))
+
+    def inert_names(self, value: Any) -> set[str]:
+        """What to allow so that nothing in `value`, which `load` has given, would be inert."""
+        if self.missing:
+            return self.missing
+        # A guarded function, such as NumPy's, has an inert class that is seldom more than called.
+        # Searching a large value takes long, so that is done only if something still refers to one.
+        self._found.clear()
+        counts = [sys.getrefcount(it) for it in (named(""), *self._inert_classes.values())]
+        if all(count <= counts[0] + 1 for count in counts):
+            return set()
+        return set(inert_names_in(value, set(), self.is_allowed))
 
     def _find_half_made(self) -> None:
         seen: set[int] = set()
@@ -276,3 +296,8 @@ class Unpickler:
                 self.lacking |= names
         # A date is inert only for want of its zone, and allowing it would not help.
         self.lacking = self.lacking & self.missing or self.lacking
+
+
+def _if_installed(module: str, name: str) -> Any:
+    """Only what is loaded already, since a guard may serve in place of a library."""
+    return vars(sys.modules[module]).get(name) if module in sys.modules else None

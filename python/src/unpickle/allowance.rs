@@ -1,6 +1,6 @@
 //! What a file's objects may cost. Time is counted in bytes too.
 
-use pickling_queue::__binding::{too_deep, too_many};
+use pickling_queue::__binding::{thread_time, too_deep, too_many};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyFrozenSet, PyInt, PySlice, PyString, PyTuple};
 
@@ -16,15 +16,22 @@ pub(super) mod cost {
     pub(in super::super) const OBJECT: u64 = 216;
 }
 
+/// Keys are added in runs of this many. A smaller table than this is quick whatever its keys.
+pub(super) const KEYS_IN_A_RUN: usize = 256;
+/// Far more than an honest key takes, with its share of the table's growth.
+const NANOS_FOR_A_KEY: u64 = 2000;
+
 pub(super) struct Allowance {
     left: u64,
+    /// The nanoseconds that earlier keys have not needed.
+    spare_time: u64,
     max_size: u64,
     max_depth: usize,
 }
 
 impl Allowance {
     pub(super) fn new(max_size: u64, max_depth: usize) -> Self {
-        Self { left: max_size, max_size, max_depth }
+        Self { left: max_size, spare_time: 10_000_000, max_size, max_depth }
     }
 
     #[inline]
@@ -40,6 +47,37 @@ impl Allowance {
         } else {
             Ok(depth)
         }
+    }
+
+    /// Spends eight bytes for each nanosecond by which adding `keys` to a table has taken too long.
+    ///
+    /// A file can choose numbers that all look for a place in the same slots, though their hashes
+    /// differ. Only the table knows its slots, so that is timed and not worked out.
+    pub(super) fn spend_on_probing(&mut self, keys: usize, nanos: u64) -> PyResult<()> {
+        let allowed = self.spare_time.saturating_add(keys as u64 * NANOS_FOR_A_KEY);
+        self.spare_time = allowed.saturating_sub(nanos);
+        self.spend(nanos.saturating_sub(allowed).saturating_mul(8))
+    }
+
+    /// Calls `add` with each of `keys`, which will then be in a table of this `size`.
+    #[inline]
+    pub(super) fn add_keys<K>(
+        &mut self,
+        size: usize,
+        mut keys: impl Iterator<Item = K>,
+        mut add: impl FnMut(K) -> PyResult<()>,
+    ) -> PyResult<()> {
+        if size < KEYS_IN_A_RUN {
+            return keys.try_for_each(add);
+        }
+        let (mut began, mut count) = (thread_time(), KEYS_IN_A_RUN);
+        while count == KEYS_IN_A_RUN {
+            let mut run = keys.by_ref().take(KEYS_IN_A_RUN);
+            count = run.try_fold(0, |count, key| add(key).map(|()| count + 1))?;
+            let earlier = std::mem::replace(&mut began, thread_time());
+            self.spend_on_probing(count, (began - earlier).as_nanos() as u64)?;
+        }
+        Ok(())
     }
 
     /// Spends what it takes to hash and compare `keys`. That goes through a shared part each time

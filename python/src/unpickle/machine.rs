@@ -8,7 +8,7 @@ use pyo3::types::{
 };
 use pyo3::{PyTraverseError, PyVisit, intern};
 
-use super::allowance::{Allowance, cost};
+use super::allowance::{Allowance, KEYS_IN_A_RUN, cost};
 use super::memo::Memo;
 use super::refused;
 use super::requests::{Hooks, INERT, Request, RuleId, Rules};
@@ -131,6 +131,14 @@ impl Machine {
 
     fn spend_on_keys(&mut self, keys: &Bound<'_, PyAny>) -> PyResult<()> {
         self.state.allowance.spend_on_keys(keys)
+    }
+
+    fn spend_on_probing(&mut self, keys: usize, nanos: u64) -> PyResult<()> {
+        self.state.allowance.spend_on_probing(keys, nanos)
+    }
+
+    fn check_depth(&self, levels: u32) -> PyResult<()> {
+        self.state.allowance.check_depth(levels).map(drop)
     }
 
     /// The package's hooks and rules lead back to it, and an interrupt may keep it from being closed.
@@ -314,7 +322,9 @@ impl State {
     ) -> PyResult<Option<Request<'py>>> {
         let from = self.start_of(items)?;
         let is_set = container == Container::FrozenSet;
-        let is_simple = !is_set || self.stack[from..].iter().all(|it| it.kind == Kind::SimpleKey);
+        let keys = &self.stack[from..];
+        let is_simple = !is_set
+            || (keys.len() < KEYS_IN_A_RUN && keys.iter().all(|it| it.kind == Kind::SimpleKey));
         let (tuple, depth) = self.take(py, from)?;
         if !is_simple {
             self.awaited = Awaited::Object(Kind::Other, depth);
@@ -353,7 +363,7 @@ impl State {
         let function = match (kind, container) {
             _ if is_built_in && is_simple => {
                 let items = self.stack.drain(from..).map(|it| it.object.into_bound(py));
-                return add(&target, container, items).map(|()| None);
+                return add(&mut self.allowance, &target, container, items).map(|()| None);
             }
             _ if is_built_in => &self.hooks()?.fill,
             (Kind::Made(rule), Container::List) => &self.rules.get(rule, self.hooks()?).extend,
@@ -439,9 +449,10 @@ impl State {
 /// `target` is exactly a `container`.
 #[inline]
 fn add<'py>(
+    allowance: &mut Allowance,
     target: &Bound<'py, PyAny>,
     container: Container,
-    mut items: impl Iterator<Item = Bound<'py, PyAny>>,
+    mut items: impl ExactSizeIterator<Item = Bound<'py, PyAny>>,
 ) -> PyResult<()> {
     match container {
         Container::List => {
@@ -450,12 +461,13 @@ fn add<'py>(
         }
         Container::Dict => {
             let dict = target.cast::<PyDict>()?;
-            std::iter::from_fn(|| items.next().zip(items.next()))
-                .try_for_each(|(key, value)| dict.set_item(key, value))
+            let size = dict.len() + items.len() / 2;
+            let pairs = std::iter::from_fn(|| items.next().zip(items.next()));
+            allowance.add_keys(size, pairs, |(key, value)| dict.set_item(key, value))
         }
         _ => {
             let set = target.cast::<PySet>()?;
-            items.try_for_each(|item| set.add(item))
+            allowance.add_keys(set.len() + items.len(), items, |item| set.add(item))
         }
     }
 }

@@ -37,6 +37,13 @@ pub enum Compression {
 /// The most that a file may ask xz or zstd to set aside. Their highest levels ask for 65 and 128 MiB.
 const MAX_WINDOW: u64 = 512 << 20;
 
+/// Text may begin with "x^" too. A whole zlib stream, or hundreds of its bytes, is not printable.
+fn is_text(head: &[u8]) -> bool {
+    let whole_letters = head.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+    let is_printable = |letter: char| !letter.is_control() || letter.is_whitespace();
+    head.len() - whole_letters.len() < 4 && whole_letters.chars().all(is_printable)
+}
+
 impl Compression {
     pub(super) fn of_extension(extension: &str) -> Option<Self> {
         Some(match extension {
@@ -53,7 +60,8 @@ impl Compression {
 
     pub(super) fn of_content(head: &[u8]) -> Self {
         match *head {
-            [0x78, flags, ..] if u16::from_be_bytes([0x78, flags]).is_multiple_of(31) => Self::Zlib,
+            // The flags of zlib's four levels. Others, as in the text "x ", ask for a dictionary.
+            [0x78, 0x01 | 0x5e | 0x9c | 0xda, ..] if !is_text(head) => Self::Zlib,
             [0x1f, 0x8b, ..] => Self::Gzip,
             [b'B', b'Z', b'h', b'1'..=b'9', 0x31 | 0x17, ..] => Self::Bz2,
             [0xfd, b'7', b'z', b'X', b'Z', ..] => Self::Xz,

@@ -15,6 +15,9 @@ pub(super) fn text(shape: &[usize], units: &[u32], budget: &Budget) -> Result<Va
     if shape.is_empty() || count_of(shape)? != units.len() {
         return Err(error!(Damaged, "text of shape {shape:?} has {} characters", units.len()));
     }
+    if let Some(unit) = units.iter().find(|&&unit| unit > char::MAX.into()) {
+        return Err(error!(Damaged, "its text has {unit:#x}, which is no character"));
+    }
     // Strings run along the last axis, as SciPy writes them. MATLAB's own run along the second, which
     // shows when a character has two units.
     let mut rows = Rows::along(last, shape, units)?;
@@ -23,6 +26,10 @@ pub(super) fn text(shape: &[usize], units: &[u32], budget: &Budget) -> Result<Va
     }
     let mut row = |place| Value::from_utf16(&rows.get(place));
     if rows.count == 1 { Ok(row(0)) } else { nest(&rows.shape, &mut row, budget) }
+}
+
+pub(super) fn utf8(bytes: &[u8]) -> Result<&str> {
+    str::from_utf8(bytes).map_err(|cause| error!(Damaged, "it has text that is not UTF-8: {cause}"))
 }
 
 /// The runs of units along one axis.
@@ -47,12 +54,9 @@ impl<'a> Rows<'a> {
         let first = place % self.stride + place / self.stride * self.stride * self.width;
         let mut row = Vec::with_capacity(self.width);
         for unit in (0..self.width).map(|column| self.units[first + column * self.stride]) {
-            match u16::try_from(unit) {
-                Ok(unit) => row.push(unit),
-                Err(_) => {
-                    let letter = char::from_u32(unit).unwrap_or(char::REPLACEMENT_CHARACTER);
-                    row.extend_from_slice(letter.encode_utf16(&mut [0; 2]));
-                }
+            match char::from_u32(unit) {
+                Some(letter) => row.extend_from_slice(letter.encode_utf16(&mut [0; 2])),
+                None => row.push(unit as u16), // Half of a pair.
             }
         }
         row

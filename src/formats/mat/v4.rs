@@ -1,7 +1,7 @@
 //! MATLAB 4: for each matrix, five integers, its name, and its real and imaginary parts.
 
 use super::numbers::{Number, Numbers};
-use super::text::text;
+use super::text::{text, utf8};
 use super::{array, count_of, sparse, take};
 use crate::formats::arrays::element_named;
 use crate::formats::error::{Result, error};
@@ -59,7 +59,7 @@ pub(super) fn read(mut bytes: &[u8], budget: &Budget) -> Result<Value> {
     let mut variables = Vec::new();
     while !bytes.is_empty() {
         let Header { is_big, element, kind, shape, is_complex, name } = Header::read(bytes)?;
-        let name = String::from_utf8_lossy(&take(&mut bytes, HEADER + name)?[HEADER..]);
+        let name = utf8(&take(&mut bytes, HEADER + name)?[HEADER..])?;
         let name = name.trim_end_matches('\0');
         let mut matrix = || {
             let len = count_of(&[shape[0], shape[1], element.size])?;

@@ -5,7 +5,7 @@
 //! and what its class has.
 
 use super::numbers::{Number, Numbers};
-use super::text::text;
+use super::text::{text, utf8};
 use super::{ITEM_COST, array, count_of, distinct, nest, sparse, take};
 use crate::formats::arrays::element_named;
 use crate::formats::error::{Result, error};
@@ -113,7 +113,7 @@ impl<'a> Elements<'a> {
     }
 
     fn name(&mut self) -> Result<String> {
-        Ok(name_in(self.next()?.1))
+        name_in(self.next()?.1)
     }
 
     /// The next element, which must be a matrix, with its name.
@@ -162,7 +162,7 @@ impl<'a> Elements<'a> {
             CHAR => {
                 let units: Vec<u32> = match { *self }.next()? {
                     (UTF8, bytes) => {
-                        let text = String::from_utf8_lossy(bytes);
+                        let text = utf8(bytes)?;
                         let is_whole = text.chars().count() == count_of(&shape)?;
                         if is_whole {
                             text.chars().map(u32::from).collect()
@@ -210,7 +210,8 @@ impl<'a> Elements<'a> {
         // Each struct has its own copy of them.
         self.budget.spend(count.saturating_mul(names.len()) as u64)?;
         self.budget.spend((names.len() / width) as u64 * ITEM_COST)?;
-        let names = distinct(names.chunks(width).map(name_in));
+        let names =
+            distinct(names.chunks(width).map(name_in).collect::<Result<Vec<_>>>()?.into_iter());
         let fields = (0..count.saturating_mul(names.len()))
             .map(|_| Ok(self.matrix()?.1))
             .collect::<Result<Vec<_>>>()?;
@@ -238,6 +239,6 @@ impl<'a> Elements<'a> {
     }
 }
 
-fn name_in(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into()
+fn name_in(bytes: &[u8]) -> Result<String> {
+    Ok(utf8(bytes.split(|&byte| byte == 0).next().unwrap_or_default())?.into())
 }

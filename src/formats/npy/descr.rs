@@ -1,12 +1,12 @@
 //! Between a dtype as a header describes it, and as NumPy pickles it.
 //!
 //! A description is a code such as `<U5`, or a list of a record's fields in the order in which they
-//! lie. A field is `(name, description)`, and then its shape if it has one. The name may be
+//! lie, or `(description, shape)` for a subarray within a subarray. A field is `(name, description)`, and then its shape if it has one. The name may be
 //! `(title, name)`. A field with no name is padding.
 
 use super::literal::MAX_NESTING;
 use crate::formats::parts::numbers;
-use crate::pickle::Value;
+use crate::pickle::{Kind, Value};
 use crate::tensor::numpy::values::{self, AnyDType, DTypeShape, Field};
 
 pub(super) struct Described {
@@ -22,13 +22,14 @@ pub(super) fn read(descr: &Value) -> Option<Described> {
         let size = if has_objects { size_of::<usize>() } else { size_of_code(code)? };
         return Some(Described { dtype: values::dtype_of_code(code), size, has_objects });
     }
+    if descr.kind() == Kind::Tuple {
+        return repeated(read(&descr.item(0)?)?, descr.item(1)?);
+    }
     let (mut fields, mut size, mut has_objects) = (Vec::new(), 0usize, false);
     for field in descr.items() {
         let (label, mut part) = (field.item(0)?, read(&field.item(1)?)?);
         if let Some(shape) = field.item(2) {
-            let lengths: Vec<usize> = numbers(&shape).filter(|it| !it.is_empty())?;
-            part.size = lengths.into_iter().try_fold(part.size, usize::checked_mul)?;
-            part.dtype = values::subarray_dtype(part.dtype, shape, part.size);
+            part = repeated(part, shape)?;
         }
         let (title, name) = (label.item(0), label.item(1).unwrap_or(label));
         if !name.as_str()?.is_empty() {
@@ -38,6 +39,13 @@ pub(super) fn read(descr: &Value) -> Option<Described> {
         has_objects |= part.has_objects;
     }
     Some(Described { dtype: values::record_dtype(&fields, size), size, has_objects })
+}
+
+/// A subarray of `part`.
+fn repeated(part: Described, shape: Value) -> Option<Described> {
+    let lengths: Vec<usize> = numbers(&shape).filter(|it| !it.is_empty())?;
+    let size = lengths.into_iter().try_fold(part.size, usize::checked_mul)?;
+    Some(Described { dtype: values::subarray_dtype(part.dtype, shape, size), size, ..part })
 }
 
 /// For a code such as `<f4`, `<U5` or `<M8[ns]`.
@@ -63,7 +71,13 @@ fn describe(dtype: &Value, depth: usize, fields_left: &mut usize) -> Option<(Val
     let (fields, size) = match AnyDType::shape_of(dtype).filter(|_| depth + 4 < MAX_NESTING)? {
         DTypeShape::Code(code) => return size_of_code(&code).map(|size| (code.into(), size)),
         DTypeShape::Record(fields, size) => (fields, size),
-        DTypeShape::Subarray(..) => return None,
+        DTypeShape::Subarray(..) if depth == 0 => return None,
+        DTypeShape::Subarray(base, shape) => {
+            let (part, size) = describe(&base, depth + 2, fields_left)?;
+            let shape = numbers::<usize>(&shape)?;
+            let size = shape.iter().try_fold(size, |size, &len| size.checked_mul(len))?;
+            return Some((Value::tuple([part, Value::tuple(shape)]), size));
+        }
     };
     *fields_left = fields_left.checked_sub(fields.len())?;
     let (mut descr, mut end) = (Vec::new(), 0);

@@ -63,11 +63,10 @@ fn read_header(input: &mut Input<'_>) -> Result<Option<Dense>> {
 
 /// The array, which is yet to be normalised.
 pub(super) fn read(input: &mut Input<'_>) -> Result<Value> {
-    let array = match read_header(input)? {
-        Some(array) => array.read(input)?,
-        None => Piecewise::read(input)?,
-    };
-    input.end().map(|()| array)
+    match read_header(input)? {
+        Some(array) => array.read(input),
+        None => Ok(Piecewise::read(input)?),
+    }
 }
 
 /// Whether an archive is a `.npz`.
@@ -84,6 +83,7 @@ pub(super) fn read_npz(mut archive: Archive<'_>, budget: &Budget) -> Result<Valu
         budget.spend(ARRAY_COST)?;
         entries.extend(archive.find(name, budget)?);
     }
+    let read = |input: &mut Input<'_>| read(input).and_then(|array| input.end().map(|()| array));
     let values = in_parallel(&entries, |entry| match entry.name.strip_suffix(".npy") {
         Some(name) => Ok((name.to_owned(), entry.read(read)?)),
         None => Ok((entry.name.clone(), Value::bytes(entry.read(|input| input.rest())?))),

@@ -117,6 +117,22 @@ impl Machine<'_> {
         }
     }
 
+    /// Is told of what `POP` has dropped. That may be the call of a state setter, whose effect counts.
+    pub(super) fn discard(&mut self, popped: Id) -> Result<(), Error> {
+        let Data::Object(index) = self.tape.nodes[popped as usize].data else { return Ok(()) };
+        let Object { making, class, args, .. } = self.tape.objects[index as usize];
+        if let (Making::Call, Some([owner, state])) = (making, self.tape.tuple(args))
+            && self.top().is_ok_and(|top| top == self.tape.resolve(owner))
+        {
+            let (from, state) = (self.tape.stack.len(), self.refer_to(state));
+            self.push(state)?;
+            let args = self.gather(Container::Tuple, from).and_then(|args| self.add(args))?;
+            let call = self.object(Making::SetState, class, args, None)?;
+            return self.add(call).and_then(|call| self.build(call));
+        }
+        Ok(())
+    }
+
     /// The value of a call, if it only spells bytes or a set.
     fn builtin(&mut self, class: Id, args: Id) -> Result<Option<Data>, Error> {
         let wrap: fn(Span) -> Data = match self.tape.global(self.input.bytes, class) {

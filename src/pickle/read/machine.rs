@@ -172,7 +172,9 @@ impl Machine<'_> {
             APPEND => self.reach(1).and_then(|from| self.extend(APPENDS, from)),
             SETITEM => self.reach(2).and_then(|from| self.extend(SETITEMS, from)),
             BUILD => self.pop().and_then(|[state]| self.build(state)),
-            POP if self.tape.stack.len() > self.floor => self.pop::<1>().map(drop),
+            POP if self.tape.stack.len() > self.floor => {
+                self.pop().and_then(|[it]| self.discard(it))
+            }
             POP | POP_MARK => self.pop_mark().map(|from| self.tape.stack.truncate(from)),
             FRAME => self.input.length::<8>().map(drop),
             READONLY_BUFFER => self.top().map(drop),

@@ -85,6 +85,9 @@ pub(crate) enum Making {
     Call,
     /// `class.__new__(class, *args, **kwargs)`
     New,
+    /// `class(owner, *args)`, for its effect. It stands as the state of an object, its owner, that
+    /// has a state setter.
+    SetState,
 }
 
 #[derive(Clone, Copy)]

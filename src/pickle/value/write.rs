@@ -123,7 +123,9 @@ fn made_from_items(
 fn object(pickler: &mut Pickler<'_>, view: NodeRef<'_>, object: &Object) -> Result<(), Error> {
     let parts = [object.class, object.args, object.kwargs.unwrap_or_default()];
     match (object.making, object.kwargs) {
-        (Making::Call, _) => each(pickler, view, &parts[..2]).map(|()| pickler.op(REDUCE))?,
+        (Making::Call | Making::SetState, _) => {
+            each(pickler, view, &parts[..2]).map(|()| pickler.op(REDUCE))?
+        }
         (_, None) => each(pickler, view, &parts[..2]).map(|()| pickler.op(NEWOBJ))?,
         _ if pickler.protocol() >= 4 => {
             each(pickler, view, &parts).map(|()| pickler.op(NEWOBJ_EX))?
@@ -139,10 +141,25 @@ fn object(pickler: &mut Pickler<'_>, view: NodeRef<'_>, object: &Object) -> Resu
         add(pickler, view, &object.items, APPENDS)?;
         add(pickler, view, &object.entries, SETITEMS)?;
         if let Some(state) = object.state {
-            any(pickler, view.child(state))?;
-            pickler.op(BUILD);
+            set_state(pickler, view, view.child(state))?;
         }
     }
+    Ok(())
+}
+
+fn set_state(
+    pickler: &mut Pickler<'_>,
+    owner: NodeRef<'_>,
+    state: NodeRef<'_>,
+) -> Result<(), Error> {
+    let Some(setter) = state.object().filter(|it| it.making == Making::SetState) else {
+        return any(pickler, state).map(|()| pickler.op(BUILD));
+    };
+    let args = state.child(setter.args);
+    any(pickler, state.child(setter.class))?;
+    pickler.refer_to(owner.identity());
+    each(pickler, args, args.items())?;
+    [TUPLE2, REDUCE, POP].into_iter().for_each(|op| pickler.op(op));
     Ok(())
 }
 
