@@ -251,7 +251,7 @@ def test_the_timeout_counts_neither_a_replay_nor_a_wait_for_room(room_for):  # n
     one.load_state_dict(one.state_dict())
     assert len(list(one)) == 1 and not one.report().retried
 
-    room_for(7)
+    room_for(11)
     next(epoch := iter(one := loader(Indexed(big, 40), timeout=2, prefetch_factor=4)))
     time.sleep(2.5)
     assert sum(1 for _ in epoch) == 9 and not one.report().retried

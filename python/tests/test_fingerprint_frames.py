@@ -281,10 +281,13 @@ def test_an_index_counts_by_its_labels():
     assert_distinct(index, index.set_names(["x", "y"]), index.swaplevel(), *map(levels, others))
 
 
-def test_dates_count_with_their_zone_and_any_calendar_that_they_do_not_show():
+def test_dates_count_with_their_zone_and_their_freq():
     for freq in "D", "7D", "h", "MS", "B":
         dates = pd.date_range("2020-01-01", periods=9, freq=freq)
-        assert_same(dates, pd.DatetimeIndex(dates.to_numpy()))
+        assert_same(dates, pd.DatetimeIndex(dates.to_numpy(), freq=freq))
+        assert_distinct(dates, pd.DatetimeIndex(dates.to_numpy()))
+    spans = pd.timedelta_range(0, periods=3, freq="h")
+    assert_distinct(spans, pd.TimedeltaIndex(spans.to_numpy()))
     assert_distinct(*(pd.date_range("2020-01-01", periods=3, freq=it) for it in "DB"))
     hour, paris = dt.timedelta(hours=1), "Europe/Paris"
     zones = [

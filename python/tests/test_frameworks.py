@@ -85,3 +85,30 @@ def test_install_adopts_the_loaders_that_are_made_afterwards_and_their_subclasse
             print(isinstance(one, kind), hasattr(one, "state_dict"))
     """
     assert run_script(tmp_path, code, tmp_path) == "True True\nTrue True\nTrue False\n"
+
+
+AFTER_FIT = """
+    import logging, sys, warnings, lightning, torch
+    warnings.simplefilter("ignore"), logging.disable(logging.WARNING)
+
+    class Numbers(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(range(12))
+
+    class Model(lightning.LightningModule):
+        def training_step(self, batch):
+            print(int(batch), end=" ")
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([torch.nn.Parameter(torch.ones(()))], 0.1)
+
+    quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False)
+    for steps, checkpoint in (4, None), (8, sys.argv[1]):
+        trainer = lightning.Trainer(max_steps=steps, enable_checkpointing=False, **quiet)
+        trainer.fit(Model(), pq.DataLoader(Numbers()), ckpt_path=checkpoint)
+        trainer.save_checkpoint(sys.argv[1])
+"""
+
+
+def test_a_checkpoint_from_after_fit_keeps_the_batch_that_lightning_had_read_ahead(tmp_path):
+    assert run_script(tmp_path, AFTER_FIT, tmp_path / "a.ckpt").split() == list("01234567")

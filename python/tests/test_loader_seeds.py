@@ -130,3 +130,24 @@ def test_set_epoch_makes_an_epoch_follow_from_its_number():
     for generator in None, True:
         assert epoch(0, 1, number=2, generator=generator) == epoch(number=2, generator=generator)
         assert epoch(number=1, generator=generator) != epoch(number=2, generator=generator)
+
+
+class Paired(data.Dataset):
+    def __init__(self):
+        self.image, self.mask = np.random.default_rng(7), np.random.default_rng(7)
+        self.other, self.order = np.random.default_rng(8), None
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        if self.order is None:
+            self.order = self.other.permutation(24)
+        return self.order[index], self.image.random(), self.mask.random(), self.other.random()
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+def test_generators_with_one_seed_stay_alike_and_a_draw_at_first_use_is_the_stock_one(workers):
+    order, image, mask, other = map(torch.cat, zip(*loader(Paired(), 4, workers), strict=True))
+    assert order.tolist() == np.random.default_rng(8).permutation(24).tolist()
+    assert image.equal(mask) and len({*image.tolist(), *other.tolist()}) == 48

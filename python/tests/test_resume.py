@@ -224,6 +224,41 @@ def test_another_ranks_state_is_refused_if_it_may_not_suit_this_one():
         iter(second)
 
 
+def two_loaders():
+    return [pq.DataLoader(range(24), 4, shuffle=True) for _ in range(2)]
+
+
+def test_two_loaders_that_are_zipped_resume_and_go_on_shuffling_apart():
+    first, second = two_loaders(), two_loaders()
+    next(pairs := zip(*first, strict=True))
+    for old, new in zip(first, second, strict=True):
+        new.load_state_dict(stored(old.state_dict()))
+    assert torch.equal(*(torch.stack(sum(it, ())) for it in (pairs, zip(*second, strict=True))))
+
+    for old, new in zip(first, second, strict=True):
+        new.load_state_dict(stored(old.state_dict()))
+    torch.rand(1)
+    assert len({str(batches(it)) for it in second * 2}) == 4
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_ctrl_c_while_workers_start_leaves_the_epoch_as_it_was(monkeypatch, persistent):
+    def make():
+        torch.manual_seed(0)
+        return loader(Noisy(), shuffle=True, persistent_workers=persistent)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    unbroken = make()
+    wanted, one = [batches(unbroken), batches(unbroken)], make()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(pq._loader.run, "Workers", interrupt)
+        iter(one)
+    one.load_state_dict(one.state_dict())
+    assert [batches(one), batches(one)] == wanted
+
+
 def test_stored_states_still_resume():
     for case in json.loads((ROOT / "python/tests/loader_states.json").read_text()):
         dataset, options = KINDS[case["kind"]]()

@@ -1,5 +1,6 @@
 """Streams under `pq.DataLoader`: a death or a resume is exact, or an error."""
 
+import collections
 import copy
 import dataclasses
 import io
@@ -326,3 +327,92 @@ def test_a_checksum_tells_values_apart_and_is_the_same_in_every_process_and_rele
         run_script(tmp_path, code, PYTHONHASHSEED="random")
         == "(2745245989431140, 2745245989431140)\n"
     )
+
+
+EPOCHS = 0
+
+
+class Carrier(data.IterableDataset):
+    epochs = 0
+
+    def __init__(self, how, path):
+        self.how, self.left_over, self.order = how, collections.deque(), np.arange(20)
+        self.lines, self.epoch, count = path.open(), pq.share(np.zeros(1, "i8")), 0
+
+        def counted():
+            nonlocal count
+            return (count := count + 1)
+
+        self.counted = counted
+
+    def __iter__(self):
+        global EPOCHS
+        if self.how == "a deque":
+            self.left_over.extend(range(20))
+            return (self.left_over.popleft() for _ in range(len(self.left_over) - 3))
+        if self.how == "a file":
+            return map(int, itertools.islice(self.lines, 20))
+        if self.how == "a shuffle by a shared epoch":
+            np.random.default_rng(self.epoch).shuffle(self.order)
+            return iter(self.order.tolist())
+        EPOCHS += self.how == "a global"
+        Carrier.epochs += self.how == "a class"
+        seed = self.counted() if self.how == "a closure" else EPOCHS + Carrier.epochs
+        return iter(random.Random(seed).sample(range(20), 20))
+
+
+@pytest.fixture
+def carrying(tmp_path):
+    def make(how, workers):
+        global EPOCHS
+        EPOCHS = Carrier.epochs = 0
+        return loader(Carrier(how, path), 4, workers, persistent_workers=bool(workers))
+
+    (path := tmp_path / "lines").write_text("".join(f"{n}\n" for n in range(99)))
+    return make
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("how", ["a deque", "a file", "a global", "a class", "a closure"])
+def test_what_a_stream_carries_outside_its_plain_attributes_is_resumed(carrying, how, workers):
+    first = carrying(how, workers)
+    earlier, state = [batches(first), batches(first)], stored(first.state_dict())
+    wanted = batches(first)
+    (second := carrying(how, workers)).load_state_dict(state)
+    assert batches(second) == wanted != earlier[0]
+
+
+def test_an_earlier_epoch_that_is_carried_over_and_cannot_be_read_again_is_an_error(carrying):
+    first, second = (carrying("a shuffle by a shared epoch", 1) for _ in range(2))
+    batches(first)
+    second.load_state_dict(stored(first.state_dict()))
+    second.dataset.epoch[0] = 1
+    with pytest.raises(RuntimeError, match="an earlier epoch differed"):
+        batches(second)
+
+
+def test_a_state_dict_that_is_only_declared_is_no_state():
+    class Declared(Stream):
+        def state_dict(self):
+            raise NotImplementedError
+
+        load_state_dict = state_dict
+
+    done, resumed = after(2, lambda: loader(Declared(), 4, 1))
+    assert indices(done) + indices(resumed) == indices(loader(Stream(), 4, 1))
+
+
+def test_a_mix_with_a_rare_shuffled_part_of_hugging_faces_resumes_exactly():
+    import datasets
+
+    def make():
+        common, rare = (
+            datasets.Dataset.from_dict({"n": it}).to_iterable_dataset()
+            for it in (range(200), range(200, 230))
+        )
+        parts = [common, rare.shuffle(1, buffer_size=10)]
+        return loader(datasets.interleave_datasets(parts, [0.95, 0.05], 3), 4, 0)
+
+    for count in range(10, 14):
+        done, resumed = after(count, make)
+        assert [it["n"].tolist() for it in (*done, *resumed)] == [it["n"].tolist() for it in make()]

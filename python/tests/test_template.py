@@ -77,7 +77,7 @@ def test_a_program_that_is_busy_in_blas_goes_on_through_deaths(tmp_path):
 
 def about_this_process():
     me, parent = multiprocessing.current_process(), multiprocessing.parent_process()
-    handlers = [signal.getsignal(it) for it in (signal.SIGCHLD, signal.SIGPIPE)]
+    handlers = [repr(signal.getsignal(it)) for it in (signal.SIGCHLD, signal.SIGPIPE)]
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     return me.name, me.pid, parent.pid, parent.is_alive(), handlers, blocked
 
@@ -87,7 +87,7 @@ def test_a_worker_is_a_process_of_multiprocessing_like_any_other():
     with pq.Executor(1, fork) as pool:
         found = pool.submit(about_this_process).result()
         [child] = set(multiprocessing.active_children()) - before
-        handlers = [signal.SIG_DFL, signal.SIG_IGN]
+        handlers = [repr(signal.getsignal(signal.SIGCHLD)), repr(signal.SIG_IGN)]
         assert found == (child.name, child.pid, os.getpid(), True, handlers, set())
     assert child.exitcode == 0
 

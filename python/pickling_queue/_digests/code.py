@@ -1,6 +1,6 @@
 """What functions and classes consist of, for a fingerprint.
 
-A library's go by name. The user's own go by their code and the values that it uses, and never by
+A library's go by name and release. The user's own go by their code and the values that it uses, and never by
 their module, file or line.
 """
 
@@ -26,6 +26,7 @@ from types import (
 )
 from typing import Any
 
+from .behaviour import dict_orders, releases_used
 from .libraries import fields_of
 from .origins import import_own, is_library, is_own, is_own_module, own_binary
 from .reach import Mention, Namespace, is_lookup, mention, reached, refusal, resolved, subclasses
@@ -53,7 +54,7 @@ def describe(obj: Any) -> tuple[Any, ...] | None:
         is_function = is_lookup(obj.of)
         return ("name", obj.of.__module__, obj.of.__qualname__) if is_function else ("module", None)
     if kind is Namespace:
-        return "namespace", _contents(obj.names)
+        return "namespace", (contents := _contents(obj.names)), *dict_orders(contents)
     if is_lookup(obj):
         raise refusal("it", obj.__name__)
     if (binary := _binary(obj)) is not None:
@@ -81,7 +82,7 @@ def describe(obj: Any) -> tuple[Any, ...] | None:
     if kind is CodeType:
         return _bytecode(obj)
     if kind is MethodType:
-        return "method", obj.__func__, obj.__self__
+        return "method", obj.__func__, obj.__self__, *dict_orders([obj.__self__])
     if kind is property:
         return "property", obj.fget, obj.fset, obj.fdel
     if kind in _HOLDERS:
@@ -140,7 +141,8 @@ def _module(module: ModuleType) -> tuple[Any, ...]:
     maker = vars(module).get("__getattr__") or getattr(kind, "__getattr__", None)
     if maker is not None and not is_own(inspect.unwrap(maker)):
         raise refusal(module.__name__, "a library's __getattr__")
-    return "namespace", _contents(vars(module)), *([] if kind is ModuleType else [kind])
+    contents = _contents(vars(module))
+    return "namespace", contents, *([] if kind is ModuleType else [kind]), *dict_orders(contents)
 
 
 def _contents(names: dict[str, Any]) -> list[tuple[str, Any]]:
@@ -185,6 +187,9 @@ def _function(function: FunctionType) -> tuple[Any, ...]:
     values = function.__defaults__, function.__kwdefaults__, dict(_mentions(cells)), _mentions(used)
     # Each of these is left out if it is empty, for the same reason.
     rest = [*([("reached", others)] if others else []), *_attributes(function, names)]
+    defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+    rest += dict_orders([*modules, *defaults, attributes, *rest])
+    rest += releases_used([*modules, *defaults], _absolute_imports(steps))
     return "function", function.__code__, *values, attributes, *rest
 
 
@@ -245,6 +250,11 @@ def _imports(
     return modules, packages
 
 
+def _absolute_imports(steps: list[Step]) -> Iterator[str]:
+    pairs = zip(steps, steps[2:], strict=False)
+    return (it.argument for level, it in pairs if it.does == "IMPORT_NAME" and not level.argument)
+
+
 def _adds(package: ModuleType, names: list[str], seen: set[ModuleType]) -> bool:
     """Whether anything that is named in it is more than a step on the way to a module in `seen`."""
     ways = {it.__name__ for it in seen}
@@ -299,4 +309,5 @@ def _class(kind: type) -> tuple[Any, ...]:
     below = subclasses(kind) if "__subclasses__" in named else []
     # Each of these is left out if it is empty, so that other digests hold.
     rest = [it for it in (("subclasses", below), ("fields", fields_of(kind))) if it[1]]
+    rest += dict_orders(value for name, value in members if not name.endswith("_"))
     return "class", kind.__name__, type(kind), kind.__bases__, members, *rest

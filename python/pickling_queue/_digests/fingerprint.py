@@ -16,6 +16,7 @@ from .._files.storer import store_plain
 from .._pickling.reducers import Table
 from .._stored import stored
 from . import code
+from .behaviour import dict_orders, release_behind
 from .canonical import CanonicalStorer
 from .libraries import LIBRARY_TYPES, is_mark, unmarked
 from .origins import is_own, is_own_module
@@ -27,7 +28,8 @@ def fingerprint(obj: object, *, keep_order: bool = False, reducers: Table | None
 
     It does not depend on the order of dicts and sets, on object identity, or on the layout of an
     array, a pandas frame or an Arrow table. Your own functions, classes and modules count by their
-    code and the values that it uses.
+    code and the values that it uses, with the order of those dicts. A library's count by their name
+    and its release.
 
     Args:
         obj: The value.
@@ -41,15 +43,16 @@ def fingerprint(obj: object, *, keep_order: bool = False, reducers: Table | None
     >>> pq.fingerprint({"a": 1, "b": 2}) == pq.fingerprint({"b": 2, "a": 1})
     True
     """
-    whole: list[str] = []
+    whole, releases = list[str](), set[str]()
     try:
         pickled = None if reducers else store_plain(obj)
         while pickled is None:
             loaded = len(sys.modules)
-            pickled = _Describer(reducers, whole).store(obj)
+            pickled = _Describer(reducers, whole, releases).store(obj)
             if whole and len(sys.modules) > loaded:
                 pickled = None  # An import may have added to a package that was already described.
-        return pickled.fingerprint(keep_order)
+        digest = pickled.fingerprint(keep_order)
+        return fingerprint(("releases", digest, sorted(releases))) if releases else digest
     except (TypeError, AttributeError, pickle.PicklingError, RecursionError, FileError) as error:
         message = f"cannot fingerprint this {type(obj).__name__}: {error}"
         if whole:
@@ -66,10 +69,11 @@ def described(kind: str) -> None:
 
 
 class _Describer(CanonicalStorer):
-    def __init__(self, reducers: Table | None, whole: list[str]) -> None:
-        """Adds to `whole` the name of each of the user's modules that counts in full."""
+    def __init__(self, reducers: Table | None, whole: list[str], releases: set[str]) -> None:
+        """Adds to `whole` the name of each of the user's modules that counts in full, and to
+        `releases` that of each library whose code is met."""
         super().__init__(reducers)
-        self._whole = whole
+        self._whole, self._releases = whole, releases
 
     def reduce(self, obj: Any) -> Any:
         kind = type(obj)
@@ -81,6 +85,7 @@ class _Describer(CanonicalStorer):
             twin = kind._make_subclass(kind, obj.detach(), obj.requires_grad)
             vars(twin).update(unmarked(vars(obj)))
             return self._as(twin)
+        self._releases.update(release_behind(obj))
         for base in kind.__mro__:
             describe = LIBRARY_TYPES.get((base.__module__.partition(".")[0], base.__name__))
             if describe and (parts := describe(obj)) is not NotImplemented:
@@ -89,6 +94,8 @@ class _Describer(CanonicalStorer):
             self._whole.append(obj.__name__)
         if (description := code.describe(obj)) is not None:
             return described, description[:1], description[1:]
+        if callable(obj) and (orders := dict_orders([obj])):
+            return described, ("callable",), (*_listed(obj.__reduce_ex__(5)), *orders)
         reduced = super().reduce(obj)
         return _unless_by_name(obj) if reduced is NotImplemented else reduced
 
@@ -96,6 +103,11 @@ class _Describer(CanonicalStorer):
         """Reduces to what `original` does, even if that goes by name."""
         reduced = self.reducer_override(original)
         return original.__reduce_ex__(5) if reduced is NotImplemented else reduced
+
+
+def _listed(reduced: Any) -> list[Any]:
+    """Its fourth and fifth parts are iterators."""
+    return [list(it) if place in (3, 4) and it else it for place, it in enumerate(reduced)]
 
 
 def _unless_by_name(obj: Any) -> Any:

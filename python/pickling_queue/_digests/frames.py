@@ -11,7 +11,6 @@ import hashlib
 import importlib
 import itertools
 import operator
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -68,7 +67,9 @@ def _index(index: Any) -> Any:
     if index.dtype == np.int64 and (steps := _as_range(index)) is not None:
         return "range", steps
     if isinstance(index, pd.DatetimeIndex):
-        return _array(index.array), _calendar(index)
+        return _array(index.array), index.freq
+    if isinstance(index, pd.TimedeltaIndex) and index.freq is not None:
+        return _array(index.array), index.freq
     return _array(index.array)
 
 
@@ -87,18 +88,6 @@ def _as_range(index: Any) -> tuple[int, ...] | None:
         if (steps != steps[0]).any() or first[0] + step * len(steps) != int(index[-1]):
             return None
     return len(index), *first
-
-
-def _calendar(index: Any) -> Any:
-    """Its `freq`, if that says more than its dates do, as business days may."""
-    freq = index.freq
-    if freq is None or isinstance(freq, pd.offsets.Tick | pd.offsets.Day):
-        return None
-    with warnings.catch_warnings():
-        # pandas 3.1 warns that this will be an offset and not its name. Either will do.
-        warnings.filterwarnings("ignore", ".*inferred_freq")
-        inferred = pd.tseries.frequencies.to_offset(index.inferred_freq)
-    return None if freq == inferred else freq
 
 
 def _array(array: Any) -> Any:

@@ -1,8 +1,14 @@
 """What the objects of particular libraries consist of, without their caches and scratch state."""
 
+import contextlib
+import dataclasses
+import inspect
 import json
-from collections.abc import Callable
+import typing
+from collections.abc import Callable, Iterator
 from typing import Any
+
+from .behaviour import dict_orders
 
 
 def is_mark(name: object) -> bool:
@@ -16,7 +22,29 @@ def unmarked(state: Any) -> Any:
 
 def _module(module: Any) -> Any:
     """It is described, since pickle lets no wrapper reduce to an instance of another class."""
-    return tuple(map(unmarked, module.__reduce_ex__(5)[:3]))
+    parts = map(unmarked, module.__reduce_ex__(5)[:3])
+    return *parts, *_ties(module), *dict_orders([module])
+
+
+def _ties(module: Any) -> list[tuple[str, Any]]:
+    """Which of its weights are one tensor, or lie in one place, as one part or none."""
+    first, ties = dict[object, int](), []
+    for place, weight in enumerate(_weights(module, ())):
+        keys: list[object] = [id(weight)]
+        with contextlib.suppress(RuntimeError, ValueError):  # It is sparse, or yet to be made.
+            keys += [(weight.device, weight.data_ptr())] if weight.data_ptr() else []
+        earlier = [first.setdefault(key, place) for key in keys]
+        ties += [(place, earlier)] if min(earlier) < place else []
+    return [("ties", ties)] if ties else []
+
+
+def _weights(module: Any, outer: tuple[int, ...]) -> Iterator[Any]:
+    """Each as often as it is used, which torch's own methods cannot do if there is a cycle."""
+    tables = vars(module) if module is not None and id(module) not in outer else {}
+    for name in "_parameters", "_buffers":
+        yield from (it for _, it in tables.get(name, {}).items() if it is not None)
+    for _, inner in tables.get("_modules", {}).items():
+        yield from _weights(inner, (*outer, id(module)))
 
 
 def _tokenizer(tokenizer: Any) -> Any:
@@ -50,9 +78,34 @@ def _arrow(obj: Any) -> Any:
 
 
 def fields_of(kind: type) -> list[tuple[Any, ...]]:
-    """pydantic takes a model's fields out of its class, with the types and defaults they name."""
-    fields = vars(kind).get("__pydantic_fields__") or {}
-    return [(name, field) for name, field in fields.items()]
+    """Those of a record, whose types a program may read, as to parse by them."""
+    members = vars(kind)
+    # pydantic takes them out of the class, with the types and defaults that they name.
+    if fields := members.get("__pydantic_fields__"):
+        return list(fields.items())
+    if fields := members.get("__dataclass_fields__") or members.get("__attrs_attrs__"):
+        listed = fields.values() if type(fields) is dict else fields
+        return [(it.name, _type(it.type), dict(it.metadata)) for it in listed]
+    if (issubclass(kind, tuple) and "_fields" in members) or typing.is_typeddict(kind):
+        with contextlib.suppress(NameError):
+            return [(name, _type(it)) for name, it in inspect.get_annotations(kind).items()]
+    return []
+
+
+def _type(annotation: Any) -> Any:
+    """Without what `typing` notes as it evaluates one."""
+    if (origin := typing.get_origin(annotation)) is not None:
+        return _type(origin), *map(_type, typing.get_args(annotation))
+    if type(annotation) is list:
+        return list(map(_type, annotation))
+    if type(annotation) is dataclasses.InitVar:
+        return "InitVar", _type(annotation.type)
+    if type(annotation) is typing.NewType:
+        return annotation.__name__, _type(annotation.__supertype__)
+    is_form = type(annotation).__module__ in ("typing", "dataclasses", "annotationlib")
+    if is_form and not isinstance(annotation, type):
+        return getattr(annotation, "__forward_arg__", None) or str(annotation).partition(" at ")[0]
+    return annotation
 
 
 #: By a class's top-level package and its name, what describes an instance. It may leave one to

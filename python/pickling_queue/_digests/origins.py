@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import hashlib
 import importlib.machinery
-import importlib.metadata
 import importlib.util
+import re
 import sys
 import sysconfig
+from importlib.metadata import Distribution, distributions
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -70,6 +71,38 @@ def is_library_name(top: str) -> bool:
     return not _is_own_name(top)
 
 
+def release_of(module: str) -> tuple[str, ...]:
+    """The name and version of what installed it, unless that is Python. It imports nothing."""
+    top = module.partition(".")[0]
+    if top in sys.stdlib_module_names or top in ("", "__main__", "pickling_queue"):
+        return ()
+    if (found := sys.modules.get(top)) is not None:
+        folders, file = vars(found).get("__path__"), vars(found).get("__file__")
+    elif (spec := importlib.util.find_spec(top)) is not None:
+        folders, file = spec.submodule_search_locations, spec.origin
+    else:
+        return ()
+    return sum(map(_release_at, filter(None, folders or [file])), ())
+
+
+@functools.cache
+def _release_at(place: str) -> tuple[str, ...]:
+    """What was installed from git has its commit too."""
+    texts = [
+        (
+            it.read_text("METADATA") or it.read_text("PKG-INFO") or "",
+            it.read_text("direct_url.json"),
+        )
+        for it in _installers_of(Path(place))
+    ]
+    return tuple(sorted(" ".join(_release_in(*it)) for it in texts))
+
+
+def _release_in(metadata: str, origin: str | None) -> list[str]:
+    fields = re.findall(r"^(?:Name|Version): *(\S+)", metadata, re.MULTILINE)[:2]
+    return fields + re.findall(r'"commit_id": *"(\w+)"', origin or "")
+
+
 def import_own(name: str) -> ModuleType | None:
     """Imports a module, unless it is a library's or there is none."""
     try:
@@ -127,11 +160,14 @@ def _is_installed(path: Path) -> bool:
     standard = map(sysconfig.get_path, ("stdlib", "platstdlib"))
     if any(map(path.is_relative_to, standard)) and _PACKAGE_FOLDERS.isdisjoint(path.parts):
         return True
+    return bool(_installers_of(path))
+
+
+def _installers_of(path: Path) -> list[Distribution]:
     # A top-level name may stand for a module that lies deep in a package.
-    ways = path, *path.parents
-    return any(
-        it.name in _installed_in(it.parent, _changed_at(it.parent)) for it in ways if it.name
-    )
+    ways = (it for it in (path, *path.parents) if it.name)
+    found = (_installed_in(it.parent, _changed_at(it.parent)).get(it.name) for it in ways)
+    return next(filter(None, found), [])
 
 
 def _changed_at(folder: Path) -> int:
@@ -139,14 +175,17 @@ def _changed_at(folder: Path) -> int:
 
 
 @functools.lru_cache(maxsize=64)
-def _installed_in(folder: Path, changed_at: int) -> frozenset[str]:
+def _installed_in(folder: Path, changed_at: int) -> dict[str, list[Distribution]]:
     """The files and folders that distributions have put there. An editable one puts no code."""
-    names = set[str]()
-    for distribution in importlib.metadata.distributions(path=[str(folder)]):
+    installers = dict[str, list[Distribution]]()
+    for distribution in distributions(path=[str(folder)]):
+        names = set[str]()
         if (record := distribution.read_text("RECORD")) is not None:
             names.update(line.partition(",")[0].partition("/")[0] for line in record.splitlines())
         elif folder.name in _PACKAGE_FOLDERS:
             # Debian's have no record. Elsewhere, this is what a build leaves in a source tree.
             tops = (distribution.read_text("top_level.txt") or "").split()
             names.update(tops, (f"{top}.py" for top in tops))
-    return frozenset(names)
+        for name in names:
+            installers.setdefault(name, []).append(distribution)
+    return installers

@@ -36,10 +36,15 @@ from .generators import Generator, numpy
 _MOST_VALUES = 10_000
 #: How many items of a larger one are looked at, to see whether it has changed.
 _LOOKS = 16
+_FILES = io.TextIOWrapper, io.BufferedIOBase, io.RawIOBase, io.StringIO
 
 
 def has_state(thing: object) -> bool:
-    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+    """A base class may declare the methods, and leave it to its subclasses to write them."""
+    if not (hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")):
+        return False
+    code = getattr(thing.state_dict, "__code__", None)
+    return getattr(code, "co_names", ()) != ("NotImplementedError",)
 
 
 def _has_shuffle_buffer(stream: object) -> bool:
@@ -52,7 +57,7 @@ class _Attribute(NamedTuple):
     holder: Any
     name: str
     value: Any
-    #: Its `repr`, if that gives it back.
+    #: Its `repr`, if that gives it back. A deque's is that of a list.
     text: str | None
     #: Otherwise, something that changes when it is changed in place.
     glimpse: object
@@ -78,7 +83,8 @@ class Tracker:
         self._start_own: Any = None
         #: The objects and the generators that a fresh copy has.
         self._first: tuple[set[str], set[str]] | None = None
-        self._is_describable = True
+        #: Whether a condition can say all that the latest pass has left for the next.
+        self.is_describable = True
         #: By path, what `load` has set from nothing: each as it was before, and after.
         self._loaded: dict[str, tuple[_Attribute, _Attribute]] = {}
 
@@ -91,8 +97,8 @@ class Tracker:
         return {
             f"{path}.{name}": _Attribute(obj, name, value, *_described(value))
             for path, obj in held.objects_in(self._roots)
-            if not issubclass(type(obj), (type, FunctionType, *generators.KINDS))
-            for name, value in list(held.attributes_of(obj).items())
+            if not issubclass(type(obj), generators.KINDS)
+            for name, value in held.variables_of(obj).items()
         }
 
     def restore(self, condition: dict[str, Any] | None) -> None:
@@ -114,13 +120,17 @@ class Tracker:
     def _set(self, holders: dict[str, Any], texts: dict[str, str | None]) -> None:
         for path, text in texts.items():
             where, _, name = path.rpartition(".")
-            attributes = held.attributes_of(holders.get(where))
             if text is None:
-                attributes.pop(name, None)
-            elif type(old := attributes.get(name)) is type(new := ast.literal_eval(text)) is list:
-                old[:] = new  # Something else may hold the same list.
+                held.attributes_of(holders.get(where)).pop(name, None)
+                continue
+            old: Any = held.variables_of(holders.get(where)).get(name)
+            new = ast.literal_eval(text)
+            # Something else may hold the same container.
+            if (type(old), type(new)) in ((list, list), (deque, list), (dict, dict), (set, set)):
+                old.clear()
+                (old.extend if type(new) is list else old.update)(new)
             else:
-                attributes[name] = new
+                held.assign(holders.get(where), name, new)
 
     def load(self, state: Any) -> None:
         """Gives the stream a state of its own."""
@@ -140,14 +150,16 @@ class Tracker:
         """
         for path in filter(self._is_as_loaded, self._loaded):
             old = self._loaded[path][0]
-            held.attributes_of(old.holder)[old.name] = ast.literal_eval(old.text or "")
+            blank = ast.literal_eval(old.text or "")
+            is_deque = type(old.value) is deque
+            held.assign(old.holder, old.name, deque(maxlen=old.value.maxlen) if is_deque else blank)
         self._loaded = {}
 
     def _is_as_loaded(self, path: str) -> bool:
         if path not in self._loaded:
             return False
         new = self._loaded[path][1]
-        now = held.attributes_of(new.holder).get(new.name)
+        now = held.variables_of(new.holder).get(new.name)
         return now is new.value and _described(now)[0] == new.text
 
     def begin_pass(self) -> None:
@@ -166,7 +178,7 @@ class Tracker:
     def at_start(self) -> dict[str, Any] | None:
         """The condition in which this pass began. It is asked for after the first batch."""
         self._note_changes(self._look(), is_own_doing=True)
-        if not self._is_describable:
+        if not self.is_describable:
             return None
         return self._condition(self._start, self.start_states, self._start_own)
 
@@ -175,14 +187,14 @@ class Tracker:
         now = self._look()
         self._note_changes(now, self._is_alone)
         suspects = (path for path, it in now.items() if self._may_blame(it, self._is_alone))
-        self._is_describable = self.has_state or not any(
+        self.is_describable = self.has_state or not any(
             self._is_beyond_words(path, now[path]) for path in suspects
         )
 
     def at_end(self) -> dict[str, Any] | None:
         """The condition in which the next pass would begin."""
         self.end_pass()
-        if not self._is_describable:
+        if not self.is_describable:
             return None
         now = self._look()
         return self._condition(now, generators.states_of(self.generators), self._own_state())
@@ -198,7 +210,13 @@ class Tracker:
         return {"generators": texts, "attributes": _texts(attributes, self._changed), "state": own}
 
     def _may_blame(self, attribute: _Attribute, is_own_doing: bool) -> bool:
-        return is_own_doing or issubclass(type(attribute.holder), torch.utils.data.Dataset)
+        if is_own_doing:
+            return True
+        holder = attribute.holder
+        if type(holder) is FunctionType:
+            return held.is_assigned_by(holder, attribute.name)
+        kind = holder if issubclass(type(holder), type) else type(holder)
+        return issubclass(kind, torch.utils.data.Dataset)
 
     def _note_changes(self, now: dict[str, _Attribute], is_own_doing: bool) -> set[str]:
         assert self._first is not None
@@ -240,11 +258,15 @@ def _texts(attributes: dict[str, _Attribute], paths: set[str]) -> dict[str, str 
 
 def _described(value: Any) -> tuple[str | None, object]:
     """An `_Attribute`'s text and glimpse."""
+    if type(value) is deque and len(value) <= _MOST_VALUES:
+        value = list(value)
     if all(place < _MOST_VALUES and is_so for place, is_so in enumerate(_are_literal(value))):
         return repr(value), None
     kind = type(value)
     if kind is list:
         return None, (len(value), *map(id, value[:: len(value) // _LOOKS + 1]))
+    if issubclass(kind, _FILES):
+        return None, _place_in(value)
     if kind in (dict, set, deque):
         return None, (len(value), id(next(iter(value), None)))
     if numpy and kind is numpy.ndarray and value.size and find_shared(value.ctypes.data) is None:
@@ -253,6 +275,13 @@ def _described(value: Any) -> tuple[str | None, object]:
         with contextlib.suppress(RuntimeError):  # One from inference mode counts no changes.
             return None, value._version
     return None, None
+
+
+def _place_in(file: Any) -> object:
+    try:
+        return None if file.closed or not file.readable() or not file.seekable() else file.tell()
+    except OSError:
+        return object()  # A text file does not tell while it is being iterated over.
 
 
 def _is_shared(tensor: Any) -> bool:

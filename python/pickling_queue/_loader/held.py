@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copyreg
+import dis
 import functools
 import itertools
 import logging
@@ -69,6 +70,47 @@ def attributes_of(obj: object) -> dict[str, Any]:
     return found if type(found) is dict else {}
 
 
+def variables_of(obj: Any) -> dict[str, Any]:
+    """What can be assigned to: attributes, or for a function the outer variables that it names."""
+    if issubclass(type(obj), type):
+        found = vars(obj).items() if _is_users_class(obj) else ()
+        return {name: it for name, it in found if not name.startswith("__")}
+    if type(obj) is not FunctionType:
+        return dict(attributes_of(obj))
+    if not _is_users(known := obj.__globals__):
+        return {}
+    variables = {name: known[name] for name in _names_in(obj.__code__) if name in known}
+    for name, cell in _cells_of(obj).items():
+        with contextlib.suppress(ValueError):
+            variables[name] = cell.cell_contents
+    return variables
+
+
+def assign(obj: Any, name: str, value: Any) -> None:
+    """Sets one of `variables_of(obj)`."""
+    if issubclass(type(obj), type):
+        setattr(obj, name, value)
+    elif type(obj) is not FunctionType:
+        attributes_of(obj)[name] = value
+    elif (cell := _cells_of(obj).get(name)) is not None:
+        cell.cell_contents = value
+    else:
+        obj.__globals__[name] = value
+
+
+def is_assigned_by(function: FunctionType, name: str) -> bool:
+    steps = dis.get_instructions(function)
+    return any(it.opname in ("STORE_GLOBAL", "STORE_DEREF") and it.argval == name for it in steps)
+
+
+def _cells_of(function: FunctionType) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def _is_users_class(kind: type) -> bool:
+    return _is_users(getattr(sys.modules.get(kind.__module__), "__dict__", {}))
+
+
 def _parts_of(obj: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
     kind: type = type(obj)
     if kind is FunctionType:
@@ -83,7 +125,7 @@ def _parts_of(obj: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
         with contextlib.suppress(ValueError):
             yield "", obj.cell_contents
     elif issubclass(kind, type):
-        if _is_users(getattr(sys.modules.get(obj.__module__), "__dict__", {})):
+        if _is_users_class(obj):
             yield from ((f".{name}", part) for name, part in list(vars(obj).items()))
             yield ".bases", obj.__bases__
     else:

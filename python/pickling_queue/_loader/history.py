@@ -7,10 +7,10 @@ import itertools
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
-from torch.utils.data import DataLoader, IterDataPipe, dataloader
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, dataloader
 
 from . import generators, samplers, states
 from .conditions import has_state
@@ -33,6 +33,10 @@ class Opening:
 
 
 class History:
+    #: Of the last loader to resume between epochs: a checksum of its copy of torch's generator, its
+    #: seed, and whether the program had restored that generator itself.
+    _last_resumed: ClassVar[tuple[int | None, int | None, bool]] = None, None, False
+
     def __init__(self) -> None:
         #: After a resume, the loader draws from its own copies of the global generators.
         self.own = Swapped({})
@@ -47,6 +51,8 @@ class History:
         self.loaded: dict[str, Any] | None = None
         #: The latest epoch's state at its start. Its generators become text when it is first saved.
         self._at_start: dict[str, Any] = {}
+        #: The same from before its seed was drawn, until it has started.
+        self._before: dict[str, Any] | None = None
 
     def copy(self) -> History:
         other = copy.copy(self)
@@ -69,6 +75,7 @@ class History:
         resumed = loaded if loaded is not None and loaded["progress"] is not None else None
         self._choose_generators(loader, chain, resumed)
         at_start = self._snapshot(loader, chain)
+        self._before = at_start | self._counts()
         is_own = resumed is None or resumed["rank"] == at_start["rank"]
         keeps_seed = loader.persistent_workers and self._seed is not None
         if resumed is not None:
@@ -82,6 +89,12 @@ class History:
                 _pipe_seed(loader)  # The stock loader draws another as it starts workers.
             if openings == 2 and is_own:
                 sampler = iter(loader._index_sampler)
+            if not loader.num_workers and not isinstance(loader.dataset, IterableDataset):
+                known = {name: GLOBAL[name] for name in at_start["generators"].keys() & GLOBAL}
+                if resumed is not None and not is_own:
+                    known = {it: known[it] for it in known.keys() & _shared(loader, chain, resumed)}
+                first = at_start["first_draw"] = dict(resumed["first_draw"] if resumed else {})
+                sampler = _with_first_draw(sampler, known, first)
         if resumed is not None:
             pipe_seed = resumed["pipe_seed"]
         elif drawn is not None:
@@ -114,7 +127,20 @@ class History:
         else:
             kept = (name for name, sign in self._signs.items() if sign == _sign_of(name))
             self.own = Swapped({it: self.own.states[it] for it in kept if it in self.own.states})
+            if self.loaded is not None and "torch" in self.own.states:
+                self._part_from_other_loaders(self.own.states)
         self.own.drop_equal()
+
+    def _part_from_other_loaders(self, states: dict[str, Any]) -> None:
+        """Loaders that were saved together have one state of torch's, and would shuffle alike."""
+        checksum, seed, was_restored = History._last_resumed
+        if checksum != _torch_checksum(states["torch"]) or seed == self._seed:
+            is_restored = states["torch"] == GLOBAL["torch"].get()
+            History._last_resumed = _torch_checksum(states["torch"]), self._seed, is_restored
+        elif was_restored:
+            del states["torch"]
+        else:
+            states["torch"] = _seeded_state(generators.mixed(self._seed), torch.default_generator)
 
     def _for_all_ranks(self, loader: DataLoader[Any], chain: list[Any]) -> Iterator[Any]:
         """The sampler for another rank's state, whose checksum is of no use on this one."""
@@ -146,6 +172,7 @@ class History:
             "loader": states.outline(loader, chain),
             "rank": samplers.rank_of(chain)[0],
             "generators": found,
+            "first_draw": {},
             "samplers": [samplers.state_of(it) for it in chain],
             "sampler_fields": [samplers.fields_of(it) for it in chain],
             "sampler_epoch": getattr(samplers.with_epoch(chain), "epoch", None),
@@ -153,11 +180,27 @@ class History:
 
     def within_epoch(self, progress: dict[str, Any]) -> dict[str, Any]:
         """The state for a place in the latest epoch. A framework may ask after every step."""
-        return self._stored(self._at_start) | {"progress": progress, "origins": None}
+        state = self._stored(self._at_start)
+        return state | {
+            "progress": progress,
+            "origins": None,
+            "first_draw": {**state["first_draw"]},
+        }
 
     def before_epoch(self, loader: DataLoader[Any], origins: Any) -> dict[str, Any]:
         """The state for the start of the next epoch."""
         state = self._snapshot(loader, samplers.chain_of(loader)) | self._counts()
+        return self._between_epochs(loader, state, origins)
+
+    def end_start(self, loader: DataLoader[Any], origins: Any, is_undone: bool) -> None:
+        """If the start `is_undone`, as after Ctrl-C, the next one is for the same epoch."""
+        before, self._before = self._before, None
+        if is_undone and before is not None:
+            self.load(loader, self._between_epochs(loader, before, origins))
+
+    def _between_epochs(
+        self, loader: DataLoader[Any], state: dict[str, Any], origins: Any
+    ) -> dict[str, Any]:
         for name in GLOBAL.keys() - _lasting(loader):
             state["generators"].pop(name, None)
         rest = {"openings": 0, "pipe_seed": None, "progress": None, "origins": origins}
@@ -200,6 +243,25 @@ class History:
         self._epoch, self._seed_epoch = state["epoch"], state["seed_epoch"]
         self._seed = state["seed"] if is_own or is_under_way or shared else None
         self._signs = {name: _sign_of(name) for name in _lasting(loader)}
+
+
+def _with_first_draw(
+    sampler: Iterator[Any], known: dict[str, generators.Generator], first_draw: dict[str, str]
+) -> Iterator[Any]:
+    """With no workers, a sampler first draws at the first batch, maybe after another loader.
+
+    Restores the `known` generators to the `first_draw`, or notes in that those that have changed.
+    """
+    at_start = generators.states_of(known)
+
+    def before_first() -> Iterator[Any]:
+        generators.restore(known, first_draw)
+        for name, state in generators.states_of(known).items():
+            if state != at_start[name]:
+                first_draw[name] = generators.to_text(state)
+        yield from ()
+
+    return itertools.chain(before_first(), sampler)
 
 
 def _lasting(loader: DataLoader[Any]) -> set[str]:

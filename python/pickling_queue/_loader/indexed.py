@@ -151,8 +151,6 @@ class IndexedEpoch(Epoch):
             text = "has no good sample, and the other ranks need this one to take the step"
             status.error = RuntimeError(f"batch {task.batch} {text}")
             return
-        cause = "all the batch's own samples were skipped, and the other ranks take this step"
-        self._repeated += (Incident(task.batch, None, index, cause) for index in indices)
         task.given, task.is_substitute = indices, True
         self._submit(task)
 
@@ -160,4 +158,12 @@ class IndexedEpoch(Epoch):
         assert task.outcome is not None
         if (status := task.outcome[1]) is None or not status.is_empty:
             self._last_indices = task.given
+            if task.is_substitute:
+                self._note_repeated(task)
         del self._pending[task.batch]
+
+    def _note_repeated(self, task: Task) -> None:
+        cause = "all the batch's own samples were skipped, and the other ranks take this step"
+        bad = [it.sample for it in self._skipped if it.batch == task.batch]
+        given = (index for index in task.given if index not in bad)
+        self._repeated += (Incident(task.batch, None, index, cause) for index in given)

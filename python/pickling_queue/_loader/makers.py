@@ -11,10 +11,15 @@ from typing import Any, Protocol, TypeAlias
 
 import torch
 from torch._utils import ExceptionWrapper
-from torch.utils.data import get_worker_info
+from torch.utils.data import Dataset, get_worker_info
 
 from .._data import stacking
+from . import held
+from .generators import restore, states_of
 from .seeds import Seeder
+
+#: An object's own `__dict__`, and an earlier copy of it.
+_Attributes: TypeAlias = tuple[dict[str, Any], dict[str, Any]]
 
 
 @dataclass
@@ -139,19 +144,42 @@ class IndexedMaker(Maker):
     def make(self, batch: int, *details: Any) -> Reply:
         """The details are an `EpochSeed`'s fields, the batch's number for seeding, its indices,
         and whether to try `__getitems__` on each of those alone first."""
+        if not self._is_first:
+            return self._make(batch, *details)
+        states, datasets = states_of(self.seeder.held), self._datasets()
         reply = self._make(batch, *details)
-        # A dataset may make its generator at its first use, from whichever worker's seed.
-        if self._is_first and self.seeder.search():
+        # A dataset may draw something at its first use that all workers must agree on, or make its
+        # generator then. Neither may follow from whichever batch came first.
+        if has_set_up := any(_has_new_parts(*it) for it in datasets):
+            datasets = _put_back(datasets)
+            restore(self.seeder.held, states)
+            if (status := self._make(batch, *details, seeds=False)[1]) and status.error:
+                _put_back(datasets)  # It cannot be set up twice.
+        if self.seeder.search() or has_set_up:
             reply = self._make(batch, *details)
         self._is_first = False
         return reply
 
+    def _datasets(self) -> list[_Attributes]:
+        """There are none unless there is a generator to draw from."""
+        found = held.objects_in(self._config.roots()) if self.seeder.held else ()
+        datasets = (it for path, it in found if path == "dataset" or isinstance(it, Dataset))
+        return [(it, dict(it)) for it in map(held.attributes_of, datasets)]
+
     def _make(
-        self, batch: int, epoch: tuple[int, ...], number: int, indices: Any, probes: bool
+        self,
+        batch: int,
+        epoch: tuple[int, ...],
+        number: int,
+        indices: Any,
+        probes: bool,
+        *,
+        seeds: bool = True,
     ) -> Reply:
         config, skipped, began = self._config, list[tuple[Any, str]](), monotonic_ns()
         try:
-            self.seeder.seed(epoch, number)
+            if seeds:
+                self.seeder.seed(epoch, number)
             if config.is_batched and getattr(config.dataset, "__getitems__", None):
                 samples = self._load_together(indices, (epoch, number), probes, skipped)
             else:
@@ -199,6 +227,19 @@ class IndexedMaker(Maker):
         self._seat.restart_clock()
         self.seeder.seed(*seed)
         return load(good) if good else []
+
+
+def _put_back(datasets: list[_Attributes]) -> list[_Attributes]:
+    """Returns what would undo this."""
+    undoing = [(attributes, dict(attributes)) for attributes, _ in datasets]
+    for attributes, before in datasets:
+        attributes.clear()
+        attributes.update(before)
+    return undoing
+
+
+def _has_new_parts(attributes: dict[str, Any], before: dict[str, Any]) -> bool:
+    return any(it is not None and before.get(name) is None for name, it in attributes.items())
 
 
 def describe(batch: int, indices: Any) -> str:

@@ -63,6 +63,8 @@ class Run:
         self.skips_iteration = False
         #: For a framework that reads ahead: the states from before the latest batches.
         self.recent: deque[dict[str, Any]] | None = None
+        #: What such a framework would have saved as it ended its training.
+        self.kept_states: dict[str, Any] | None = None
 
     def __del__(self, is_exiting: Callable[[], bool] = util.is_exiting) -> None:
         # At the program's end, multiprocessing has ended the workers, which are daemons.
@@ -87,14 +89,15 @@ class Run:
         if last is not None and loader.persistent_workers:
             last.close("a later one has taken over its persistent workers")
         state = history.loaded
+        origins = state["origins"] if state else self._origins()
         try:
-            epoch = self._start_epoch(
-                loader, extras, state["origins"] if state else self._origins()
-            )
+            epoch = self._start_epoch(loader, extras, origins)
         except BaseException:
-            # Trying again must not start afresh.
+            # Trying again must neither start afresh nor pass over an epoch.
             history.loaded = state
+            history.end_start(loader, origins, is_undone=state is None)
             raise
+        history.end_start(loader, origins, is_undone=False)
         self._epoch, self._begun_from, self._epoch_of_copy = epoch, state, None
         if source is not None:
             source._epoch_of_copy = epoch
@@ -246,3 +249,8 @@ class _Iterator(dataloader._BaseDataLoaderIter):
 
     def __len__(self) -> int:
         return len(self._loader)
+
+    def _shutdown_workers(self) -> None:
+        """It is private in torch's iterator, but is what programs call to end its workers."""
+        self._epoch.close("its workers have been ended")
+        self._loader._iterator = None

@@ -48,6 +48,8 @@ class Seeder:
     def __init__(self, roots: dict[str, Any]) -> None:
         self._roots, self._words = roots, [0] * (_WORDS - 1)
         self.held: dict[str, Generator] = {}
+        #: By path, what is added to a generator's seed.
+        self._offset_of: dict[str, int] = {}
         self.search()
         self._before = self._states()
         #: The latest epoch, and each word's seed in it.
@@ -55,9 +57,17 @@ class Seeder:
         self._seeds: list[int] = []
 
     def search(self) -> bool:
-        """Finds the generators that are held now, and says whether any is new."""
+        """Finds the generators that are held now, and says whether any is new.
+
+        Those that are found in one state stay alike, as the transforms of an image and a mask must.
+        """
         before, self.held = self.held, held.generators_in(self._roots)
-        self._offsets = [(it.seed, zlib.crc32(path.encode())) for path, it in self.held.items()]
+        first_with = dict[str, str]()
+        for path, it in self.held.items():
+            if path not in self._offset_of:
+                first = first_with.setdefault(to_text(it.get()), path)
+                self._offset_of[path] = zlib.crc32(first.encode())
+        self._offsets = [(it.seed, self._offset_of[path]) for path, it in self.held.items()]
         return not self.held.keys() <= before.keys()
 
     def _states(self) -> list[dict[str, Any]]:
@@ -65,6 +75,7 @@ class Seeder:
 
     def agree(self, worker: int, table: Shared) -> None:
         """Is called after `worker_init_fn`. It waits for worker 0's, or that of its replacement."""
+        self._offset_of.clear()
         self.search()
         words = memoryview(table.block).cast("q")
         if worker == 0 and not words[0]:

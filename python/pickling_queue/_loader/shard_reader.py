@@ -45,7 +45,7 @@ MOST_BAD_IN_A_ROW = 10_000
 class Position(NamedTuple):
     """What the loop has had of a shard. Each job has it, so its large parts are pickled once."""
 
-    #: A condition or `None`, and the batches of each pass that has been read since then.
+    #: A condition or `None`, and the passes that have been read since then. See `states`.
     origin: bytes
     taken: int = 0
     #: Of all those batches, and of the first. Each is `None` if it is not known.
@@ -114,12 +114,11 @@ class ShardReader(Maker):
         position, self._token, self._pipe_seed = Position(*fields), token, pipe_seed
         try:
             self._failure = None
-            if self.tracker.is_fresh:
-                self._catch_up(*pickle.loads(position.origin))
+            difference = self.tracker.is_fresh and self._catch_up(*pickle.loads(position.origin))
             self._version_1 = position.version_1
             self.close()
             self.tracker.begin_pass()
-            if (difference := self._get_to(position)) is not None:
+            if difference := difference or self._get_to(position):
                 self._failure = BatchStatus(difference=difference, is_empty=True)
         except Exception:
             self._failure = BatchStatus(error=capture("as it opened the dataset"), is_empty=True)
@@ -130,18 +129,23 @@ class ShardReader(Maker):
             self._samples = None
             self.tracker.end_pass()
 
-    def _catch_up(self, condition: dict[str, Any] | None, passes: list[int]) -> None:
+    def _catch_up(self, condition: dict[str, Any] | None, passes: list[Any]) -> str | None:
+        """Returns how the stream has differed, if it carries that into this pass."""
         # In the loop's process, the global generators are as this pass needs them already.
         kept = {} if self._config.workers else generators.states_of(generators.GLOBAL)
         self.tracker.restore(condition)
-        for batches in passes:
+        difference = None
+        for read, taken, checksum in passes:
             self.tracker.begin_pass()
-            self._open(None)
-            while self._samples is not None and self._next_batch < batches:
+            differs = self._read_up_to(Position(b"", taken, checksum), None)
+            while self._samples is not None and self._next_batch < read:
                 self._read(BatchStatus())
             self._samples = None
             self.tracker.end_pass()
+            if differs and not self.tracker.is_describable:
+                difference = "an earlier epoch differed, from which it carries something over"
         generators.restore(generators.GLOBAL, kept)
+        return difference
 
     def _get_to(self, position: Position) -> str | None:
         """Returns how the stream has differed, if it cannot."""

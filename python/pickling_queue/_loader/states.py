@@ -11,6 +11,7 @@ start, and a resume draws from the sampler again. Version 2 is a dict of
 | epoch | How many epochs came before this one |
 | seed, seed_epoch | The workers' seed, `None` at first, and the epoch in which it was drawn |
 | generators | Their states by name, as base64 of zlib |
+| first_draw | The global ones that others had drawn from by the sampler's first batch, as then |
 | torch_at_save | A checksum of torch's global generator when the state was saved |
 | samplers | For each in the chain, its own state if it keeps one, or else `None` |
 | sampler_fields | For each in the chain, see `samplers.fields_of` |
@@ -20,7 +21,8 @@ start, and a resume draws from the sampler again. Version 2 is a dict of
 | openings | How often the epoch called `iter` on its sampler. Only version 1 did so twice |
 | pipe_seed | The seed that a data pipe's shards share, or `None` |
 
-An origin has a stream's condition or `None`, and the batches of each pass that was read after that.
+An origin has a stream's condition or `None`, and for each pass after that: how many batches were
+read, how many of them the loop took, and the checksum of those.
 """
 
 from __future__ import annotations
@@ -37,7 +39,7 @@ from .generators import mixed
 VERSION = 2
 _KEYS_OF_1 = {"loader", "rank", "epoch", "seed", "seed_epoch", "generators", "samplers"}
 _KEYS_OF_1 |= {"sampler_epoch", "progress", "openings", "pipe_seed", "torch_at_save"}
-_KEYS = {1: _KEYS_OF_1, 2: _KEYS_OF_1 | {"sampler_fields", "origins"}}
+_KEYS = {1: _KEYS_OF_1, 2: _KEYS_OF_1 | {"sampler_fields", "origins", "first_draw"}}
 
 #: For a shard that has not been read before.
 FIRST_ORIGIN: dict[str, Any] = {"condition": None, "passes": []}
@@ -110,7 +112,8 @@ def migrated(loader: DataLoader[Any], state: dict[str, Any]) -> dict[str, Any]:
             "checkpoint": None if old["state"] is None else saved | {"generators": {}},
             "version_1": seeding | {"seeds_start": bool(age) or not loader.num_workers},
         }
-    return state | {"sampler_fields": [{} for _ in state["samplers"]], "origins": None}
+    fields: list[dict[str, Any]] = [{} for _ in state["samplers"]]
+    return state | {"sampler_fields": fields, "origins": None, "first_draw": {}}
 
 
 def _check_outline(loader: DataLoader[Any], chain: list[Any], state: dict[str, Any]) -> None:

@@ -69,7 +69,8 @@ class _Shard:
         ends = self.at_end, *(status.at_end for status in statuses if status is not None)
         if (condition := next(filter(None, ends), None)) is not None:
             return {"condition": condition, "passes": []}
-        return self.origin | {"passes": [*self.origin["passes"], self.asked]}
+        latest = [self.asked, self.position.taken, self.position.checksum]
+        return self.origin | {"passes": [*self.origin["passes"], latest]}
 
 
 class StreamEpoch(Epoch):

@@ -4,6 +4,7 @@ Left alone, Lightning keeps rank 0's state only, takes it after it has read ahea
 it knows the epoch, and loads none from an epoch's end. So a checkpoint gets two states from each
 rank, under the key `ranks`: one for the `rest` of the epoch, and one for the `next`. On a resume,
 our loaders do not start until training begins, when Lightning's counts say which one it wants.
+torch's generator is restored too, since validation and the model draw from it between shuffles.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from typing import Any
 import torch
 
 from ..._native import Assigned
+from ..generators import GLOBAL, restore, to_text
 from .wrapping import run_of, wrap
 
 #: Lightning may be training on one batch, with the next one read.
@@ -26,6 +28,7 @@ def attach(module: ModuleType) -> None:
     fit, epoch = module._FitLoop, module._TrainingEpochLoop
     wrap(
         (fit, on_save_checkpoint),
+        (fit, teardown),
         (fit, _load_combined_loader_states),
         (epoch, reset),
         (epoch, on_run_start),
@@ -60,10 +63,21 @@ def on_save_checkpoint(stock: Any, fit: Any) -> dict[str, Any]:
 def _both_states(fit: Any, loader: Any) -> dict[str, Any] | None:
     if (run := run_of(loader)) is None:
         return None
+    if fit._data_fetcher is None and run.kept_states is not None:
+        return run.kept_states
     counts, recent = fit.epoch_loop.batch_progress.current, run.recent or ()
     ahead = len(getattr(fit._data_fetcher, "batches", ())) + counts.ready - counts.processed
     rest = recent[-ahead] if 0 < ahead <= len(recent) else run.state_of_rest(loader)
-    return {"rest": rest, "next": run.state_of_next_epoch(loader) if counts.processed else rest}
+    following = run.state_of_next_epoch(loader) if counts.processed else rest
+    return {"rest": rest, "next": following, "torch": to_text(GLOBAL["torch"].get())}
+
+
+def teardown(stock: Any, fit: Any) -> None:
+    """It drops what has been read ahead and the workers, but a checkpoint may be saved later."""
+    for loader in _stateful_loaders(fit) if fit._data_fetcher is not None else ():
+        if run := run_of(loader):
+            run.kept_states = _both_states(fit, loader)
+    stock(fit)
 
 
 def _load_combined_loader_states(stock: Any, fit: Any) -> None:
@@ -104,6 +118,8 @@ def on_run_start(stock: Any, epoch: Any, fetcher: Any) -> None:
         if run_of(loader) and "ranks" in state:
             rank = fit.trainer.global_rank
             both = state["ranks"][rank if rank < len(state["ranks"]) else 0]
+            if rank < len(state["ranks"]):
+                restore(GLOBAL, {"torch": both["torch"]})
             loader.load_state_dict(both["rest" if done else "next"])
         elif done or (run_of(loader) and state.get("progress", ...) is None):
             loader.load_state_dict(state)

@@ -1,0 +1,101 @@
+"""What changes a result changes the fingerprint: releases, ties, fields' types and orders."""
+
+import copy
+import dataclasses
+import functools
+import json
+import types
+import typing
+
+import pytest
+from common import run_script, torch
+
+from pickling_queue import fingerprint
+
+USES = """
+    import functools, json, numpy, tool
+    from tool import Step, step
+    def imports():
+        import later
+    class Derived(Step): pass
+    uses = [step, Step, Step(), tool, functools.partial(step, 1), Derived, imports]
+    uses += [lambda: tool.step(1), lambda: step(1), lambda: Step()]
+    others = [{"a": 1}, numpy.arange(3), json.dumps, lambda: json.dumps(1)]
+    print(json.dumps([list(map(pq.fingerprint, it)) for it in (uses, others)]))
+"""
+
+
+def test_a_librarys_release_counts_wherever_its_code_does(tmp_path):
+    (about := tmp_path / "tool.dist-info").mkdir()
+    (about / "RECORD").write_text("tool.py,,\nlater.py,,")
+    (tmp_path / "tool.py").write_text("def step(x): pass\nclass Step: pass")
+    (tmp_path / "later.py").write_text("raise SystemExit('it was imported')")
+
+    def digests(version):
+        (about / "METADATA").write_text(f"Name: tool\nVersion: {version}\n")
+        return json.loads(run_script(tmp_path, USES))
+
+    (uses, others), again, (later_uses, later_others) = map(digests, (1, 1, 2))
+    assert again == [uses, others] and later_others == others
+    assert [one == other for one, other in zip(uses, later_uses, strict=True)] == [False] * 10
+
+
+def test_tied_weights_count():
+    layer = torch.nn.Linear(2, 2)
+    apart = torch.nn.Sequential(layer, torch.nn.Sequential(copy.deepcopy(layer)))
+    one_weight, one_memory = copy.deepcopy(apart), copy.deepcopy(apart)
+    one_weight[1][0].weight = one_weight[0].weight
+    one_memory[1][0].weight.data = one_memory[0].weight.data
+    one_layer = torch.nn.Sequential(layer, torch.nn.Sequential(layer))
+    assert len(set(map(fingerprint, (apart, one_weight, one_memory, one_layer)))) == 4
+    assert fingerprint(copy.deepcopy(one_weight)) == fingerprint(one_weight)
+
+
+T = typing.TypeVar("T")
+RECORDS = {
+    "dataclass": lambda kind: dataclasses.make_dataclass("Row", [("code", kind)]),
+    "named tuple": lambda kind: typing.NamedTuple("Row", [("code", kind)]),
+    "typed dict": lambda kind: typing.TypedDict("Row", {"code": kind}),
+}
+
+
+@pytest.mark.parametrize("record", RECORDS)
+def test_a_fields_type_counts(record):
+    kinds = [int, str, "int", list[int], list[str], int | None, list["Row"], T]  # noqa: F821
+    kinds += [typing.Literal[1], typing.Literal[2], typing.Callable[[int], T], typing.Any]
+    digests = [[fingerprint(RECORDS[record](kind)) for kind in kinds] for _ in range(2)]
+    assert digests[0] == digests[1] and len(set(digests[0])) == len(kinds)
+
+
+class Steps:
+    def __init__(self, steps):
+        self.steps = steps
+
+    def __call__(self):
+        return list(self.steps)
+
+
+class Net(torch.nn.Module):
+    def __init__(self, steps):
+        super().__init__()
+        self.steps = steps
+
+
+USERS = {
+    "a closure": lambda steps: lambda: list(steps),
+    "a global": lambda steps: eval("lambda: list(STEPS)", {"STEPS": steps, "__name__": "app"}),
+    "a default": lambda steps: lambda *, given=steps: list(given),
+    "a part": lambda steps: lambda given=(types.SimpleNamespace(a=[{1: steps}]),): given,
+    "a class": lambda steps: type("Holder", (), {"steps": steps}),
+    "a partial": lambda steps: functools.partial(list, steps),
+    "a callable object": Steps,
+    "a method": lambda steps: Steps(steps).__call__,
+    "a module": Net,
+}
+
+
+@pytest.mark.parametrize("user", USERS)
+def test_the_order_of_a_dict_that_code_uses_counts(user):
+    one, same, other = map(USERS[user], ({"a": 1, "b": 2}, {"a": 1, "b": 2}, {"b": 2, "a": 1}))
+    assert fingerprint(one) == fingerprint(same) != fingerprint(other)
+    assert fingerprint({"x": one, "y": other}) == fingerprint({"y": other, "x": same})
