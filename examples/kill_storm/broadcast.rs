@@ -59,7 +59,7 @@ fn listen(
 fn subscribe(
     (broadcast, may_skip, progress, place): (Broadcast<Message>, bool, SharedTensor, usize),
 ) {
-    listen(&broadcast.subscribe().unwrap(), may_skip, &counts(&progress)[place]);
+    listen(&broadcast.subscribe_late().unwrap(), may_skip, &counts(&progress)[place]);
 }
 
 pub fn storm(overwrite: bool, kills: usize, random: &mut StdRng) -> Outcome<()> {

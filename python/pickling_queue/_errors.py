@@ -74,6 +74,8 @@ class DecodeError(pickle.UnpicklingError):
 class WorkerDied(BrokenProcessPool):
     """A job's worker was killed or exited, on the job's last try. The pool itself goes on.
 
+    `JoinableQueue.join` raises it too, if a reader has ended with a task.
+
     Args:
         message: Which job it was, in which process, and how that ended.
         pid: The id of that process. It is an attribute too.

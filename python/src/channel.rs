@@ -311,7 +311,9 @@ impl Channel {
     }
 
     fn tasks(&self, py: Python<'_>) -> PyResult<Tasks> {
-        self.handle(py)?.with_ends(false, false).map(Tasks).ok_or_else(closed)
+        let handle = self.handle(py)?;
+        handle.follow_tasks();
+        handle.with_ends(false, false).map(Tasks).ok_or_else(closed)
     }
 
     fn waiting(&self, py: Python<'_>) -> PyResult<u64> {
@@ -319,9 +321,9 @@ impl Channel {
         self.handle(py).map(|handle| handle.waiting() + returned)
     }
 
-    fn subscribe(&self, py: Python<'_>) -> PyResult<Self> {
+    fn subscribe(&self, py: Python<'_>, late: bool) -> PyResult<Self> {
         let handle = self.handle(py)?;
-        wait::for_locks(py, Deadline::Never, |turn| handle.subscribe(turn)).map(Self::wrap)
+        wait::for_locks(py, Deadline::Never, |turn| handle.subscribe(late, turn)).map(Self::wrap)
     }
 
     fn subscribers(&self, py: Python<'_>) -> PyResult<usize> {

@@ -72,11 +72,7 @@ impl Failure for GetError {
         match self {
             Self::Empty | Self::Timeout => Empty::new_err(()),
             Self::Busy => Busy::new_err(self.to_string()),
-            Self::Disconnected => Python::attach(|py| {
-                let error = PyEOFError::new_err(self.to_string());
-                // Unpickling can raise one too, which must not end a loop over the messages.
-                error.value(py).setattr("_is_hang_up", true).err().unwrap_or(error)
-            }),
+            Self::Disconnected => PyEOFError::new_err(self.to_string()),
             Self::Shutdown => ShutDown::new_err(self.to_string()),
             Self::Memory(error) => error.raise(),
             Self::Io(ref cause) => os_error(cause, self.to_string()),
@@ -93,7 +89,9 @@ impl Failure for MemoryError {
     fn raise(self) -> PyErr {
         match self {
             Self::Busy => Busy::new_err(self.to_string()),
-            Self::BadLimit(_) | Self::Incompatible(_) => PyValueError::new_err(self.to_string()),
+            Self::BadLimit(_) | Self::Incompatible(_) | Self::Subscription(_) => {
+                PyValueError::new_err(self.to_string())
+            }
             Self::Os(ref cause) => os_error(cause, self.to_string()),
             _ => SharedMemoryError::new_err(self.to_string()),
         }

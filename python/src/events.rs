@@ -85,8 +85,17 @@ impl Tasks {
         attempt(wait::at_once(py)).or_else(|_| wait::for_locks(py, Deadline::Never, attempt))
     }
 
-    fn wait(&self, py: Python<'_>) -> PyResult<()> {
-        wait_until(py, self.0.tasks_done(), Deadline::Never, |done| done == self.0.tasks_begun())
-            .map(drop)
+    /// Waits until all are done, or gives how many are lost and a process that died with one.
+    fn wait(&self, py: Python<'_>) -> PyResult<Option<(u32, u32)>> {
+        /// A death wakes nobody.
+        const LOOK_EVERY: Duration = Duration::from_millis(200);
+
+        let is_over = |done| done == self.0.tasks_begun();
+        while !wait_until(py, self.0.tasks_done(), Deadline::after(LOOK_EVERY), is_over)? {
+            if let Some(lost) = self.0.lost_tasks() {
+                return Ok(Some(lost));
+            }
+        }
+        Ok(None)
     }
 }

@@ -4,12 +4,13 @@ import asyncio
 import os
 import random
 import select
+import socket
 import threading
 import time
 
 import numpy as np
 import pytest
-from common import PATIENCE, descriptors, finish, fork, kill, put_all, start
+from common import PATIENCE, descriptors, finish, fork, kill, put_all, run_script, start
 
 import pickling_queue as pq
 
@@ -140,3 +141,42 @@ def test_run_in_executor(run):
 
     with pq.Executor(2, fork) as pool:
         run(main(pool))
+
+
+CROWD = """
+    import asyncio, resource
+
+    attempts, attempt_get = [], pq._queues.base.attempt_get
+    pq._queues.base.attempt_get = lambda *it: attempts.append(None) or attempt_get(*it)
+
+    async def main():
+        queue = pq.Queue(8)
+        gets = [asyncio.ensure_future(queue.get_async()) for _ in range(10_010)]
+        await asyncio.sleep(0.05)
+        for task in gets[:10]:
+            task.cancel()
+        await asyncio.gather(*map(queue.put_async, range(10_000)))
+        assert sorted(await asyncio.gather(*gets[10:])) == list(range(10_000))
+        assert len(attempts) < 30_000 and not queue._pauses.lines
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+    asyncio.run(main())
+"""
+
+
+def test_ten_thousand_tasks_take_few_descriptors_and_few_attempts_each(tmp_path):
+    assert run_script(tmp_path, CROWD) == ""
+
+
+def test_put_async_takes_more_messages_with_descriptors_than_can_travel_with_them(run):
+    async def main():
+        for _ in range(2000):
+            await queue.put_async(ours)
+
+    queue, (ours, theirs) = pq.Queue(), socket.socketpair()
+    with ours, theirs:
+        run(main())
+        for _ in range(2000):
+            with queue.get() as received:
+                received.send(b"a")
+            assert theirs.recv(1) == b"a"

@@ -99,7 +99,7 @@ def test_put_waits_for_the_slowest_subscriber_until_that_leaves():
     broadcast.put_nowait(2)
     assert (quick.get(), quick.missed, slow.missed) == (2, 0, 0)
     quick.close()
-    broadcast.subscribe()  # Dropping one ends it too.
+    broadcast.subscribe(late=True)  # Dropping one ends it too.
     assert broadcast.subscribers() == 0
     with pytest.raises(ValueError, match="closed"):
         slow.get()
@@ -151,7 +151,7 @@ def test_a_long_wait_leaves_the_processor_alone(wait):
     ready.get(timeout=PATIENCE)
     broadcast.put(1)
     waits = {
-        "get": lambda: list(broadcast.subscribe()),
+        "get": lambda: list(broadcast.subscribe(late=True)),
         "put": lambda: broadcast.put(2),
         "put_async": lambda: asyncio.run(broadcast.put_async(2)),
         "subscribers": lambda: broadcast.wait_for_subscribers(2),
@@ -167,7 +167,7 @@ def test_a_long_wait_leaves_the_processor_alone(wait):
     kill(waiter, hoarder)
 
 
-def test_a_loop_ends_when_the_program_that_publishes_is_killed(tmp_path):
+def test_a_loop_raises_when_the_program_that_publishes_is_killed(tmp_path):
     name = f"news-{os.getpid()}"
     code = f"""
         import signal
@@ -184,7 +184,8 @@ def test_a_loop_ends_when_the_program_that_publishes_is_killed(tmp_path):
         subscriber = pq.Broadcast.open(name).subscribe()
         assert subscriber.get(timeout=PATIENCE) == "first"
         threading.Timer(0.1, it.kill).start()
-        assert list(subscriber) == []
+        with pytest.raises(EOFError):
+            list(subscriber)
     with pytest.raises(EOFError):
         subscriber.get_nowait()
 
@@ -215,7 +216,7 @@ def test_threads_that_share_a_subscriber_get_each_message_once():
         thread.start()
     for number in range(5000):
         broadcast.put(number)
-    broadcast.close()
+    broadcast.shutdown()
     for thread in threads:
         thread.join()
     assert sorted(got) == list(range(5000))
@@ -291,7 +292,7 @@ def test_tasks_publish_and_subscribe_on_one_thread():
         for number in range(500):
             await broadcast.put_async(number)
         assert threading.active_count() <= threads
-        broadcast.close()
+        broadcast.shutdown()
         assert await readers == [list(range(500))] * 3
 
     asyncio.run(asyncio.wait_for(main(), PATIENCE))
@@ -310,4 +311,24 @@ def test_an_awaited_put_goes_on_when_its_subscriber_is_killed():
 
     asyncio.run(main())
     kill(hoarder)
-    assert broadcast.subscribe().get() == 2
+    assert broadcast.subscribe(late=True).get() == 2
+
+
+def test_subscribing_after_messages_were_dropped_is_an_error_unless_it_is_asked_for():
+    broadcast = pq.Broadcast(2)
+    broadcast.put(0), broadcast.put(1)
+    assert broadcast.subscribe().get() == 0
+    broadcast.put(2)
+    with pytest.raises(ValueError, match=r"dropped its first 1 messages.*late=True"):
+        broadcast.subscribe()
+    assert broadcast.subscribers() == 0 and broadcast.subscribe(late=True).get() == 1
+
+
+def test_an_async_loop_raises_if_the_publishers_go_with_no_shutdown():
+    async def read():
+        return [message async for message in subscriber]
+
+    subscriber = (broadcast := pq.Broadcast(2)).subscribe()
+    broadcast.close()
+    with pytest.raises(EOFError):
+        asyncio.run(read())

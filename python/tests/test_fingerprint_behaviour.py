@@ -85,7 +85,7 @@ USERS = {
     "a closure": lambda steps: lambda: list(steps),
     "a global": lambda steps: eval("lambda: list(STEPS)", {"STEPS": steps, "__name__": "app"}),
     "a default": lambda steps: lambda *, given=steps: list(given),
-    "a part": lambda steps: lambda given=(types.SimpleNamespace(a=[{1: steps}]),): given,
+    "a part": lambda steps: USERS["a default"]((types.SimpleNamespace(a=[{1: steps}]),)),
     "a class": lambda steps: type("Holder", (), {"steps": steps}),
     "a partial": lambda steps: functools.partial(list, steps),
     "a callable object": Steps,

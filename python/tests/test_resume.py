@@ -291,7 +291,9 @@ RANKS = """
             seen.append(batch.tolist())
             if epoch == 0 and len(seen) == len(loader):
                 again = [it.sample for it in loader.report().repeated]
-                assert again and len(sum(seen, [])) - len(set(sum(seen, []))) == len(again)
+                assert len(sum(seen, [])) - len(set(sum(seen, []))) == len(again)
+                dist.all_reduce(repeats := torch.tensor(len(again)))
+                assert repeats, (seen, loader.report())
             if workers == 2 and len(seen) == 14 and dist.get_rank() == 0:
                 torch.save((epoch, loader.state_dict()), f"{folder}/saved")
     json.dump(seen, open(f"{folder}/{workers}-{dist.get_rank()}", "w"))

@@ -52,6 +52,13 @@ def test_a_message_of_the_wrong_shape_is_an_error_there_and_the_queue_goes_on(as
     assert ask({"Double": np.ones(1, "f4")})[0] == [2]
 
 
+@SIZES
+def test_rust_reads_a_tensor_that_overlaps_another(ask, size):
+    flat = torch.arange(size + 9.0)
+    job = {"id": 1, "path": "", "indices": [], "scale": None, "ignored": flat}
+    assert (ask({"Echo": job | {"tensor": flat[3::2]}})["tensor"] == flat[3::2].numpy()).all()
+
+
 def test_rust_writes_what_python_sent_without_copying_it(ask):
     sent = torch.ones(4 * MB, requires_grad=True)
     doubled, copied = ask({"Double": sent})

@@ -254,3 +254,18 @@ def test_under_forkserver_pools_share_a_template_that_has_the_libraries(tmp_path
                 print(first_job(pool)[1] == found)
     """
     assert run_script(tmp_path, code) == "True\n"
+
+
+def test_a_forked_worker_can_use_openmp_after_the_program_has(tmp_path):
+    code = """
+        import torch
+        def total(_=None):
+            torch.set_num_threads(2)
+            return int(torch.ones(1 << 20).add_(1).sum())
+        total()
+        with pq.Executor(1, pq.get_context("fork")) as pool:
+            assert pool.submit(total).result() == total()
+        with pq.get_context("fork").Pool(1) as pool:
+            print(pool.apply(total))
+    """
+    assert run_script(tmp_path, code) == f"{2 << 20}\n"

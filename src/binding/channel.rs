@@ -235,6 +235,9 @@ impl Channel {
         deadline: Deadline,
     ) -> Result<(), GetError> {
         match &self.0 {
+            Flavour::Queue(queue) if queue.for_users().holders.is_following() => {
+                self.get_tasks(messages, limit, deadline)
+            }
             Flavour::Queue(queue) => queue.get_if_any(messages.0.get(), limit, deadline),
             _ => self.subscriber().get_if_any(messages.0.get(), deadline),
         }
@@ -323,8 +326,8 @@ impl Channel {
     }
 
     /// A new subscriber. The deadline is for locks.
-    pub fn subscribe(&self, deadline: Deadline) -> Result<Self, MemoryError> {
-        self.broadcast().subscribe(deadline).map(|raw| Self(Flavour::Subscriber(raw.into())))
+    pub fn subscribe(&self, may_be_late: bool, deadline: Deadline) -> Result<Self, MemoryError> {
+        Ok(Self(Flavour::Subscriber(self.broadcast().subscribe(may_be_late, deadline)?.into())))
     }
 
     /// How many subscribers live.

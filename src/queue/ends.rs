@@ -20,6 +20,7 @@ use bytemuck::Zeroable;
 use crossbeam_utils::atomic::AtomicCell;
 
 use super::crowd;
+use super::holders::Holders;
 use super::log::LogState;
 use super::protocol::Control;
 use super::spin::Spinner;
@@ -49,6 +50,7 @@ pub(super) struct State {
 pub(crate) struct ForUsers {
     pub flag: AtomicU64,
     pub tally: Tally,
+    pub holders: Holders,
 }
 
 const ALL_GONE: u64 = 1 << 63;

@@ -19,6 +19,7 @@ mod encoded;
 mod ends;
 mod error;
 mod halves;
+mod holders;
 #[allow(unsafe_code)]
 mod log;
 mod named;

@@ -6,7 +6,7 @@
 //! A thread of the creator hands the queue's descriptors to each caller, after both have
 //! checked the other's user and layout version.
 
-use std::io::{self, Read, Write};
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -216,21 +216,26 @@ fn greet(
         }
         _ => error.into(),
     })?;
-    let (user, ours) = (credentials.euid(), process::user());
-    if user != Some(ours) {
-        let user = user.map_or("an unknown user".into(), |user| format!("user {user}"));
-        return Err(NameError::Refused(format!("it runs as {user}, and this process as {ours}")));
-    }
-    let (mut stream, mut greeting) = (peer.inner(), [0u64; 2]);
-    stream.set_read_timeout(Some(time))?;
-    stream.write_all(bytemuck::bytes_of(&[MAGIC, LAYOUT_VERSION]))?;
+    check_user(credentials.euid())?;
+    let mut greeting = [0u64; 2];
+    socket::send_signed(peer.inner(), bytemuck::bytes_of(&[MAGIC, LAYOUT_VERSION]))?;
     await_answer(peer, time, goes_on)?;
-    stream.read_exact(bytemuck::bytes_of_mut(&mut greeting))?;
+    let sender = socket::receive_signed(peer.inner(), bytemuck::bytes_of_mut(&mut greeting))?;
     match greeting {
-        [MAGIC, LAYOUT_VERSION] => Ok(()),
+        // Asked about a peer, gVisor tells of whoever asks. It does check who signs a message.
+        [MAGIC, LAYOUT_VERSION] => check_user(sender),
         [MAGIC, theirs] => Err(NameError::Refused(format!(
             "it has layout {theirs}, and this build has {LAYOUT_VERSION}; use one release for both"
         ))),
         _ => Err(NameError::Refused("it is not a pickling-queue".into())),
     }
+}
+
+fn check_user(user: Option<u32>) -> Result<(), NameError> {
+    let ours = process::user();
+    if user == Some(ours) {
+        return Ok(());
+    }
+    let user = user.map_or("an unknown user".into(), |user| format!("user {user}"));
+    Err(NameError::Refused(format!("it runs as {user}, and this process as {ours}")))
 }

@@ -17,6 +17,7 @@ use super::runs::{LEAF, Runs, Totals};
 use super::{LAYOUT_VERSION, MemoryError, limit};
 use crate::sys::limits;
 use crate::sys::memfd::Memfd;
+use crate::sys::mmap;
 use crate::sys::mmap::Mapping;
 
 pub(crate) struct Arena {
@@ -188,7 +189,9 @@ impl Arena {
     pub(super) fn page_runs(&self) -> Runs<'_> {
         let (leaves, totals) = (self.layout.heap_leaves(), &self.header().heap.0.pages);
         // SAFETY: the layout puts these tables here.
-        unsafe { self.runs(self.at.page_runs, FIRST_PIECE / PAGE / LEAF, leaves, totals) }
+        let runs =
+            unsafe { self.runs(self.at.page_runs, FIRST_PIECE / PAGE / LEAF, leaves, totals) };
+        Runs { grain: mmap::page_size() / PAGE, ..runs }
     }
 
     /// # Safety
@@ -205,7 +208,7 @@ impl Arena {
         let leaves = unsafe { self.table(at.0, count) };
         // SAFETY: as above.
         let nodes = unsafe { self.table(at.1, 2 * count) };
-        Runs { first, leaves, nodes, totals }
+        Runs { first, grain: 1, leaves, nodes, totals }
     }
 
     /// # Safety

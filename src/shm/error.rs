@@ -87,6 +87,9 @@ pub enum MemoryError {
     /// Another process's arena cannot be used from this one.
     #[error("cannot attach to shared memory: {0}")]
     Incompatible(String),
+    /// A broadcast takes no such subscriber: it has too many, or has dropped messages.
+    #[error("cannot subscribe: {0}")]
+    Subscription(String),
     /// A system call failed.
     #[error("cannot set up shared memory: {0}")]
     Os(#[from] io::Error),

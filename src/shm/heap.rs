@@ -15,7 +15,7 @@ use super::word::Word;
 use super::{Arena, Exclusive, MemoryError};
 use crate::sys::mutex::Guard;
 use crate::sys::time::{self, Deadline};
-use crate::sys::{crash, limits};
+use crate::sys::{crash, limits, mmap};
 
 const RECORD_BYTES: u64 = size_of::<Record<u64>>() as u64;
 
@@ -180,14 +180,23 @@ impl Heap<'_> {
             arena.record_runs().free(number..number + 1, now);
         }
         self.state.changing.store(0, Release);
-        let is_unused = || arena.record_runs().leaves[group].used.load(Relaxed) == 0;
-        if is_freed && group >= FIRST_GROUPS && is_unused() {
-            // The records would otherwise keep a sixty-fourth of a burst of small tensors.
-            let _ = arena
-                .file
-                .punch(arena.at.records + group as u64 * LEAF * RECORD_BYTES, LEAF * RECORD_BYTES);
+        if is_freed && group >= FIRST_GROUPS {
+            self.give_back_records(group as u64);
         }
         Ok(())
+    }
+
+    /// If its page has none in use. They would keep a sixty-fourth of a burst of small tensors.
+    fn give_back_records(&self, group: u64) {
+        const GROUP_BYTES: u64 = LEAF * RECORD_BYTES;
+
+        let (arena, count) = (self.arena, mmap::page_size().div_ceil(GROUP_BYTES));
+        let first = group / count * count;
+        let neighbours =
+            arena.record_runs().leaves.iter().skip(first as usize).take(count as usize);
+        if neighbours.into_iter().all(|leaf| leaf.used.load(Relaxed) == 0) {
+            let _ = arena.file.punch(arena.at.records + first * GROUP_BYTES, count * GROUP_BYTES);
+        }
     }
 
     /// Gives back cached pages, from the highest down, until the arena's memory is within `limit`.
@@ -202,7 +211,7 @@ impl Heap<'_> {
     pub(super) fn give_back(&self, leaf: u64) -> bool {
         let (arena, pages) = (self.arena, self.arena.page_runs());
         arena.notices().trims.fetch_add(1, Relaxed);
-        let taken = runs_of(pages.leaves[leaf as usize].cached()).all(|run| {
+        let taken = runs_of(pages.cached(&pages.leaves[leaf as usize])).all(|run| {
             let offset = arena.at.heap + (leaf * LEAF + run.start) * PAGE;
             arena.file.punch(offset, (run.end - run.start) * PAGE).is_ok()
         });

@@ -26,9 +26,9 @@ use crate::sys::mutex::RobustMutex;
 pub(super) const MAGIC: [u8; 8] = *b"pq-arena";
 
 /// Processes share memory only if they agree on this. It covers the queues in the arena too.
-pub(crate) const LAYOUT_VERSION: u64 = 3;
+pub(crate) const LAYOUT_VERSION: u64 = 4;
 
-/// The unit in which the heap is handed out and given back.
+/// The unit in which the heap is handed out. It is counted and given back in the kernel's pages.
 pub(super) const PAGE: u64 = 4 << 10;
 
 /// The alignment of every block.
@@ -132,7 +132,7 @@ impl Preamble {
             members: place(self.members, size_of::<Member>(), ALIGN),
             summary: place(groups.div_ceil(64), size_of::<AtomicU64>(), ALIGN),
             groups: place(groups, size_of::<Group>(), ALIGN),
-            records: place(self.blocks, size_of::<Record<AtomicU64>>(), PAGE),
+            records: place(self.blocks, size_of::<Record<AtomicU64>>(), mmap::LARGEST_PAGE),
             record_runs: (
                 place(groups, size_of::<Leaf>(), ALIGN),
                 place(2 * groups, size_of::<Node>(), ALIGN),

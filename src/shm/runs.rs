@@ -28,16 +28,10 @@ pub(super) const LEAF: u64 = 64;
 #[derive(Zeroable)]
 pub(super) struct Leaf {
     pub used: AtomicU64,
-    /// The units that may take memory. Those that are also free are *cached*.
+    /// The units that may take memory. A kernel's page that has one, and none in use, is *cached*.
     warm: AtomicU64,
     /// When one of its units was last freed, in coarse milliseconds.
     pub freed_at: AtomicU64,
-}
-
-impl Leaf {
-    pub(super) fn cached(&self) -> u64 {
-        self.warm.load(Relaxed) & !self.used.load(Relaxed)
-    }
 }
 
 /// A [`Summary`]. Each run is stored as what it lacks of the whole, so that zeros mean all free.
@@ -69,14 +63,14 @@ impl Node {
 }
 
 impl Summary {
-    fn of_leaf(leaf: &Leaf) -> Self {
+    fn of_leaf(leaf: &Leaf, runs: Runs<'_>) -> Self {
         let used = leaf.used.load(Relaxed);
         Self {
             longest: runs_of(!used).map(|run| run.end - run.start).max().unwrap_or(0),
             at_start: used.trailing_zeros().into(),
             at_end: used.leading_zeros().into(),
-            used: used.count_ones().into(),
-            cached: leaf.cached().count_ones().into(),
+            used: runs.whole_pages(used).count_ones().into(),
+            cached: runs.cached(leaf).count_ones().into(),
         }
     }
 
@@ -123,6 +117,8 @@ pub(super) struct Totals {
 pub(super) struct Runs<'a> {
     /// The leaves in the first piece.
     pub first: u64,
+    /// How many units make one of the kernel's pages. The totals count whole ones.
+    pub grain: u64,
     pub leaves: &'a [Leaf],
     /// Two for each leaf.
     pub nodes: &'a [Node],
@@ -162,6 +158,21 @@ impl Tree<'_> {
 }
 
 impl<'a> Runs<'a> {
+    /// All the units of each kernel's page that has one of these.
+    #[inline]
+    fn whole_pages(self, bits: u64) -> u64 {
+        if self.grain == 1 {
+            return bits;
+        }
+        let pages = (0..LEAF).step_by(self.grain as usize).map(|at| mask(at..at + self.grain));
+        pages.filter(|page| bits & page != 0).sum()
+    }
+
+    /// The units that the kernel could take back.
+    pub(super) fn cached(self, leaf: &Leaf) -> u64 {
+        self.whole_pages(leaf.warm.load(Relaxed)) & !self.whole_pages(leaf.used.load(Relaxed))
+    }
+
     fn tree(self, index: usize) -> Tree<'a> {
         let leaves = piece(self.first, index);
         Tree { nodes: &self.nodes[2 * leaves.start as usize..2 * leaves.end as usize], leaves }
@@ -246,7 +257,7 @@ impl<'a> Runs<'a> {
         let node_of = |leaf| leaf - tree.leaves.start + tree.width();
         let (mut low, mut high) = (node_of(leaves.start), node_of(leaves.end - 1));
         for leaf in leaves {
-            let summary = Summary::of_leaf(&self.leaves[leaf as usize]);
+            let summary = Summary::of_leaf(&self.leaves[leaf as usize], self);
             tree.nodes[node_of(leaf) as usize].set(LEAF, summary);
         }
         while low > 1 {

@@ -143,8 +143,7 @@ impl Detachable {
 
     /// Frees the copies of the pages that lie wholly in `range`, whose contents nobody needs.
     pub(crate) fn discard(&self, range: Range<usize>) {
-        let page = nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE);
-        let page = page.ok().flatten().map_or(LARGEST_PAGE as usize, |size| size as usize);
+        let page = page_size() as usize;
         let (first, end) = (range.start.next_multiple_of(page), range.end / page * page);
         if first < end && end <= self.in_use.len {
             let start = self.start().wrapping_add(first).cast();
@@ -152,6 +151,12 @@ impl Detachable {
             unsafe { libc::madvise(start, end - first, libc::MADV_DONTNEED) };
         }
     }
+}
+
+/// The unit in which this kernel hands out memory, and takes it back.
+pub(crate) fn page_size() -> u64 {
+    let size = nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE);
+    size.ok().flatten().map_or(LARGEST_PAGE, |size| size as u64)
 }
 
 /// Enters a range's pages in the page table at once, which costs far less than a fault for each.

@@ -1,13 +1,14 @@
 //! Packets with descriptors in them, on a Unix socket.
 
-use std::io::{self, IoSlice};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
 use nix::sys::socket::{
-    AddressFamily, ControlMessage, MsgFlags, Shutdown, SockFlag, SockType, recv, sendmsg,
-    setsockopt, shutdown, socketpair, sockopt,
+    AddressFamily, ControlMessage, ControlMessageOwned, MsgFlags, Shutdown, SockFlag, SockType,
+    UnixCredentials, recv, recvmsg, sendmsg, setsockopt, shutdown, socketpair, sockopt,
 };
+use nix::unistd::{getegid, geteuid};
 
 use super::uninterrupted;
 
@@ -44,6 +45,32 @@ pub(crate) fn send(socket: &impl AsFd, bytes: &[u8], fds: &[impl AsFd]) -> io::R
     let socket = socket.as_fd().as_raw_fd();
     uninterrupted(|| sendmsg::<()>(socket, &[IoSlice::new(bytes)], control, flags, None))?;
     Ok(())
+}
+
+/// Sends `bytes` with this process's effective user, which the kernel checks.
+pub(crate) fn send_signed(socket: &impl AsFd, bytes: &[u8]) -> io::Result<()> {
+    let (pid, uid, gid) = (std::process::id() as i32, geteuid().as_raw(), getegid().as_raw());
+    let ours = UnixCredentials::from(libc::ucred { pid, uid, gid });
+    let (parts, control) = ([IoSlice::new(bytes)], [ControlMessage::ScmCredentials(&ours)]);
+    let socket = socket.as_fd().as_raw_fd();
+    uninterrupted(|| sendmsg::<()>(socket, &parts, &control, MsgFlags::MSG_NOSIGNAL, None))?;
+    Ok(())
+}
+
+/// Fills `bytes` with what [`send_signed`] has sent, and gives its user if the kernel says.
+pub(crate) fn receive_signed(socket: &impl AsFd, bytes: &mut [u8]) -> io::Result<Option<u32>> {
+    let (fd, len) = (socket.as_fd().as_raw_fd(), bytes.len());
+    let (mut parts, mut room) = ([IoSliceMut::new(bytes)], nix::cmsg_space!(UnixCredentials));
+    setsockopt(socket, sockopt::PassCred, &true)?;
+    let packet = recvmsg::<()>(fd, &mut parts, Some(&mut room), MsgFlags::MSG_DONTWAIT)?;
+    setsockopt(socket, sockopt::PassCred, &false)?;
+    if packet.bytes != len {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    Ok(packet.cmsgs()?.find_map(|message| match message {
+        ControlMessageOwned::ScmCredentials(theirs) if theirs.pid() != 0 => Some(theirs.uid()),
+        _ => None,
+    }))
 }
 
 /// Fills `bytes` from the first packet, and leaves it there. Returns false if there is none.

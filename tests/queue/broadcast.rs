@@ -211,3 +211,14 @@ fn a_forked_child_can_subscribe_but_neither_uses_nor_ends_its_parents_subscriber
         assert_eq!(subscriber.unwrap().get().unwrap(), 1);
     });
 }
+
+#[test]
+fn neither_a_late_start_nor_a_lost_publisher_passes_without_an_error() {
+    let broadcast = Broadcast::<u8>::new(2).unwrap();
+    (0..3).for_each(|number| broadcast.put(number).unwrap());
+    assert_mentions(broadcast.subscribe().unwrap_err(), &["first 1 messages", "subscribe_late"]);
+    let subscriber = broadcast.subscribe_late().unwrap();
+    drop(broadcast);
+    let got = Vec::from_iter(subscriber.iter());
+    assert!(matches!(got[..], [Ok(1), Ok(2), Err(GetError::Disconnected)]), "{got:?}");
+}

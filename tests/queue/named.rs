@@ -109,9 +109,21 @@ fn greeting(version: u64) -> Vec<u8> {
 
 /// All that the creator sends to a caller who says `greeting`. Descriptors would add one byte.
 fn answer(address: &SocketAddr, greeting: &[u8]) -> Vec<u8> {
-    let (mut stream, mut answer) = (UnixStream::connect_addr(address).unwrap(), Vec::new());
+    answer_on(UnixStream::connect_addr(address).unwrap(), greeting)
+}
+
+fn answer_on(mut stream: UnixStream, greeting: &[u8]) -> Vec<u8> {
+    use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+
+    let (pid, uid, gid) =
+        (std::process::id() as i32, geteuid().as_raw(), nix::unistd::getegid().as_raw());
+    let ours = nix::libc::ucred { pid, uid, gid }.into();
+    let (parts, control) =
+        ([std::io::IoSlice::new(greeting)], [ControlMessage::ScmCredentials(&ours)]);
+    let (fd, mut answer) = (std::os::fd::AsRawFd::as_raw_fd(&stream), Vec::new());
     // A refusal may close the socket before either is done.
-    drop((stream.write_all(greeting), stream.read_to_end(&mut answer)));
+    let _ = sendmsg::<()>(fd, &parts, &control, MsgFlags::MSG_NOSIGNAL, None);
+    let _ = stream.read_to_end(&mut answer);
     answer
 }
 
@@ -119,8 +131,8 @@ fn answer(address: &SocketAddr, greeting: &[u8]) -> Vec<u8> {
 fn both_ends_refuse_another_layout() {
     let name = unique("layout");
     let queue = PicklingQueue::<u8>::create(&name).unwrap();
-    assert_eq!(answer(&address(&name), &greeting(999)), greeting(3));
-    assert_eq!(answer(&address(&name), &greeting(3)).len(), 17);
+    assert_eq!(answer(&address(&name), &greeting(999)), greeting(4));
+    assert_eq!(answer(&address(&name), &greeting(4)).len(), 17);
     drop(queue);
 
     let name = unique("mock-layout");
@@ -131,7 +143,7 @@ fn both_ends_refuse_another_layout() {
         });
         assert_mentions(
             PicklingQueue::<u8>::open(&name).unwrap_err(),
-            &["layout 999", "this build has 3"],
+            &["layout 999", "this build has 4"],
         );
         mock.join().unwrap().unwrap().0.unwrap();
     });
@@ -148,7 +160,14 @@ fn both_ends_refuse_another_user_as_root() {
         let become_nobody = || seteuid(Uid::from_raw(65_534)).unwrap();
         fork(|| {
             become_nobody();
-            assert_eq!(answer(&addresses[0], &greeting(3)), []);
+            assert_eq!(answer(&addresses[0], &greeting(4)), []);
+        })
+        .join();
+        // As under gVisor, the kernel's word on the peer is wrong: it is who made the connection.
+        fork(|| {
+            let stream = UnixStream::connect_addr(&addresses[0]).unwrap();
+            become_nobody();
+            assert_eq!(answer_on(stream, &greeting(4)), greeting(4));
         })
         .join();
         let _squatter = fork(|| {

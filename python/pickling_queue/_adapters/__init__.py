@@ -25,6 +25,8 @@ class MessageWriter(Protocol):
     has_one_reader: bool
     shares_devices: bool
     acts_as_joblib: bool
+    extents: list[tuple[int, int, Any]]
+    tied: dict[tuple[int, int], Any]
 
     def handle(self, block: Block) -> object: ...
     def snapshot(

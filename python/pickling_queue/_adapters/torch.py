@@ -12,7 +12,8 @@ from torch.multiprocessing import reductions
 
 from .._native import SHARED_FROM, Block, bytes_at, find_shared, gather, has_shared, take_loan
 from .._stored import stored
-from . import REBUILDERS, SMALL_FORMS, Memory, MessageWriter
+from . import REBUILDERS, SMALL_FORMS, Memory, MessageWriter, torch_sharing
+from .ties import Extent
 
 _DTYPES = {str(kind)[6:]: kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}
 _NAMES = {kind: name for name, kind in _DTYPES.items()}
@@ -68,7 +69,9 @@ def _reduce_small(layout: Any, data: bytearray) -> Any:
 def reduce_tensor(tensor: Tensor, encoder: MessageWriter) -> Any:
     kind = type(tensor)
     if kind is Tensor and not tensor.__dict__ and is_dense(tensor):
-        if tensor.nbytes < SHARED_FROM and (small := _small_form(tensor)):
+        if tensor.nbytes < SHARED_FROM and not encoder.tied and (small := _small_form(tensor)):
+            start = tensor.data_ptr()
+            encoder.extents.append((start, start + len(small[1]), tensor))
             return _reduce_small(*small)
         return _reduce_dense(tensor, encoder) or NotImplemented
     if not (tensor.is_cpu or tensor.is_meta) and kind in (Tensor, torch.nn.Parameter):
@@ -107,12 +110,18 @@ def _reduce_dense(tensor: Tensor, encoder: MessageWriter) -> tuple[Any, tuple[An
         return None
     span = span_of(tensor) if size and not tensor.is_contiguous() else size
 
+    if encoder.tied and (tied := encoder.tied.get((address, address + span))):
+        return _reduce_tied(tensor, tied)
+
     block = None
     if encoder.lends and span >= SHARED_FROM:
         # A small part of a batch is copied, rather than keep all of it alive.
         block = take_loan(address, 2 * span)
     if block is None and size and encoder.channel and has_shared():
         block = find_shared(address)
+
+    if size and not (block is not None and block.is_shared):
+        encoder.extents.append((address, address + span, tensor))
 
     data: object
     if block is not None:
@@ -133,6 +142,29 @@ def _reduce_dense(tensor: Tensor, encoder: MessageWriter) -> tuple[Any, tuple[An
     if tensor.is_conj() or tensor.is_neg():
         return rebuild_lazy, (tensor.is_conj(), tensor.is_neg(), *arguments)
     return rebuild, arguments
+
+
+class Tied:
+    """The part of a storage that some tensors of a message have between them. It is sent once."""
+
+    def __init__(self, group: list[Extent]) -> None:
+        self._group, base = group, group[0].tensor.untyped_storage().data_ptr()
+        widest = max(it.tensor.itemsize for it in group)
+        self.start = base + (group[0].start - base) // widest * widest
+        self._size = max(it.end for it in group) - self.start
+
+    def _reduce_in_message(self, encoder: MessageWriter) -> Any:
+        start, size = self.start, self._size
+        data = encoder.snapshot(self, size, lambda it: gather(it, start, size), lambda: start)
+        return storage, ("uint8", data)
+
+
+def _reduce_tied(tensor: Tensor, tied: Tied) -> tuple[Any, tuple[Any, ...]]:
+    offset = (tensor.data_ptr() - tied.start) // tensor.itemsize
+    layout = tuple(tensor.shape), _NAMES[tensor.dtype], tied, offset, tensor.stride()
+    if tensor.is_conj() or tensor.is_neg():
+        return rebuild_lazy, (tensor.is_conj(), tensor.is_neg(), *layout, tensor.requires_grad)
+    return rebuild_on, (*layout, tensor.requires_grad)
 
 
 def _row_major(shape: Sequence[int]) -> tuple[int, ...]:
@@ -165,6 +197,20 @@ def rebuild(
     return tensor.requires_grad_() if requires_grad else tensor
 
 
+@stored
+def rebuild_on(
+    shape: Sequence[int],
+    dtype: str,
+    whole: torch.TypedStorage,
+    offset: int,
+    strides: Sequence[int],
+    requires_grad: bool,
+) -> Tensor:
+    """Like `rebuild`, on a storage that other tensors have too. Rust reads this as well."""
+    tensor = torch.empty(0, dtype=_DTYPES[dtype], device="cpu")
+    return tensor.set_(whole._untyped_storage, offset, shape, strides).requires_grad_(requires_grad)
+
+
 def _own(data: Memory | bytes) -> Memory:
     """Rust may send on what it has loaded from a file, and still hold it."""
     return data.writable() if isinstance(data, Block) else bytearray(data)
@@ -190,7 +236,7 @@ def typed(storage: UntypedStorage, dtype: str) -> torch.TypedStorage:
 
 @stored
 def rebuild_lazy(is_conj: bool, is_neg: bool, *arguments: Any) -> Tensor:
-    tensor = rebuild(*arguments)
+    tensor = (rebuild_on if type(arguments[2]) is torch.TypedStorage else rebuild)(*arguments)
     torch._C._set_conj(tensor, is_conj)
     torch._C._set_neg(tensor, is_neg)
     return tensor
@@ -276,3 +322,4 @@ def _kind(tensor: Tensor) -> str:
 
 REBUILDERS.add(rebuild)
 SMALL_FORMS[Tensor] = _small_form, _reduce_small
+torch_sharing.hook()

@@ -70,7 +70,7 @@ def _held_by(value: Any) -> Any:
     is_code = issubclass(kind, type | ModuleType | FunctionType)
     if is_code or not (is_own(kind) or kind in (SimpleNamespace, argparse.Namespace)):
         return ()
-    state = object.__getstate__(value)
+    state: Any = object.__getstate__(value)
     tables = state if type(state) is tuple else [state]
     attributes = {name: it for table in tables for name, it in (table or {}).items()}
     # A torch module's private tables have an order of their own already.

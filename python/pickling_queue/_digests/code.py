@@ -1,7 +1,7 @@
 """What functions and classes consist of, for a fingerprint.
 
-A library's go by name and release. The user's own go by their code and the values that it uses, and never by
-their module, file or line.
+A library's go by name and release. The user's own go by their code and the values that it uses,
+and never by their module, file or line.
 """
 
 from __future__ import annotations

@@ -22,7 +22,7 @@ from multiprocessing.reduction import ForkingPickler
 from types import FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from .._adapters import REBUILDERS, SMALL_FORMS, Locate, Memory, derives_from
+from .._adapters import REBUILDERS, SMALL_FORMS, Locate, Memory, derives_from, ties
 from .._native import SHARED_FROM, Block, Channel, Descriptor, Voucher
 from . import descriptors, main_module, worker_globals, wrappers
 from .redefined import Inherited
@@ -61,7 +61,7 @@ class Encoder(pickle.Pickler):
     """
 
     # Each message reads these, and slots are quicker than the dict of a C class's subclass.
-    __slots__ = "__dict__", "_deadline", "_is_plain", "_parts"
+    __slots__ = "__dict__", "_deadline", "_is_plain", "_parts", "extents"
 
     def __init__(self, channel: Channel | None, reducers: Reducers) -> None:
         self.channel, self.reducers = channel, reducers
@@ -81,6 +81,10 @@ class Encoder(pickle.Pickler):
         self.shares_devices = True
         #: Whether an array keeps its byte order, and one in an `np.memmap` stays in that file.
         self.acts_as_joblib = False
+        #: The memory of each tensor of the message so far that is not shared on purpose.
+        self.extents: list[tuple[int, int, Any]] = []
+        #: If some overlap, the message is made again, and their extents then lead to one storage.
+        self.tied: dict[tuple[int, int], Any] = {}
         self._deadline: float | None = None
         self._parts: list[Any] = []
         self._handles: dict[int, tuple[pickle.PickleBuffer, Block]] = {}
@@ -99,6 +103,8 @@ class Encoder(pickle.Pickler):
         self._deadline, parts = deadline, self._parts
         try:
             self.dump(obj)
+            if self.extents:
+                self._keep_ties(obj)
         except BaseException as error:
             if self._cloud and type(error) in (TypeError, pickle.PicklingError):
                 error.add_note(_BY_VALUE_NOTE)
@@ -115,6 +121,19 @@ class Encoder(pickle.Pickler):
         message = parts.copy(), self._blocks.copy(), self._descriptors.copy()
         self._reset()
         return message
+
+    def _keep_ties(self, obj: object) -> None:
+        """Which tensors overlap is known only once all have been met."""
+        if len(self.extents) > 1 and (groups := ties.overlapping(self.extents)):
+            from .._adapters.torch import Tied
+
+            self._reset()
+            for group in groups:
+                self.tied |= dict.fromkeys((it[:2] for it in group), Tied(group))
+            self.dump(obj)
+            self.tied.clear()
+            descriptors.drop_repeats()
+        self.extents.clear()
 
     def _encode_small(self, obj: Any) -> bytes | None:
         """For a message that is one small array or tensor: the pickle, without the pickler."""
@@ -142,6 +161,7 @@ class Encoder(pickle.Pickler):
         self.memo, self._cloud, self._is_plain = {}, None, True
         for held in self._parts, self._handles, self._blocks, self._descriptors, self._vouchers:
             held.clear()
+        self.extents, self.tied = [], {}
 
     def reducer_override(self, obj: Any) -> Any:
         kind: type = type(obj)

@@ -25,7 +25,7 @@ from .pauses import Pauses
 from .stdlib import Reader, ReadLock, Writer
 
 if TYPE_CHECKING:
-    from .._native import _Incoming
+    from .._native import _Awaited, _Incoming, _Outgoing
 
 T = TypeVar("T")
 
@@ -220,24 +220,30 @@ class BaseQueue(Generic[T]):
         >>> asyncio.run(echo(pq.Queue()))
         'hello'
         """
-        if self._pauses.is_turn_over():
-            await self._pauses.wait()
-        while True:
-            if self._closed:
-                self._check_open()
-            taken: list[_Incoming] = []
-            at = -1
-            try:
-                if (awaited := attempt_get(self._channel, taken)) is None:
-                    message, at = taken[0], 0
-                    obj: T = (
-                        loads(message) if type(message) is bytes else decode(message, self._tensors)
-                    )
-                    return obj
-            except BaseException as error:
-                interrupts.give_back(self._channel, taken, [], at, error)
-                raise
-            await self._pauses.wait(awaited)
+        pauses, got = self._pauses, list[T]()
+        if pauses.is_turn_over():
+            await pauses.wait()
+        is_first = not (pauses.lines and pauses.has_line(puts=False))
+        awaited = self._attempt_get(got) if is_first else None
+        if not got:
+            await pauses.repeat(lambda: self._attempt_get(got), awaited, puts=False)
+        return got[0]
+
+    def _attempt_get(self, got: list[T]) -> _Awaited | None:
+        if self._closed:
+            self._check_open()
+        taken: list[_Incoming] = []
+        at = -1
+        try:
+            if (awaited := attempt_get(self._channel, taken)) is None:
+                message, at = taken[0], 0
+                got.append(
+                    loads(message) if type(message) is bytes else decode(message, self._tensors)
+                )
+            return awaited
+        except BaseException as error:
+            interrupts.give_back(self._channel, taken, got, at, error)
+            raise
 
     async def put_async(self, obj: T) -> None:
         """Like `put` of `obj`, for a task of an event loop. It uses no thread.
@@ -246,13 +252,25 @@ class BaseQueue(Generic[T]):
         """
         self._check_open()
         encoder = self._spare.pop() if self._spare else self._new_encoder()
-        self._has_put, unsent = True, Unsent(self._channel, encoder.encode(obj, None))
+        self._has_put, message = True, encoder.encode(obj, None)
         self._spare.append(encoder)
-        if self._pauses.is_turn_over():
-            await self._pauses.wait()
-        while (awaited := unsent.attempt_put()) is not None:
-            await self._pauses.wait(awaited)
+        try:
+            await self._send_async(Unsent(self._channel, message))
+        except TooManyDescriptors:
+            await self._send_async(Unsent(self._channel, self._without_descriptors(obj, None)))
+
+    async def _send_async(self, unsent: Unsent) -> None:
+        def attempt() -> _Awaited | None:
             self._check_open()
+            return unsent.attempt_put()
+
+        pauses, awaited = self._pauses, None
+        if not (pauses.lines and pauses.has_line(puts=True)):
+            if pauses.is_turn_over():
+                awaited = (), 0
+            elif (awaited := unsent.attempt_put()) is None:
+                return
+        await pauses.repeat(attempt, awaited, puts=True)
 
     def __aiter__(self) -> AsyncIterator[T]:
         """`async for` gives each message, until the queue is shut down and empty."""
@@ -328,9 +346,13 @@ class BaseQueue(Generic[T]):
         try:
             self._channel.put(message, deadline, urgent)
         except TooManyDescriptors:
-            fetched = self._new_encoder()
-            fetched.attaches = False
-            self._channel.put(fetched.encode(obj, deadline), deadline)
+            self._channel.put(self._without_descriptors(obj, deadline), deadline)
+
+    def _without_descriptors(self, obj: T, deadline: float | None) -> _Outgoing:
+        """A message whose reader fetches them from this process."""
+        encoder = self._new_encoder()
+        encoder.attaches = False
+        return encoder.encode(obj, deadline)
 
     def _end(self, kind: type[Any]) -> Any:
         """The same object for as long as anyone has it, without a cycle that would outlast us."""

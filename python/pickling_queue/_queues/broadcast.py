@@ -161,14 +161,19 @@ class Broadcast(Generic[T]):
         """Like `put` of `obj`, for a task of an event loop. If cancelled, it has sent nothing."""
         await self._end.put_async(obj)
 
-    def subscribe(self) -> Subscriber[T]:
+    def subscribe(self, *, late: bool = False) -> Subscriber[T]:
         """A new subscriber for this process, which starts at the oldest message that is still kept.
 
+        Args:
+            late: Whether it can do without messages that have been dropped already.
+
         Raises:
-            ValueError: There are 1,024 already.
+            ValueError: Some have been, though the broadcast does not overwrite. Or there are 1,024
+                subscribers already.
         """
         subscriber = Subscriber[T]()
-        subscriber._end = _End.of(self._channel.subscribe(), Reducers(), self._end._tensors)
+        channel = self._channel.subscribe(bool(late))
+        subscriber._end = _End.of(channel, Reducers(), self._end._tensors)
         vars(subscriber)["get"] = subscriber._end.get  # It saves a tenth of a small message's time.
         return subscriber
 
@@ -236,7 +241,7 @@ class Subscriber(Generic[T]):
 
     It ends when it is closed or dropped, or with its process, and it works in no other process.
     Threads may share one, and each message then goes to one of them. A `for` or `async for` loop
-    over it ends when the broadcast is shut down, or no process has that any more.
+    over it ends when the broadcast is shut down. If no process has that any more, it raises.
 
     >>> steps = pq.Broadcast(8)
     >>> with steps.subscribe() as subscriber:
@@ -307,10 +312,8 @@ class Subscriber(Generic[T]):
     def __next__(self) -> T:
         try:
             return self._end.get()
-        except Exception as error:
-            if _is_the_end(error):
-                raise StopIteration from None
-            raise
+        except ShutDown:
+            raise StopIteration from None
 
     def __aiter__(self) -> AsyncIterator[T]:
         return self
@@ -318,17 +321,11 @@ class Subscriber(Generic[T]):
     async def __anext__(self) -> T:
         try:
             return await self._end.get_async()
-        except Exception as error:
-            if _is_the_end(error):
-                raise StopAsyncIteration from None
-            raise
+        except ShutDown:
+            raise StopAsyncIteration from None
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
             "a subscriber works only in the process that made it; pass the broadcast, subscribe "
             "there, and call wait_for_subscribers before the first put"
         )
-
-
-def _is_the_end(error: Exception) -> bool:
-    return isinstance(error, ShutDown) or hasattr(error, "_is_hang_up")

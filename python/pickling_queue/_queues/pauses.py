@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -12,12 +13,48 @@ if TYPE_CHECKING:
     from .._native import _Awaited
 
 
+@dataclass
+class _Line:
+    front: asyncio.Lock
+    length: int = 0
+
+
 class Pauses:
     """The waits of one queue in this process, so that closing it can end them."""
 
     def __init__(self) -> None:
         self._wakers: set[Callable[[], object]] = set()
         self._calls = 0
+        #: By loop, and by whether they put: the tasks that wait.
+        self.lines: dict[tuple[object, bool], _Line] = {}
+
+    def has_line(self, puts: bool) -> bool:
+        import asyncio
+
+        return (asyncio.get_running_loop(), puts) in self.lines
+
+    async def repeat(
+        self, attempt: Callable[[], _Awaited | None], awaited: _Awaited | None, puts: bool
+    ) -> None:
+        """Until `attempt` succeeds. It has said `awaited`, unless other tasks were waiting.
+
+        Those go first, so that only one task at a time has a descriptor, and is woken.
+        """
+        import asyncio
+
+        key = asyncio.get_running_loop(), puts
+        line = self.lines.setdefault(key, _Line(asyncio.Lock()))
+        line.length += 1
+        try:
+            async with line.front:
+                awaited = awaited or attempt()
+                while awaited is not None:
+                    await self.wait(awaited)
+                    awaited = attempt()
+        finally:
+            line.length -= 1
+            if not line.length:
+                del self.lines[key]
 
     def is_turn_over(self) -> bool:
         """True now and then, so that a task whose queue is never empty lets the others run."""

@@ -6,6 +6,7 @@ from multiprocessing import context
 from typing import Self, TypeVar
 
 from .._adapters import Tensors
+from .._errors import WorkerDied
 from .._native import Channel, Tasks
 from .._pickling.reducers import Reducers, Table
 from .._stored import stored
@@ -221,5 +222,13 @@ class JoinableQueue(Queue[T]):
             raise ValueError("task_done() called too many times")
 
     def join(self) -> None:
-        """Waits until `task_done` has been called for every message that was put."""
-        self._tasks.wait()
+        """Waits until `task_done` has been called for every message that was put.
+
+        Raises:
+            WorkerDied: A process has ended with tasks that it had got and not finished. To go on
+                without those, call `task_done` for each, and join again.
+        """
+        if (lost := self._tasks.wait()) is not None:
+            count, pid = lost
+            text = f"process {pid} ended without calling task_done, and {count} task(s) are lost"
+            raise WorkerDied(text, pid)

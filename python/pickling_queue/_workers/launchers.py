@@ -132,6 +132,7 @@ class FromForkedTemplate(Launcher):
             threads.find_libraries()
         if not main_module.is_importable():
             main_module.before_fork()
+        threads.end_openmp_team()
         return ForkedTemplate(self._kind, _serve_in_seat, (self._kits,), options.reducers)
 
     def repair(self) -> None:

@@ -1,7 +1,11 @@
 """Keeping the workers' own thread pools from oversubscribing the cores."""
 
+import contextlib
+import ctypes
 import os
+import re
 import sys
+from pathlib import Path
 from typing import Any
 
 from .._native import usable_cores
@@ -15,6 +19,8 @@ _VARIABLES = {
     "NUMBA_NUM_THREADS": None,
     "NUMEXPR_NUM_THREADS": None,
 }
+
+_SOFT_PAUSE = 1
 
 _libraries: list[Any] | None = None
 
@@ -39,6 +45,18 @@ def find_libraries() -> None:
     import threadpoolctl
 
     _libraries = threadpoolctl.ThreadpoolController().lib_controllers
+
+
+def end_openmp_team() -> None:
+    """GNU's OpenMP keeps a team of threads for the calling one, for which a fork would wait.
+
+    The next parallel work makes a new team.
+    """
+    for path in set(
+        re.findall(rb"/.*/libgomp[^/\s]*$", Path("/proc/self/maps").read_bytes(), re.M)
+    ):
+        with contextlib.suppress(OSError, AttributeError):  # It is from before OpenMP 5.
+            ctypes.CDLL(os.fsdecode(path), os.RTLD_NOLOAD).omp_pause_resource_all(_SOFT_PAUSE)
 
 
 def apply(limits: dict[str, str]) -> None:

@@ -78,7 +78,7 @@ pub(super) struct Place<W> {
 
 impl<W: Word> Place<W> {
     #[inline]
-    fn next(&self) -> u64 {
+    pub(super) fn next(&self) -> u64 {
         self.next.load(Acquire) >> 1
     }
 }

@@ -165,14 +165,27 @@ impl RawBroadcast {
         Ok(self.common.shut_down(self.arena().token(deadline)?, deadline)?)
     }
 
-    /// The deadline is for locks.
-    pub(crate) fn subscribe(&self, deadline: Deadline) -> Result<RawSubscriber, MemoryError> {
+    /// The deadline is for locks. Unless it `may_be_late`, it must lose nothing that it is owed.
+    pub(crate) fn subscribe(
+        &self,
+        may_be_late: bool,
+        deadline: Deadline,
+    ) -> Result<RawSubscriber, MemoryError> {
         let (generation, token) = (fork::generation(), self.arena().token(deadline)?);
         let Some(place) = self.common.join(token, deadline).map_err(|_| MemoryError::Busy)? else {
             let cause = format!("a broadcast takes {PLACES} subscribers at a time; drop some");
-            return Err(MemoryError::Incompatible(cause));
+            return Err(MemoryError::Subscription(cause));
         };
-        Ok(RawSubscriber { common: self.common.clone(), place, generation, missed: 0.into() })
+        let new =
+            RawSubscriber { common: self.common.clone(), place, generation, missed: 0.into() };
+        match new.place().next() {
+            dropped if dropped == 0 || may_be_late || self.common.overwrites() => Ok(new),
+            dropped => Err(MemoryError::Subscription(format!(
+                "the broadcast has dropped its first {dropped} messages; call wait_for_subscribers \
+                 before the first put, or do without them: subscribe(late=True) in Python, and \
+                 subscribe_late in Rust"
+            ))),
+        }
     }
 
     pub(crate) fn subscribers(&self) -> usize {

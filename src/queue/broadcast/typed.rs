@@ -75,9 +75,15 @@ impl<T, R> Broadcast<T, R> {
 
     /// A new subscriber, which starts at the oldest message that is still kept.
     ///
-    /// There can be 1,024 at a time.
+    /// There can be 1,024 at a time. Unless the broadcast overwrites, it is an error if any message
+    /// has been dropped already.
     pub fn subscribe(&self) -> Result<Subscriber<T, R>, MemoryError> {
-        Ok(Subscriber { raw: self.raw.subscribe(Deadline::Never)?, types: PhantomData })
+        Ok(Subscriber { raw: self.raw.subscribe(false, Deadline::Never)?, types: PhantomData })
+    }
+
+    /// Like [`subscribe`](Self::subscribe), for one that can do without the earlier messages.
+    pub fn subscribe_late(&self) -> Result<Subscriber<T, R>, MemoryError> {
+        Ok(Subscriber { raw: self.raw.subscribe(true, Deadline::Never)?, types: PhantomData })
     }
 
     /// How many subscribers live, in all processes. Peers may change that at any moment.
@@ -200,10 +206,17 @@ impl<T: DeserializeOwned, R: ReducerSet> Subscriber<T, R> {
         self.get_by(Deadline::after(timeout))
     }
 
-    /// What each [`get`](Self::get) gives, until the broadcast is shut down or every publisher is gone.
+    /// What each [`get`](Self::get) gives, until the broadcast is shut down.
+    ///
+    /// Any error but [`Decode`](GetError::Decode) is the last item. So if every publisher goes with
+    /// no shutdown, as when they are killed, that is [`Disconnected`](GetError::Disconnected).
     pub fn iter(&self) -> impl Iterator<Item = Result<T, GetError>> {
-        let is_end = |got: &_| matches!(got, Err(GetError::Shutdown | GetError::Disconnected));
-        std::iter::repeat_with(|| self.get()).take_while(move |got| !is_end(got))
+        let mut goes_on = true;
+        std::iter::from_fn(move || {
+            let got = goes_on.then(|| self.get())?;
+            goes_on = matches!(got, Ok(_) | Err(GetError::Decode(_)));
+            Some(got).filter(|got| !matches!(got, Err(GetError::Shutdown)))
+        })
     }
 
     #[inline]
