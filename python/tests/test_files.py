@@ -317,6 +317,11 @@ def test_matlab_text_outside_the_basic_plane_stays_whole(tmp_path):
     assert pq.load(tmp_path / "a.mat") == {"rows": rows}
 
 
+def test_matlab_text_that_does_not_decode_is_an_error():
+    with pytest.raises(pq.FileError, match="UTF-8"):
+        pq.load(matlab(matrix(4, (1, 2), b"a", element(16, b"a\xff"))))
+
+
 class Zone(datetime.tzinfo):
     class Inner:
         pass

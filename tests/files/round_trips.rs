@@ -53,7 +53,7 @@ import joblib, pathlib, pickle, torch
 for path in list(pathlib.Path(data.decode()).iterdir()):
     load, dump = {
         ".pt": (torch.load, torch.save),
-        ".tar": (lambda path: torch.load(path, weights_only=False), torch.save),
+        ".tar": (torch.load, torch.save),
         ".pkl": (lambda path: pickle.loads(path.read_bytes()), lambda it, path: path.write_bytes(pickle.dumps(it))),
     }.get(path.suffix, (joblib.load, joblib.dump))
     value = load(path)
@@ -117,13 +117,18 @@ fn categories_read_alike_however_they_were_saved() {
         clean.into(),
         "\u{feff}café\r\n\r\n\"a, b\",\"c\"".into(),
         "\n café ,,\r\"a, b\", c,\r,,\r".into(),
-        b"caf\xe9\n\"a, b\",c\n".into(),
         wide(&format!("\u{feff}{clean}")),
     ];
     let (loader, rows) =
         (Loader::new().format(Format::Categories), ["café".into(), Value::tuple(["a, b", "c"])]);
     assert_mentions(loader.load_bytes::<Value>(b"\n").unwrap_err(), &["no categories"]);
     assert_mentions(loader.load_bytes::<Value>(b"a\n\"b\nc").unwrap_err(), &["quote", "\"b\""]);
+    for unmarked in [&b"caf\xe9\n"[..], b"\xea\xee\xf2\n", &wide(clean)] {
+        assert_mentions(loader.load_bytes::<Value>(unmarked).unwrap_err(), &["save it as UTF-8"]);
+    }
+    for first in ["x ray", "x^2"] {
+        assert_eq!(loader.load_bytes::<Value>(first.as_bytes()).unwrap(), Value::list([first]));
+    }
     for bytes in files {
         assert_eq!(loader.load_bytes::<Value>(&bytes).unwrap(), Value::list(rows.clone()));
     }
@@ -147,9 +152,23 @@ st.save_file(st.load_file("a.safetensors"), "b.safetensors")
     for name in ["b.npz", "b.safetensors"] {
         assert_eq!(load::<BTreeMap<String, Tensor>>(path(name)).unwrap(), weights, "{name}");
     }
-    // What the format cannot hold is saved as it always was.
-    save(path("a.npy"), &checkpoint()).unwrap();
-    assert_eq!(load::<Checkpoint>(path("a.npy")).unwrap(), checkpoint());
+    assert_mentions(save(path("a.npy"), &checkpoint()).unwrap_err(), &["cannot hold"]);
+    assert_eq!(load::<Tensor>(path("a.npy")).unwrap(), weights["turned"]);
+
+    let notes = BTreeMap::from([("format".into(), "pt".into()), ("step".into(), "7".into())]);
+    Saver::new().save_with_metadata(path("c.safetensors"), &weights, &notes).unwrap();
+    assert_eq!(pickling_queue::formats::metadata_in(path("c.safetensors")).unwrap(), notes);
+}
+
+#[test]
+fn the_values_of_a_stream_are_loaded_in_turn() {
+    let formats = [Format::Pickle, Format::Npy, Format::Joblib, Format::Torch];
+    let tensors = [1, 2, 3, 4].map(|byte| filled(byte, 100_000));
+    let files = formats.iter().zip(&tensors).map(|(&it, one)| saved(one, it, Compression::None));
+    let bytes = Vec::from_iter(files).concat();
+    let mut reader = bytes.as_slice();
+    let values = std::iter::from_fn(|| Loader::new().load_next::<Tensor>(&mut reader).unwrap());
+    assert_eq!(Vec::from_iter(values), tensors);
 }
 
 #[test]

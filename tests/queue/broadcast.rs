@@ -25,7 +25,9 @@ fn all_subscribers_get_all_messages_of_all_publishers_in_one_order() {
     let listen = |broadcast: Broadcast<(u8, u32)>| {
         let subscriber = broadcast.subscribe().unwrap();
         drop(broadcast);
-        subscriber.iter().collect::<Result<Vec<_>, _>>().unwrap()
+        let mut got = Vec::from_iter(subscriber.iter());
+        assert!(matches!(got.pop(), Some(Err(GetError::Disconnected))));
+        Vec::from_iter(got.into_iter().map(Result::unwrap))
     };
     let subscribers = [0; 3].map(|_| spawn(broadcast.clone(), listen).unwrap());
     broadcast.wait_for_subscribers(3, PATIENCE).unwrap();
@@ -59,7 +61,7 @@ fn messages_of_every_size_around_a_slots_arrive_whole() {
 fn a_put_waits_for_the_slowest_and_only_while_that_is_subscribed() {
     let broadcast = Broadcast::<u32>::new(2).unwrap();
     (0..5).for_each(|number| broadcast.try_put(number).unwrap());
-    let (quick, slow) = (broadcast.subscribe().unwrap(), broadcast.subscribe().unwrap());
+    let [quick, slow] = [0; 2].map(|_| broadcast.subscribe_late().unwrap());
     assert_eq!((quick.len(), quick.get().unwrap(), quick.get().unwrap()), (2, 3, 4));
     assert!(matches!(broadcast.try_put(5), Err(PutError::Full)));
     assert!(matches!(broadcast.put_timeout(5, BRIEF), Err(PutError::Timeout)));
@@ -79,6 +81,7 @@ fn a_subscriber_of_one_that_overwrites_accounts_for_every_message() {
     let subscriber = broadcast.subscribe().unwrap();
     let publisher = spawn(broadcast, |broadcast| {
         (0..COUNT).for_each(|n| broadcast.try_put((n, filled(n as u8, 9000))).unwrap());
+        broadcast.shutdown();
     });
     let mut got = 0;
     for message in subscriber.iter() {

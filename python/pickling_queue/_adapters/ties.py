@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 #: Among more tensors than this, any whose extents overlap are taken to share elements.
 _MOST_COMPARED = 100
+#: So are two for which NumPy cannot tell in this many steps.
+_MOST_WORK = 10_000
 
 
 class Extent(NamedTuple):
@@ -48,7 +50,8 @@ def _share_elements(first: Extent, second: Extent) -> bool:
     try:
         import numpy as np
 
-        return bool(np.shares_memory(*map(np.asarray, map(_layout, (first, second))), 10_000))
+        arrays = np.asarray(_layout(first)), np.asarray(_layout(second))
+        return bool(np.shares_memory(*arrays, _MOST_WORK))  # type: ignore[arg-type, unused-ignore]
     except (ImportError, RuntimeError):  # NumPy is absent, or finds the question too hard.
         return True
 

@@ -264,7 +264,8 @@ class BaseQueue(Generic[T]):
             self._check_open()
             return unsent.attempt_put()
 
-        pauses, awaited = self._pauses, None
+        pauses = self._pauses
+        awaited: _Awaited | None = None
         if not (pauses.lines and pauses.has_line(puts=True)):
             if pauses.is_turn_over():
                 awaited = (), 0

@@ -12,11 +12,13 @@ use crate::data::Source;
 use crate::pickle::ReducerSet;
 use crate::process::{JobError, PoolBuilder, SpawnError};
 
+type Reply<S> = ShardReply<Batch<S>>;
+
 type Job = (ShardSpec, u64);
 type Outcome<S> = Result<ShardReply<Batch<S>>, JobError<Job>>;
 
 pub(super) struct Streaming<S: Source, R> {
-    maker: BatchMaker<ReaderThread<S>, WorkerPools<Job, ShardReply<Batch<S>>, R>>,
+    maker: BatchMaker<ReaderThread<S>, WorkerPools<Job, Reply<S>, R>>,
     /// How many samples the shards have together, if all must give the same number.
     len: Option<usize>,
     /// Of the source's name.
@@ -159,7 +161,7 @@ struct ShardProgress<S: Source> {
 }
 
 struct StreamRun<'a, S: Source, R> {
-    maker: BatchMaker<&'a mut ReaderThread<S>, EpochJobs<'a, Job, ShardReply<Batch<S>>, R>>,
+    maker: BatchMaker<&'a mut ReaderThread<S>, EpochJobs<'a, Job, Reply<S>, R>>,
     shards: Vec<ShardProgress<S>>,
     turn: usize,
     origin: u64,

@@ -82,7 +82,8 @@ fn witness(broadcast: &Broadcast<Message>) -> JoinHandle<Vec<u8>> {
     let read_all = |broadcast: Broadcast<Message>| {
         let subscriber = broadcast.subscribe().unwrap();
         drop(broadcast);
-        Vec::from_iter(subscriber.iter().map(|message| message.unwrap().check()))
+        let got = subscriber.iter().filter(|got| !matches!(got, Err(GetError::Disconnected)));
+        Vec::from_iter(got.map(|message| message.unwrap().check()))
     };
     let witness = spawn(broadcast.clone(), read_all).unwrap();
     broadcast.wait_for_subscribers(1, PATIENCE).unwrap();
