@@ -67,6 +67,12 @@ def test_a_fields_type_counts(record):
     assert digests[0] == digests[1] and len(set(digests[0])) == len(kinds)
 
 
+def test_a_classs_docstring_annotations_and_order_of_attributes_count():
+    bodies = [{}, {"__doc__": "a"}, {"__doc__": "b"}, {"a": 1, "b": 1}, {"b": 1, "a": 1}]
+    bodies += [{"__annotations__": {name: int}} for name in "ab"]
+    assert len({fingerprint(type("Task", (), body)) for body in bodies}) == len(bodies)
+
+
 class Steps:
     def __init__(self, steps):
         self.steps = steps

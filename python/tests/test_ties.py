@@ -2,6 +2,7 @@
 
 import multiprocessing
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -31,8 +32,8 @@ def are_tied(views):
 
 def by_pipe(message):
     ours, theirs = pq.get_context().Pipe()
-    with ours, theirs:
-        ours.send(message)
+    with ours, theirs, ThreadPoolExecutor(1) as sender:
+        sender.submit(ours.send, message)
         return are_tied(theirs.recv())
 
 
@@ -80,10 +81,26 @@ def test_a_write_is_seen_through_the_same_views_as_in_the_sender():
         assert all(map(torch.equal, views, received)), seed
 
 
-def test_only_what_overlaps_is_sent_together():
+def test_only_the_elements_travel_and_only_what_overlaps_is_tied():
     matrix, queue, before = torch.zeros(MB // 100, 1000), pq.Queue(), in_use()
-    queue.put([matrix[:, 0], matrix[:, 1]]), queue.put([matrix[:8], matrix[4:12], matrix[-8:]])
+    queue.put([matrix[:, 0], matrix[:, 1]]), queue.put([matrix[:, 0], matrix[:, :2]])
     assert in_use() - before < MB and all(it.is_contiguous() for it in queue.get())
+
+
+class HandsOver:
+    def __init__(self):
+        self.pending = [1, 2]
+
+    def __getstate__(self):
+        state, self.pending = dict(vars(self)), []
+        return state
+
+
+def test_a_message_with_ties_is_pickled_once_and_may_have_an_expanded_view():
+    flat = torch.arange(4.0)
+    holder, whole, rows = through((HandsOver(), flat, flat[1:].expand(2, 3)))
+    whole += 1
+    assert holder.pending == [1, 2] and rows.tolist() == [[2, 3, 4]] * 2
 
 
 def add_one(given, queue):

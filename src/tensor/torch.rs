@@ -16,14 +16,11 @@ pub(crate) const FROM_TORCH: &str = "pickling_queue._torch.rebuild";
 /// How a loaded file holds a bare storage: as its dtype and its bytes.
 pub(crate) const TORCH_STORAGE: &str = "pickling_queue._torch.storage";
 
-/// How the package sends tensors that overlap: as [`FROM_TORCH`], but on a storage that they share.
-const ON_STORAGE: &str = "pickling_queue._torch.rebuild_on";
 const FROM_TYPE: &str = "torch._tensor._rebuild_from_type_v2";
 
 /// Whether `class` makes a tensor, in a form that is read here or in one that only `load` reads.
 pub(super) fn makes_tensors(class: &str) -> bool {
-    [FROM_TORCH, ON_STORAGE, FROM_TYPE].contains(&class)
-        || class.starts_with("torch._utils._rebuild_")
+    [FROM_TORCH, FROM_TYPE].contains(&class) || class.starts_with("torch._utils._rebuild_")
 }
 
 /// Reads the rest of an object that `class` makes. Nothing if that is not one of these calls.
@@ -35,11 +32,6 @@ where
     let incoming = match class {
         FROM_TORCH => {
             object::part::<_, PhantomData<FromTorch<D>>>(&mut map, ARGS, PhantomData)?.view()
-        }
-        ON_STORAGE => {
-            let FromTorch::<Incoming<D>>(shape, dtype, storage, offset, strides, rest) =
-                object::part(&mut map, ARGS, PhantomData)?;
-            FromTorch(shape, dtype, storage.data, offset, strides, rest).view()
         }
         TORCH_STORAGE => {
             let (dtype, data): (DType, D) = object::part(&mut map, ARGS, PhantomData)?;

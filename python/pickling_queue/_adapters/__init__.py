@@ -26,7 +26,7 @@ class MessageWriter(Protocol):
     shares_devices: bool
     acts_as_joblib: bool
     extents: list[tuple[int, int, Any]]
-    tied: dict[tuple[int, int], Any]
+    parameters: dict[int, Any]
 
     def handle(self, block: Block) -> object: ...
     def snapshot(

@@ -1,8 +1,13 @@
-"""Finding the tensors of one message that overlap, so that they still do when they arrive."""
+"""Tensors of one message that overlap still do when they arrive.
+
+Which do is known only once all have been pickled, each as a copy of its own. So the message ends in
+a call of `tie`, which moves them onto one storage again. Rust passes over that.
+"""
 
 from __future__ import annotations
 
 import itertools
+import mmap
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -10,6 +15,8 @@ from typing import Any, NamedTuple
 _MOST_COMPARED = 100
 #: So are two for which NumPy cannot tell in this many steps.
 _MOST_WORK = 10_000
+#: From this size, a storage has a mapping of its own.
+_MAPPED = 4 << 20
 
 
 class Extent(NamedTuple):
@@ -18,6 +25,33 @@ class Extent(NamedTuple):
     start: int
     end: int
     tensor: Any
+
+
+def layout_of(group: list[Extent], parameters: dict[int, Any]) -> tuple[int, list[Any]]:
+    """What `tie` needs for a group. A parameter is pickled by way of another tensor."""
+    base = group[0].tensor.untyped_storage().data_ptr()
+    widest = max(it.tensor.itemsize for it in group)
+    first = base + (group[0].start - base) // widest * widest
+    views = [
+        (parameters.get(id(it), it), (start - first) // it.itemsize, tuple(it.shape), it.stride())
+        for start, _, it in group
+    ]
+    return max(it.end for it in group) - first, views
+
+
+def tie(layouts: list[tuple[int, list[Any]]]) -> None:
+    import torch
+
+    with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
+        for size, views in layouts:
+            # What lies between the tensors is never touched, and so takes no memory.
+            memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE) if size >= _MAPPED else bytearray(size)
+            storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+            for tensor, offset, shape, strides in views:
+                if tensor.is_cpu and tensor.shape == shape:  # Its holder may have changed it.
+                    arrived = tensor.detach()
+                    once = tuple(slice(None if stride else 1) for stride in strides)
+                    tensor.set_(storage, offset, shape, strides)[once].copy_(arrived[once])
 
 
 def overlapping(extents: list[tuple[int, int, Any]]) -> list[list[Extent]]:

@@ -13,11 +13,11 @@ from torch.multiprocessing import reductions
 from .._native import SHARED_FROM, Block, bytes_at, find_shared, gather, has_shared, take_loan
 from .._stored import stored
 from . import REBUILDERS, SMALL_FORMS, Memory, MessageWriter, torch_sharing
-from .ties import Extent
 
 _DTYPES = {str(kind)[6:]: kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}
 _NAMES = {kind: name for name, kind in _DTYPES.items()}
 _PLAIN_REBUILDS = torch._utils._rebuild_tensor_v2, torch._utils._rebuild_tensor_v3
+_PARAMETER_REBUILDS = torch._utils._rebuild_parameter, torch._utils._rebuild_parameter_with_state
 _is_storage_shared: Any = UntypedStorage.is_shared
 _HAS_NAMES = getattr(Tensor, "has_names", None)
 
@@ -69,7 +69,7 @@ def _reduce_small(layout: Any, data: bytearray) -> Any:
 def reduce_tensor(tensor: Tensor, encoder: MessageWriter) -> Any:
     kind = type(tensor)
     if kind is Tensor and not tensor.__dict__ and is_dense(tensor):
-        if tensor.nbytes < SHARED_FROM and not encoder.tied and (small := _small_form(tensor)):
+        if tensor.nbytes < SHARED_FROM and (small := _small_form(tensor)):
             start = tensor.data_ptr()
             encoder.extents.append((start, start + len(small[1]), tensor))
             return _reduce_small(*small)
@@ -88,6 +88,8 @@ def reduce_tensor(tensor: Tensor, encoder: MessageWriter) -> Any:
         if dense:
             _, kind, _, state = reduced[1]
             return reduced[0], (dense[0], kind, dense[1], state), *reduced[2:]
+    elif reduced[0] in _PARAMETER_REBUILDS:
+        encoder.parameters[id(reduced[1][0])] = tensor
     return reduced
 
 
@@ -109,9 +111,6 @@ def _reduce_dense(tensor: Tensor, encoder: MessageWriter) -> tuple[Any, tuple[An
     if size and (not address or (encoder.channel and _is_torch_shared(tensor.untyped_storage()))):
         return None
     span = span_of(tensor) if size and not tensor.is_contiguous() else size
-
-    if encoder.tied and (tied := encoder.tied.get((address, address + span))):
-        return _reduce_tied(tensor, tied)
 
     block = None
     if encoder.lends and span >= SHARED_FROM:
@@ -144,29 +143,6 @@ def _reduce_dense(tensor: Tensor, encoder: MessageWriter) -> tuple[Any, tuple[An
     return rebuild, arguments
 
 
-class Tied:
-    """The part of a storage that some tensors of a message have between them. It is sent once."""
-
-    def __init__(self, group: list[Extent]) -> None:
-        self._group, base = group, group[0].tensor.untyped_storage().data_ptr()
-        widest = max(it.tensor.itemsize for it in group)
-        self.start = base + (group[0].start - base) // widest * widest
-        self._size = max(it.end for it in group) - self.start
-
-    def _reduce_in_message(self, encoder: MessageWriter) -> Any:
-        start, size = self.start, self._size
-        data = encoder.snapshot(self, size, lambda it: gather(it, start, size), lambda: start)
-        return storage, ("uint8", data)
-
-
-def _reduce_tied(tensor: Tensor, tied: Tied) -> tuple[Any, tuple[Any, ...]]:
-    offset = (tensor.data_ptr() - tied.start) // tensor.itemsize
-    layout = tuple(tensor.shape), _NAMES[tensor.dtype], tied, offset, tensor.stride()
-    if tensor.is_conj() or tensor.is_neg():
-        return rebuild_lazy, (tensor.is_conj(), tensor.is_neg(), *layout, tensor.requires_grad)
-    return rebuild_on, (*layout, tensor.requires_grad)
-
-
 def _row_major(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
@@ -197,20 +173,6 @@ def rebuild(
     return tensor.requires_grad_() if requires_grad else tensor
 
 
-@stored
-def rebuild_on(
-    shape: Sequence[int],
-    dtype: str,
-    whole: torch.TypedStorage,
-    offset: int,
-    strides: Sequence[int],
-    requires_grad: bool,
-) -> Tensor:
-    """Like `rebuild`, on a storage that other tensors have too. Rust reads this as well."""
-    tensor = torch.empty(0, dtype=_DTYPES[dtype], device="cpu")
-    return tensor.set_(whole._untyped_storage, offset, shape, strides).requires_grad_(requires_grad)
-
-
 def _own(data: Memory | bytes) -> Memory:
     """Rust may send on what it has loaded from a file, and still hold it."""
     return data.writable() if isinstance(data, Block) else bytearray(data)
@@ -236,7 +198,7 @@ def typed(storage: UntypedStorage, dtype: str) -> torch.TypedStorage:
 
 @stored
 def rebuild_lazy(is_conj: bool, is_neg: bool, *arguments: Any) -> Tensor:
-    tensor = (rebuild_on if type(arguments[2]) is torch.TypedStorage else rebuild)(*arguments)
+    tensor = rebuild(*arguments)
     torch._C._set_conj(tensor, is_conj)
     torch._C._set_neg(tensor, is_neg)
     return tensor

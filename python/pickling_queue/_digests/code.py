@@ -290,6 +290,12 @@ def _special_names_read(method: FunctionType) -> Iterator[str]:
                 yield name
 
 
+def _own_doc(kind: type) -> str | None:
+    """A program may make a prompt of it. A dataclass's default one may have addresses in it."""
+    doc = vars(kind).get("__doc__")
+    return doc if type(doc) is str and not doc.startswith(f"{kind.__name__}(") else None
+
+
 def _class(kind: type) -> tuple[Any, ...]:
     named = {name for method in _methods(kind) for name in _special_names_read(method)}
 
@@ -308,6 +314,10 @@ def _class(kind: type) -> tuple[Any, ...]:
     members = sorted((name, value) for name, value in vars(kind).items() if counts(name, value))
     below = subclasses(kind) if "__subclasses__" in named else []
     # Each of these is left out if it is empty, so that other digests hold.
-    rest = [it for it in (("subclasses", below), ("fields", fields_of(kind))) if it[1]]
+    extras = ("subclasses", below), ("fields", fields_of(kind)), ("doc", _own_doc(kind))
+    rest: list[Any] = [it for it in extras if it[1]]
+    data = {name for name, value in members if not (callable(value) or hasattr(value, "__get__"))}
+    order = [name for name in vars(kind) if name in data and not name.startswith("_")]
+    rest += [("order", order)] if order != sorted(order) else []
     rest += dict_orders(value for name, value in members if not name.endswith("_"))
     return "class", kind.__name__, type(kind), kind.__bases__, members, *rest

@@ -78,7 +78,7 @@ def _arrow(obj: Any) -> Any:
 
 
 def fields_of(kind: type) -> list[tuple[Any, ...]]:
-    """Those of a record, whose types a program may read, as to parse by them."""
+    """What a class declares, whose types a program may read, as to parse by them."""
     members = vars(kind)
     # pydantic takes them out of the class, with the types and defaults that they name.
     if fields := members.get("__pydantic_fields__"):
@@ -86,9 +86,8 @@ def fields_of(kind: type) -> list[tuple[Any, ...]]:
     if fields := members.get("__dataclass_fields__") or members.get("__attrs_attrs__"):
         listed = fields.values() if type(fields) is dict else fields
         return [(it.name, _type(it.type), dict(it.metadata)) for it in listed]
-    if (issubclass(kind, tuple) and "_fields" in members) or typing.is_typeddict(kind):
-        with contextlib.suppress(NameError):
-            return [(name, _type(it)) for name, it in inspect.get_annotations(kind).items()]
+    with contextlib.suppress(NameError):
+        return [(name, _type(it)) for name, it in inspect.get_annotations(kind).items()]
     return []
 
 

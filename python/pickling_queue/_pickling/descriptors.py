@@ -53,13 +53,6 @@ def attaching(reduce: Callable[[], Any], sender: Sender) -> Any:
         return reduce()
 
 
-def drop_repeats() -> None:
-    """For after a process's arguments have been pickled twice. Spawn takes each descriptor once."""
-    popen: Any = context.get_spawning_popen()
-    if getattr(popen, "method", None) == "spawn":
-        popen._fds[:] = dict.fromkeys(popen._fds)
-
-
 def reading(attached: list[Descriptor]) -> Assigned:
     """Lets `take` find the descriptors of a message while it is decoded."""
     return Assigned(_reading, "attached", attached)

@@ -83,8 +83,8 @@ class Encoder(pickle.Pickler):
         self.acts_as_joblib = False
         #: The memory of each tensor of the message so far that is not shared on purpose.
         self.extents: list[tuple[int, int, Any]] = []
-        #: If some overlap, the message is made again, and their extents then lead to one storage.
-        self.tied: dict[tuple[int, int], Any] = {}
+        #: Its parameters, each by the identity of the tensor that is pickled for it.
+        self.parameters: dict[int, Any] = {}
         self._deadline: float | None = None
         self._parts: list[Any] = []
         self._handles: dict[int, tuple[pickle.PickleBuffer, Block]] = {}
@@ -104,7 +104,7 @@ class Encoder(pickle.Pickler):
         try:
             self.dump(obj)
             if self.extents:
-                self._keep_ties(obj)
+                self._add_ties()
         except BaseException as error:
             if self._cloud and type(error) in (TypeError, pickle.PicklingError):
                 error.add_note(_BY_VALUE_NOTE)
@@ -122,18 +122,17 @@ class Encoder(pickle.Pickler):
         self._reset()
         return message
 
-    def _keep_ties(self, obj: object) -> None:
-        """Which tensors overlap is known only once all have been met."""
+    def _add_ties(self) -> None:
+        """Makes the pickle go on past its value with a call, whose result is dropped."""
         if len(self.extents) > 1 and (groups := ties.overlapping(self.extents)):
-            from .._adapters.torch import Tied
-
-            self._reset()
-            for group in groups:
-                self.tied |= dict.fromkeys((it[:2] for it in group), Tied(group))
-            self.dump(obj)
-            self.tied.clear()
-            descriptors.drop_repeats()
+            parts, count = self._parts, len(self._parts)
+            self.dump(Call(ties.tie, [ties.layout_of(it, self.parameters) for it in groups]))
+            # Each STOP is replaced and not cut, since a frame may have counted it.
+            parts[count - 1] = parts[count - 1][:-1] + pickle.MARK
+            parts[count] = parts[count].removeprefix(pickle.PROTO + b"\5")
+            parts[-1] = parts[-1][:-1] + pickle.POP_MARK + pickle.STOP
         self.extents.clear()
+        self.parameters.clear()
 
     def _encode_small(self, obj: Any) -> bytes | None:
         """For a message that is one small array or tensor: the pickle, without the pickler."""
@@ -161,7 +160,7 @@ class Encoder(pickle.Pickler):
         self.memo, self._cloud, self._is_plain = {}, None, True
         for held in self._parts, self._handles, self._blocks, self._descriptors, self._vouchers:
             held.clear()
-        self.extents, self.tied = [], {}
+        self.extents, self.parameters = [], {}
 
     def reducer_override(self, obj: Any) -> Any:
         kind: type = type(obj)
