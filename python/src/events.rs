@@ -87,15 +87,15 @@ impl Tasks {
 
     /// Waits until all are done, or gives how many are lost and a process that died with one.
     fn wait(&self, py: Python<'_>) -> PyResult<Option<(u32, u32)>> {
-        /// A death wakes nobody.
-        const LOOK_EVERY: Duration = Duration::from_millis(200);
-
-        let is_over = |done| done == self.0.tasks_begun();
-        while !wait_until(py, self.0.tasks_done(), Deadline::after(LOOK_EVERY), is_over)? {
-            if let Some(lost) = self.0.lost_tasks() {
+        loop {
+            let (word, value, longest) = self.0.rest_for_join();
+            if self.0.is_joined() {
+                return Ok(None);
+            } else if let Some(lost) = self.0.lost_tasks() {
                 return Ok(Some(lost));
             }
+            py.check_signals()?;
+            py.detach(|| futex::wait(word, value, longest));
         }
-        Ok(None)
     }
 }

@@ -30,6 +30,8 @@ def members(name):
     yield (thing := getattr(pq, name))
     for label, member in inspect.getmembers(thing) if isinstance(thing, type) else ():
         is_ours = str(getattr(member, "__module__", "")).startswith("pickling_queue")
+        # We also set a descriptor on torch's loader, for one of its own attributes.
+        is_ours &= callable(member) or hasattr(member, "__get__")
         if is_ours and not label.startswith("_"):
             yield member.func if isinstance(member, functools.cached_property) else member
 

@@ -84,3 +84,14 @@ def test_a_kill_at_any_moment_leaves_join_able_to_end():
         except pq.WorkerDied as error:
             assert error.pid == victim.pid and "1 task" in str(error)
             jobs.task_done(), jobs.join()
+
+
+def test_a_join_that_sleeps_before_any_reader_has_come_notices_a_death_and_an_end():
+    jobs = pq.JoinableQueue()
+    jobs.put("die")
+    reader = start(lambda: (time.sleep(0.2), work(jobs)))
+    with pytest.raises(pq.WorkerDied):
+        jobs.join()
+    reader.join(), jobs.task_done(), jobs.put("never read")
+    threading.Timer(0.1, jobs.task_done).start()
+    jobs.join()

@@ -5,6 +5,7 @@
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use super::{Channel, Messages};
 use crate::queue::{GetError, PutError};
@@ -13,12 +14,12 @@ use crate::sys::time::Deadline;
 
 impl Channel {
     /// How many tasks there have ever been.
-    pub fn tasks_begun(&self) -> u32 {
+    fn tasks_begun(&self) -> u32 {
         self.status().sent() as u32
     }
 
     /// How many are done. It is a futex, which is woken when all are.
-    pub fn tasks_done(&self) -> &AtomicU32 {
+    fn tasks_done(&self) -> &AtomicU32 {
         self.queue().for_users().tally.word()
     }
 
@@ -39,7 +40,7 @@ impl Channel {
             error => error.into(),
         })?;
         let (queue, before, mut outcome) = (self.queue(), messages.count(), Ok(()));
-        queue.for_users().holders.taking(token, self.has_died(), || {
+        queue.for_users().holders.during(token, self.has_died(), || {
             outcome = queue.get_if_any(messages.0.get(), limit, deadline);
             (messages.count() - before) as u64
         });
@@ -48,13 +49,46 @@ impl Channel {
 
     /// Counts one as done, unless all are. Returns whether it did.
     pub fn finish_task(&self, deadline: Deadline) -> Result<bool, PutError> {
-        let (shared, token) = (self.queue().for_users(), self.arena().token(deadline)?);
-        let added = shared.tally.add_one(|| self.tasks_begun(), deadline);
-        let is_finished = added.map_err(PutError::Io)?.ok_or(PutError::Busy)?;
-        if is_finished && shared.holders.is_following() {
-            shared.holders.finished(token, self.has_died());
+        let (tally, holders) = (&self.queue().for_users().tally, &self.queue().for_users().holders);
+        let add_one = || tally.add_one(|| self.tasks_begun(), deadline);
+        let mut added = Ok(None);
+        if holders.is_following() {
+            let token = self.arena().token(deadline)?;
+            holders.during(token, self.has_died(), || {
+                added = add_one();
+                if matches!(added, Ok(Some(true))) {
+                    holders.finished(token, self.has_died());
+                }
+                0
+            });
+        } else {
+            added = add_one();
         }
-        Ok(is_finished)
+        added.map_err(PutError::Io)?.ok_or(PutError::Busy)
+    }
+
+    /// What a join sleeps on next: a futex, its value, and for how long at most. It must then look
+    /// once more whether the tasks are done or lost, before it sleeps.
+    pub fn rest_for_join(&self) -> (&AtomicU32, u32, Duration) {
+        const LOOK_EVERY: Duration = Duration::from_millis(200);
+        const LONGEST: Duration = Duration::from_secs(3600);
+
+        let (holders, done) = (&self.queue().for_users().holders, self.tasks_done());
+        match holders.quiet_bell(self.has_died()) {
+            Some((bell, value)) => (bell, value, LONGEST),
+            None if holders.is_following() => (done, done.load(SeqCst), LOOK_EVERY),
+            None => (done, done.load(SeqCst), LONGEST),
+        }
+    }
+
+    /// Whether every task is done.
+    pub fn is_joined(&self) -> bool {
+        let all_are_done = || self.tasks_done().load(SeqCst) == self.tasks_begun();
+        let is_joined = all_are_done();
+        if is_joined {
+            self.queue().for_users().holders.acquit(all_are_done, self.has_died());
+        }
+        is_joined
     }
 
     /// How many tasks have died with their readers, if any has, and the id of one such process.

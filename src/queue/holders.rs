@@ -1,23 +1,28 @@
 //! Which processes hold a joinable queue's unfinished tasks, so that a join can tell if any is lost.
 //!
 //! ```text
-//! seat:  | its process's token, or 0 |   | process id | gets under way | tasks held |
+//! seat:  | its process's token, or 0 |   | process id | calls under way | tasks held |
 //! ```
 //!
 //! A reader may be killed between taking a task and counting it. So the dead's counts are only a
 //! sign. The lost tasks are those that have been taken, less the finished and those of the living.
 //! Each step is ordered so that a look from outside can only find too few.
+//!
+//! A death wakes nobody, so a join looks now and then while a live process is busy with tasks.
+//! Otherwise it sleeps on the *bell*, which whoever turns busy rings before it changes anything.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use bytemuck::Zeroable;
+
+use crate::sys::futex::{self, Change};
 
 /// The most readers that can be followed at a time.
 const SEATS: usize = 256;
 
 const HELD: u64 = (1 << 32) - 1;
-const GETTING: u64 = 1 << 32;
+const IN_A_CALL: u64 = 1 << 32;
 const PID_SHIFT: u32 = 42;
 const BUSY: u64 = (1 << PID_SHIFT) - 1;
 
@@ -30,6 +35,8 @@ const LOST_TRACK: u64 = 2;
 #[derive(Zeroable)]
 pub(crate) struct Holders {
     mode: AtomicU64,
+    /// A futex, which is odd while a join may be asleep on it.
+    bell: AtomicU32,
     seats: [Seat; SEATS],
 }
 
@@ -87,20 +94,35 @@ impl Holders {
         own.or_else(|| self.seats_from(token).find(claim))
     }
 
-    /// Runs `get`, which must not wait for a message, and which returns how many it has taken.
-    pub(crate) fn taking(
+    /// Runs a `call` that gets or finishes tasks. It must not wait for a message, and it returns how
+    /// many it has taken.
+    pub(crate) fn during(
         &self,
         token: u64,
         has_died: impl Fn(u64) -> bool,
-        get: impl FnOnce() -> u64,
+        call: impl FnOnce() -> u64,
     ) {
-        let Some(seat) = self.seat_for(token, has_died) else {
-            self.mode.store(LOST_TRACK, SeqCst);
-            get();
-            return;
-        };
-        seat.state.fetch_add(GETTING, SeqCst);
-        seat.state.fetch_add(get().wrapping_sub(GETTING), SeqCst);
+        let seat = self.seat_for(token, has_died);
+        match seat {
+            Some(seat) => _ = seat.state.fetch_add(IN_A_CALL, SeqCst),
+            None => self.mode.store(LOST_TRACK, SeqCst),
+        }
+        if self.bell.load(SeqCst) % 2 == 1 {
+            // It fails only for an address that is not mapped.
+            let _ = futex::change_and_wake_all(&self.bell, Change::Increment);
+        }
+        let taken = call();
+        if let Some(seat) = seat {
+            seat.state.fetch_add(taken.wrapping_sub(IN_A_CALL), SeqCst);
+        }
+    }
+
+    /// The bell and its value, if no task can be finished or lost before that changes.
+    pub(crate) fn quiet_bell(&self, has_died: impl Fn(u64) -> bool) -> Option<(&AtomicU32, u32)> {
+        let value = self.bell.fetch_or(1, SeqCst) | 1;
+        let is_busy = |seat: &Seat| seat.state.load(SeqCst) & BUSY != 0 && !has_died(seat.owner());
+        let is_quiet = !self.seats.iter().any(is_busy) && self.mode.load(SeqCst) == FOLLOWING;
+        is_quiet.then_some((&self.bell, value))
     }
 
     /// Follows the finishing of a task. A process that holds none answers for a dead one's.
@@ -110,6 +132,16 @@ impl Holders {
             |seat: &Seat| seat.owner() != 0 && has_died(seat.owner()) && seat.release(true);
         if !self.seats_from(token).any(is_own) && !self.seats.iter().any(is_orphan) {
             self.mode.store(LOST_TRACK, SeqCst);
+        }
+    }
+
+    /// Clears what the dead have left, if `all_are_done`, so that none is blamed for a later loss.
+    pub(crate) fn acquit(&self, all_are_done: impl Fn() -> bool, has_died: impl Fn(u64) -> bool) {
+        for seat in &self.seats {
+            let state = seat.state.load(SeqCst);
+            if state & BUSY != 0 && has_died(seat.owner()) && all_are_done() {
+                let _ = seat.state.compare_exchange(state, state & !BUSY, SeqCst, SeqCst);
+            }
         }
     }
 
@@ -126,7 +158,7 @@ impl Holders {
             match seat.state.load(SeqCst) {
                 state if state & BUSY == 0 => {}
                 state if has_died(seat.owner()) => suspect = Some((state >> PID_SHIFT) as u32),
-                state if state & BUSY >= GETTING => return None,
+                state if state & BUSY >= IN_A_CALL => return None,
                 state => held += (state & HELD) as u32,
             }
         }
