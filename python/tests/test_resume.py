@@ -274,7 +274,8 @@ RANKS = """
         def __len__(self):
             return 40
         def __getitem__(self, index):
-            return 1 // (index % 3) * 0 + index
+            # Rank 0's second batch has 11 and a multiple of three, and so no good sample.
+            return 1 // (index % 3 * (index - 11)) * 0 + index
 
     folder, workers = sys.argv[1], int(sys.argv[2])
     dist.init_process_group("gloo")
@@ -316,5 +317,5 @@ def test_under_torchrun_rank_0s_state_serves_all_and_skipping_keeps_the_ranks_in
     )
     assert [len(it) for it in whole] == [30, 30] and rest == [it[14:] for it in whole]
     assert {n for it in whole for batch in it[:10] for n in batch} == {
-        n for n in range(40) if n % 3
+        n for n in range(40) if n % 3 and n != 11
     }
