@@ -14,7 +14,7 @@ from test_files import same
 
 import pickling_queue as pq
 
-VALUES = [None, 0.5, "a.b", [1, 2], np.arange(MB), {"a": "é" * 9000}, np.ones(1)]
+VALUES = [None, 0.5, "a.b", [1, 2], np.arange(MB // 7), {"a": "é" * 9000}, np.ones(1)]
 WRITERS = {
     "ours": pq.save,
     "protocol 0": lambda value, file: pickle.dump(value, file, 0),

@@ -434,21 +434,22 @@ def test_quantised_nested_and_meta_tensors_and_attributes_load(tmp_path):
     assert loaded[3].tag == loaded[4].tag == "a" and meta.is_meta and meta.shape == (2, 3)
 
 
-def save_forever(path, saved):
+def save_forever(path, saved, kind):
     for number in range(1, 1 << 30):
-        pq.save(np.full(MB, number), path)
+        pq.save(kind(np.full(MB, number)), path)
         saved.put(number)
 
 
 @pytest.mark.parametrize("name", ["a.pt", "a.joblib"])
 def test_a_killed_save_leaves_a_whole_file(tmp_path, name):
+    kind = torch.from_numpy if name == "a.pt" else np.asarray
     for turn in range(20):
         saved = pq.Queue()
-        saver = start(save_forever, tmp_path / name, saved)
+        saver = start(save_forever, tmp_path / name, saved, kind)
         saved.get()
         np.ones(turn * 100_000).sum()
         kill(saver)
-        loaded = pq.load(tmp_path / name)
+        loaded = pq.load(tmp_path / name, tensors="numpy")
         assert loaded.shape == (MB,) and loaded.min() == loaded.max() > 0
 
 
