@@ -1,6 +1,7 @@
 """All of a pool's workers begin alike, however late they start."""
 
 import fcntl
+import importlib.metadata
 import multiprocessing
 import os
 import signal
@@ -257,6 +258,9 @@ def test_under_forkserver_pools_share_a_template_that_has_the_libraries(tmp_path
 
 
 def test_a_forked_worker_can_use_openmp_after_the_program_has(tmp_path):
+    bundled = importlib.metadata.distribution("torch").locate_file("torch/lib").glob("libgomp*")
+    if not all(b"omp_pause_resource_all" in it.read_bytes() for it in bundled):
+        pytest.skip("this torch's OpenMP cannot end its threads")
     code = """
         import torch
         def total(_=None):
