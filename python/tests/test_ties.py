@@ -2,6 +2,7 @@
 
 import multiprocessing
 import random
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -119,3 +120,11 @@ def test_a_shared_tensor_stays_so_through_share_memory_and_a_standard_context(me
     assert weights.tolist() == sharer.tolist() == [1, 1, 2, 2]
     with pytest.raises(RuntimeError, match="no longer be shared"):
         weights.untyped_storage()._share_fd_cpu_()
+
+
+def test_a_queue_keeps_no_parameter_of_an_earlier_message():
+    queue, parameter = pq.Queue(), torch.nn.Parameter(torch.empty(0))
+    queue.put(parameter)
+    watched = weakref.ref(parameter)
+    del parameter
+    assert watched() is None

@@ -61,7 +61,7 @@ class Encoder(pickle.Pickler):
     """
 
     # Each message reads these, and slots are quicker than the dict of a C class's subclass.
-    __slots__ = "__dict__", "_deadline", "_is_plain", "_parts", "extents"
+    __slots__ = "__dict__", "_deadline", "_is_plain", "_parts", "extents", "parameters"
 
     def __init__(self, channel: Channel | None, reducers: Reducers) -> None:
         self.channel, self.reducers = channel, reducers
@@ -103,7 +103,7 @@ class Encoder(pickle.Pickler):
         self._deadline, parts = deadline, self._parts
         try:
             self.dump(obj)
-            if self.extents:
+            if self.extents or self.parameters:
                 self._add_ties()
         except BaseException as error:
             if self._cloud and type(error) in (TypeError, pickle.PicklingError):
