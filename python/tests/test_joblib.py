@@ -51,6 +51,19 @@ def test_an_array_is_sent_once_for_each_call_and_a_tasks_writes_stay_its_own(tmp
     run_script(tmp_path, START + code)
 
 
+def test_with_no_max_nbytes_a_task_gets_a_large_array_as_it_was_for_that_task(tmp_path):
+    code = """
+        def tasks(array):
+            for value in range(20):
+                array[:] = value
+                yield delayed(np.max)(array)
+
+        parallel = Parallel(2, batch_size=1, max_nbytes=None)
+        print(len(set(parallel(tasks(np.ones(1 << 18))))) > 5)
+    """
+    assert run_script(tmp_path, START + code) == "True\n"
+
+
 def test_arrays_that_one_task_uses_are_not_all_held_until_the_call_ends(tmp_path):
     code = """
         arrays = [np.full(1 << 18, n) for n in range(100)]

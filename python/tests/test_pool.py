@@ -220,3 +220,12 @@ def test_a_job_gets_ctrl_c_as_in_the_standard_pool():
         assert is_ready.wait(PATIENCE)
         os.kill(pool._pool[0].pid, signal.SIGINT)
         assert result.get(PATIENCE) == "partial"
+
+
+def test_no_worker_is_replaced_once_the_handlers_state_says_so():
+    with fork.Pool(1) as pool:
+        pool._worker_handler._state = multiprocessing.pool.TERMINATE
+        with pytest.raises(pq.WorkerDied):
+            pool.apply(os._exit, [1])
+        with pytest.raises(BrokenProcessPool, match="start no more workers"):
+            pool.apply(int)

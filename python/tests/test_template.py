@@ -259,17 +259,16 @@ def test_under_forkserver_pools_share_a_template_that_has_the_libraries(tmp_path
 
 def test_a_forked_worker_can_use_openmp_after_the_program_has(tmp_path):
     bundled = importlib.metadata.distribution("torch").locate_file("torch/lib").glob("libgomp*")
-    if not all(b"omp_pause_resource_all" in it.read_bytes() for it in bundled):
-        pytest.skip("this torch's OpenMP cannot end its threads")
+    threads = 2 if all(b"omp_pause_resource_all" in it.read_bytes() for it in bundled) else 1
     code = """
         import torch
-        def total(_=None):
-            torch.set_num_threads(2)
-            return int(torch.ones(1 << 20).add_(1).sum())
+        def total():
+            return int(torch.ones(1 << 20).add_(1).sum()), torch.get_num_threads()
+        torch.set_num_threads(2)
         total()
         with pq.Executor(1, pq.get_context("fork")) as pool:
-            assert pool.submit(total).result() == total()
+            assert pool.submit(total).result()[0] == total()[0]
         with pq.get_context("fork").Pool(1) as pool:
             print(pool.apply(total))
     """
-    assert run_script(tmp_path, code) == f"{2 << 20}\n"
+    assert run_script(tmp_path, code) == f"({2 << 20}, {threads})\n"

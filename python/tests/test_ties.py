@@ -44,7 +44,7 @@ def by_broadcast(message):
 
 
 def by_executor(message):
-    with pq.Executor(1, pq.get_context("fork"), torch.set_num_threads, (1,)) as pool:
+    with pq.Executor(1, pq.get_context("fork")) as pool:
         return all(pool.map(are_tied, [message] * 3))
 
 

@@ -71,6 +71,7 @@ class Pool(standard.Pool):
         self._cache = feeder.results
         self._terminate = util.Finalize(self, feeder.terminate, exitpriority=15)
         feeder.start()
+        self._worker_handler = feeder._thread
         self._state = standard.RUN
 
     def apply_async(
@@ -137,6 +138,9 @@ class _Feeder(Dispatcher):
         self._feeding.start()
 
     def _start_worker(self, seat: int) -> None:
+        # Programs set this on the standard pool's thread, to keep it from replacing workers.
+        if getattr(self._thread, "_state", None) == standard.TERMINATE:
+            raise RuntimeError("the pool has been told to start no more workers")
         super()._start_worker(seat)
         self._workers[seat : seat + 1] = [self.processes[seat]]
 

@@ -30,8 +30,6 @@ from .._workers.launchers import Launcher, WithoutMain
 from .executor import Executor
 from .future import Future
 
-#: From this size, an array is taken not to change during a call, as by joblib's default backend.
-_TRUSTED_FROM = 1 << 20
 #: How long workers wait for the next call, as by joblib's default backend.
 _IDLE_SECONDS = 300
 
@@ -42,11 +40,13 @@ _Trusted: TypeAlias = "dict[int, tuple[weakref.ref[Any], weakref.ref[Copy]]]"
 class _TaskEncoder(SnapshotEncoder):
     #: What the tasks of this call of `Parallel` have taken so far.
     trusted: _Trusted
+    #: joblib's default backend takes a larger array not to change during a call, and so does this.
+    max_nbytes: int | None
 
     def copy_of(
         self, source: object, size: int, fill: Callable[[Memory], None], locate: Locate
     ) -> Copy:
-        if size < _TRUSTED_FROM:
+        if self.max_nbytes is None or size <= self.max_nbytes:
             return super().copy_of(source, size, fill, locate)
         known = self.trusted.get(id(source))
         if known is None or known[0]() is not source or (copy := known[1]()) is None:
@@ -204,7 +204,8 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     def _snapshot(self, dispatcher: Dispatcher, call: Any) -> Any:
         """Each task's arguments are pickled apart, so that no two tasks of a batch share one."""
         batch, must_wait = call[0], dispatcher.is_backed_up()
-        (encoder := dispatcher.new_taker(_TaskEncoder)).trusted = self._trusted
+        encoder = dispatcher.new_taker(_TaskEncoder)
+        encoder.trusted, encoder.max_nbytes = self._trusted, self._options.get("max_nbytes")
         try:
             tasks = [(task[0], encoder.take(task[1:], must_wait)) for task in batch.items]
             job = _run_batch, (batch._backend, batch._n_jobs, tasks), None

@@ -128,12 +128,11 @@ class FromForkedTemplate(Launcher):
 
     def _fork_template(self) -> ForkedTemplate:
         options = self._kits[0].options
-        if options.thread_limits:
+        if limits := options.thread_limits | threads.end_openmp_team():
             threads.find_libraries()
         if not main_module.is_importable():
             main_module.before_fork()
-        threads.end_openmp_team()
-        return ForkedTemplate(self._kind, _serve_in_seat, (self._kits,), options.reducers)
+        return ForkedTemplate(self._kind, _serve_in_seat, (self._kits, limits), options.reducers)
 
     def repair(self) -> None:
         if not self._is_lost:
@@ -154,8 +153,11 @@ class FromForkedTemplate(Launcher):
 LAUNCHERS = {"fork": FromForkedTemplate, "forkserver": FromFreshTemplate, "spawn": Launcher}
 
 
-def _serve_in_seat(kits: list[Kit], engine: int, seat: int, is_retry: bool) -> None:
-    _serve(dataclasses.replace(kits[engine], seat=seat, is_retry=is_retry))
+def _serve_in_seat(
+    kits: list[Kit], thread_limits: dict[str, str], engine: int, seat: int, is_retry: bool
+) -> None:
+    options = dataclasses.replace(kits[engine].options, thread_limits=thread_limits)
+    _serve(dataclasses.replace(kits[engine], options=options, seat=seat, is_retry=is_retry))
 
 
 def _serve(kit: Kit) -> None:

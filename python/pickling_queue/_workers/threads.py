@@ -1,6 +1,5 @@
 """Keeping the workers' own thread pools from oversubscribing the cores."""
 
-import contextlib
 import ctypes
 import os
 import re
@@ -47,16 +46,21 @@ def find_libraries() -> None:
     _libraries = threadpoolctl.ThreadpoolController().lib_controllers
 
 
-def end_openmp_team() -> None:
+def end_openmp_team() -> dict[str, str]:
     """GNU's OpenMP keeps a team of threads for the calling one, for which a fork would wait.
 
-    The next parallel work makes a new team.
+    The next parallel work makes a new team. A copy from before OpenMP 5 cannot end one, so this
+    returns the limits under which a fork needs no team.
     """
+    limits = {}
     for path in set(
         re.findall(rb"/.*/libgomp[^/\s]*$", Path("/proc/self/maps").read_bytes(), re.M)
     ):
-        with contextlib.suppress(OSError, AttributeError):  # It is from before OpenMP 5.
+        try:
             ctypes.CDLL(os.fsdecode(path), os.RTLD_NOLOAD).omp_pause_resource_all(_SOFT_PAUSE)
+        except (OSError, AttributeError):
+            limits = {"OMP_NUM_THREADS": "1"}
+    return limits
 
 
 def apply(limits: dict[str, str]) -> None:
