@@ -1,6 +1,7 @@
 """Streams under `pq.DataLoader`: a death or a resume is exact, or an error."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import io
@@ -136,6 +137,52 @@ def test_a_streams_own_state_is_not_used_if_it_would_lose_samples(kind, workers)
     assert sorted(indices(done) + indices(resumed)) == list(range(40))
 
 
+class Bucketed(KeepsPlace):
+    """Its state leaves out a bucket that is not emptied until the end."""
+
+    def __init__(self, where):
+        super().__init__()
+        self.where, self.helper, self.by_kind = where, Boxes([]), collections.defaultdict(list)
+
+    def __iter__(self):
+        return map(tuple, self.sorted_out()) if self.where == "an inner loop" else self.sorted_out()
+
+    def sorted_out(self):
+        kept = {"a helper": self.helper.corners, "an attribute": self.by_kind["rare"]}
+        rare = kept.pop(self.where, [])
+        add, take = rare.append, rare.pop
+        if self.where in ("a helper", "an attribute"):
+            del rare
+        for sample in super().__iter__():
+            if sample[0] in (1, 2):
+                add(sample)
+            else:
+                yield sample
+        with contextlib.suppress(IndexError):
+            while True:
+                yield take()
+
+
+@pytest.mark.parametrize("where", ["a variable", "an inner loop", "an attribute", "a helper"])
+def test_a_bucket_that_the_state_leaves_out_is_not_lost_though_the_next_batch_is_right(where):
+    done, resumed = after(5, lambda: loader(Bucketed(where), num_workers=0))
+    assert sorted(indices(done) + indices(resumed)) == list(range(40))
+    for number, batch in enumerate(one := loader(Bucketed(where), num_workers=1)):
+        done[number:] = [batch]
+        if number == 4:
+            multiprocessing.active_children()[0].kill()
+    assert one.report().replaced and sorted(indices(done)) == list(range(40))
+
+
+def test_a_bucket_that_the_state_leaves_out_is_an_error_if_the_stream_cannot_be_replayed():
+    class Unrepeatable(Bucketed):
+        def __iter__(self):
+            return ((it[0], os.urandom(8) if it[0] == 0 else b"") for it in super().__iter__())
+
+    with pytest.raises(RuntimeError, match=r"leaves out 2 of the 2 items in .*sorted_out\.rare"):
+        list(after(5, lambda: loader(Unrepeatable("a variable"), num_workers=0))[1])
+
+
 def test_with_its_own_state_only_the_last_batch_of_each_shard_is_read_again():
     done, resumed = after(4, lambda: loader(KeepsPlace()))
     assert sorted(indices(done) + indices(resumed)) == list(range(40))
@@ -264,6 +311,25 @@ def test_hugging_faces_streams_resume_exactly_and_later_epochs_are_whole(shuffle
     assert rows(done) + rows(resumed) == expected == rows(resumed)
     (later := make()).load_state_dict(stored(resumed.state_dict()))
     assert rows(later) == expected
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_stream_of_hugging_faces_that_buffers_nothing_is_not_replayed(batched):
+    import datasets
+
+    def make():
+        stream = datasets.Dataset.from_dict({"n": range(400)}).to_iterable_dataset(num_shards=4)
+        noted = stream.map(
+            lambda it: seen.append(np.min(it["n"])) or it, batched=batched, batch_size=9
+        )
+        return loader(noted.filter(lambda it: it["n"] % 7), 5, 0)
+
+    for count in range(38, 44):
+        seen = []
+        _, resumed = after(count, make)
+        seen.clear()
+        next(iter(resumed))
+        assert min(seen) > 150
 
 
 def test_a_shuffled_stream_of_hugging_faces_that_does_not_repeat_itself_raises():

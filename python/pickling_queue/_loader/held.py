@@ -73,7 +73,7 @@ def attributes_of(obj: object) -> dict[str, Any]:
 def variables_of(obj: Any) -> dict[str, Any]:
     """What can be assigned to: attributes, or for a function the outer variables that it names."""
     if issubclass(type(obj), type):
-        found = vars(obj).items() if _is_users_class(obj) else ()
+        found = vars(obj).items() if is_users_class(obj) else ()
         return {name: it for name, it in found if not name.startswith("__")}
     if type(obj) is not FunctionType:
         return dict(attributes_of(obj))
@@ -107,7 +107,7 @@ def _cells_of(function: FunctionType) -> dict[str, CellType]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
-def _is_users_class(kind: type) -> bool:
+def is_users_class(kind: type) -> bool:
     return _is_users(getattr(sys.modules.get(kind.__module__), "__dict__", {}))
 
 
@@ -125,7 +125,7 @@ def _parts_of(obj: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
         with contextlib.suppress(ValueError):
             yield "", obj.cell_contents
     elif issubclass(kind, type):
-        if _is_users_class(obj):
+        if is_users_class(obj):
             yield from ((f".{name}", part) for name, part in list(vars(obj).items()))
             yield ".bases", obj.__bases__
     else:

@@ -4,10 +4,11 @@ A reader that has made the batch before goes on from there. A fresh one, after a
 must first get to the `Position` that the loop is at. It tries these in turn:
 
 1. If the stream keeps a state, it loads the one from before the loop's last batch, and reads that
-   batch again. If the checksum is right, the state is exact.
+   batch again. If the checksum is right, and the stream has as much buffered as it had then, the
+   state is exact.
 2. It *replays* the pass from its start, and compares the checksum of all the batches.
 3. If the stream does not repeat itself at all, it takes the stream's own state on trust. With no
-   such state, it reports the difference.
+   such state, or one that is known to leave out a buffer, it reports the difference.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ import torch
 from torch.utils.data import IterDataPipe, graph_settings
 
 from .._digests.fingerprint import fingerprint
-from . import generators
+from . import buffers, generators
 from .checksums import NOTHING, Checksum, Summer, agrees
 from .conditions import Tracker
 from .makers import (
@@ -55,6 +56,8 @@ class Position(NamedTuple):
     checkpoint: bytes | None = None
     #: For a pass that a state of version 1 has begun: see `states.migrated`.
     version_1: dict[str, Any] | None = None
+    #: With a checkpoint: how many items the stream had buffered after the last of them.
+    buffered: dict[str, int] | None = None
 
 
 class Checkpoint(NamedTuple):
@@ -90,7 +93,8 @@ class ShardReader(Maker):
     def make(self, batch: int, *details: Any) -> Reply:
         """The details are what tells passes apart, a data pipe's seed and a `Position`'s fields.
 
-        The reply's last part has the checksums before and after the batch, and its checkpoint.
+        The reply's last part has the checksums before and after the batch, its checkpoint, and
+        what the stream has buffered.
         """
         if details[0] != self._token:
             self.begin(*details)
@@ -102,12 +106,14 @@ class ShardReader(Maker):
         try:
             checkpoint = self._checkpoint() if self.tracker.has_state and batch else None
             made = self._read(status)
+            buffered = checkpoint and buffers.counts_in(self._samples)
             status.at_start, self._at_start = self._at_start, None
             if self._samples is None and self._config.keeps_dataset:
                 status.at_end = self.tracker.at_end()
         except Exception:
             return failure(capture("as it saved the stream's state"), is_empty=True)
-        return made, None if status == _ORDINARY else status, (before, self._checksum, checkpoint)
+        place = before, self._checksum, checkpoint, buffered
+        return made, None if status == _ORDINARY else status, place
 
     def begin(self, token: int, pipe_seed: int | None, *fields: Any) -> None:
         """Opens a pass, and gets to the position. The next reply says if that has failed."""
@@ -151,13 +157,18 @@ class ShardReader(Maker):
         """Returns how the stream has differed, if it cannot."""
         saved = Checkpoint(*pickle.loads(position.checkpoint)) if position.checkpoint else None
         saved = saved if self.tracker.has_state else None
+        shortfall = None
         if saved is not None and saved.checksum is not None:
             if self._read_up_to(position, saved) is None:
-                return None
+                shortfall = buffers.shortfall(position.buffered, buffers.counts_in(self._samples))
+                if shortfall is None:
+                    return None
             self._rewind()
         difference = self._read_up_to(position, None)
         if difference is None or saved is None or (type(saved.state) is dict and not saved.state):
             return difference
+        if shortfall is not None:
+            return f"{shortfall}, and {difference}"
         self._rewind()
         self._read_up_to(position._replace(checksum=None), saved)
         self._checksum = position.checksum or NOTHING

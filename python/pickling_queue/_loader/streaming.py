@@ -185,7 +185,7 @@ class StreamEpoch(Epoch):
         else:
             advice = (
                 "let it draw from the global generators or from one that it holds, keep the time "
-                "out of its samples, or give it state_dict and load_state_dict"
+                "out of its samples, or give it a state_dict and load_state_dict that cover it all"
             )
         if not self._settings.workers:
             advice += ". If the loop draws from the same generators, give the loader a worker"
@@ -203,8 +203,8 @@ class StreamEpoch(Epoch):
             while shard.tasks:
                 self._workers.cancel(shard.tasks.pop())
         if status is None or not status.is_empty:
-            old, (_, checksum, checkpoint) = shard.position, place or (None, None, None)
+            old, (_, checksum, checkpoint, buffered) = shard.position, place or (None,) * 4
             first = old.first if task.batch else checksum
             fields = old.origin, task.batch + 1, checksum, first, checkpoint, old.version_1
-            shard.position = Position(*fields)
+            shard.position = Position(*fields, buffered)
         self._turn = (task.shard + 1) % len(self._shards)
