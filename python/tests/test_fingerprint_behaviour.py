@@ -105,3 +105,53 @@ def test_the_order_of_a_dict_that_code_uses_counts(user):
     one, same, other = map(USERS[user], ({"a": 1, "b": 2}, {"a": 1, "b": 2}, {"b": 2, "a": 1}))
     assert fingerprint(one) == fingerprint(same) != fingerprint(other)
     assert fingerprint({"x": one, "y": other}) == fingerprint({"y": other, "x": same})
+
+
+def test_what_the_user_has_added_to_a_librarys_class_counts(tmp_path):
+    code = """
+        import pandas as pd, warnings
+        warnings.simplefilter("ignore")
+        for word in "aab":
+            @pd.api.extensions.register_dataframe_accessor("mine")
+            class Mine:
+                language = word
+            pd.Series.method = lambda self, word=word: word
+            pd.Index.quality = property(pd.Series.method)
+            uses = lambda it: it.mine.language, lambda it: it.method(), lambda it: it.quality
+            print(*map(pq.fingerprint, (*uses, lambda it: it.sum())))
+    """
+    first, same, other = map(str.split, run_script(tmp_path, code).splitlines())
+    assert first == same
+    assert [a == b for a, b in zip(first, other, strict=True)] == [False, False, False, True]
+
+
+def test_a_validated_function_counts_by_its_code_annotations_and_options():
+    import pydantic
+
+    def digest(kind=int, default=1, **config):
+        def function(number: kind = default):
+            return number
+
+        return fingerprint(pydantic.validate_call(config=config)(function))
+
+    assert len({digest(), digest(), digest(float), digest(default=2), digest(strict=True)}) == 4
+
+
+def test_a_parametrized_module_counts_by_its_weights_and_its_parametrization():
+    module = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(2, 2))
+    digests, parametrized = (
+        [fingerprint(module), fingerprint(module)],
+        module.parametrizations.weight,
+    )
+    parametrized.original1.data += 1
+    digests.append(fingerprint(module))
+    parametrized[0].dim = 1
+    assert len({*digests, fingerprint(module)}) == 3
+
+
+def test_a_fitted_vectoriser_counts_by_its_words_and_not_by_an_address():
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+    texts = "aa bb", "aa bb", "aa cc"
+    fitted = [TfidfVectorizer(stop_words=["zz"]).fit([text]) for text in texts]
+    assert len(set(map(fingerprint, fitted))) == 2

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import sys
 from collections import deque
 from collections.abc import Iterable
 from types import FunctionType, ModuleType, SimpleNamespace
@@ -18,6 +19,28 @@ from .origins import is_own, release_of
 _ATOMS = frozenset((type(None), bool, int, float, str, bytes))
 #: Their arrays, tables and dates are data, which means the same in every release.
 _DATA_LIBRARIES = "numpy", "torch", "pandas", "pyarrow", "pytz", "dateutil"
+#: By module, the classes that people add accessors and methods to.
+_EXTENDED = {
+    "pandas": ("DataFrame", "Series", "Index"),
+    "polars": ("DataFrame", "LazyFrame", "Series", "Expr"),
+    "torch": ("Tensor",),
+    "torch.nn": ("Module",),
+    "xarray": ("Dataset", "DataArray"),
+}
+
+
+def extensions_named(names: Iterable[str]) -> list[tuple[str, Any]]:
+    """What the user has put on a library's classes under these names, as one part or none."""
+    found = []
+    for module, kinds in _EXTENDED.items():
+        known = getattr(sys.modules.get(module), "__dict__", {})
+        for members in (vars(known[kind]) for kind in kinds if kind in known):
+            for name in filter(members.__contains__, names):
+                # An accessor's class, or a property's function, is held by a descriptor.
+                held = getattr(member := members[name], "__dict__", {}).values()
+                parts = member, getattr(member, "fget", None), *held
+                found += [(name, it) for it in parts if is_own(it)]
+    return [("extensions", found)] if found else []
 
 
 def releases_used(values: Iterable[Any], imported: Iterable[str] = ()) -> list[tuple[str, Any]]:

@@ -26,7 +26,7 @@ from types import (
 )
 from typing import Any
 
-from .behaviour import dict_orders, releases_used
+from .behaviour import dict_orders, extensions_named, releases_used
 from .libraries import fields_of
 from .origins import import_own, is_library, is_own, is_own_module, own_binary
 from .reach import Mention, Namespace, is_lookup, mention, reached, refusal, resolved, subclasses
@@ -190,6 +190,7 @@ def _function(function: FunctionType) -> tuple[Any, ...]:
     defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
     rest += dict_orders([*modules, *defaults, attributes, *rest])
     rest += releases_used([*modules, *defaults], _absolute_imports(steps))
+    rest += extensions_named(names)
     return "function", function.__code__, *values, attributes, *rest
 
 

@@ -22,7 +22,11 @@ def unmarked(state: Any) -> Any:
 
 def _module(module: Any) -> Any:
     """It is described, since pickle lets no wrapper reduce to an instance of another class."""
-    parts = map(unmarked, module.__reduce_ex__(5)[:3])
+    if "parametrizations" in vars(module).get("_modules", ()):
+        # Its class is made for it alone, and refuses to be pickled.
+        parts: Any = type(module).__base__, unmarked(vars(module))
+    else:
+        parts = map(unmarked, module.__reduce_ex__(5)[:3])
     return *parts, *_ties(module), *dict_orders([module])
 
 
@@ -63,6 +67,22 @@ def _language(nlp: Any) -> Any:
     vocab = nlp.vocab
     tables = vocab.vectors.to_bytes(exclude=["strings"]), vocab.lookups.to_bytes()
     return type(nlp), nlp.to_bytes(exclude=["vocab", "tokenizer"]), nlp.tokenizer, tables
+
+
+def _vectoriser(vectoriser: Any) -> Any:
+    """scikit-learn notes the address of the stop words that it has checked."""
+    state = {key: it for key, it in vectoriser.__getstate__().items() if key != "_stop_words_id"}
+    return type(vectoriser), state
+
+
+def _validated_call(call: Any) -> Any:
+    """It has the namespace of its caller too, in which it looks up the annotations."""
+    try:
+        hints = typing.get_type_hints(call.function, include_extras=True)
+    except NameError as error:
+        raise TypeError(f"an annotation of {call.qualname} cannot be looked up: {error}") from error
+    types = [(name, _type(it)) for name, it in hints.items()]
+    return call.function, types, call.validate_return, call.config_wrapper.config_dict
 
 
 def _pandas(obj: Any) -> Any:
@@ -119,6 +139,8 @@ LIBRARY_TYPES: dict[tuple[str, str], Callable[[Any], Any]] = {
     ("pyarrow", "ChunkedArray"): _arrow,
     ("pyarrow", "RecordBatch"): _arrow,
     ("pyarrow", "Table"): _arrow,
+    ("pydantic", "ValidateCallWrapper"): _validated_call,
+    ("sklearn", "_VectorizerMixin"): _vectoriser,
     ("spacy", "Language"): _language,
     ("spacy", "Tokenizer"): lambda tokenizer: tokenizer.to_bytes(exclude=["vocab"]),
     ("tiktoken", "Encoding"): lambda code: (
