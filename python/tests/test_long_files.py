@@ -42,6 +42,27 @@ def test_ctrl_c_ends_a_save_long_before_its_end_and_leaves_the_old_file(tmp_path
     assert pq.load(path).tolist() == [0, 1, 2] and os.listdir(tmp_path) == [name]
 
 
+def test_ctrl_c_ends_the_save_of_an_array_that_torchs_protocol_turns_into_text(tmp_path):
+    code = """
+        import contextlib, numpy as np, resource, signal, sys
+        noise = np.random.default_rng(0).integers(0, 256, 256 << 20, "u1")
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.02)
+        with contextlib.suppress(KeyboardInterrupt):
+            pq.save(noise, sys.argv[1])
+        print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> 10)
+    """
+    # The whole text would take 384 MiB, and the pickle as much again.
+    assert int(run_script(tmp_path, code, tmp_path / "a.pt")) < 384
+
+
+def test_a_zip_that_cannot_be_written_prints_nothing(capfd):
+    with open("/dev/full", "wb", 0) as full, pytest.raises(OSError, match="No space"):
+        pq.save({"a": np.ones(MB)}, full, format="npz")
+    assert not capfd.readouterr().err
+
+
 def test_ctrl_c_ends_a_load_long_before_its_end(tmp_path):
     blank = gzip.compress(b" " * 64 * MB)
     (path := tmp_path / "a.gz").write_bytes(gzip.compress(pickle.dumps(1)) + blank * 1000)

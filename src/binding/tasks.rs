@@ -9,7 +9,6 @@ use std::time::Duration;
 
 use super::{Channel, Messages};
 use crate::queue::{GetError, PutError};
-use crate::shm::MemoryError;
 use crate::sys::time::Deadline;
 
 impl Channel {
@@ -35,10 +34,7 @@ impl Channel {
         limit: usize,
         deadline: Deadline,
     ) -> Result<(), GetError> {
-        let token = self.arena().token(deadline).map_err(|error| match error {
-            MemoryError::Busy => GetError::Busy,
-            error => error.into(),
-        })?;
+        let token = self.arena().token(deadline)?;
         let (queue, before, mut outcome) = (self.queue(), messages.count(), Ok(()));
         queue.for_users().holders.during(token, self.has_died(), || {
             outcome = queue.get_if_any(messages.0.get(), limit, deadline);

@@ -156,7 +156,7 @@ pub(super) fn write<'a, const PARTS: usize>(
     out: &mut dyn Write,
     entries: impl Iterator<Item = (String, [&'a [u8]; PARTS])>,
 ) -> io::Result<()> {
-    let mut archive = Snapshots::new(ZipWriter::new_stream(out));
+    let mut archive = Snapshots::new(ZipWriter::new_stream(FailsOnce(Some(out))));
     for (name, parts) in entries {
         let len: usize = parts.iter().map(|part| part.len()).sum();
         let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored);
@@ -165,4 +165,22 @@ pub(super) fn write<'a, const PARTS: usize>(
         parts.iter().try_for_each(|part| archive.write_all(part))?;
     }
     Ok(archive.out.finish().map(drop)?)
+}
+
+/// Drops all that follows its first error. A zip's writer tries to finish when it is dropped, and
+/// prints any error that this meets.
+struct FailsOnce<'a>(Option<&'a mut dyn Write>);
+
+impl Write for FailsOnce<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if let Some(out) = self.0.take() {
+            out.write_all(bytes)?;
+            self.0 = Some(out);
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.as_mut().map_or(Ok(()), Write::flush)
+    }
 }

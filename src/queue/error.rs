@@ -92,13 +92,19 @@ pub enum GetError {
     Decode(pickle::Error),
     /// The message's shared memory could not be attached.
     #[error(transparent)]
-    Memory(#[from] MemoryError),
+    Memory(MemoryError),
     /// The message's descriptors could not be received, as when this process has too many.
     #[error("cannot receive the message's descriptors: {0}")]
     Io(io::Error),
 }
 
 impl From<MemoryError> for PutError {
+    fn from(error: MemoryError) -> Self {
+        if matches!(error, MemoryError::Busy) { Self::Busy } else { Self::Memory(error) }
+    }
+}
+
+impl From<MemoryError> for GetError {
     fn from(error: MemoryError) -> Self {
         if matches!(error, MemoryError::Busy) { Self::Busy } else { Self::Memory(error) }
     }

@@ -21,7 +21,6 @@ use super::unplaced::{Encoded, at_once};
 use super::wait::{Awaited, Wait};
 use super::{Broadcast, GetError, PicklingQueue, PutError, Receiver, Sender, Subscriber};
 use crate::pickle::{Encoder, ReducerSet};
-use crate::shm::MemoryError;
 use crate::sys::poll::Woken;
 use crate::sys::time::Deadline;
 
@@ -151,7 +150,7 @@ impl<T: DeserializeOwned, R: ReducerSet> Subscriber<T, R> {
             take_pause(pause).await.map_err(GetError::Io)?;
             pause = match self.raw.get_if_any(&mut batch, at_once()) {
                 Err(GetError::Empty) => self.raw.pause_for_message()?,
-                Err(GetError::Memory(MemoryError::Busy)) => Pause::Nap,
+                Err(GetError::Busy) => Pause::Nap,
                 outcome => return outcome.and_then(|()| batch.decode::<T, R>()),
             };
         }

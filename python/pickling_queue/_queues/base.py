@@ -223,8 +223,7 @@ class BaseQueue(Generic[T]):
         pauses, got = self._pauses, list[T]()
         if pauses.is_turn_over():
             await pauses.wait()
-        is_first = not (pauses.lines and pauses.has_line(puts=False))
-        awaited = self._attempt_get(got) if is_first else None
+        awaited = None if pauses.has_line(puts=False) else self._attempt_get(got)
         if not got:
             await pauses.repeat(lambda: self._attempt_get(got), awaited, puts=False)
         return got[0]
@@ -266,7 +265,7 @@ class BaseQueue(Generic[T]):
 
         pauses = self._pauses
         awaited: _Awaited | None = None
-        if not (pauses.lines and pauses.has_line(puts=True)):
+        if not pauses.has_line(puts=True):
             if pauses.is_turn_over():
                 awaited = (), 0
             elif (awaited := unsent.attempt_put()) is None:

@@ -29,6 +29,8 @@ class Pauses:
         self.lines: dict[tuple[object, bool], _Line] = {}
 
     def has_line(self, puts: bool) -> bool:
+        if not self.lines:
+            return False
         import asyncio
 
         return (asyncio.get_running_loop(), puts) in self.lines

@@ -189,7 +189,12 @@ impl State {
                 return self.push(object, Kind::Other, 1, cost).map(|()| None);
             }
             Op::Get(number) => {
-                let known = self.memo.get(number).ok_or_else(|| damaged("it refers to nothing"))?;
+                let known = self.memo.get(number).ok_or_else(|| {
+                    damaged(
+                        "it refers to nothing, as when one Pickler writes several values with no \
+                         clear_memo between them",
+                    )
+                })?;
                 (known.object.bind(py).clone(), known.kind, 0)
             }
             Op::Put(number) => {

@@ -316,7 +316,10 @@ impl Machine<'_> {
     fn get(&mut self, index: u64) -> Result<Data, Error> {
         match self.tape.memo.get(index as usize).or_else(|| self.tape.sparse_memo.get(&index)) {
             Some(&target) => Ok(self.refer_to(target)),
-            None => Err(self.misuse(&format!("asks for memo entry {index}, which was never set"))),
+            None => Err(self.misuse(&format!(
+                "asks for memo entry {index}, which was never set, as when one Pickler writes \
+                 several values with no clear_memo between them"
+            ))),
         }
     }
 

@@ -3,7 +3,7 @@
 use super::{Hole, Identity, Pickler};
 use crate::pickle::opcode::*;
 use crate::pickle::scope::{self, Parcel};
-use crate::pickle::{Buffer, Error};
+use crate::pickle::{Buffer, Error, limits};
 
 /// From this size, a buffer is not copied into a pickle that may have holes.
 const HOLE_FROM: usize = 64 << 10;
@@ -149,7 +149,13 @@ impl Pickler<'_> {
     /// Protocol 2 has no opcode for bytes.
     fn bytes_as_latin1(&mut self, bytes: &[u8]) -> Result<(), Error> {
         self.global("_codecs", "encode")?;
-        self.text(bytes.iter().copied().map(char::from).collect::<String>().as_bytes())?;
+        let mut text = String::with_capacity(bytes.len());
+        for part in bytes.chunks(HOLE_FROM) {
+            // Steps let Ctrl-C end the save of a large array.
+            limits::take_steps(part.len() >> 8)?;
+            text.extend(part.iter().copied().map(char::from));
+        }
+        self.text(text.as_bytes())?;
         self.text(b"latin1")?;
         self.out.extend_from_slice(&[TUPLE2, REDUCE]);
         Ok(())
