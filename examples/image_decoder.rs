@@ -29,6 +29,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let (_, jobs) = PicklingQueue::<Job>::open(&format!("{name}-jobs"))?.split();
     let (images, _) = PicklingQueue::<Decoded>::open(&format!("{name}-images"))?.split();
     for job in jobs {
+        let job = job?;
         let image = decode(&job).map_err(|error| error.to_string());
         images.send(Decoded { path: job.path, image })?;
     }

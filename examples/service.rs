@@ -5,7 +5,7 @@
 //! ```
 //!
 //! A request is a line with a number, and the answer is its least factor. For 13 the worker crashes,
-//! as a native library might. Ctrl-C lets the requests that are under way finish.
+//! as a native library might. Ctrl-C or `SIGTERM` lets the requests that are under way finish.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -51,6 +51,7 @@ async fn main() -> Result<()> {
     pool.ready_async().await?;
     let (listener, mut ctrl_c) =
         (TcpListener::bind("127.0.0.1:0").await?, signal(SignalKind::interrupt())?);
+    let mut sigterm = signal(SignalKind::terminate())?;
     println!("listening on {}", listener.local_addr()?);
 
     let ((stop, stopped), mut clients) = (watch::channel(()), JoinSet::new());
@@ -59,8 +60,10 @@ async fn main() -> Result<()> {
             client = listener.accept() => drop(clients.spawn(serve(client?.0, pool.clone(), stopped.clone()))),
             Some(ended) = clients.join_next() => ended?.unwrap_or_else(|error| eprintln!("{error}")),
             _ = ctrl_c.recv() => break,
+            _ = sigterm.recv() => break,
         }
     }
     stop.send(())?;
+    pool.shutdown_async(Duration::from_secs(5)).await?;
     clients.join_all().await.into_iter().collect()
 }

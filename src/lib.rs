@@ -15,6 +15,7 @@
 //!
 //!     let worker = spawn((job_rx, image_tx), |(jobs, images)| {
 //!         for level in jobs {
+//!             let level = level.unwrap(); // an error if the sender has died
 //!             let mut image = TensorMut::zeros::<f32>(&[3, 224, 224]).unwrap(); // in shared memory
 //!             image.as_mut_slice::<f32>().unwrap().fill(level as f32);
 //!             images.send(image.freeze()).unwrap(); // only a handle travels
@@ -34,7 +35,8 @@
 //! A queue has any number of producers and consumers, in any threads and processes. `put` waits
 //! only if the [builder](PicklingQueue::builder) gave it a capacity. Each verb comes plain, with
 //! `try_` and with `_timeout`. [`split`](PicklingQueue::split) gives a [`Sender`] and a
-//! [`Receiver`] that notice when the other side is gone, and [`Select`] waits on several.
+//! [`Receiver`] that notice when the other side is gone, and whether a sender died.
+//! [`Select`] waits on several.
 //!
 //! On a queue each message goes to one receiver. On a [`Broadcast`] it goes to every [`Subscriber`].
 //!
@@ -101,7 +103,8 @@ pub use pickle::{Context, Reduced, ReducerError, ReducerSet, Reducers, Standard,
 pub use process::init_before_main as __init_before_main;
 pub use process::{
     Canceller, Cause, JobError, JobHandle, JoinError, JoinHandle, Map, Pool, PoolBuilder,
-    RemoteError, SpawnBuilder, SpawnError, init, spawn, spawn_fallible, worker_index,
+    RemoteError, ShutdownError, SpawnBuilder, SpawnError, init, spawn, spawn_fallible,
+    worker_index,
 };
 pub use queue::{
     ArenaStats, Broadcast, BroadcastBuilder, Connection, ConnectionError, GetError, IntoIter, Iter,

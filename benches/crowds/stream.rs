@@ -133,7 +133,7 @@ fn run_with<M: Message>(Shape { load, writers, readers, capacity }: Shape) -> Ou
     let (before, start) = (counter.status().lock_counts(), Instant::now());
     go.put_many(writers.iter().map(drop)).unwrap();
     hear_from(writers.len());
-    queue.shutdown();
+    queue.shutdown().unwrap();
     hear_from(readers.len());
     let (seconds, after) = (start.elapsed().as_secs_f64(), counter.status().lock_counts());
 

@@ -62,7 +62,8 @@ pub fn bare_trickle(polling: bool) -> f64 {
 
 pub fn idle() -> f64 {
     let (sender, receiver) = channel::<u64>(Transport::Ring, 1024);
-    let worker = spawn(receiver, |receiver| receiver.iter().sum::<u64>()).unwrap();
+    let worker =
+        spawn(receiver, |receiver| receiver.iter().map(Result::unwrap).sum::<u64>()).unwrap();
     sender.send(7).unwrap();
     sleep(Duration::from_millis(100));
     let clock = clock_getcpuclockid(Pid::from_raw(worker.pid() as i32)).unwrap();

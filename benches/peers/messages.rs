@@ -106,7 +106,7 @@ pub fn crowd(each_side: u64) -> f64 {
         ));
         consumers.push(spawn((receiver.clone(), ready.clone()), |(receiver, ready)| {
             ready.put(()).unwrap();
-            receiver.iter().map(|job| job.check()).sum::<u64>()
+            receiver.iter().map(|job| job.unwrap().check()).sum::<u64>()
         }));
     }
     drop((sender, receiver));
@@ -133,8 +133,9 @@ pub fn on_one_core(work: fn() -> f64) -> f64 {
 pub fn round_trip(transport: Transport) -> f64 {
     let ((ping, pinged), (pong, ponged)) =
         (channel::<ByteArray<64>>(transport, 8), channel(transport, 8));
-    let worker =
-        spawn((pinged, pong), |(pinged, pong)| pinged.iter().for_each(|n| pong.send(n).unwrap()));
+    let worker = spawn((pinged, pong), |(pinged, pong)| {
+        pinged.iter().for_each(|n| pong.send(n.unwrap()).unwrap())
+    });
     let each = seconds_each(100_000, |n| {
         ping.send(payload(n)).unwrap();
         let answer: ByteArray<64> = ponged.recv().unwrap();

@@ -108,7 +108,7 @@ pub fn storm(overwrite: bool, kills: usize, random: &mut StdRng) -> Outcome<()> 
 
     let subscribers = workers.split_off(PUBLISHERS);
     workers.into_iter().try_for_each(kill)?;
-    broadcast.shutdown();
+    broadcast.shutdown()?;
     subscribers.into_iter().try_for_each(|mut subscriber| subscriber.join_timeout(PATIENCE))?;
     let last = witness.join().map_err(|_| "the parent's subscriber failed a check")?;
     drop(broadcast);

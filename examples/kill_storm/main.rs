@@ -1,9 +1,10 @@
-//! Kills and stops the users of a queue, and then of a broadcast, at random. It checks the promises.
+//! Kills and stops the users of a queue, a broadcast and a pipeline at random. It checks the promises.
 //!
 //! `cargo run --release --example kill_storm [KILLS] [SEED]`
 
 mod broadcast;
 mod message;
+mod pipeline;
 mod queue;
 
 use std::error::Error;
@@ -55,6 +56,7 @@ fn main() -> Outcome<()> {
     for overwrite in [false, true] {
         broadcast::storm(overwrite, kills as usize / 2, &mut random)?;
     }
+    pipeline::storm(kills as usize / 2, &mut random)?;
     println!("none stuck, torn, repeated or lost beyond the promise");
     Ok(())
 }

@@ -199,7 +199,7 @@ pub fn storm(
 
     let consumers = workers.split_off(PRODUCERS);
     workers.into_iter().try_for_each(kill)?;
-    queue.shutdown();
+    queue.shutdown()?;
     consumers.into_iter().try_for_each(|mut consumer| consumer.join_timeout(PATIENCE))?;
 
     let (mut put, mut lost) = (0, 0);

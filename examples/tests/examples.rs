@@ -108,7 +108,7 @@ fn a_short_kill_storm_breaks_no_promise() {
     let (succeeded, output, errors) = run("kill_storm", &["150".as_ref(), "1".as_ref()]);
     assert!(
         succeeded
-            && ["Pipe: 150", "Ring: 150", "Broadcast: 75", "overwrites: 75"]
+            && ["Pipe: 150", "Ring: 150", "Broadcast: 75", "overwrites: 75", "Pipeline: 75"]
                 .iter()
                 .all(|storm| output.contains(storm)),
         "{output}{errors}"

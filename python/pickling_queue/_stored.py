@@ -19,7 +19,13 @@ _PACKAGE = "pickling_queue"
 NAMES: dict[tuple[str, str], tuple[str, ...]] = {
     # Rust writes these, or reads them as tensors.
     ("_attached", "_queues.attached"): ("descriptor", "Broadcast", "Queue", "Receiver", "Sender"),
-    ("_torch", "_adapters.torch"): ("rebuild", "rebuild_lazy", "rebuild_storage", "storage"),
+    ("_torch", "_adapters.torch"): (
+        "rebuild",
+        "rebuild_lazy",
+        "rebuild_shared",
+        "rebuild_storage",
+        "storage",
+    ),
     ("_numpy", "_adapters.numpy"): ("rebuild",),
     # The digest of any function or class of the user's own has `described` in it.
     ("_fingerprint", "_digests.fingerprint"): ("described", "fingerprint"),

@@ -310,6 +310,10 @@ impl Channel {
         self.handle(py).iter().for_each(|handle| handle.unlink());
     }
 
+    fn leave_senders(&self, py: Python<'_>) {
+        self.handle(py).iter().for_each(|handle| handle.leave_senders());
+    }
+
     fn tasks(&self, py: Python<'_>) -> PyResult<Tasks> {
         let handle = self.handle(py)?;
         handle.follow_tasks();

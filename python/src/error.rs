@@ -72,7 +72,7 @@ impl Failure for GetError {
         match self {
             Self::Empty | Self::Timeout => Empty::new_err(()),
             Self::Busy => Busy::new_err(self.to_string()),
-            Self::Disconnected => PyEOFError::new_err(self.to_string()),
+            Self::Disconnected | Self::SenderDied => PyEOFError::new_err(self.to_string()),
             Self::Shutdown => ShutDown::new_err(self.to_string()),
             Self::Memory(error) => error.raise(),
             Self::Io(ref cause) => os_error(cause, self.to_string()),

@@ -5,7 +5,7 @@ use std::error::Error;
 use std::fs::File;
 use std::os::unix::net::UnixStream;
 
-use pickling_queue::pickle::Buffer;
+use pickling_queue::pickle::{self, Buffer, Value};
 use pickling_queue::{Broadcast, PicklingQueue, Reduced, Sender, SharedTensor, Tensor, TensorMut};
 use serde::{Deserialize, Serialize};
 
@@ -26,6 +26,16 @@ enum Request {
     Handles(String),
     /// Sends a new broadcast, and puts on it the last tensor of the one of this name, doubled.
     Relay(String),
+    /// Sends each one's width, as read from the message, by way of a `Value`, and from a file.
+    Widths(Vec<Size>, Value, String),
+    Words(Vec<Vec<String>>),
+    /// Sends a sender, and then what a loop over its queue gives.
+    Loop,
+}
+
+#[derive(Deserialize)]
+struct Size {
+    width: u32,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -56,6 +66,8 @@ enum Reply {
     Handles(Reduced<File>, Reduced<UnixStream>, Sender<u32>),
     Broadcast(Broadcast<Tensor>),
     Error(String),
+    Words(Vec<String>),
+    Sender(Sender<String>),
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -98,7 +110,7 @@ fn main() -> Result<(), Box<dyn Error>> {
                 let (ours, theirs) = UnixStream::pair()?;
                 let (sender, numbers) = PicklingQueue::new()?.split();
                 replies.put(Reply::Handles(Reduced(File::open(path)?), Reduced(theirs), sender))?;
-                let total: u32 = numbers.iter().sum();
+                let total = numbers.iter().sum::<Result<u32, _>>()?;
                 std::io::Write::write_all(&mut &ours, total.to_string().as_bytes())?;
                 continue;
             }
@@ -109,6 +121,20 @@ fn main() -> Result<(), Box<dyn Error>> {
                 let doubled = Broadcast::new(1)?;
                 doubled.put(tensor.freeze())?;
                 Reply::Broadcast(doubled)
+            }
+            Ok(Request::Widths(sizes, value, path)) => {
+                let others: [Vec<Size>; 2] =
+                    [pickle::from_value(value)?, pickling_queue::load(path)?];
+                let all = sizes.iter().chain(others.iter().flatten());
+                Reply::Words(all.map(|size| size.width.to_string()).collect())
+            }
+            Ok(Request::Words(rows)) => Reply::Words(rows.concat()),
+            Ok(Request::Loop) => {
+                let (sender, words) = PicklingQueue::new()?.split();
+                replies.put(Reply::Sender(sender))?;
+                Reply::Words(
+                    words.iter().map(|it| it.unwrap_or_else(|it| it.to_string())).collect(),
+                )
             }
             Err(pickling_queue::GetError::Decode(error)) => Reply::Error(error.to_string()),
             Err(_) => return Ok(()),

@@ -85,3 +85,8 @@ def test_a_streams_own_error_comes_through():
 
     with pytest.raises(ConnectionError):
         pq.load(Broken())
+
+
+def test_rusts_some_none_loads_as_none():
+    nested = pickle.NONE + pickle.DUP + pickle.POP
+    assert pq.load(io.BytesIO(b"\x80\5" + nested + pickle.TUPLE1 + pickle.STOP)) == (None,)

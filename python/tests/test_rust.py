@@ -1,12 +1,17 @@
 """Rust and Python on one named queue."""
 
+import collections
+import dataclasses
 import os
 import re
+import signal
 import subprocess
 import threading
+import typing
 import uuid
 from pathlib import Path
 
+import joblib
 import numpy as np
 import pytest
 from common import MB, PATIENCE, as_tensor, finish, in_use, rust_example, start, through, torch
@@ -45,6 +50,56 @@ def test_a_dict_is_a_struct_and_comes_back_as_a_dict(ask, kind, size):
     tensor = got.pop("tensor")
     assert got == job and type(tensor) is np.ndarray and tensor.dtype == array.dtype
     assert (tensor == array).all()
+
+
+Size = collections.namedtuple("Size", "height width")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class FrozenSize:
+    height: int
+    width: int
+
+
+@pytest.mark.parametrize("file", ["a.pkl", "a.joblib.gz"])
+def test_a_struct_is_filled_by_name_from_a_message_a_value_or_a_file(ask, tmp_path, file):
+    class Local(typing.NamedTuple):
+        height: int
+        width: int
+
+    sizes = [Size(1, 2), FrozenSize(np.ones(99), 4), Size(5, 6)]
+    pq.save(sizes, path := str(tmp_path / file))
+    assert ask({"Widths": ([*sizes, Local(7, 8)], sizes, path)}) == [*"2468246246"]
+    assert pq.load(path, allow=[Size, FrozenSize])[::2] == joblib.load(path)[::2] == sizes[::2]
+
+
+def test_an_array_of_strings_is_read(ask):
+    assert ask({"Words": np.array([["a", "bb"], ["é", ""]]).T}) == ["a", "é", "bb", ""]
+
+
+@SIZES
+def test_a_tensor_in_torchs_shared_memory_is_copied_and_never_taken_for_shared(ask, size):
+    rows = torch.arange(size * 4.0).reshape(4, size)
+    [batch] = torch.utils.data.DataLoader(rows, 4, num_workers=1, multiprocessing_context="fork")
+    assert batch.is_shared()
+    for view in batch, batch[1:, 1::2].T:
+        job = {"id": 1, "path": "", "indices": [], "scale": None, "tensor": view}
+        assert (ask({"Echo": job})["tensor"] == view.numpy()).all()
+    assert "can only be copied" in ask({"Bounce": batch})
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_rust_loop_ends_quietly_after_a_process_that_ends_as_planned(ask, name, is_killed):
+    def work():
+        words.put("a")
+        if is_killed:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    words = ask("Loop")
+    start(work).join(PATIENCE)
+    words.close()
+    got = pq.Queue.open(f"{name}-replies").get(timeout=PATIENCE)
+    assert got[0] == "a" and ["died" in it for it in got[1:]] == [True] * is_killed
 
 
 def test_a_message_of_the_wrong_shape_is_an_error_there_and_the_queue_goes_on(ask):

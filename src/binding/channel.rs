@@ -77,6 +77,13 @@ impl Channel {
         }
     }
 
+    /// Counts this process's sending end as dropped. The process is about to end as planned.
+    pub fn leave_senders(&self) {
+        if let Flavour::Queue(queue) = &self.0 {
+            queue.leave_senders();
+        }
+    }
+
     /// A descriptor that keeps the channel alive on its way to another process.
     pub fn voucher(&self) -> Result<Voucher, MemoryError> {
         match &self.0 {

@@ -13,7 +13,7 @@ use crate::process::engine::{
 use crate::queue::{MessageBatch, RawQueue};
 use crate::shm::MemoryError;
 use crate::sys::time::Deadline;
-use crate::sys::{marks, poll, process};
+use crate::sys::{poll, process};
 
 /// The most jobs that the engine may have at once. The caller keeps any others back.
 const SLOTS: usize = 1 << 16;
@@ -50,13 +50,11 @@ impl engine::Worker for Worker {
         self.pid
     }
 
-    fn kill(&self, job: Option<Tag>) {
+    fn kill(&self) {
         // Once it has ended, Python may have reaped it, and the id may be another's.
         if !poll::is_ready_by(self.as_fd(), Deadline::Now) {
             let _ = process::kill_by_pid(self.pid);
         }
-        // What the job has started must not run on, least of all beside its next try.
-        job.into_iter().for_each(|job| marks::kill_marked(job.0));
     }
 }
 

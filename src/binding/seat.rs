@@ -3,31 +3,24 @@
 use std::fmt;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::{Channel, HeldBlock, Messages};
-use crate::process::engine::{self, Board, Tag, Tagged};
+use crate::process::engine::{self, Board, Tagged, own_job};
 use crate::queue::PutError;
-use crate::sys::marks::{self, Marker};
 use crate::sys::poll::{self, Woken};
 use crate::sys::process;
 use crate::sys::time::Deadline;
 
-/// The tag of the job that this worker has claimed, or zero.
-static CLAIMED: AtomicU64 = AtomicU64::new(0);
-
 /// One worker's place in a pool.
 pub struct Seat {
     seat: engine::Seat,
-    marker: Option<Marker>,
 }
 
 impl Seat {
     /// Takes seat `number` of `seats`. Nothing if `board` is not such a pool's.
     pub fn take(board: HeldBlock, seats: usize, number: usize, jobs: Option<u64>) -> Option<Self> {
         let board = Board::on(board.0, seats).filter(|_| number < seats)?;
-        let jobs_left = jobs.unwrap_or(u64::MAX).max(1);
-        Some(Self { seat: engine::Seat { board, number, jobs_left }, marker: None })
+        Some(Self { seat: engine::Seat::new(board, number, jobs) })
     }
 
     /// Puts the rest of the set-up under the timeout of the jobs that wait for it.
@@ -37,7 +30,6 @@ impl Seat {
 
     /// Tells the parent that this worker is set up.
     pub fn declare_ready(&mut self) {
-        self.marker = Marker::new();
         self.seat.declare_ready();
     }
 
@@ -55,7 +47,7 @@ impl Seat {
 
     /// For a result that has found no room. Waits a little, or returns false if no room will come.
     pub fn wait_for_room(&self) -> bool {
-        claimed().is_some_and(|own| self.seat.wait_for_room(own))
+        own_job().is_some_and(|own| self.seat.wait_for_room(own))
     }
 
     /// Claims the job in `message`, which has come from the pool's queue, and gives its message back
@@ -63,9 +55,7 @@ impl Seat {
     #[inline]
     pub fn claim(&mut self, message: Messages) -> Option<Messages> {
         let mut message = Tagged::received(message.0);
-        let tag = message.next_tag().map(|(tag, _)| tag).filter(|&tag| self.seat.claim(tag))?;
-        CLAIMED.store(tag.0, Relaxed);
-        self.marker.inspect(|marker| marker.set(tag.0));
+        message.next_tag().filter(|&(tag, _)| self.seat.claim(tag))?;
         Some(Messages(message.into_batch()))
     }
 
@@ -77,14 +67,13 @@ impl Seat {
         message: Messages,
         is_failure: bool,
     ) -> Result<(), PutError> {
-        let tag = claimed().expect("a job was claimed");
+        let tag = own_job().expect("a job was claimed");
         Tagged::around(message.0).send(tag, is_failure, results.queue())
     }
 
     /// Says whether the worker is to take another job.
     #[inline]
     pub fn release(&mut self) -> bool {
-        CLAIMED.store(0, Relaxed);
         self.seat.release()
     }
 }
@@ -95,20 +84,15 @@ impl fmt::Debug for Seat {
     }
 }
 
-fn claimed() -> Option<Tag> {
-    Some(Tag(CLAIMED.load(Relaxed))).filter(|tag| tag.0 != 0)
-}
-
 /// Kills this process, and what its job has started, when the process `parent` ends. `sentinel` is a
 /// pipe whose other end that holds, which serves where there are no pidfds.
 pub fn end_with_parent(parent: u32, sentinel: OwnedFd) -> io::Result<()> {
-    // This worker may have been forked inside another pool's job.
-    CLAIMED.store(0, Relaxed);
+    engine::forget_own_job();
     let pidfd = process::pidfd(parent).ok();
     let watch = move || {
         let both = || pidfd.iter().chain([&sentinel]).map(AsFd::as_fd);
         while poll::wait(both(), Deadline::Never) == Woken::Signal {}
-        claimed().into_iter().for_each(|job| marks::kill_marked(job.0));
+        engine::kill_programs_of_job();
         process::die();
     };
     process::spawn_deaf_thread("parent watch", watch).map(drop)

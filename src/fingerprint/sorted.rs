@@ -35,6 +35,7 @@ impl Sorter {
         let groups = groups(view, self.summariser.keeps_order || order == Order::Kept);
         if groups.is_empty() {
             self.nodes.push(match view.node() {
+                Node::NestedNone(_) => Node::None,
                 Node::Float(value) => Node::Float(one_nan(*value)),
                 Node::Buffer(buffer) => Node::Bytes(buffer[..].into()),
                 leaf => leaf.clone().modern(),
@@ -66,8 +67,11 @@ impl Sorter {
         }
         // The groups are in the order in which a node lists its edges.
         let mut edges = edges.into_iter();
-        self.nodes[index as usize] =
-            view.node().map(|edge| Ok::<_, Error>(edges.next().unwrap_or(edge)))?;
+        let mut node = view.node().map(|edge| Ok::<_, Error>(edges.next().unwrap_or(edge)))?;
+        if let Node::Object(object) = &mut node {
+            object.field_names = None;
+        }
+        self.nodes[index as usize] = node;
         self.summariser.path.pop();
         self.indices.pop();
         Ok(index)

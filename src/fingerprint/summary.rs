@@ -77,7 +77,7 @@ impl Summariser {
     /// Appends the summary of `view`.
     pub(super) fn summarise(&mut self, view: NodeRef<'_>, order: Order) -> Result<Reach, Error> {
         let (tag, bytes): (u8, &[u8]) = match view.node() {
-            Node::None => (b'N', &[]),
+            Node::None | Node::NestedNone(_) => (b'N', &[]),
             Node::Bool(value) => (b'?', &[u8::from(*value)]),
             Node::Int(value) => (b'i', &value.to_le_bytes()),
             Node::Float(value) => (b'f', &one_nan(*value).to_le_bytes()),

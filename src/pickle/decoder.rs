@@ -100,7 +100,7 @@ impl<'b> Decoder<'b> {
             descriptors.is_some(),
             self.extras(descriptors.unwrap_or_default()),
         );
-        let value = Source { tape: &tape, input, buffers: self.buffers }.deserialize(root)?;
+        let value = Source::new(&tape, input, self.buffers).deserialize(root)?;
         if let Some(extras) = scope.take_extras() {
             drop((scope, reading));
             context::run_steps(extras.steps)?;

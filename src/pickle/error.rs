@@ -96,6 +96,12 @@ impl Error {
     }
 
     #[cold]
+    pub(super) fn with_advice(mut self, advice: impl fmt::Display) -> Self {
+        self.0.message = format!("{}; {advice}", self.0.message);
+        self
+    }
+
+    #[cold]
     pub(super) fn without_path(mut self) -> Self {
         self.0.path.clear();
         self

@@ -1,9 +1,14 @@
 //! How a Python object passes through serde, which has no such thing.
 //!
 //! It is a map that starts with the key [`CLASS`]. A plain map survives the buffering behind
-//! `flatten`, `untagged` and `tag`, which loses anything cleverer.
+//! `flatten`, `untagged` and `tag`, which loses anything cleverer. That first key may come inside
+//! a newtype, so read keys with [`next_key`].
 
-use serde::de::{self, DeserializeSeed, MapAccess};
+use std::borrow::Cow;
+use std::fmt;
+use std::marker::PhantomData;
+
+use serde::de::{self, Deserialize, DeserializeSeed, Deserializer, MapAccess, Visitor};
 use serde::ser::{Serialize, SerializeStruct, Serializer};
 
 use super::scope;
@@ -15,7 +20,7 @@ pub(crate) const NATIVE: &str = "$pickle::Native";
 /// The name of a unit struct or newtype that stands for a [`Parcel`](scope::Parcel).
 pub(super) const PARCEL: &str = "$pickle::Parcel";
 /// The name of a newtype around bytes that the reader will share rather than copy.
-pub(super) const BUFFER: &str = "$pickle::Buffer";
+pub(crate) const BUFFER: &str = "$pickle::Buffer";
 /// The name of an [`AnyBuffer`].
 pub(super) const ANY_BUFFER: &str = "$pickle::AnyBuffer";
 
@@ -29,6 +34,9 @@ pub(crate) const STATE: &str = "__state__";
 
 /// The one key of the map that stands for a persistent id.
 pub(super) const PERSISTENT_ID: &str = "__persistent_id__";
+
+/// The first item of each tuple of names in a note. `read::fields` has that form.
+pub(super) const FIELD_NAMES: &str = "pickling_queue.fields";
 
 /// Serializes as `name(*args)`, followed by `BUILD` if there is a state.
 pub(crate) struct Call<'a, A: ?Sized, S: ?Sized = ()> {
@@ -46,6 +54,30 @@ impl<A: Serialize + ?Sized, S: Serialize + ?Sized> Serialize for Call<'_, A, S> 
             object.serialize_field(STATE, state)?;
         }
         object.end()
+    }
+}
+
+/// What a [`Call`] with no state reads as: its name and its arguments.
+pub(crate) struct Called<A>(pub String, pub A);
+
+impl<'de, A: Deserialize<'de>> Deserialize<'de> for Called<A> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Parts<A>(PhantomData<A>);
+
+        impl<'de, A: Deserialize<'de>> Visitor<'de> for Parts<A> {
+            type Value = Called<A>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("an object")
+            }
+
+            fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<Called<A>, M::Error> {
+                let name = part(&mut map, CLASS, PhantomData)?;
+                Ok(Called(name, part(&mut map, ARGS, PhantomData)?))
+            }
+        }
+
+        deserializer.deserialize_struct(OBJECT, &[CLASS, ARGS], Parts(PhantomData))
     }
 }
 
@@ -97,12 +129,38 @@ pub(crate) fn part<'de, M: MapAccess<'de>, S: DeserializeSeed<'de>>(
 /// The next key, without an allocation if it is an object's.
 pub(crate) fn next_key<'de, M: MapAccess<'de>>(
     map: &mut M,
-) -> Result<Option<std::borrow::Cow<'de, str>>, M::Error> {
-    #[derive(serde::Deserialize)]
-    #[serde(transparent)]
-    struct Key<'a>(#[serde(borrow)] std::borrow::Cow<'a, str>);
+) -> Result<Option<Cow<'de, str>>, M::Error> {
+    map.next_key_seed(Key)
+}
 
-    Ok(map.next_key::<Key<'de>>()?.map(|key| key.0))
+struct Key;
+
+impl<'de> DeserializeSeed<'de> for Key {
+    type Value = Cow<'de, str>;
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Self::Value, D::Error> {
+        deserializer.deserialize_newtype_struct("Key", self)
+    }
+}
+
+impl<'de> Visitor<'de> for Key {
+    type Value = Cow<'de, str>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a string")
+    }
+
+    fn visit_newtype_struct<D: Deserializer<'de>>(self, inner: D) -> Result<Self::Value, D::Error> {
+        inner.deserialize_str(self)
+    }
+
+    fn visit_borrowed_str<E>(self, key: &'de str) -> Result<Self::Value, E> {
+        Ok(key.into())
+    }
+
+    fn visit_str<E>(self, key: &str) -> Result<Self::Value, E> {
+        Ok(key.to_owned().into())
+    }
 }
 
 /// Splits `module.name`, or `module:Outer.Inner`, into the module and the name inside it.

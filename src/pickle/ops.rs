@@ -167,6 +167,11 @@ impl<'a> Op<'a> {
                     continue;
                 }
                 READONLY_BUFFER => continue,
+                // Our writer's mark of a `Some` around `None`.
+                DUP if input.rest().first() == Some(&POP) => {
+                    input.position += 1;
+                    continue;
+                }
                 _ => return Err(unknown(code)),
             });
         }

@@ -1,6 +1,12 @@
 //! Persistent ids.
 
-use serde::{Deserialize, Serialize};
+use std::fmt;
+use std::marker::PhantomData;
+
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::object::{self, OBJECT, PERSISTENT_ID};
 
 /// A persistent id: a reference to something that is stored outside the pickle.
 ///
@@ -14,8 +20,8 @@ use serde::{Deserialize, Serialize};
 /// assert_eq!((kind, key), ("storage", 7));
 /// # Ok::<(), pickle::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename = "$pickle::Object", expecting = "a persistent id")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename = "$pickle::Object")]
 pub struct Persistent<T> {
     /// The id itself.
     #[serde(rename = "__persistent_id__")]
@@ -26,5 +32,25 @@ impl<T> Persistent<T> {
     /// Wraps `id`.
     pub fn new(id: T) -> Self {
         Self { id }
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Persistent<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Id<T>(PhantomData<T>);
+
+        impl<'de, T: Deserialize<'de>> Visitor<'de> for Id<T> {
+            type Value = T;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a persistent id")
+            }
+
+            fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<T, M::Error> {
+                object::part(&mut map, PERSISTENT_ID, PhantomData)
+            }
+        }
+
+        deserializer.deserialize_struct(OBJECT, &[PERSISTENT_ID], Id(PhantomData)).map(Self::new)
     }
 }

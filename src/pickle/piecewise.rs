@@ -176,7 +176,7 @@ impl Piecewise {
     fn value(&mut self, id: Id) -> Result<Value, Error> {
         let allowance = Decoder::new().allowance(&self.pickle).saturating_sub(self.spent);
         let _reading = Reading { stable: [(0, 0); 2], allowance }.begin();
-        let source = Source { tape: &self.tape, input: &self.pickle, buffers: &self.runs };
+        let source = Source::new(&self.tape, &self.pickle, &self.runs);
         let value = value::read(&source, id, 0);
         self.spent += allowance - scope::allowance_left();
         value

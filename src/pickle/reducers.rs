@@ -2,7 +2,7 @@
 
 use std::any::{Any, TypeId, type_name};
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::fs::File;
 use std::net::{TcpListener, TcpStream, UdpSocket};
@@ -89,6 +89,8 @@ pub(super) struct Constructor<T> {
 /// A later entry for a type replaces how it is written; what earlier ones wrote can still be read.
 pub struct Reducers {
     entries: HashMap<TypeId, (&'static str, Box<dyn Any>)>,
+    /// The names of all their constructors.
+    names: HashSet<String>,
 }
 
 impl Reducers {
@@ -164,6 +166,7 @@ impl Reducers {
             Box::new(move |args| construct(erased_serde::deserialize(args)?));
         let (module, inner) = super::object::split_name(name);
         let constructor = Constructor { construct, restore };
+        self.names.insert(format!("{module}.{inner}"));
         self.entry_mut().constructors.insert(format!("{module}.{inner}"), constructor);
         self
     }
@@ -173,6 +176,10 @@ impl Reducers {
             (type_name::<T>(), Box::new(Entry::<T> { reducer: None, constructors: HashMap::new() }))
         });
         entry.downcast_mut().expect("an entry is filed under its own type")
+    }
+
+    pub(super) fn constructs(&self, name: &str) -> bool {
+        self.names.contains(name)
     }
 
     pub(super) fn entry<T: 'static>(&self) -> Option<&Entry<T>> {
@@ -208,7 +215,7 @@ impl Table {
         if let Ok(Some(known)) = BUILT.try_with(|built| built.borrow().get(&id).cloned()) {
             return known;
         }
-        let mut reducers = Reducers { entries: HashMap::new() };
+        let mut reducers = Reducers { entries: HashMap::new(), names: HashSet::new() };
         Standard::register(&mut reducers);
         (self.register)(&mut reducers);
         let reducers = Rc::new(reducers);

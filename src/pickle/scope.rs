@@ -172,3 +172,12 @@ pub(crate) fn remember(bytes: &[u8], buffer: impl FnOnce() -> Buffer) {
         with_extras(|extras| extras.buffers.insert((address, len), buffer()));
     }
 }
+
+/// Treats `buffer` as one that came with the pickle being read.
+pub(crate) fn lend(buffer: &Buffer) {
+    if let Some(reading) = READING.get() {
+        let more = (buffer.len() as u64).saturating_mul(super::decoder::EXPANSION_FACTOR);
+        READING.set(Some(Reading { allowance: reading.allowance.saturating_add(more), ..reading }));
+        with_extras(|extras| extras.buffers.insert(key(buffer), buffer.clone()));
+    }
+}

@@ -84,5 +84,5 @@ pub enum JoinError {
     Io(#[from] io::Error),
     /// Its function returned an error. See [`spawn_fallible`](crate::spawn_fallible).
     #[error("the worker failed: {0:#}")]
-    Failed(RemoteError),
+    Failed(#[source] RemoteError),
 }

@@ -98,7 +98,7 @@ impl<O: DeserializeOwned, R: ReducerSet> JoinHandle<O, R> {
             }
             Ok(Outcome::BadArguments(cause)) => Err(JoinError::Arguments(cause)),
             Ok(Outcome::BadResult(cause)) => Err(JoinError::Result(cause)),
-            Err(GetError::Empty | GetError::Disconnected) => {
+            Err(GetError::Empty | GetError::Disconnected | GetError::SenderDied) => {
                 let status = status?;
                 let exited = JoinError::Exited { code: status.code().unwrap_or(-1) };
                 Err(status.signal().map_or(exited, |signal| JoinError::Killed { signal }))

@@ -1,7 +1,8 @@
-//! What a worker is called, and what it does about Ctrl-C.
+//! What a worker is called, and what it does about Ctrl-C and `SIGTERM`.
 
 use std::sync::OnceLock;
 
+use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
 use crate::sys::process;
@@ -19,6 +20,7 @@ pub(super) struct Identity {
     pub name: Option<String>,
     pub index: Option<usize>,
     pub ignores_ctrl_c: bool,
+    pub ignores_sigterm: bool,
 }
 
 impl Identity {
@@ -37,7 +39,10 @@ impl Identity {
         while name.len() + ending.len() > LONGEST && name.pop().is_some() {}
         process::set_name(&(name + &ending));
         if self.ignores_ctrl_c {
-            process::outlast_sigint();
+            process::outlast(Signal::SIGINT);
+        }
+        if self.ignores_sigterm {
+            process::outlast(Signal::SIGTERM);
         }
     }
 }

@@ -21,7 +21,7 @@ pub use error::{JoinError, SpawnError};
 pub use handle::JoinHandle;
 pub use identity::worker_index;
 pub(crate) use panics::catch;
-pub use pool::{Canceller, Cause, JobError, JobHandle, Map, Pool, PoolBuilder};
+pub use pool::{Canceller, Cause, JobError, JobHandle, Map, Pool, PoolBuilder, ShutdownError};
 pub(crate) use pool::{Finished, Reply};
 pub use remote::RemoteError;
 pub(crate) use remote::with_causes;

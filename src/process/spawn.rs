@@ -16,7 +16,7 @@ use super::remote::{Fallible, Plain};
 use super::worker::{self, Entry, Instruction, Outcome, SingleCall, Typed};
 use super::{JoinHandle, SpawnError};
 use crate::pickle::{ReducerSet, Standard};
-use crate::queue::PicklingQueue;
+use crate::queue::{Handover, PicklingQueue};
 
 /// Runs `function(args)` in a new process of this program.
 ///
@@ -142,6 +142,13 @@ impl<R: ReducerSet> SpawnBuilder<R> {
         self
     }
 
+    /// Sets whether the worker outlasts `SIGTERM`, which a service manager sends to the parent and
+    /// its workers alike. That too is the default in a pool, and not elsewhere.
+    pub fn ignore_sigterm(mut self, ignores: bool) -> Self {
+        self.identity.ignores_sigterm = ignores;
+        self
+    }
+
     /// Sets the reducer table for the arguments and the result.
     pub fn reducers<S: ReducerSet>(self) -> SpawnBuilder<S> {
         SpawnBuilder { command: self.command, identity: self.identity, table: PhantomData }
@@ -184,16 +191,15 @@ impl<R: ReducerSet> SpawnBuilder<R> {
             .reducers::<R>()
             .build()?
             .split();
-        let sent = order.send_many([
-            Instruction::<_, _, R>::ReportTo(report, self.identity),
-            Instruction::Arguments(args),
-        ]);
+        order.send(Instruction::ReportTo(report, self.identity)).map_err(SpawnError::Arguments)?;
+        let (sent, senders) = Handover::give(|| order.send(Instruction::Arguments(args)));
         sent.map_err(SpawnError::Arguments)?;
 
         // Only the worker will hold the orders, so if it dies they go, and any halves in them.
         let task = Task::new::<Typed<E, R>>(code);
         let (lifeline, for_worker) = Lifeline::new()?;
         let child = task.start(&mut self.command, orders.export()?, for_worker)?;
+        senders.complete();
         Ok(JoinHandle::new(child, lifeline, outcomes)?)
     }
 }

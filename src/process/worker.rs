@@ -7,12 +7,13 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::engine;
 use super::identity::Identity;
 use super::launch::{Code, Runner, Task};
 use super::panics::{self, Panic, catch};
 use super::remote::{RemoteError, Returning};
 use crate::pickle::ReducerSet;
-use crate::queue::{Receiver, Sender};
+use crate::queue::{Handover, Receiver, Sender};
 use crate::sys::time::Deadline;
 use crate::sys::{poll, process};
 
@@ -89,11 +90,12 @@ pub(super) fn is_initialized() -> bool {
     INITIALIZED.load(Relaxed)
 }
 
-/// Ends this process when `parent` does. `PR_SET_PDEATHSIG` would not do: it fires when the
-/// thread that started the process ends.
+/// Ends this process, and what its job has started, when `parent` ends. `PR_SET_PDEATHSIG` would not
+/// do: it fires when the thread that started the process ends.
 fn end_with(parent: OwnedFd) {
     let watch = move || {
         poll::is_ready_by(parent.as_fd(), Deadline::Never);
+        engine::kill_programs_of_job();
         process::die();
     };
     if let Err(error) = process::spawn_deaf_thread("parent watch", watch) {
@@ -174,7 +176,7 @@ impl<E: Entry, R: ReducerSet> Runner for Typed<E, R> {
         let last_words = report.retyped::<Outcome<()>>();
         panics::watch(move |panic| drop(last_words.send(Outcome::Panicked(panic))));
         let failure = catch(|| {
-            let args = match orders.recv() {
+            let args = match Handover::take(|| orders.recv()) {
                 Ok(Instruction::Arguments(args)) => args,
                 Ok(Instruction::ReportTo(..)) => {
                     return Some(Outcome::BadArguments("none came".into()));

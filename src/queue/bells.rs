@@ -177,6 +177,11 @@ impl SleepHost for RawQueue {
         }
     }
 
+    fn why_hung_up(&self, bell: Bell) -> Stop {
+        let has_died = bell == Bell::Message && self.common.has_sender_died();
+        if has_died { Stop::SenderDied } else { Stop::Disconnected }
+    }
+
     fn sleep(&self, bell: Bell, listener: Listener, deadline: Deadline) -> Woken {
         let spinner = match bell {
             Bell::Message => &self.receive_end().spinner,

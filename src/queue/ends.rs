@@ -14,7 +14,7 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 
 use bytemuck::Zeroable;
 use crossbeam_utils::atomic::AtomicCell;
@@ -23,6 +23,7 @@ use super::crowd;
 use super::holders::Holders;
 use super::log::LogState;
 use super::protocol::Control;
+use super::senders::Presence;
 use super::spin::Spinner;
 use crate::shm::{Anchor, Line, OpenEnd};
 use crate::sys::checked::Checked;
@@ -37,6 +38,8 @@ pub(super) struct State {
     pub control: Control<AtomicU64, RobustMutex>,
     /// How many senders' and receivers' ends were dropped, with [`ALL_GONE`] if none is left.
     departures: [AtomicU64; 2],
+    /// How many sending ends are [counted](super::senders).
+    pub senders: AtomicI64,
     /// How often the room bell has been rung. Each of its packets holds its number.
     pub room_rings: Line<AtomicU64>,
     pub for_users: ForUsers,
@@ -134,6 +137,7 @@ pub(super) struct SendEnd {
     pub pipe: Checked,
     pub socket: Checked,
     pub spinner: Spinner,
+    pub presence: Presence,
     /// When this process last looked for the receivers, in nanoseconds, and what it saw then.
     looked_at: AtomicU64,
     seen_head: AtomicU64,
@@ -155,7 +159,17 @@ impl SendEnd {
         let (pipe, socket) = (Checked::new(pipe)?, Checked::new(socket)?);
         let [looked_at, seen_head, seen_departures] = Default::default();
         let (spinner, departure) = (Spinner::new(), origin.departure(common, Role::Sender));
-        Ok(Self { pipe, socket, spinner, looked_at, seen_head, seen_departures, departure })
+        let presence = Presence::new(common);
+        Ok(Self {
+            pipe,
+            socket,
+            spinner,
+            presence,
+            looked_at,
+            seen_head,
+            seen_departures,
+            departure,
+        })
     }
 
     /// Whether every receiver is gone. The kernel is asked only if none has just taken a message.
@@ -182,6 +196,15 @@ impl SendEnd {
         self.seen_head.store(head, Relaxed);
         self.seen_departures.store(departures, Relaxed);
         false
+    }
+}
+
+impl Drop for SendEnd {
+    fn drop(&mut self) {
+        // Whoever panics has not sent all that it meant to.
+        if !std::thread::panicking() {
+            self.presence.leave(&self.departure.common);
+        }
     }
 }
 

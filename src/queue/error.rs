@@ -81,9 +81,13 @@ pub enum GetError {
         "a message is ready, but the queue stayed locked past the deadline; a peer may be stopped"
     )]
     Busy,
-    /// There is no message, and every sender is gone.
+    /// There is no message, and every sender has been dropped.
     #[error("the queue is empty and every sender is gone")]
     Disconnected,
+    /// There is no message, and every sender is gone, but one was not dropped: its process was killed,
+    /// exited or panicked. So it may not have sent all that it meant to.
+    #[error("the queue is empty and every sender is gone, but one died before it was dropped")]
+    SenderDied,
     /// There is no message, and the queue was shut down.
     #[error("the queue is empty and was shut down")]
     Shutdown,
@@ -96,6 +100,12 @@ pub enum GetError {
     /// The message's descriptors could not be received, as when this process has too many.
     #[error("cannot receive the message's descriptors: {0}")]
     Io(io::Error),
+}
+
+impl From<PartlyPut> for PutError {
+    fn from(partly: PartlyPut) -> Self {
+        partly.error
+    }
 }
 
 impl From<MemoryError> for PutError {
@@ -116,7 +126,7 @@ impl From<Stop> for PutError {
             Stop::WouldWait => Self::Full,
             Stop::Timeout => Self::Timeout,
             Stop::Busy => Self::Busy,
-            Stop::Disconnected => Self::Disconnected,
+            Stop::Disconnected | Stop::SenderDied => Self::Disconnected,
             Stop::Shutdown => Self::Shutdown,
             Stop::Closed => Self::Memory(MemoryError::Os(Closed.into())),
             Stop::Os(cause) => Self::Memory(MemoryError::Os(cause.into())),
@@ -131,6 +141,7 @@ impl From<Stop> for GetError {
             Stop::Timeout => Self::Timeout,
             Stop::Busy => Self::Busy,
             Stop::Disconnected => Self::Disconnected,
+            Stop::SenderDied => Self::SenderDied,
             Stop::Closed => Self::Memory(MemoryError::Os(Closed.into())),
             Stop::Os(cause) => Self::Memory(MemoryError::Os(cause.into())),
             Stop::Shutdown => Self::Shutdown,

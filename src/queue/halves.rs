@@ -22,8 +22,9 @@ pub struct Sender<T, R = Standard>(pub(super) Handle<T, R>);
 
 /// The receiving half of a [`PicklingQueue`](crate::PicklingQueue).
 ///
-/// Receiving fails with [`Disconnected`](GetError::Disconnected) once the queue is empty and every
-/// sender has been dropped, or its process has ended in any way.
+/// Once the queue is empty and every sender is gone, receiving fails with
+/// [`Disconnected`](GetError::Disconnected) if all were dropped, and else with
+/// [`SenderDied`](GetError::SenderDied).
 ///
 /// ```
 /// use pickling_queue::PicklingQueue;
@@ -31,7 +32,7 @@ pub struct Sender<T, R = Standard>(pub(super) Handle<T, R>);
 /// let (sender, receiver) = PicklingQueue::<u32>::new()?.split();
 /// sender.send_many([1, 2, 3])?;
 /// drop(sender);
-/// assert_eq!(receiver.messages().sum::<Result<u32, _>>()?, 6);
+/// assert_eq!(receiver.iter().sum::<Result<u32, _>>()?, 6);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Receiver<T, R = Standard>(pub(super) Handle<T, R>);
@@ -77,8 +78,8 @@ impl<T: Serialize, R: ReducerSet> Sender<T, R> {
     }
 
     /// Like [`put_many`](crate::PicklingQueue::put_many).
-    pub fn send_many(&self, values: impl IntoIterator<Item: Borrow<T>>) -> Result<(), PutError> {
-        self.0.put_many(values, Deadline::Never).map_err(|partly| partly.error)
+    pub fn send_many(&self, values: impl IntoIterator<Item: Borrow<T>>) -> Result<(), PartlyPut> {
+        self.0.put_many(values, Deadline::Never)
     }
 
     /// Like [`try_put_owned`](crate::PicklingQueue::try_put_owned).
@@ -146,44 +147,32 @@ impl<T: DeserializeOwned, R: ReducerSet> Receiver<T, R> {
         self.0.get_many(into, limit, Deadline::after(timeout))
     }
 
-    /// Waits for each message in turn, until the queue is disconnected or shut down.
+    /// Waits for each message in turn. It ends quietly once every sender has been dropped, or the
+    /// queue has been shut down.
     ///
-    /// It goes on after a message that does not decode, and ends after any other error.
-    pub fn messages(&self) -> impl FusedIterator<Item = Result<T, GetError>> {
-        let mut has_failed = false;
-        let next = move || match (!has_failed).then(|| self.recv())? {
-            Err(GetError::Disconnected | GetError::Shutdown) => None,
-            outcome => {
-                has_failed = !matches!(outcome, Ok(_) | Err(GetError::Decode(_)));
-                Some(outcome)
-            }
-        };
-        std::iter::from_fn(next).fuse()
-    }
-
-    /// Like [`messages`](Self::messages), with no way to return an error. So it skips a message that
-    /// does not decode, ends at any other failure, and says so on standard error.
+    /// It goes on after a message that does not decode. Any other error, such as
+    /// [`SenderDied`](GetError::SenderDied), is its last item.
     pub fn iter(&self) -> Iter<'_, T, R> {
-        Iter(self)
+        Iter { receiver: self, has_ended: false }
     }
 
-    /// Like [`iter`](Self::iter), but ends as soon as the queue is empty.
+    /// The same as [`iter`](Self::iter).
+    pub fn messages(&self) -> Iter<'_, T, R> {
+        self.iter()
+    }
+
+    /// Like [`iter`](Self::iter), but also ends as soon as the queue is empty.
     pub fn try_iter(&self) -> TryIter<'_, T, R> {
-        TryIter(self)
+        TryIter { receiver: self, has_ended: false }
     }
 
     #[inline]
-    fn next(&self, deadline: Deadline) -> Option<T> {
-        loop {
-            match self.0.get(deadline) {
-                Ok(value) => return Some(value),
-                Err(GetError::Empty | GetError::Disconnected | GetError::Shutdown) => return None,
-                Err(error @ GetError::Decode(_)) => eprintln!("pickling-queue: skipping: {error}"),
-                Err(error) => {
-                    eprintln!("pickling-queue: ending an iteration: {error}");
-                    return None;
-                }
-            }
+    fn next(&self, deadline: Deadline, has_ended: &mut bool) -> Option<Result<T, GetError>> {
+        let got = (!*has_ended).then(|| self.0.get(deadline))?;
+        *has_ended = !matches!(got, Ok(_) | Err(GetError::Decode(_) | GetError::Empty));
+        match got {
+            Err(GetError::Empty | GetError::Disconnected | GetError::Shutdown) => None,
+            got => Some(got),
         }
     }
 }
@@ -196,28 +185,37 @@ impl<T, R> AsFd for Receiver<T, R> {
 }
 
 /// The iterator of [`Receiver::iter`].
-pub struct Iter<'a, T, R = Standard>(&'a Receiver<T, R>);
+pub struct Iter<'a, T, R = Standard> {
+    receiver: &'a Receiver<T, R>,
+    has_ended: bool,
+}
 
 /// The iterator of [`Receiver::try_iter`].
-pub struct TryIter<'a, T, R = Standard>(&'a Receiver<T, R>);
+pub struct TryIter<'a, T, R = Standard> {
+    receiver: &'a Receiver<T, R>,
+    has_ended: bool,
+}
 
 /// Like [`Iter`], but it owns its receiver.
-pub struct IntoIter<T, R = Standard>(Receiver<T, R>);
+pub struct IntoIter<T, R = Standard> {
+    receiver: Receiver<T, R>,
+    has_ended: bool,
+}
 
 macro_rules! iterators {
     ($($name:ident<$($lifetime:lifetime)?> waits $deadline:ident),+) => {$(
         impl<T: DeserializeOwned, R: ReducerSet> Iterator for $name<$($lifetime,)? T, R> {
-            type Item = T;
+            type Item = Result<T, GetError>;
 
             #[inline]
-            fn next(&mut self) -> Option<T> {
-                self.0.next(Deadline::$deadline)
+            fn next(&mut self) -> Option<Self::Item> {
+                self.receiver.next(Deadline::$deadline, &mut self.has_ended)
             }
         }
 
         impl<T, R> fmt::Debug for $name<$($lifetime,)? T, R> {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.debug_tuple(stringify!($name)).field(&self.0).finish()
+                f.debug_tuple(stringify!($name)).field(&self.receiver).finish()
             }
         }
     )+};
@@ -225,17 +223,20 @@ macro_rules! iterators {
 
 iterators!(Iter<'_> waits Never, TryIter<'_> waits Now, IntoIter<> waits Never);
 
+impl<T: DeserializeOwned, R: ReducerSet> FusedIterator for Iter<'_, T, R> {}
+impl<T: DeserializeOwned, R: ReducerSet> FusedIterator for IntoIter<T, R> {}
+
 impl<T: DeserializeOwned, R: ReducerSet> IntoIterator for Receiver<T, R> {
-    type Item = T;
+    type Item = Result<T, GetError>;
     type IntoIter = IntoIter<T, R>;
 
     fn into_iter(self) -> IntoIter<T, R> {
-        IntoIter(self)
+        IntoIter { receiver: self, has_ended: false }
     }
 }
 
 impl<'a, T: DeserializeOwned, R: ReducerSet> IntoIterator for &'a Receiver<T, R> {
-    type Item = T;
+    type Item = Result<T, GetError>;
     type IntoIter = Iter<'a, T, R>;
 
     fn into_iter(self) -> Iter<'a, T, R> {

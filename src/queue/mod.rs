@@ -3,7 +3,8 @@
 //! - [`protocol`] decides who may write or read and who is woken, [`wait`] who sleeps, and
 //!   [`crowd`] counts the sleepers.
 //! - [`log`] stores the messages' tickets in each [`segment`], and sends some parts [`outside`].
-//! - [`ends`] holds the descriptors, and [`bells`] rings and listens to them.
+//! - [`ends`] holds the descriptors, and [`bells`] rings and listens to them. [`senders`]
+//!   tells whether those that are gone have died.
 //! - [`raw`] joins those into a queue of bytes, which moves a [`batch`] at a time.
 //!   [`single`] is its short way for one small message.
 //! - [`typed`] and [`halves`] pickle values into it.
@@ -30,6 +31,7 @@ mod raw;
 #[allow(unsafe_code)]
 mod segment;
 mod select;
+mod senders;
 mod single;
 mod spin;
 mod stats;
@@ -62,4 +64,5 @@ pub(crate) use batch::{Envelope, MessageBatch, SpareBatch};
 pub(crate) use broadcast::{BroadcastOptions, RawBroadcast, RawSubscriber};
 pub(crate) use encoded::EncodedMessage;
 pub(crate) use raw::{QueueOptions, RawQueue};
+pub(crate) use senders::Handover;
 pub use {batch::MAX_INLINE, status::Status, stepwise::Pause, stepwise::Waiting};

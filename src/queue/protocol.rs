@@ -92,6 +92,8 @@ pub(super) enum Stop {
     Timeout,
     Busy,
     Disconnected,
+    /// Every sender is gone, and one has died.
+    SenderDied,
     Shutdown,
     /// The program has closed the queue's descriptors.
     Closed,

@@ -195,8 +195,10 @@ impl RawQueue {
         self.put_with(batch, deadline, |weight| self.begin_put(weight, deadline))
     }
 
+    /// The first step of each put.
     #[inline(always)]
     pub(super) fn expect_receivers(&self) -> Result<(), PutError> {
+        self.send_end().presence.claim(&self.common);
         if !self.is_hung_up(Bell::Room) {
             return Ok(());
         }

@@ -5,23 +5,15 @@ use std::os::fd::OwnedFd;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
 use super::raw::RawQueue;
+use super::senders::Handover;
 use super::typed::Handle;
 use super::{Broadcast, PicklingQueue, RawBroadcast, Receiver, Sender};
-use crate::pickle::object::Call;
+use crate::pickle::object::{Call, Called};
 use crate::pickle::{Attachment, Context, ReducerError};
 use crate::shm::MemoryError;
 
 /// Where Python finds the functions that rebuild handles.
 const MODULE: &str = "pickling_queue._attached.";
-
-#[derive(Deserialize)]
-#[serde(rename = "$pickle::Object", expecting = "a queue, one of its halves or a broadcast")]
-struct Sent {
-    #[serde(rename = "__class__")]
-    class: String,
-    #[serde(rename = "__args__")]
-    args: (Vec<Attachment>,),
-}
 
 /// Pickles a call of `class` with the descriptors that `export` makes.
 fn attach<S: Serializer>(
@@ -42,17 +34,17 @@ fn attach<S: Serializer>(
 fn detach<'de, D: Deserializer<'de>, H>(
     deserializer: D,
     class: &str,
-    import: impl FnOnce(Vec<OwnedFd>) -> Result<Option<H>, MemoryError>,
+    import: impl FnOnce(Vec<OwnedFd>, Attachment) -> Result<Option<H>, MemoryError>,
 ) -> Result<H, D::Error> {
-    let sent = Sent::deserialize(deserializer)?;
-    let (wanted, found) = (class.trim_start_matches(MODULE), sent.class.trim_start_matches(MODULE));
+    let Called(sent, (attachments,)) = Called::<(Vec<Attachment>,)>::deserialize(deserializer)?;
+    let (wanted, found) = (class.trim_start_matches(MODULE), sent.trim_start_matches(MODULE));
     let mismatch = || de::Error::custom(format!("expected a {wanted}, found a {found}"));
-    if sent.class != class {
+    let Some(&first) = attachments.first().filter(|_| sent == class) else {
         return Err(mismatch());
-    }
-    let descriptors = sent.args.0.iter().take(6).map(|&one| Context::current().descriptor(one));
+    };
+    let descriptors = attachments.iter().take(6).map(|&one| Context::current().descriptor(one));
     let descriptors = descriptors.collect::<Result<_, _>>().map_err(de::Error::custom)?;
-    import(descriptors).map_err(de::Error::custom)?.ok_or_else(mismatch)
+    import(descriptors, first).map_err(de::Error::custom)?.ok_or_else(mismatch)
 }
 
 macro_rules! through_serde {
@@ -60,14 +52,16 @@ macro_rules! through_serde {
         /// This works on a queue, and in a worker's arguments or result.
         impl<T, R> Serialize for $type<T, R> {
             fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-                attach(serializer, $class, || self.0.raw.export())
+                let raw = &self.0.raw;
+                attach(serializer, $class, || raw.export().inspect(|_| Handover::note_sent(raw)))
             }
         }
 
         impl<'de, T, R> Deserialize<'de> for $type<T, R> {
             fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                detach(deserializer, $class, |descriptors| {
+                detach(deserializer, $class, |descriptors, first| {
                     let raw = RawQueue::import(descriptors)?;
+                    Handover::note_received(&raw, first);
                     let fits = (raw.can_send(), raw.can_receive()) == $ends;
                     Ok(fits.then(|| Self(Handle::new(raw))))
                 })
@@ -93,7 +87,7 @@ impl<T, R> Serialize for Broadcast<T, R> {
 
 impl<'de, T, R> Deserialize<'de> for Broadcast<T, R> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        detach(deserializer, BROADCAST, |all| Ok(Some(Self::of(RawBroadcast::import(all)?))))
+        detach(deserializer, BROADCAST, |all, _| Ok(Some(Self::of(RawBroadcast::import(all)?))))
     }
 }
 

@@ -253,9 +253,10 @@ impl<T, R> PicklingQueue<T, R> {
 
     /// Refuses all further puts, and wakes all who wait, in every process. The messages that are
     /// in the queue can still be got.
-    pub fn shutdown(&self) {
-        // It fails only if the program has closed the descriptors, as the next put or get will say.
-        let _ = self.0.raw.shutdown(Deadline::Never);
+    ///
+    /// It fails only if the program has closed the queue's descriptors.
+    pub fn shutdown(&self) -> Result<(), PutError> {
+        self.0.raw.shutdown(Deadline::Never)
     }
 }
 
@@ -287,12 +288,12 @@ impl<T: Serialize, R: ReducerSet> PicklingQueue<T, R> {
     /// Adds messages in order, taking the lock once if there is room for all.
     ///
     /// They are all encoded first, and if one cannot be, none is put. After any other error, those
-    /// before the one that failed are in the queue.
-    pub fn put_many(&self, values: impl IntoIterator<Item: Borrow<T>>) -> Result<(), PutError> {
-        self.0.put_many(values, Deadline::Never).map_err(|partly| partly.error)
+    /// before the one that failed are in the queue, and the error says how many.
+    pub fn put_many(&self, values: impl IntoIterator<Item: Borrow<T>>) -> Result<(), PartlyPut> {
+        self.0.put_many(values, Deadline::Never)
     }
 
-    /// Like [`put_many`](Self::put_many), but stops where there is no room, and says how many were put.
+    /// Like [`put_many`](Self::put_many), but stops where there is no room.
     pub fn try_put_many(
         &self,
         values: impl IntoIterator<Item: Borrow<T>>,

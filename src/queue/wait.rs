@@ -28,6 +28,11 @@ pub(super) trait SleepHost: Host {
         Ok(())
     }
 
+    /// For a bell that has hung up.
+    fn why_hung_up(&self, _bell: Bell) -> Stop {
+        Stop::Disconnected
+    }
+
     /// Gives a turn to the arena's housekeeping, and says whether more is due.
     fn tidy(&self) -> bool {
         false
@@ -162,7 +167,7 @@ impl<'a, H: SleepHost> Wait<'a, H> {
         let is_hung_up = self.is_hung_up || host.is_hung_up(bell);
         match (self.is_ready(), is_hung_up, deadline) {
             (true, ..) => Ok(Next::Attempt),
-            (_, true, _) => host.check(bell).and(Err(Stop::Disconnected)),
+            (_, true, _) => host.check(bell).and(Err(host.why_hung_up(bell))),
             (_, _, Deadline::Now) => Err(Stop::WouldWait),
             _ => Err(Stop::Timeout),
         }

@@ -17,3 +17,8 @@ static ARMED: std::sync::OnceLock<(String, nix::sys::signal::Signal)> = std::syn
 pub(crate) fn arm(name: String, signal: nix::sys::signal::Signal) {
     ARMED.set((name, signal)).expect("one point for each process");
 }
+
+#[cfg(test)]
+pub(crate) fn is_armed() -> bool {
+    ARMED.get().is_some()
+}

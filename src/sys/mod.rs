@@ -8,6 +8,8 @@ pub mod ctrl_c;
 pub(crate) mod epoll;
 pub(crate) mod eventfd;
 #[allow(unsafe_code)]
+pub(crate) mod float;
+#[allow(unsafe_code)]
 pub(crate) mod fork;
 #[allow(unsafe_code)]
 pub mod futex;

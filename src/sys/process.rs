@@ -151,18 +151,18 @@ pub(crate) fn ignore_sigpipe() {
     let _ = unsafe { nix::sys::signal::signal(Signal::SIGPIPE, SigHandler::SigIgn) };
 }
 
-/// Keeps `SIGINT` from ending this process, unless the program has seen to that. It gets a handler that
+/// Keeps `signal` from ending this process, unless the program has seen to that. It gets a handler that
 /// does nothing: an ignored signal would stay so in the programs that this one runs.
-pub(crate) fn outlast_sigint() {
+pub(crate) fn outlast(signal: Signal) {
     extern "C" fn nothing(_: libc::c_int) {}
 
     let action = SigAction::new(SigHandler::Handler(nothing), SaFlags::SA_RESTART, SigSet::empty());
     // SAFETY: the handler does nothing.
-    if let Ok(old) = unsafe { sigaction(Signal::SIGINT, &action) }
+    if let Ok(old) = unsafe { sigaction(signal, &action) }
         && !matches!(old.handler(), SigHandler::SigDfl)
     {
         // SAFETY: this puts back what the program had installed.
-        let _ = unsafe { sigaction(Signal::SIGINT, &old) };
+        let _ = unsafe { sigaction(signal, &old) };
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! serde hands a `Vec` over one element at a time. With this attribute it is copied whole, and on
 //! a queue a large one goes through shared memory. Python sees `bytes` for a `Vec<u8>`, and a NumPy
-//! array for any other [`Element`]. An array of any shape reads as its elements in row-major order.
+//! array for any other [`Element`]. It reads an array or a tensor of that dtype with one axis.
 //!
 //! ```
 //! use pickling_queue::PicklingQueue;
@@ -20,13 +20,18 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+use std::fmt;
+use std::marker::PhantomData;
+
+use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
+use serde::de::{MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
 use super::layout::Layout;
 use super::wire::{Incoming, Outgoing};
 use super::{DType, Element, element};
-use crate::pickle::object::Dual;
-use crate::pickle::{self, Buffer, ReducerError, scope};
+use crate::pickle::object::{BUFFER, Dual};
+use crate::pickle::{Buffer, ReducerError, scope};
 
 /// Writes `elements` as one block.
 pub fn serialize<T: Element, S: Serializer>(
@@ -45,17 +50,53 @@ pub fn serialize<T: Element, S: Serializer>(
 pub fn deserialize<'de, T: Element, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<Vec<T>, D::Error> {
-    if T::DTYPE == DType::U8 {
-        return pickle::deserialize_buffer(deserializer, |bytes| {
-            scope::spend(bytes.len() as u64)?;
-            Ok::<_, ReducerError>(element::cast(DType::U8, bytes)?.to_vec())
-        });
+    let block = match T::DTYPE {
+        DType::U8 => deserializer.deserialize_newtype_struct(BUFFER, BytesOrArray(PhantomData))?,
+        _ => to_vec(&Incoming::deserialize(deserializer)?),
+    };
+    block.map_err(de::Error::custom)
+}
+
+struct BytesOrArray<T>(PhantomData<T>);
+
+impl<'de, T: Element> Visitor<'de> for BytesOrArray<T> {
+    type Value = Result<Vec<T>, ReducerError>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("bytes, or an array of them")
     }
-    to_vec(&Incoming::deserialize(deserializer)?).map_err(de::Error::custom)
+
+    fn visit_newtype_struct<D: Deserializer<'de>>(self, inner: D) -> Result<Self::Value, D::Error> {
+        inner.deserialize_bytes(self)
+    }
+
+    fn visit_bytes<E: de::Error>(self, bytes: &[u8]) -> Result<Self::Value, E> {
+        scope::spend(bytes.len() as u64).map_err(E::custom)?;
+        Ok(element::cast(DType::U8, bytes).map(<[T]>::to_vec).map_err(Into::into))
+    }
+
+    // Python 2's bytes look like text when they happen to be valid UTF-8.
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
+        self.visit_bytes(text.as_bytes())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Self::Value, A::Error> {
+        self.visit_bytes(&Vec::deserialize(SeqAccessDeserializer::new(items))?)
+    }
+
+    fn visit_map<M: MapAccess<'de>>(self, parts: M) -> Result<Self::Value, M::Error> {
+        Ok(to_vec(&Incoming::deserialize(MapAccessDeserializer::new(parts))?))
+    }
 }
 
 fn to_vec<T: Element>(incoming: &Incoming<Buffer>) -> Result<Vec<T>, ReducerError> {
     element::expect::<T>(incoming.layout.dtype())?;
+    if let shape @ ([] | [_, _, ..]) = incoming.layout.shape() {
+        let advice = "read it as a Tensor, or flatten it first";
+        return Err(
+            format!("a Vec needs one axis, and this has the shape {shape:?}; {advice}").into()
+        );
+    }
     incoming.spend()?;
     Ok(element::collect(incoming.layout.len(), |out| incoming.gather(out))?)
 }

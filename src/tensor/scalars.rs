@@ -6,11 +6,12 @@ use std::marker::PhantomData;
 use serde::de::{self, IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
+use super::layout::{Layout, Shape, Strides};
 use super::number::Number;
 use super::numpy::{Arrangement, Array, ArrayMaker, OtherType};
 use super::wire::Incoming;
 use super::{DType, torch};
-use crate::pickle::object::{self, CLASS, NATIVE};
+use crate::pickle::object::{self, CLASS, Called, NATIVE};
 use crate::pickle::{Arrays, Buffer, Elements, ReadArrays, Scalar};
 
 impl ReadArrays for Arrays {
@@ -24,6 +25,14 @@ impl ReadArrays for Arrays {
 
     fn read<'de, D: Deserializer<'de> + Copy>(object: D) -> Result<Elements, D::Error> {
         numbers(object).or_else(|error| others(object).ok_or(error))
+    }
+
+    fn read_unless_tensor<'de, D: Deserializer<'de> + Copy>(object: D) -> Option<Elements> {
+        let Called(class, IgnoredAny) = Called::deserialize(object).ok()?;
+        match ArrayMaker::named(&class)? {
+            ArrayMaker::Scalar => Self::read(object).ok(),
+            _ => others(object),
+        }
     }
 }
 
@@ -45,21 +54,20 @@ fn numbers<'de, D: Deserializer<'de>>(object: D) -> Result<Elements, D::Error> {
     Ok(Elements::Scalars(incoming.layout.shape().to_vec(), Box::new(scalar)))
 }
 
-/// An array of text, bytes or objects, with no more than one axis.
+/// An array of text or bytes, or one of objects with one axis.
 fn others<'de, D: Deserializer<'de> + Copy>(object: D) -> Option<Elements> {
     let Array { dtype, shape, arrangement, .. } = parts::<IgnoredAny, _>(object)?;
     let (size, big) = match dtype {
-        _ if shape.len() > 1 || matches!(arrangement, Arrangement::Strided { .. }) => return None,
         OtherType::Object => return (shape.len() == 1).then_some(Elements::Objects),
         OtherType::Text { chars, is_big_endian } => (chars.checked_mul(4)?, Some(is_big_endian)),
         OtherType::Bytes(len) => (len, None),
     };
-    let data = parts::<Buffer, _>(object)?.data;
-    let count = shape.first().copied().unwrap_or(1);
-    if count.checked_mul(size)? != data.len() || (size == 0 && count > 1) {
-        return None;
-    }
-    crate::pickle::scope::spend(data.len() as u64).ok()?;
+    let stored = parts::<Buffer, _>(object)?.data;
+    let layout = in_bytes(&arrangement, &shape, size, stored.len())?;
+    let shape = layout.shape().split_last()?.1.to_vec();
+    crate::pickle::scope::spend(layout.byte_len() as u64).ok()?;
+    let mut data = vec![0; layout.byte_len()];
+    layout.gather(&stored, &mut data);
     // NumPy pads each with zeros.
     let scalar = move |place: usize| {
         let bytes = &data[place * size..][..size];
@@ -72,7 +80,25 @@ fn others<'de, D: Deserializer<'de> + Copy>(object: D) -> Option<Elements> {
         let text: String = units.map(char::from_u32).collect::<Option<_>>()?;
         Some(Scalar::Text(text.trim_end_matches('\0').into()))
     };
-    Some(Elements::Scalars(shape.to_vec(), Box::new(scalar)))
+    Some(Elements::Scalars(shape, Box::new(scalar)))
+}
+
+/// Where elements of `size` bytes lie in `len` bytes, with one more axis for each one's own.
+fn in_bytes(arrangement: &Arrangement, shape: &[usize], size: usize, len: usize) -> Option<Layout> {
+    let (mut shape, mut strides, offset) = match arrangement {
+        // Only a scalar may be empty text, since any number of such elements would cost nothing.
+        _ if size == 0 => (Shape::from(shape.is_empty().then_some(shape)?), Strides::new(), 0),
+        Arrangement::Strided { offset, strides } => (shape.into(), strides.clone(), *offset),
+        dense => {
+            let count = len.is_multiple_of(size).then(|| len / size)?;
+            let elements = dense.layout(DType::U8, shape, count).ok()?;
+            let strides = elements.strides().iter().map(|it| it.checked_mul(size.try_into().ok()?));
+            (elements.shape().into(), strides.collect::<Option<_>>()?, 0)
+        }
+    };
+    shape.push(size);
+    strides.push(1);
+    Layout::strided(DType::U8, &shape, &strides, offset, len).ok()
 }
 
 /// The parts of a NumPy array, with its data as a `T`.

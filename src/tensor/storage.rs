@@ -169,7 +169,6 @@ impl Storage {
     }
 
     /// `len` bytes, which `fill` writes.
-    #[cfg(feature = "files")]
     pub(crate) fn filled<E: From<MemoryError>>(
         len: usize,
         fill: impl FnOnce(&mut [u8]) -> Result<(), E>,

@@ -44,6 +44,14 @@ pub(super) struct Incoming<D> {
     pub layout: Layout,
     pub data: D,
     pub big_endian: bool,
+    /// Whether the sender has it in torch's own shared memory, of which this is a copy.
+    pub was_shared: bool,
+}
+
+impl<D> Incoming<D> {
+    pub(super) fn new(layout: Layout, data: D) -> Self {
+        Self { layout, data, big_endian: false, was_shared: false }
+    }
 }
 
 impl<D: AsRef<[u8]>> Incoming<D> {
@@ -77,7 +85,7 @@ type Fields<D> = (DType, Shape, Strides, usize, D);
 fn from_fields<D: AsRef<[u8]>>(fields: Fields<D>) -> Result<Incoming<D>, TensorError> {
     let (dtype, shape, strides, offset, data) = fields;
     let layout = Layout::strided(dtype, &shape, &strides, offset, data.as_ref().len())?;
-    Ok(Incoming { layout, data, big_endian: false })
+    Ok(Incoming::new(layout, data))
 }
 
 /// Reads the rest of an object that `class` makes.
@@ -95,11 +103,8 @@ where
     let Array { dtype, data, shape, arrangement, .. } =
         maker.read::<NumpyType, D, IgnoredAny, M>(map)?;
     let layout = arrangement.layout(dtype.dtype, &shape, data.as_ref().len());
-    Ok(Incoming {
-        layout: layout.map_err(de::Error::custom)?,
-        data,
-        big_endian: dtype.is_big_endian,
-    })
+    let incoming = Incoming::new(layout.map_err(de::Error::custom)?, data);
+    Ok(Incoming { big_endian: dtype.is_big_endian, ..incoming })
 }
 
 /// Whether Python's `module.name` makes an array of whatever buffer it is given, without a copy.
@@ -161,6 +166,12 @@ impl Incoming<Received> {
     }
 
     fn into_shared(self) -> Result<SharedTensor, ReducerError> {
+        if self.was_shared {
+            let advice = "read it as a Tensor, or share it with pq.share";
+            return Err(
+                format!("a tensor in torch's shared memory can only be copied; {advice}").into()
+            );
+        }
         if self.big_endian || self.data.0.is_frozen() {
             return Ok(self.copy()?.share()?);
         }

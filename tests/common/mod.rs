@@ -15,7 +15,8 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid};
 use pickling_queue::{
-    JoinError, JoinHandle, PicklingQueue, QueueBuilder, ReducerSet, Reducers, Tensor, Transport,
+    GetError, JoinError, JoinHandle, PicklingQueue, QueueBuilder, ReducerSet, Reducers, Tensor,
+    Transport,
 };
 use proptest::test_runner::{Config, RngSeed};
 use regex::Regex;
@@ -31,6 +32,11 @@ pub fn on_both<T>(test: impl Fn(QueueBuilder<T>)) {
         eprintln!("on {transport:?}");
         test(PicklingQueue::builder().transport(transport));
     }
+}
+
+/// The messages of a loop that must end quietly.
+pub fn all_of<T>(messages: impl IntoIterator<Item = Result<T, GetError>>) -> Vec<T> {
+    messages.into_iter().map(Result::unwrap).collect()
 }
 
 pub fn seeded(cases: u32) -> Config {

@@ -30,6 +30,23 @@ fn checkpoint() -> Checkpoint {
 }
 
 #[test]
+fn some_none_comes_back_from_a_file_or_is_refused_by_its_format() {
+    type Nested = (Vec<Option<Option<u8>>>, Option<Value>, Tensor);
+    let value: Nested =
+        (vec![None, Some(None), Some(Some(1))], Some(Value::none()), filled(1, 9999));
+    for format in WRITTEN {
+        let mut bytes = Vec::new();
+        match Saver::new().format(format).save_to(&mut bytes, &value) {
+            Ok(()) => assert_eq!(Loader::new().load_bytes::<Nested>(&bytes).unwrap(), value),
+            Err(error) => {
+                assert!(matches!(format, Format::Torch | Format::TorchTar));
+                assert_mentions(error, &["Some(None)"]);
+            }
+        }
+    }
+}
+
+#[test]
 fn every_format_under_every_compressor_keeps_values_and_ties() {
     for format in WRITTEN {
         for compression in COMPRESSORS {

@@ -91,7 +91,7 @@ fn instances_read_as_structs_and_collections() {
     }
     type Map = BTreeMap<String, u8>;
 
-    let script = "value = ([Sample('a', 1), Pair('a', 1)], [collections.OrderedDict(a=1),
+    let script = "value = ([Sample('a', 1), Sample(label=1, path='a')], [collections.OrderedDict(a=1),
         collections.defaultdict(int, a=1), collections.Counter('a')], collections.OrderedDict(), collections.deque([1]))";
     for bytes in pickles(&format!("{CLASSES}{script}")) {
         let (samples, maps, empty, deque): (Vec<Sample>, Vec<Map>, Map, Vec<u8>) =

@@ -8,6 +8,7 @@ mod corpus;
 mod cpython;
 mod golden;
 mod objects;
+mod positions;
 mod properties;
 mod reducers;
 mod shortcut;

@@ -78,7 +78,7 @@ fn ctrl_c_lets_a_job_finish_and_never_runs_it_again() {
         } else {
             assert_mentions(job.wait().unwrap_err(), &["SIGINT", "try 1 of 1"]);
         }
-        pool.join();
+        pool.join().unwrap();
         assert!(started.is_empty());
     }
 }

@@ -21,6 +21,7 @@ fn a_workers_error_comes_with_all_its_causes() {
     assert_eq!(spawn_fallible("7".into(), parse).unwrap().join().unwrap().0, 7);
     let error = spawn_fallible("x".into(), parse).unwrap().join().unwrap_err();
     assert_mentions(&error, &[&CHAIN.join(": ")]);
+    assert_eq!(error.source().unwrap().to_string(), CHAIN[0]);
     let JoinError::Failed(remote) = error else { panic!("{error}") };
     assert!(remote.messages().eq(CHAIN) && remote.source().unwrap().to_string() == CHAIN[1]);
     assert!(anyhow::Error::from(remote).chain().map(ToString::to_string).eq(CHAIN));
@@ -33,7 +34,8 @@ fn a_jobs_error_costs_only_that_job_and_not_its_worker() {
     assert_eq!(first.unwrap().1, last.unwrap().1);
     let bad = bad.unwrap_err();
     assert!(matches!(bad.cause(), Cause::Failed(remote) if remote.messages().eq(CHAIN)));
-    assert_mentions(bad, &["job 1", &CHAIN.join(": ")]);
+    assert_mentions(&bad, &["job 1", &CHAIN.join(": ")]);
+    assert!(anyhow::Error::from(bad).chain().skip(1).map(ToString::to_string).eq(CHAIN));
 }
 
 #[test]
@@ -66,7 +68,7 @@ fn our_errors_go_into_anyhow_and_into_a_box() {
             + From<Cause>
             + From<RemoteError>
             + From<ConnectionError>,
-        E: From<TensorError> + From<MemoryError> + From<data::BadSample>,
+        E: From<TensorError> + From<MemoryError> + From<data::BadSample> + From<ShutdownError>,
     {
         Ok(data::PickledShards::in_folder("/no/such/folder")?)
     }

@@ -4,6 +4,7 @@
 mod common;
 
 mod control;
+mod endings;
 mod errors;
 mod failures;
 mod jobs;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use pickling_queue::Cause;
 use tokio::time::timeout;
 
-use crate::common::{PATIENCE, kill_self};
+use crate::common::{PATIENCE, has_ended, kill_self};
 use crate::control::gated;
 use crate::two;
 
@@ -29,7 +29,7 @@ async fn thousands_of_tasks_get_their_own_results_though_workers_die() {
             Err(error) => assert!(job % 500 == 7 && matches!(error.cause(), Cause::Died { .. })),
         }
     }
-    Arc::into_inner(pool).unwrap().join_async().await;
+    Arc::into_inner(pool).unwrap().join_async().await.unwrap();
 }
 
 #[tokio::test]
@@ -45,4 +45,26 @@ async fn submitting_awaits_room_and_an_awaited_job_can_be_cancelled() {
     let third = pool.submit_async(3).await;
     gate.put_many([10, 10]).unwrap();
     assert_eq!(timeout(PATIENCE, third).await.unwrap().unwrap(), 13);
+}
+
+#[tokio::test]
+async fn timeouts_around_hung_jobs_and_around_join_leave_nothing_running() {
+    let brief = Duration::from_millis(20);
+    let (pool, started, _gate) = gated(two());
+    let mut pids = Vec::new();
+    // With two workers, the third starts only if a timeout has freed one.
+    for job in 0..3 {
+        let job = pool.submit_async(job).await.cancel_on_drop();
+        pids.push(timeout(PATIENCE, started.get_async()).await.unwrap().unwrap());
+        assert!(timeout(brief, job).await.is_err());
+    }
+    let hung = pool.submit_async(3).await;
+    pids.push(started.get_async().await.unwrap());
+    assert!(timeout(brief, pool.join_async()).await.is_err());
+    assert!(pids.into_iter().all(has_ended) && hung.await.is_err());
+
+    let (pool, started, _gate) = gated(two());
+    let (pool, _hung) = (Arc::new(&pool), pool.submit(1));
+    let pid = started.get_async().await.unwrap();
+    assert!(pool.shutdown_async(brief).await.is_err() && has_ended(pid));
 }

@@ -95,8 +95,8 @@ fn joining_finishes_the_jobs_and_lets_each_worker_drop_its_state() {
         pool.build_with(sender, |sender| Ok(Tally(0, sender)), |tally, job: u32| tally.0 += job);
     let pool = pool.unwrap();
     (1..=100).for_each(|job| drop(pool.submit(job)));
-    pool.join();
-    assert_eq!(totals.iter().sum::<u32>(), 5050);
+    pool.join().unwrap();
+    assert_eq!(totals.iter().map(Result::unwrap).sum::<u32>(), 5050);
 }
 
 #[test]

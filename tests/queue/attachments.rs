@@ -30,6 +30,7 @@ fn files_and_sockets_cross_a_running_queue() {
         let (sender, receiver) = builder.build().unwrap().split();
         let worker = spawn(receiver, |jobs| {
             jobs.iter()
+                .map(Result::unwrap)
                 .map(|mut job| std::io::copy(&mut job.from, &mut job.to).unwrap())
                 .sum::<u64>()
         });
@@ -67,7 +68,7 @@ fn queues_and_halves_cross_a_running_queue_and_outlive_their_maker() {
         assert!(is_filled(&inner.try_get().unwrap(), 7));
         sender.send(1).unwrap();
         drop(sender);
-        assert_eq!(Vec::from_iter(receiver), [1]);
+        assert_eq!(all_of(receiver), [1]);
     });
 }
 

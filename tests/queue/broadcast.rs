@@ -81,7 +81,7 @@ fn a_subscriber_of_one_that_overwrites_accounts_for_every_message() {
     let subscriber = broadcast.subscribe().unwrap();
     let publisher = spawn(broadcast, |broadcast| {
         (0..COUNT).for_each(|n| broadcast.try_put((n, filled(n as u8, 9000))).unwrap());
-        broadcast.shutdown();
+        broadcast.shutdown().unwrap();
     });
     let mut got = 0;
     for message in subscriber.iter() {
@@ -143,7 +143,7 @@ fn a_sleeping_publisher_goes_on_when_its_subscriber_is_killed() {
 fn a_shutdown_ends_every_wait_once_what_is_kept_has_been_read() {
     let broadcast = Broadcast::<u32>::new(2).unwrap();
     broadcast.put(1).unwrap();
-    broadcast.shutdown();
+    broadcast.shutdown().unwrap();
     assert!(matches!(broadcast.put(2), Err(PutError::Shutdown)));
     assert!(matches!(broadcast.wait_for_subscribers(1, PATIENCE), Err(PutError::Shutdown)));
     let subscriber = broadcast.subscribe().unwrap();
@@ -156,7 +156,7 @@ fn a_message_of_another_type_is_an_error_and_the_next_follows() {
     let numbers = Broadcast::<u32>::builder(4).create(&name).unwrap();
     Broadcast::<String>::open(&name).unwrap().put("one".to_string()).unwrap();
     numbers.put(2).unwrap();
-    numbers.shutdown();
+    numbers.shutdown().unwrap();
     let got = Vec::from_iter(numbers.subscribe().unwrap().iter());
     assert!(matches!(got[..], [Err(GetError::Decode(_)), Ok(2)]));
 }

@@ -183,7 +183,7 @@ fn forking_while_another_thread_puts_hangs_and_repeats_nothing() {
                 (0..200).for_each(|number| fork(|| queue.put(message(number)).unwrap()).join());
                 done.store(true, SeqCst);
                 putter.join().unwrap().unwrap();
-                queue.shutdown();
+                queue.shutdown().unwrap();
                 getter.join().unwrap()
             });
             got.sort_unstable();
@@ -266,12 +266,12 @@ fn shutdown_wakes_all_who_wait_and_keeps_what_was_queued() {
             ]
         });
         waiters.iter().flatten().for_each(|waiter| wait_until_asleep(waiter.pid()));
-        empty.shutdown();
-        full.shutdown();
+        empty.shutdown().unwrap();
+        full.shutdown().unwrap();
         assert!(
             waiters.into_iter().flatten().all(|mut waiter| waiter.join_timeout(PATIENCE).unwrap())
         );
         assert!(matches!(empty.put(1), Err(PutError::Shutdown)));
-        assert_eq!(Vec::from_iter(full.split().1), [1, 2]);
+        assert_eq!(all_of(full.split().1), [1, 2]);
     });
 }

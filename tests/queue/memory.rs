@@ -123,7 +123,7 @@ fn a_tensor_that_changes_hands_during_a_collection_is_not_freed() {
                 assert!(is_filled(&tensor, 7));
             }
         });
-        there.shutdown();
+        there.shutdown().unwrap();
         echo.unwrap().join().unwrap();
     });
 }
@@ -407,7 +407,7 @@ fn pages_go_back_while_a_reader_waits_in_any_way() {
                 scope.spawn(|| wait(&queue));
                 let gone = || eventually("the pages go back", || resident(&queue) < MIB);
                 let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(gone));
-                queue.shutdown();
+                queue.shutdown().unwrap();
                 outcome.unwrap();
             });
         }

@@ -9,7 +9,7 @@ use pickling_queue::{GetError, PicklingQueue, PutError, Receiver, Sender, Tensor
 use serde::ser::SerializeTuple;
 use serde_bytes::ByteBuf;
 
-use crate::common::{MIB, alone, assert_mentions, filled, fork, on_both};
+use crate::common::{MIB, all_of, alone, assert_mentions, filled, fork, on_both};
 
 #[test]
 fn handles_are_clone_send_and_sync_for_any_message() {
@@ -97,7 +97,7 @@ fn threads_workers_and_forks_each_get_their_share_in_order() {
         (0..EACH).for_each(|n| sender.send((id, n)).unwrap());
     }
     fn consume((receiver, results): (Receiver<Message>, PicklingQueue<Vec<Message>>)) {
-        let got = Vec::from_iter(receiver);
+        let got = all_of(receiver);
         let mut last = HashMap::new();
         assert!(got.iter().all(|&(id, n)| last.insert(id, n) < Some(n)));
         results.put(got).unwrap();
@@ -106,12 +106,12 @@ fn threads_workers_and_forks_each_get_their_share_in_order() {
         on_both(|builder| {
             let ((sender, receiver), results) =
                 (builder.capacity(50).build().unwrap().split(), PicklingQueue::new().unwrap());
-            let producing = fork(|| produce((sender.clone(), 0)));
+            let mut sender = Some(sender);
+            let producing = fork(|| produce((sender.take().unwrap(), 0)));
             let workers = [
-                spawn((sender.clone(), 1), produce),
+                spawn((sender.clone().unwrap(), 1), produce),
                 spawn((receiver.clone(), results.clone()), consume),
             ];
-            let mut sender = Some(sender);
             let consuming = fork(|| {
                 drop(sender.take());
                 consume((receiver.clone(), results.clone()));
@@ -188,6 +188,7 @@ fn the_wrong_type_is_consumed_and_the_queue_goes_on() {
         assert_eq!(got, [2, 3, 4]);
 
         loose.put_many([Value::none(), 5.into()]).unwrap();
-        assert_eq!(Vec::from_iter(strict.split().1.try_iter()), [5]);
+        let got = Vec::from_iter(strict.split().1.try_iter());
+        assert!(matches!(got[..], [Err(GetError::Decode(_)), Ok(5)]));
     });
 }

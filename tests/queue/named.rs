@@ -95,7 +95,7 @@ fn a_name_counts_as_both_sides_until_it_is_given_up() {
         PicklingQueue::<u8>::open(&name).unwrap().put(1).unwrap();
         receiver.unlink();
         assert!(matches!(PicklingQueue::<u8>::open(&name), Err(NameError::NotFound(_))));
-        assert_eq!(Vec::from_iter(receiver), [1]);
+        assert_eq!(all_of(receiver), [1]);
         for bad in ["", "a\0b", &"x".repeat(81)] {
             assert!(matches!(PicklingQueue::<u8>::create(bad), Err(NameError::Invalid(_))));
         }
@@ -131,8 +131,8 @@ fn answer_on(mut stream: UnixStream, greeting: &[u8]) -> Vec<u8> {
 fn both_ends_refuse_another_layout() {
     let name = unique("layout");
     let queue = PicklingQueue::<u8>::create(&name).unwrap();
-    assert_eq!(answer(&address(&name), &greeting(999)), greeting(4));
-    assert_eq!(answer(&address(&name), &greeting(4)).len(), 17);
+    assert_eq!(answer(&address(&name), &greeting(999)), greeting(5));
+    assert_eq!(answer(&address(&name), &greeting(5)).len(), 17);
     drop(queue);
 
     let name = unique("mock-layout");
@@ -143,7 +143,7 @@ fn both_ends_refuse_another_layout() {
         });
         assert_mentions(
             PicklingQueue::<u8>::open(&name).unwrap_err(),
-            &["layout 999", "this build has 4"],
+            &["layout 999", "this build has 5"],
         );
         mock.join().unwrap().unwrap().0.unwrap();
     });
@@ -160,14 +160,14 @@ fn both_ends_refuse_another_user_as_root() {
         let become_nobody = || seteuid(Uid::from_raw(65_534)).unwrap();
         fork(|| {
             become_nobody();
-            assert_eq!(answer(&addresses[0], &greeting(4)), []);
+            assert_eq!(answer(&addresses[0], &greeting(5)), []);
         })
         .join();
         // As under gVisor, the kernel's word on the peer is wrong: it is who made the connection.
         fork(|| {
             let stream = UnixStream::connect_addr(&addresses[0]).unwrap();
             become_nobody();
-            assert_eq!(answer_on(stream, &greeting(4)), greeting(4));
+            assert_eq!(answer_on(stream, &greeting(5)), greeting(5));
         })
         .join();
         let _squatter = fork(|| {

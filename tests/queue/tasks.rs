@@ -83,8 +83,9 @@ fn a_waiting_send_hears_of_a_shutdown_or_a_kill() {
     on_both::<u8>(|builder| {
         let queue = builder.clone().capacity(1).build().unwrap();
         queue.put(0).unwrap();
-        let (sent, ()) =
-            block_on(async { tokio::join!(queue.put_async(&1), async { queue.shutdown() }) });
+        let (sent, ()) = block_on(async {
+            tokio::join!(queue.put_async(&1), async { queue.shutdown().unwrap() })
+        });
         assert!(matches!(sent, Err(PutError::Shutdown)));
 
         let (sender, receiver) = builder.capacity(1).build().unwrap().split();

@@ -6,7 +6,9 @@ use std::time::Duration;
 use nix::poll::{PollFd, PollFlags, poll};
 use pickling_queue::{GetError, PicklingQueue, Select, Sender, spawn};
 
-use crate::common::{PATIENCE, alone, eventually, kill_and_join, on_both, wait_until_asleep};
+use crate::common::{
+    PATIENCE, all_of, alone, eventually, kill_and_join, on_both, wait_until_asleep,
+};
 
 fn events(handle: &impl AsFd, millis: u16) -> PollFlags {
     let mut fds = [PollFd::new(handle.as_fd(), PollFlags::POLLIN)];
@@ -84,7 +86,7 @@ fn select_wakes_for_a_message_a_disconnection_or_a_shutdown() {
                 0 => words.put(String::new()).unwrap(),
                 1 => numbers_in.as_ref().unwrap().send(1).unwrap(),
                 2 => numbers_in = None,
-                _ => words.shutdown(),
+                _ => words.shutdown().unwrap(),
             }
             assert_eq!(hearing.recv_timeout(PATIENCE).unwrap(), index);
         }
@@ -120,7 +122,7 @@ fn an_idle_process_is_never_scheduled() {
         let before = switches();
         std::thread::sleep(Duration::from_millis(300));
         assert_eq!(switches(), before);
-        [empty, full].iter().for_each(PicklingQueue::shutdown);
+        [empty, full].iter().for_each(|queue| queue.shutdown().unwrap());
         [reader, writer].into_iter().for_each(|worker| worker.join().unwrap());
     });
 }
@@ -129,7 +131,7 @@ fn an_idle_process_is_never_scheduled() {
 fn a_crowd_of_sleepers_gets_every_message_and_then_the_disconnection() {
     on_both::<u32>(|builder| {
         let (sender, receiver) = builder.build().unwrap().split();
-        let readers = [(); 8].map(|()| spawn(receiver.clone(), Vec::from_iter).unwrap());
+        let readers = [(); 8].map(|()| spawn(receiver.clone(), all_of).unwrap());
         let mut numbers = 0..;
         for burst in [1, 2, 7, 8, 9, 300, 1] {
             readers.iter().for_each(|reader| wait_until_asleep(reader.pid()));

@@ -65,7 +65,7 @@ fn a_child_that_dies_before_it_starts_is_an_error_and_lets_go_of_its_arguments()
             .env("LD_LIBRARY_PATH", folder.path())
             .spawn((sender, filled(1, 10 * MIB)), drop)
             .unwrap();
-        assert!(matches!(receiver.recv(), Err(GetError::Disconnected)));
+        assert!(matches!(receiver.recv(), Err(GetError::SenderDied)));
         assert!(matches!(worker.join(), Err(JoinError::Exited { code: 127, .. })));
         assert_eq!(receiver.stats().bytes_in_use, before);
         assert!(matches!(quiet().current_dir("/nowhere").spawn((), drop), Err(SpawnError::Io(_))));

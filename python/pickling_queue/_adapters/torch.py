@@ -73,7 +73,7 @@ def reduce_tensor(tensor: Tensor, encoder: MessageWriter) -> Any:
             start = tensor.data_ptr()
             encoder.extents.append((start, start + len(small[1]), tensor))
             return _reduce_small(*small)
-        return _reduce_dense(tensor, encoder) or NotImplemented
+        return _reduce_dense(tensor, encoder) or _reduce_torch_shared(tensor)
     if not (tensor.is_cpu or tensor.is_meta) and kind in (Tensor, torch.nn.Parameter):
         if _shares_devices(encoder):
             return encoder.attaching(lambda: reductions.reduce_tensor(tensor))  # type: ignore[no-untyped-call]
@@ -143,6 +143,14 @@ def _reduce_dense(tensor: Tensor, encoder: MessageWriter) -> tuple[Any, tuple[An
     return rebuild, arguments
 
 
+def _reduce_torch_shared(tensor: Tensor) -> Any:
+    if not tensor.data_ptr() or tensor.is_conj() or tensor.is_neg():
+        return NotImplemented
+    layout = tensor.storage_offset(), tensor.stride(), tensor.requires_grad
+    shape, dtype = tuple(tensor.shape), _NAMES[tensor.dtype]
+    return rebuild_shared, (shape, dtype, tensor.untyped_storage(), *layout)
+
+
 def _row_major(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
@@ -171,6 +179,20 @@ def rebuild(
         data if type(data) is bytearray else _own(data), _DTYPES[dtype], shape, strides, offset
     )
     return tensor.requires_grad_() if requires_grad else tensor
+
+
+@stored
+def rebuild_shared(
+    shape: Sequence[int],
+    dtype: str,
+    storage: UntypedStorage,
+    offset: int,
+    strides: Sequence[int],
+    requires_grad: bool,
+) -> Tensor:
+    """Like `rebuild`, on a storage in torch's own shared memory. Rust reads this call too."""
+    tensor = torch.empty(0, dtype=_DTYPES[dtype], device="cpu")
+    return tensor.set_(storage, offset, shape, strides).requires_grad_(requires_grad)
 
 
 def _own(data: Memory | bytes) -> Memory:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import ctypes
 import io
 import pickle
@@ -10,6 +11,7 @@ from typing import Any, Literal
 
 from .._adapters import derives_from
 from .._native import Pickled, element_types
+from .._pickling import notes
 from .._pickling.reducers import Reducers, Table
 from .unknown import Unknown
 
@@ -36,6 +38,8 @@ class Storer(pickle.Pickler):
 
         self._ours, self._aside = ours, aside
         self._copies: dict[int, tuple[Any, Any]] = {}
+        #: The classes that have been met, as keys.
+        self._kinds: dict[type, None] = {}
         self._holding: Literal["no arrays", "plain arrays", "anything"] = "no arrays"
         #: NumPy's class of arrays and its dtypes of numbers, once an array has turned up.
         self._ndarray: Any = None
@@ -44,8 +48,18 @@ class Storer(pickle.Pickler):
 
     def store(self, obj: object) -> Pickled:
         self.dump(obj)
+        if note := notes.of_fields(filter(notes.is_needed, self._kinds)):
+            self._add_dropped(note)
         self.clear_memo()
         return Pickled(self._file.getvalue(), self._aside, self._holding)
+
+    def _add_dropped(self, obj: object) -> None:
+        last = self._file.tell() - 1
+        self.dump(obj)
+        self._file.seek(last)
+        notes.join(parts := [self._file.read(1), self._file.read()], 1)
+        self._file.seek(self._file.truncate(last))
+        self._file.write(b"".join(parts))
 
     def reducer_override(self, obj: Any) -> Any:
         if self._reducers and (reducer := self._reducers.find(type(obj))):
@@ -62,6 +76,8 @@ class Storer(pickle.Pickler):
             return self._reduce_storage(obj)
         if issubclass(obj if isinstance(obj, type) else kind, Unknown):
             raise pickle.PicklingError(f"{obj.name} was loaded as inert; load it with allow=[...]")
+        if kind not in copyreg.dispatch_table:
+            self._kinds[kind] = None
         return NotImplemented
 
     def reduce_array(self, array: Any) -> Any:

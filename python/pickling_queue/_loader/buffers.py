@@ -11,7 +11,7 @@ import enum
 import functools
 import gc
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import GeneratorType
 from typing import Any
 
@@ -20,7 +20,7 @@ from torch.utils.data import IterableDataset
 from .held import ATOMS, attributes_of, is_users_class
 
 _BUFFERS = list, deque, dict, set
-_LIST_ITERATORS = type(iter([])), type(reversed([]))
+_LIST_ITERATORS: tuple[type, ...] = type(iter([])), type(reversed([]))
 #: A container with more items than this is counted by its length alone.
 _MANY = 64
 
@@ -33,16 +33,18 @@ class _Role(enum.Enum):
     HOLDER = enum.auto()
 
 
-_SOURCE, _BUFFER, _HOLDER = _Role
+_SOURCE, _BUFFER, _HOLDER = _Role.SOURCE, _Role.BUFFER, _Role.HOLDER
 
 
-@functools.lru_cache(maxsize=1024)
-def _role_of(kind: type) -> _Role | None:
+def _find_role(kind: type) -> _Role | None:
     if hasattr(kind, "__next__") or IterableDataset in kind.__mro__:
         return _SOURCE
     if issubclass(kind, _BUFFERS):
         return _BUFFER
     return _HOLDER if kind is tuple or is_users_class(kind) else None
+
+
+_role_of: Callable[[type], _Role | None] = functools.lru_cache(maxsize=1024)(_find_role)
 
 
 def counts_in(samples: Iterator[Any] | None) -> dict[str, int]:

@@ -24,7 +24,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .._adapters import REBUILDERS, SMALL_FORMS, Locate, Memory, derives_from, ties
 from .._native import SHARED_FROM, Block, Channel, Descriptor, Voucher
-from . import descriptors, main_module, worker_globals, wrappers
+from . import descriptors, main_module, notes, worker_globals, wrappers
 from .redefined import Inherited
 from .reducers import Reducer, Reducers
 
@@ -61,7 +61,7 @@ class Encoder(pickle.Pickler):
     """
 
     # Each message reads these, and slots are quicker than the dict of a C class's subclass.
-    __slots__ = "__dict__", "_deadline", "_is_plain", "_parts", "extents", "parameters"
+    __slots__ = "__dict__", "_deadline", "_is_plain", "_noted", "_parts", "extents", "parameters"
 
     def __init__(self, channel: Channel | None, reducers: Reducers) -> None:
         self.channel, self.reducers = channel, reducers
@@ -85,6 +85,8 @@ class Encoder(pickle.Pickler):
         self.extents: list[tuple[int, int, Any]] = []
         #: Its parameters, each by the identity of the tensor that is pickled for it.
         self.parameters: dict[int, Any] = {}
+        #: Its classes whose fields need a note of their names, as keys.
+        self._noted: dict[type, None] = {}
         self._deadline: float | None = None
         self._parts: list[Any] = []
         self._handles: dict[int, tuple[pickle.PickleBuffer, Block]] = {}
@@ -105,6 +107,9 @@ class Encoder(pickle.Pickler):
             self.dump(obj)
             if self.extents or self.parameters:
                 self._add_ties()
+            if self._noted:
+                self._add_dropped(notes.of_fields(self._noted))
+                self._noted.clear()
         except BaseException as error:
             if self._cloud and type(error) in (TypeError, pickle.PicklingError):
                 error.add_note(_BY_VALUE_NOTE)
@@ -123,16 +128,19 @@ class Encoder(pickle.Pickler):
         return message
 
     def _add_ties(self) -> None:
-        """Makes the pickle go on past its value with a call, whose result is dropped."""
         if len(self.extents) > 1 and (groups := ties.overlapping(self.extents)):
-            parts, count = self._parts, len(self._parts)
-            self.dump(Call(ties.tie, [ties.layout_of(it, self.parameters) for it in groups]))
-            # Each STOP is replaced and not cut, since a frame may have counted it.
-            parts[count - 1] = parts[count - 1][:-1] + pickle.MARK
-            parts[count] = parts[count].removeprefix(pickle.PROTO + b"\5")
-            parts[-1] = parts[-1][:-1] + pickle.POP_MARK + pickle.STOP
+            layouts = [ties.layout_of(it, self.parameters) for it in groups]
+            self._add_dropped(Call(ties.tie, layouts))
         self.extents.clear()
         self.parameters.clear()
+
+    def _add_dropped(self, obj: object) -> None:
+        """Makes the pickle go on past its value with `obj`, which is made and then dropped."""
+        count = len(parts := self._parts)
+        self.dump(obj)
+        notes.join(parts, count)
+        if len(parts) == 2 and len(parts[0]) < _LONG_PICKLE:
+            parts[:] = [b"".join(parts)]
 
     def _encode_small(self, obj: Any) -> bytes | None:
         """For a message that is one small array or tensor: the pickle, without the pickler."""
@@ -160,7 +168,7 @@ class Encoder(pickle.Pickler):
         self.memo, self._cloud, self._is_plain = {}, None, True
         for held in self._parts, self._handles, self._blocks, self._descriptors, self._vouchers:
             held.clear()
-        self.extents, self.parameters = [], {}
+        self.extents, self.parameters, self._noted = [], {}, {}
 
     def reducer_override(self, obj: Any) -> Any:
         kind: type = type(obj)
@@ -298,7 +306,12 @@ def _adapter_for(kind: type) -> Adapter | None:
 
         return torch.reduce_storage
     # Our own handles.
-    return getattr(kind, "_reduce_in_message", None)
+    return getattr(kind, "_reduce_in_message", _note_fields if notes.is_needed(kind) else None)
+
+
+def _note_fields(obj: Any, encoder: Encoder) -> Any:
+    encoder._noted[type(obj)] = None
+    return NotImplemented
 
 
 def _reduce_code(code: Any, encoder: Encoder) -> Any:

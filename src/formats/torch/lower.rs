@@ -50,6 +50,10 @@ impl Lowering {
                 "torch's files cannot hold persistent ids other than their own"
             ));
         }
+        if value.has_nested_none() {
+            let advice = "save a .pkl, or use an enum in place of the outer Option";
+            return Err(error!(Data, "torch's files cannot tell Some(None) from None; {advice}"));
+        }
         let (mut normaliser, mut arrays) = (Normaliser::saving(), WritableArrays::default());
         value.rewrite(&mut |object| match normaliser.forms.form(object)? {
             Some(Form::Array(view)) if keeps_arrays => Ok(Some(arrays.lower(&view))),

@@ -2,16 +2,12 @@
 
 use serde::de::value::BorrowedStrDeserializer;
 use serde::de::{
-    self, DeserializeSeed, Deserializer, EnumAccess, IntoDeserializer, MapAccess, SeqAccess,
-    VariantAccess, Visitor,
+    self, DeserializeSeed, Deserializer, EnumAccess, MapAccess, SeqAccess, VariantAccess, Visitor,
 };
-use serde::forward_to_deserialize_any;
-use smallvec::SmallVec;
 
 use super::cursor::Cursor;
 use super::tape::{Chain, Container, Data, Id, Items, Span};
 use crate::pickle::Error;
-use crate::pickle::object::{ARGS, CLASS, ENTRIES, ITEMS, KWARGS, PERSISTENT_ID, STATE};
 
 pub(super) struct Sequence<'t, 'de> {
     inside: Cursor<'t, 'de>,
@@ -91,8 +87,7 @@ impl<'t, 'de> Entries<'t, 'de, Items<'t>> {
         chain: Chain,
         visitor: V,
     ) -> Result<V::Value, Error> {
-        let (inside, tape) = (outer.inside(chain.len.saturating_mul(2))?, outer.source.tape);
-        let mut items = Vec::new();
+        let (tape, mut items) = (outer.source.tape, Vec::new());
         for pair in tape.items(chain) {
             match tape.data(pair) {
                 Data::Container(Container::List | Container::Tuple, pair) if pair.len == 2 => {
@@ -101,6 +96,16 @@ impl<'t, 'de> Entries<'t, 'de, Items<'t>> {
                 _ => return Err(super::cursor::mismatch(&outer.describe(), &visitor)),
             }
         }
+        Self::visit_listed(outer, items, visitor)
+    }
+
+    /// Visits keys and values that lie in no one chain.
+    pub(super) fn visit_listed<V: Visitor<'de>>(
+        outer: Cursor<'t, 'de>,
+        items: Vec<Id>,
+        visitor: V,
+    ) -> Result<V::Value, Error> {
+        let inside = outer.inside(items.len().try_into().unwrap_or(u32::MAX))?;
         visitor.visit_map(Entries { inside, items: items.into_iter(), key: 0, fields: [].iter() })
     }
 }
@@ -138,7 +143,7 @@ impl<'de, I: ExactSizeIterator<Item = Id>> MapAccess<'de> for Entries<'_, 'de, I
 }
 
 #[cold]
-fn no_value() -> Error {
+pub(super) fn no_value() -> Error {
     Error::data("a value was asked for before its key")
 }
 
@@ -182,8 +187,9 @@ impl<'de> VariantAccess<'de> for Variant<'_, 'de> {
         self.inside.read(self.pair.last, seed).map_err(|error| self.under(error))
     }
 
-    fn tuple_variant<V: Visitor<'de>>(self, _: usize, visitor: V) -> Result<V::Value, Error> {
-        self.inside.at(self.pair.last).deserialize_seq(visitor).map_err(|error| self.under(error))
+    fn tuple_variant<V: Visitor<'de>>(self, len: usize, visitor: V) -> Result<V::Value, Error> {
+        let contents = self.inside.at(self.pair.last).deserialize_tuple(len, visitor);
+        contents.map_err(|error| self.under(self.inside.place(self.pair.last, error)))
     }
 
     fn struct_variant<V: Visitor<'de>>(
@@ -191,94 +197,7 @@ impl<'de> VariantAccess<'de> for Variant<'_, 'de> {
         fields: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, Error> {
-        self.inside
-            .at(self.pair.last)
-            .deserialize_struct("", fields, visitor)
-            .map_err(|error| self.under(error))
-    }
-}
-
-/// An object or a persistent id, as the map that [`object`](crate::pickle::object) describes.
-pub(super) struct Parts<'t, 'de> {
-    inside: Cursor<'t, 'de>,
-    /// Last first.
-    parts: SmallVec<[(&'static str, Part); 3]>,
-}
-
-#[derive(Clone, Copy)]
-enum Part {
-    Node(Id),
-    NoArguments,
-    Items(Chain),
-    Entries(Chain),
-}
-
-impl<'t, 'de> Parts<'t, 'de> {
-    #[inline(never)]
-    pub(super) fn visit<V: Visitor<'de>>(
-        outer: Cursor<'t, 'de>,
-        visitor: V,
-    ) -> Result<V::Value, Error> {
-        // Where it lies among a call's arguments means nothing to whoever made the object.
-        let parts = Self { inside: outer.inside(4)?, parts: Self::of(outer) };
-        visitor.visit_map(parts).map_err(Error::without_path)
-    }
-
-    fn of(outer: Cursor<'_, '_>) -> SmallVec<[(&'static str, Part); 3]> {
-        let mut parts = SmallVec::new();
-        if let Data::Persistent(id) = *outer.data() {
-            parts.push((PERSISTENT_ID, Part::Node(id)));
-        } else if let Some(object) = outer.object() {
-            let (class, args) = outer.source.class_and_args(object);
-            parts.extend(object.state.map(|state| (STATE, Part::Node(state))));
-            parts.extend(
-                (object.entries.len > 0).then_some((ENTRIES, Part::Entries(object.entries))),
-            );
-            parts.extend((object.items.len > 0).then_some((ITEMS, Part::Items(object.items))));
-            parts.extend(object.kwargs.map(|kwargs| (KWARGS, Part::Node(kwargs))));
-            parts.push((ARGS, args.map_or(Part::NoArguments, Part::Node)));
-            parts.push((CLASS, Part::Node(class)));
-        }
-        parts
-    }
-}
-
-impl<'de> MapAccess<'de> for Parts<'_, 'de> {
-    type Error = Error;
-
-    fn next_key_seed<S>(&mut self, seed: S) -> Result<Option<S::Value>, Error>
-    where
-        S: DeserializeSeed<'de>,
-    {
-        let key = self.parts.last().map(|(key, _)| BorrowedStrDeserializer::new(key));
-        key.map(|key| seed.deserialize(key)).transpose()
-    }
-
-    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Error> {
-        match self.parts.pop().ok_or_else(no_value)?.1 {
-            Part::Node(id) => self.inside.read(id, seed),
-            Part::NoArguments => seed.deserialize(().into_deserializer()),
-            Part::Items(chain) => seed.deserialize(BareChain(self.inside, chain, false)),
-            Part::Entries(chain) => seed.deserialize(BareChain(self.inside, chain, true)),
-        }
-    }
-}
-
-/// A chain that has no node of its own, and whether it holds a dict's entries.
-struct BareChain<'t, 'de>(Cursor<'t, 'de>, Chain, bool);
-
-impl<'de> Deserializer<'de> for BareChain<'_, 'de> {
-    type Error = Error;
-
-    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        match self {
-            Self(outer, chain, true) => Entries::visit(outer, chain, &[], visitor),
-            Self(outer, chain, false) => Sequence::visit(outer, chain, visitor),
-        }
-    }
-
-    forward_to_deserialize_any! {
-        bool i8 i16 i32 i64 i128 u8 u16 u32 u64 u128 f32 f64 char str string bytes byte_buf option
-        unit unit_struct newtype_struct seq tuple tuple_struct map struct enum identifier ignored_any
+        let contents = self.inside.at(self.pair.last).deserialize_struct("", fields, visitor);
+        contents.map_err(|error| self.under(self.inside.place(self.pair.last, error)))
     }
 }

@@ -6,7 +6,8 @@ use serde::de::value::SeqDeserializer;
 use serde::de::{self, Deserializer, IntoDeserializer, Visitor};
 use serde::forward_to_deserialize_any;
 
-use super::cursor::{ITEM_COST, mismatch};
+use super::cursor::{Cursor, ITEM_COST, mismatch};
+use super::untyped::fit_for_f32;
 use crate::pickle::{Error, scope};
 
 /// The one type that has [`ReadArrays`].
@@ -18,6 +19,9 @@ pub(crate) trait ReadArrays {
 
     /// The elements of such an object.
     fn read<'de, D: Deserializer<'de> + Copy>(object: D) -> Result<Elements, D::Error>;
+
+    /// The same, for a lone NumPy scalar or an array that no tensor can hold.
+    fn read_unless_tensor<'de, D: Deserializer<'de> + Copy>(object: D) -> Option<Elements>;
 }
 
 pub(crate) enum Elements {
@@ -38,16 +42,22 @@ pub(crate) enum Scalar {
 
 /// An array, or what is left of it once its first axes have been indexed.
 #[derive(Clone, Copy)]
-pub(super) struct Subarray<'a> {
+pub(super) struct Subarray<'a, 'de> {
+    pub array: Cursor<'a, 'de>,
     pub shape: &'a [usize],
     pub first: usize,
     pub scalar: &'a dyn Fn(usize) -> Option<Scalar>,
 }
 
-impl<'de> Deserializer<'de> for Subarray<'_> {
-    type Error = Error;
+impl<'de> Subarray<'_, 'de> {
+    fn as_float(self) -> Option<f64> {
+        match self.shape.is_empty().then(|| (self.scalar)(self.first))? {
+            Some(Scalar::Float(value)) => Some(value),
+            _ => None,
+        }
+    }
 
-    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+    pub(super) fn visit<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
         if let Some((&len, shape)) = self.shape.split_first() {
             let step = shape.iter().product::<usize>();
             // Elements were paid for as they were copied, but there may be any number of empty rows.
@@ -64,6 +74,25 @@ impl<'de> Deserializer<'de> for Subarray<'_> {
             Some(Scalar::Bytes(value)) => visitor.visit_byte_buf(value),
             None => Err(mismatch("a complex number or broken text", &visitor)),
         }
+    }
+}
+
+impl<'de> Deserializer<'de> for Subarray<'_, 'de> {
+    type Error = Error;
+
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+        let Some(value) = self.as_float() else { return self.visit(visitor) };
+        self.array.note_float(value);
+        visitor.visit_f64(value)
+    }
+
+    fn deserialize_f32<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+        let Some(value) = self.as_float() else { return self.visit(visitor) };
+        visitor.visit_f64(fit_for_f32(value)?)
+    }
+
+    fn deserialize_f64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+        self.visit(visitor)
     }
 
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
@@ -95,12 +124,12 @@ impl<'de> Deserializer<'de> for Subarray<'_> {
     }
 
     forward_to_deserialize_any! {
-        bool i8 i16 i32 i64 i128 u8 u16 u32 u64 u128 f32 f64 char str string bytes byte_buf unit
+        bool i8 i16 i32 i64 i128 u8 u16 u32 u64 u128 char str string bytes byte_buf unit
         unit_struct seq tuple tuple_struct map struct identifier
     }
 }
 
-impl IntoDeserializer<'_, Error> for Subarray<'_> {
+impl<'de> IntoDeserializer<'de, Error> for Subarray<'_, 'de> {
     type Deserializer = Self;
 
     fn into_deserializer(self) -> Self {

@@ -4,6 +4,7 @@ use serde::de::{self, Deserialize, DeserializeSeed, Unexpected, Visitor};
 
 use super::instances::Wanted;
 use super::tape::{Chain, Container, Data, Id, Object, Span, Tape};
+use super::untyped::Untyped;
 use crate::pickle::{Buffer, Error, MAX_DEPTH, int, scope};
 
 /// What one item counts for, against the limit on expansion.
@@ -17,13 +18,19 @@ pub(in crate::pickle) struct Source<'t, 'de> {
     pub tape: &'t Tape,
     pub input: &'de [u8],
     pub buffers: &'de [Buffer],
+    pub(super) untyped: Untyped,
 }
 
-impl<'de> Source<'_, 'de> {
+impl<'t, 'de> Source<'t, 'de> {
+    #[inline]
+    pub(in crate::pickle) fn new(tape: &'t Tape, input: &'de [u8], buffers: &'de [Buffer]) -> Self {
+        Self { tape, input, buffers, untyped: Untyped::default() }
+    }
+
     #[inline]
     pub(in crate::pickle) fn deserialize<T: Deserialize<'de>>(&self, root: Id) -> Result<T, Error> {
-        Cursor { source: self, id: root, depth: 0, wrappers: 0, somes: 0 }
-            .read(root, std::marker::PhantomData)
+        let all = Cursor { source: self, id: root, depth: 0, wrappers: 0, somes: 0 };
+        all.check_floats(all.read(root, std::marker::PhantomData)?)
     }
 
     /// The bytes, if they outlive the tape.
@@ -85,8 +92,12 @@ impl<'t, 'de> Cursor<'t, 'de> {
     /// Reads the node `id`, which lies at this cursor's depth.
     #[inline]
     pub(super) fn read<S: DeserializeSeed<'de>>(self, id: Id, seed: S) -> Result<S::Value, Error> {
-        let place = |error: Error| error.at(self.source.tape.nodes[id as usize].at);
-        seed.deserialize(self.at(id)).map_err(place)
+        seed.deserialize(self.at(id)).map_err(|error| self.place(id, error))
+    }
+
+    #[cold]
+    pub(super) fn place(self, id: Id, error: Error) -> Error {
+        self.at(id).with_suspects(error).at(self.source.tape.nodes[id as usize].at)
     }
 
     #[inline]
@@ -218,6 +229,8 @@ impl<'t, 'de> Cursor<'t, 'de> {
             },
             (Data::Container(container, _), _) => format!("{container:?}").to_lowercase(),
             (Data::Persistent(_), _) => "persistent id".into(),
+            (Data::Float(value), _) => format!("{value:e}"),
+            (Data::Bytes(_) | Data::ByteArray(_), _) => "bytes".into(),
             _ => "scalar".into(),
         }
     }

@@ -3,13 +3,15 @@
 use serde::de::value::{SeqDeserializer, StrDeserializer};
 use serde::de::{self, Visitor};
 
-use super::access::{Entries, Parts, Sequence, Variant};
+use super::access::{Entries, Sequence, Variant};
 use super::cursor::Cursor;
 use super::instances::Wanted;
+use super::parts::Parts;
 use super::tape::{Chain, Container, Data};
+use super::untyped::{Form, fit_for_f32};
 use crate::pickle::object::{BUFFER, NATIVE, OBJECT, PARCEL};
 use crate::pickle::scope::{self, Parcel};
-use crate::pickle::{Error, value};
+use crate::pickle::{Error, Value, value};
 
 macro_rules! leaves {
     ($($method:ident)+) => {$(
@@ -27,7 +29,23 @@ impl<'de> de::Deserializer<'de> for Cursor<'_, 'de> {
         deserialize_bool deserialize_char deserialize_str deserialize_string deserialize_identifier
         deserialize_i8 deserialize_i16 deserialize_i32 deserialize_i64 deserialize_i128
         deserialize_u8 deserialize_u16 deserialize_u32 deserialize_u64 deserialize_u128
-        deserialize_f32 deserialize_f64
+    }
+
+    #[inline]
+    fn deserialize_f32<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+        match *self.data() {
+            Data::Float(value) => visitor.visit_f64(fit_for_f32(value)?),
+            Data::Object(_) => self.visit_object(Wanted::F32, visitor),
+            _ => self.visit_leaf(visitor),
+        }
+    }
+
+    #[inline]
+    fn deserialize_f64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+        match *self.data() {
+            Data::Object(_) => self.visit_object(Wanted::F64, visitor),
+            _ => self.visit_leaf(visitor),
+        }
     }
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
@@ -35,6 +53,14 @@ impl<'de> de::Deserializer<'de> for Cursor<'_, 'de> {
             Data::Container(Container::Dict, chain) => Entries::visit(self, chain, &[], visitor),
             Data::Container(_, chain) => Sequence::visit(self, chain, visitor),
             Data::Object(_) | Data::Persistent(_) => self.visit_object(Wanted::Any, visitor),
+            Data::Float(value) => {
+                self.note_float(value);
+                visitor.visit_f64(value)
+            }
+            Data::Bytes(_) | Data::ByteArray(_) => {
+                self.note_form(Form::Bytes);
+                self.visit_leaf(visitor)
+            }
             _ => self.visit_leaf(visitor),
         }
     }
@@ -42,7 +68,7 @@ impl<'de> de::Deserializer<'de> for Cursor<'_, 'de> {
     #[inline]
     fn deserialize_bytes<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
         match *self.data() {
-            Data::Bytes(span) | Data::Legacy(span) => {
+            Data::Bytes(span) | Data::ByteArray(span) | Data::Legacy(span) => {
                 self.visit_bytes(self.charged(span)?, visitor)
             }
             _ => self.deserialize_any(visitor),
@@ -85,7 +111,12 @@ impl<'de> de::Deserializer<'de> for Cursor<'_, 'de> {
             (BUFFER, Data::Bytes(span) | Data::ByteArray(span) | Data::Legacy(span)) => {
                 self.visit_bytes(span, visitor)
             }
+            (BUFFER, Data::Object(_)) if self.array_kind().is_some() => Parts::visit(self, visitor),
             (NATIVE, Data::Object(_)) => Parts::visit(self, visitor),
+            (PARCEL, Data::None(somes)) => {
+                scope::send(Parcel::Value(Value::none_in(somes.saturating_sub(self.somes.into()))));
+                visitor.visit_unit()
+            }
             (PARCEL, _) => {
                 scope::send(Parcel::Value(value::read(self.source, self.id, self.depth.into())?));
                 visitor.visit_unit()
@@ -112,7 +143,7 @@ impl<'de> de::Deserializer<'de> for Cursor<'_, 'de> {
     #[inline]
     fn deserialize_tuple<V: Visitor<'de>>(self, _: usize, visitor: V) -> Result<V::Value, Error> {
         match *self.data() {
-            Data::Object(_) => self.visit_object(Wanted::Fields, visitor),
+            Data::Object(_) => self.visit_object(Wanted::Tuple, visitor),
             _ => self.deserialize_seq(visitor),
         }
     }
@@ -147,6 +178,9 @@ impl<'de> de::Deserializer<'de> for Cursor<'_, 'de> {
         match *self.data() {
             Data::Container(Container::Dict, chain) => Entries::visit(self, chain, fields, visitor),
             Data::Object(_) | Data::Persistent(_) if name == OBJECT => Parts::visit(self, visitor),
+            Data::Object(_) if name == "SystemTime" => {
+                self.visit_object(Wanted::SystemTime, visitor)
+            }
             Data::Object(_) => self.visit_object(Wanted::Fields, visitor),
             Data::Container(Container::Tuple, chain) if name != OBJECT => {
                 if self.is_struct_as_pairs(chain, fields) {

@@ -15,6 +15,7 @@ use serde::de::{
 
 use super::short;
 use super::unread::Unread;
+use super::untyped::is_too_wide_for_f32;
 use crate::pickle::int;
 use crate::pickle::opcode::*;
 use crate::pickle::rare::seldom;
@@ -125,6 +126,14 @@ impl<'de> Direct<'de> {
         self.or_give_up(int::to_i64(bytes))
     }
 
+    #[inline(always)]
+    fn float(&mut self) -> Outcome<f64> {
+        if self.unread.peek() != BINFLOAT {
+            return self.give_up();
+        }
+        self.argument().map(f64::from_be_bytes)
+    }
+
     /// Reads one value, which must use some input.
     #[inline(always)]
     fn value<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Outcome<S::Value> {
@@ -192,7 +201,6 @@ impl<'de> Deserializer<'de> for &mut Direct<'de> {
     alike!(deserialize_i64: deserialize_i8 deserialize_i16 deserialize_i32 deserialize_i128);
     alike!(deserialize_i64: deserialize_u8 deserialize_u16 deserialize_u32 deserialize_u64);
     alike!(deserialize_i64: deserialize_u128);
-    alike!(deserialize_f64: deserialize_f32);
     alike!(deserialize_str: deserialize_char deserialize_string deserialize_identifier);
     alike!(deserialize_bytes: deserialize_byte_buf);
     alike!(deserialize_any: deserialize_ignored_any);
@@ -226,10 +234,13 @@ impl<'de> Deserializer<'de> for &mut Direct<'de> {
 
     #[inline]
     fn deserialize_f64<V: Visitor<'de>>(self, visitor: V) -> Outcome<V::Value> {
-        if self.unread.peek() != BINFLOAT {
-            return self.give_up();
-        }
-        visitor.visit_f64(f64::from_be_bytes(self.argument()?))
+        visitor.visit_f64(self.float()?)
+    }
+
+    #[inline]
+    fn deserialize_f32<V: Visitor<'de>>(self, visitor: V) -> Outcome<V::Value> {
+        let value = self.float()?;
+        if is_too_wide_for_f32(value) { self.give_up() } else { visitor.visit_f64(value) }
     }
 
     #[inline]

@@ -2,11 +2,14 @@
 
 use serde::de::{Deserializer, Visitor};
 
-use super::access::{Entries, Parts, Sequence};
+use super::access::{Entries, Sequence};
 use super::arrays::{Arrays, Elements, ReadArrays, Subarray};
 use super::cursor::{Cursor, mismatch};
-use super::tape::{Chain, Container, Data, Id, Making, Object};
-use crate::pickle::Error;
+use super::fields::Fields;
+use super::parts::Parts;
+use super::tape::{Chain, Container, Data, Id, Object};
+use super::untyped::Form;
+use crate::pickle::{Error, scope};
 
 enum Contents {
     Items(Chain),
@@ -15,15 +18,26 @@ enum Contents {
 }
 
 /// What the Rust type asks of an object.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Wanted {
+    /// See [`untyped`](super::untyped).
     Any,
-    /// A number, a bool or a string.
+    /// An integer, a bool or a string.
     Scalar,
+    F32,
+    F64,
     /// Any number of items.
     Items,
-    /// A tuple, a struct or a map.
+    Tuple,
+    /// A struct or a map.
     Fields,
+    SystemTime,
+}
+
+impl Wanted {
+    fn is_scalar(self) -> bool {
+        matches!(self, Self::Scalar | Self::F32 | Self::F64)
+    }
 }
 
 impl<'de> Cursor<'_, 'de> {
@@ -58,28 +72,70 @@ impl<'de> Cursor<'_, 'de> {
         wanted: Wanted,
         visitor: V,
     ) -> Result<V::Value, Error> {
-        let Some(object) = self.object() else { return Parts::visit(self, visitor) };
-        let class = self.source.tape.global(self.source.input, object.class);
-        match (self.contents(object), wanted) {
-            (_, Wanted::Any) if class == Some(("torch", "Size")) => Parts::visit(self, visitor),
-            (Some(_), Wanted::Scalar) => Err(mismatch(&self.describe(), &visitor)),
-            (Some(Contents::Items(chain)), _) => Sequence::visit(self, chain, visitor),
-            (Some(Contents::Entries(chain)), _) => Entries::visit(self, chain, &[], visitor),
-            (Some(Contents::Pairs(chain)), _) => Entries::visit_pairs(self, chain, visitor),
-            (None, Wanted::Any) => Parts::visit(self, visitor),
-            _ if self.array_kind().is_some() => self.visit_array(object, wanted, visitor),
-            (None, Wanted::Scalar) => match self.path(object)? {
-                Some(path) => visitor.visit_string(path),
-                None => Err(mismatch(&self.describe(), &visitor)),
-            },
-            _ if class == Some(("builtins", "range")) => self.visit_range(object, visitor),
-            _ => match self.fields(object, wanted) {
-                Some(Data::Container(Container::Dict, chain)) => {
-                    Entries::visit(self, chain, &[], visitor)
+        let object = match self.object() {
+            Some(object) if wanted != Wanted::Any || !self.has_constructor(object) => object,
+            _ => return Parts::visit_guarded(self, visitor),
+        };
+        if let Some(contents) = self.contents(object).filter(|_| !wanted.is_scalar()) {
+            return match contents {
+                Contents::Items(chain) => Sequence::visit(self, chain, visitor),
+                Contents::Entries(chain) => Entries::visit(self, chain, &[], visitor),
+                Contents::Pairs(chain) => Entries::visit_pairs(self, chain, visitor),
+            };
+        }
+        if self.array_kind().is_some() {
+            return self.visit_array(object, wanted, visitor);
+        }
+        if let Some(plain) = self.plain(object)? {
+            return self.visit_plain(plain, wanted, visitor);
+        }
+        match self.fields(object) {
+            Some(fields) if !wanted.is_scalar() => self.visit_fields(fields, wanted, visitor),
+            _ => self.refuse(wanted, visitor),
+        }
+    }
+
+    /// Whether the reducer table reads it, for which it must stay a call.
+    fn has_constructor(self, object: &Object) -> bool {
+        let name = self.source.name(self.source.class_and_args(object).0);
+        name.zip(scope::table()).is_some_and(|(name, table)| table.reducers().constructs(&name))
+    }
+
+    pub(super) fn refuse<V: Visitor<'de>>(
+        self,
+        wanted: Wanted,
+        visitor: V,
+    ) -> Result<V::Value, Error> {
+        match wanted {
+            Wanted::Any => Parts::visit_guarded(self, visitor),
+            _ => Err(mismatch(&self.describe(), &visitor)),
+        }
+    }
+
+    fn visit_fields<V: Visitor<'de>>(
+        self,
+        fields: Fields,
+        wanted: Wanted,
+        visitor: V,
+    ) -> Result<V::Value, Error> {
+        let Fields { values, are_arguments, names, .. } = fields;
+        // A subclass of `int`, `str` or `tuple` is made from one argument, as is a named tuple of one.
+        let is_named_tuple = are_arguments && (values.len > 1 || names.is_some());
+        match (wanted, fields.by_name(self.source.tape)) {
+            (Wanted::Items, _) if is_named_tuple => Sequence::visit(self, values, visitor),
+            (Wanted::Tuple, _) if values.len > 0 || fields.attributes.is_empty() => {
+                Sequence::visit(self, values, visitor)
+            }
+            (Wanted::Fields | Wanted::Any, Some(entries)) => {
+                if wanted == Wanted::Any && values.len > 0 {
+                    self.note_form(Form::Map);
                 }
-                Some(Data::Container(_, chain)) => Sequence::visit(self, chain, visitor),
-                _ => Err(mismatch(&self.describe(), &visitor)),
-            },
+                Entries::visit_listed(self, entries.collect(), visitor)
+            }
+            (Wanted::Fields, None) => Err(mismatch(&self.describe(), &visitor).with_advice(
+                "the pickle does not name its fields, so read it as a tuple or a tuple struct",
+            )),
+            _ => self.refuse(wanted, visitor),
         }
     }
 
@@ -100,51 +156,36 @@ impl<'de> Cursor<'_, 'de> {
         wanted: Wanted,
         visitor: V,
     ) -> Result<V::Value, Error> {
-        let (tape, is_scalar) = (self.source.tape, matches!(wanted, Wanted::Scalar));
-        let kind = self.array_kind().unwrap_or_default();
-        match Arrays::read(self)? {
-            Elements::Scalars(shape, scalar) if shape.is_empty() == is_scalar => {
-                Subarray { shape: &shape, first: 0, scalar: &scalar }.deserialize_any(visitor)
-            }
-            Elements::Scalars(shape, _) => {
-                Err(mismatch(&format!("{kind} of shape {shape:?}"), &visitor))
-            }
-            Elements::Objects => {
-                let list = array
-                    .state
-                    .and_then(|state| tape.tuple(state))
-                    .map(|it: [Id; 5]| tape.data(it[4]));
-                match list {
-                    Some(Data::Container(Container::List, chain)) if !is_scalar => {
-                        Sequence::visit(self, chain, visitor)
-                    }
-                    _ => Err(mismatch(kind, &visitor)),
+        let (tape, kind) = (self.source.tape, self.array_kind().unwrap_or_default());
+        let elements = match wanted {
+            Wanted::Any => Arrays::read_unless_tensor(self),
+            _ => Some(Arrays::read(self)?),
+        };
+        match elements {
+            Some(Elements::Scalars(shape, scalar)) => {
+                let all = Subarray { array: self, shape: &shape, first: 0, scalar: &scalar };
+                match wanted {
+                    Wanted::Any if shape.is_empty() => self.note_form(Form::Scalar),
+                    Wanted::Any => {}
+                    _ if shape.is_empty() == wanted.is_scalar() => {}
+                    _ => return Err(mismatch(&format!("{kind} of shape {shape:?}"), &visitor)),
+                }
+                match wanted {
+                    Wanted::Any => all.deserialize_any(visitor),
+                    Wanted::F32 => all.deserialize_f32(visitor),
+                    _ => all.visit(visitor),
                 }
             }
-        }
-    }
-
-    /// An instance's attributes, or else a named tuple's values. What any other call is given need
-    /// have nothing to do with what it makes.
-    fn fields(self, object: &Object, wanted: Wanted) -> Option<Data> {
-        let (tape, has_fields) = (self.source.tape, matches!(wanted, Wanted::Fields));
-        let (class, args) = self.source.class_and_args(object);
-        let is_instance = object.making == Making::New || class != object.class;
-        let Some(state) = object.state else {
-            let values =
-                args.map(|args| tape.data(args)).filter(|_| is_instance && object.kwargs.is_none());
-            // A subclass of `int`, `str` or `tuple` is made from one argument, as is a named tuple of one.
-            let is_ambiguous = |it: &Data| matches!(it, Data::Container(_, chain) if chain.len < 2);
-            return values.filter(|values| has_fields || !is_ambiguous(values));
-        };
-        // A class with `__slots__` has the state `(None, slots)`.
-        match tape.tuple(state).map(|pair: [Id; 2]| pair.map(|id| tape.data(id))) {
-            Some([Data::None(_), slots @ Data::Container(Container::Dict, _)]) => Some(slots),
-            _ => match tape.data(state) {
-                attributes @ Data::Container(Container::Dict, _) => Some(attributes),
-                // A frozen dataclass with slots has the list of its fields.
-                values => (has_fields && is_instance).then_some(values),
-            },
+            Some(Elements::Objects) if !wanted.is_scalar() => {
+                let state = array.state.and_then(|state| tape.tuple(state));
+                match state.map(|it: [Id; 5]| tape.data(it[4])) {
+                    Some(Data::Container(Container::List, list)) => {
+                        Sequence::visit(self, list, visitor)
+                    }
+                    _ => self.refuse(wanted, visitor),
+                }
+            }
+            _ => self.refuse(wanted, visitor),
         }
     }
 }

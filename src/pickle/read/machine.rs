@@ -175,7 +175,9 @@ impl Machine<'_> {
             POP if self.tape.stack.len() > self.floor => {
                 self.pop().and_then(|[it]| self.discard(it))
             }
-            POP | POP_MARK => self.pop_mark().map(|from| self.tape.stack.truncate(from)),
+            POP | POP_MARK => self.pop_mark().map(|from| {
+                self.tape.stack.split_off(from).into_iter().for_each(|it| self.take_note(it));
+            }),
             FRAME => self.input.length::<8>().map(drop),
             READONLY_BUFFER => self.top().map(drop),
             EXT1 | EXT2 | EXT4 => Err(Error::data(

@@ -11,16 +11,20 @@ mod calls;
 mod cursor;
 mod de;
 mod direct;
+mod fields;
 pub(super) mod input;
 mod instances;
 mod machine;
+mod parts;
 #[allow(unsafe_code)]
 mod short;
 mod standard;
 pub(super) mod tape;
 mod text;
+mod times;
 #[allow(unsafe_code)]
 mod unread;
+mod untyped;
 
 pub(crate) use arrays::{Arrays, Elements, ReadArrays, Scalar};
 pub(super) use cursor::{ITEM_COST, Source};

@@ -1,43 +1,114 @@
-//! Objects of Python's standard library that stand for plain values: ranges, paths and enums.
+//! Objects of Python's standard library that stand for plain values.
 
-use serde::de::value::{SeqDeserializer, StrDeserializer};
+use serde::de::value::{MapDeserializer, SeqDeserializer, StrDeserializer};
 use serde::de::{self, Deserializer, Visitor};
 
 use super::cursor::{Cursor, ITEM_COST, mismatch};
+use super::instances::Wanted;
 use super::tape::{Container, Data, Id, Making, Object};
-use crate::pickle::{Error, scope};
+use super::times::Span;
+use super::untyped::{Form, fit_for_f32};
+use crate::pickle::{Error, ErrorKind, int, scope};
+
+pub(super) enum Plain {
+    Text(String),
+    Decimal(String),
+    /// With the time since 1970.
+    Moment(String, Span),
+    Span(Span),
+    /// Its start, its stop and its step, which is not zero.
+    Range([i64; 3]),
+}
 
 impl<'de> Cursor<'_, 'de> {
-    fn text_of(&self, id: Id) -> Option<&str> {
+    pub(super) fn text_of(&self, id: Id) -> Option<&str> {
         str::from_utf8(self.source.tape.text(self.source.input, id)?).ok()
     }
 
-    pub(super) fn visit_range<V: Visitor<'de>>(
+    /// What `object` stands for, if it is one of these.
+    pub(super) fn plain(self, object: &Object) -> Result<Option<Plain>, Error> {
+        let (tape, (class, _)) = (self.source.tape, self.source.class_and_args(object));
+        Ok(match tape.global(self.source.input, class) {
+            Some(("datetime", class)) => self.time(class, object),
+            Some(("uuid", "UUID")) => self.uuid(object).map(Plain::Text),
+            Some(("decimal", "Decimal")) => {
+                let digits = tape.tuple(object.args).and_then(|[digits]| self.text_of(digits));
+                self.source.spend(digits.map_or(0, str::len) as u64)?;
+                digits.map(|digits| Plain::Decimal(digits.into()))
+            }
+            Some(("builtins", "range")) => {
+                match tape.tuple(object.args).map(|ends: [Id; 3]| ends.map(|id| tape.data(id))) {
+                    Some([Data::Int(start), Data::Int(stop), Data::Int(step @ (..=-1 | 1..))]) => {
+                        Some(Plain::Range([start, stop, step]))
+                    }
+                    _ => None,
+                }
+            }
+            _ => self.path(object)?.map(Plain::Text),
+        })
+    }
+
+    pub(super) fn visit_plain<V: Visitor<'de>>(
         self,
-        range: &Object,
+        plain: Plain,
+        wanted: Wanted,
         visitor: V,
     ) -> Result<V::Value, Error> {
-        let tape = self.source.tape;
-        let Some([Data::Int(start), Data::Int(stop), Data::Int(step @ (..=-1 | 1..))]) =
-            tape.tuple(range.args).map(|ends: [Id; 3]| ends.map(|id| tape.data(id)))
-        else {
-            return Err(mismatch("a range beyond 64 bits", &visitor));
+        let as_map = |names: [&'static str; 2], span: Span| {
+            MapDeserializer::new(names.into_iter().zip([span.seconds, span.nanos]))
         };
-        let (start, stop, step) = (i128::from(start), i128::from(stop), i128::from(step));
-        let len = ((stop - start + step - step.signum()) / step).max(0) as u64;
-        scope::spend(len.saturating_mul(ITEM_COST)).map_err(|_| {
-            let advice = "raise Decoder::max_expansion or Loader::max_size";
-            Error::new(
-                crate::pickle::ErrorKind::Limit,
-                format_args!("a range of {len} numbers passes the limit; {advice}"),
-            )
-        })?;
-        let numbers = (0..len as usize).map(|place| (start + place as i128 * step) as i64);
-        SeqDeserializer::new(numbers).deserialize_any(visitor)
+        if wanted == Wanted::Any && !matches!(plain, Plain::Range(_)) {
+            self.note_form(if matches!(plain, Plain::Span(_)) { Form::Map } else { Form::Text });
+        }
+        match (plain, wanted) {
+            (Plain::Range(ends), Wanted::Items | Wanted::Tuple | Wanted::Any) => {
+                visit_range(ends, visitor)
+            }
+            (Plain::Span(span), Wanted::Fields | Wanted::Any) => {
+                as_map(["secs", "nanos"], span).deserialize_any(visitor)
+            }
+            (Plain::Span(Span { seconds, nanos }), Wanted::Tuple) => {
+                SeqDeserializer::new([seconds, nanos].into_iter()).deserialize_any(visitor)
+            }
+            (Plain::Span(span), Wanted::Scalar) => visitor.visit_string(span.to_text()),
+            (Plain::Moment(_, span), Wanted::SystemTime) => {
+                as_map(["secs_since_epoch", "nanos_since_epoch"], span).deserialize_any(visitor)
+            }
+            (Plain::Decimal(digits), Wanted::F32 | Wanted::F64) => match digits.parse::<f64>() {
+                Ok(value) if wanted == Wanted::F32 && value.is_finite() => {
+                    visitor.visit_f64(fit_for_f32(value)?)
+                }
+                Ok(value) if !value.is_infinite() || digits.ends_with("Infinity") => {
+                    visitor.visit_f64(value)
+                }
+                _ => Err(de::Error::invalid_value(de::Unexpected::Other(&digits), &visitor)),
+            },
+            (
+                Plain::Text(text) | Plain::Decimal(text) | Plain::Moment(text, _),
+                Wanted::Scalar | Wanted::Any,
+            ) => visitor.visit_str(&text).map_err(|error: Error| {
+                error.with_advice(format_args!("{} reads as {text:?}", self.describe()))
+            }),
+            _ => self.refuse(wanted, visitor),
+        }
+    }
+
+    fn uuid(self, object: &Object) -> Option<String> {
+        let tape = self.source.tape;
+        let Data::Container(Container::Dict, state) = tape.data(object.state?) else { return None };
+        let (key, number) = tape.items(state).zip(tape.items(state).skip(1)).next()?;
+        let number = match (self.text_of(key)?, tape.data(number)) {
+            ("int", Data::Int(number)) => number.try_into().ok()?,
+            ("int", Data::Big(digits)) => int::to_u128(self.source.bytes(digits))?,
+            _ => return None,
+        };
+        let mut text = format!("{number:032x}");
+        [20, 16, 12, 8].into_iter().for_each(|place| text.insert(place, '-'));
+        Some(text)
     }
 
     /// The text of a `pathlib` path, which is pickled as its parts.
-    pub(super) fn path(self, object: &Object) -> Result<Option<String>, Error> {
+    fn path(self, object: &Object) -> Result<Option<String>, Error> {
         let tape = self.source.tape;
         let (
             Some((
@@ -90,4 +161,18 @@ impl<'de> Cursor<'_, 'de> {
             _ => visitor.visit_enum(StrDeserializer::new(&word)),
         }
     }
+}
+
+fn visit_range<'de, V: Visitor<'de>>(ends: [i64; 3], visitor: V) -> Result<V::Value, Error> {
+    let [start, stop, step] = ends.map(i128::from);
+    let len = ((stop - start + step - step.signum()) / step).max(0) as u64;
+    scope::spend(len.saturating_mul(ITEM_COST)).map_err(|_| {
+        let advice = "raise Decoder::max_expansion or Loader::max_size";
+        Error::new(
+            ErrorKind::Limit,
+            format_args!("a range of {len} numbers passes the limit; {advice}"),
+        )
+    })?;
+    let numbers = (0..len as usize).map(|place| (start + place as i128 * step) as i64);
+    SeqDeserializer::new(numbers).deserialize_any(visitor)
 }

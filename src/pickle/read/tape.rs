@@ -110,6 +110,8 @@ pub(in crate::pickle) struct Tape {
     pub objects: Vec<Object>,
     /// Whether any node is shared. If none is, the value cannot outgrow its pickle.
     pub has_refs: bool,
+    /// By a class's node, the [names of its fields](super::fields).
+    pub(super) field_names: BTreeMap<Id, Chain>,
     /// Bytes that had to be unescaped or converted.
     pub(super) scratch: Vec<u8>,
     pub(super) stack: Vec<Id>,
@@ -228,6 +230,9 @@ impl Drop for SpareTape {
         tape.memo.clear();
         if !tape.sparse_memo.is_empty() {
             tape.sparse_memo.clear();
+        }
+        if !tape.field_names.is_empty() {
+            tape.field_names.clear();
         }
         let _ = SPARE.try_with(|spare| spare.set(Some(tape)));
     }

@@ -54,6 +54,10 @@ impl Value {
         Self::leaf(Node::None)
     }
 
+    pub(in crate::pickle) fn none_in(somes: u32) -> Self {
+        Self::leaf(Node::none_in(somes))
+    }
+
     /// An `int` of any size, from little-endian two's complement.
     pub fn from_int_bytes(bytes: &[u8]) -> Self {
         Self::leaf(Node::int(bytes))

@@ -15,6 +15,8 @@ pub(super) struct Graph(pub Vec<Node>);
 #[derive(Clone)]
 pub(crate) enum Node {
     None,
+    /// `None` inside this many of Rust's `Some`, which only a Rust type tells from `None`.
+    NestedNone(u8),
     Bool(bool),
     Int(i64),
     /// Beyond `i64`, in the shortest little-endian two's complement.
@@ -47,6 +49,15 @@ pub(crate) struct Object {
     pub items: Box<[Index]>,
     pub entries: Box<[Index]>,
     pub state: Option<Index>,
+    /// What a note has said of its class. They are no part of the value, and only help to read it.
+    pub field_names: Option<Arc<[Box<[u8]>]>>,
+}
+
+impl Node {
+    pub(in crate::pickle) fn none_in(somes: u32) -> Self {
+        // No type may have as many options in a row.
+        if somes == 0 { Self::None } else { Self::NestedNone(somes.min(u8::MAX.into()) as u8) }
+    }
 }
 
 impl Drop for Graph {
@@ -107,7 +118,7 @@ impl<'a> NodeRef<'a> {
 
     pub(crate) fn kind(self) -> Kind {
         match self.node() {
-            Node::None => Kind::None,
+            Node::None | Node::NestedNone(_) => Kind::None,
             Node::Bool(_) => Kind::Bool,
             Node::Int(_) | Node::Big(_) => Kind::Int,
             Node::Float(_) => Kind::Float,

@@ -33,7 +33,8 @@ use super::{int, limits};
 /// [`state`](Self::state), and is written back as it came. `Debug` prints it much as Python would.
 ///
 /// Behind `#[serde(flatten)]`, `untagged` or `tag`, and in other formats, a value passes through
-/// serde's narrower model: tuples and sets become lists, objects become dicts, and nothing is shared.
+/// serde's narrower model: tuples and sets become lists, objects become dicts or plain values, and
+/// nothing is shared.
 ///
 /// ```
 /// use pickling_queue::pickle::{self, Kind, Value};

@@ -14,7 +14,8 @@ pub(in crate::pickle) fn read(
     root: Id,
     depth: usize,
 ) -> Result<Value, Error> {
-    let mut reader = Reader { source, root, nodes: Vec::new(), known: HashMap::new() };
+    let (nodes, known, field_names) = Default::default();
+    let mut reader = Reader { source, root, nodes, known, field_names };
     let index = reader.copy(root, depth)?;
     Ok(Value { graph: Arc::new(Graph(reader.nodes)), index })
 }
@@ -25,6 +26,8 @@ struct Reader<'a> {
     nodes: Vec<Node>,
     /// The nodes that may be reached again.
     known: HashMap<Id, Index>,
+    /// By the node of the first of them.
+    field_names: HashMap<Id, Arc<[Box<[u8]>]>>,
 }
 
 impl Reader<'_> {
@@ -67,6 +70,7 @@ impl Reader<'_> {
 
     fn object(&mut self, object: &tape::Object, depth: usize) -> Result<Node, Error> {
         self.source.spend(4 * ITEM_COST)?;
+        let names = self.source.tape.field_names_of(object);
         Ok(Node::Object(Box::new(Object {
             making: object.making,
             class: self.copy(object.class, depth)?,
@@ -75,7 +79,21 @@ impl Reader<'_> {
             items: self.chain(object.items, depth)?,
             entries: self.chain(object.entries, depth)?,
             state: object.state.map(|state| self.copy(state, depth)).transpose()?,
+            field_names: names.map(|names| self.field_names(names)).transpose()?,
         })))
+    }
+
+    fn field_names(&mut self, names: Chain) -> Result<Arc<[Box<[u8]>]>, Error> {
+        if let Some(known) = self.field_names.get(&names.first) {
+            return Ok(known.clone());
+        }
+        let Source { tape, input, .. } = self.source;
+        let copy = |name| {
+            let name = tape.text(input, name).unwrap_or_default();
+            self.source.spend(ITEM_COST + name.len() as u64).map(|()| name.into())
+        };
+        let copies = tape.items(names).map(copy).collect::<Result<Arc<_>, _>>()?;
+        Ok(self.field_names.entry(names.first).or_insert(copies).clone())
     }
 
     #[inline(never)]
@@ -88,6 +106,7 @@ impl Reader<'_> {
             changing => Buffer::share_or_copy(changing),
         };
         Ok(match source.tape.data(id) {
+            Data::None(somes) => Node::none_in(somes),
             Data::Bool(value) => Node::Bool(value),
             Data::Int(value) => Node::Int(value),
             Data::Float(value) => Node::Float(value),

@@ -60,6 +60,11 @@ impl Value {
         objects.map(|(_, index)| self.child(index))
     }
 
+    /// Whether a value that was read or rewritten has a `Some(None)` or a `Some(())` in it.
+    pub(crate) fn has_nested_none(&self) -> bool {
+        self.graph.0.iter().any(|node| matches!(node, Node::NestedNone(_)))
+    }
+
     /// The buffer that it is, if it is one. A `bytearray` has one too.
     pub(crate) fn as_buffer(&self) -> Option<&Buffer> {
         if let Node::Buffer(buffer) | Node::ByteArray(buffer) = self.node() {
@@ -170,6 +175,7 @@ impl Node {
                 items: all(&object.items, &mut follow)?,
                 entries: all(&object.entries, &mut follow)?,
                 state: object.state.map(&mut follow).transpose()?,
+                field_names: object.field_names.clone(),
             })),
             leaf => leaf.clone(),
         })

@@ -67,7 +67,7 @@ fn container(kind: Kind, items: Vec<Theirs>) -> Result<Theirs, Error> {
 
 fn leaf(view: NodeRef<'_>) -> Result<Theirs, Error> {
     Ok(match (view.node(), view.kind()) {
-        (Node::None, _) => Theirs::None,
+        (_, Kind::None) => Theirs::None,
         (Node::Bool(value), _) => Theirs::Bool(*value),
         (Node::Int(value), _) => Theirs::I64(*value),
         (Node::Big(bytes), _) => Theirs::Int(num_bigint::BigInt::from_signed_bytes_le(bytes)),

@@ -1,6 +1,7 @@
 //! From a value to opcodes, with what is shared written once.
 
 use super::{Index, Node, NodeRef, Object, Value};
+use crate::pickle::object::FIELD_NAMES;
 use crate::pickle::opcode::*;
 use crate::pickle::read::tape::{Container, Making};
 use crate::pickle::write::{Hole, Pickler};
@@ -69,6 +70,10 @@ fn leaf(pickler: &mut Pickler<'_>, view: NodeRef<'_>) -> Result<(), Error> {
         Node::Global(name, dot) => {
             pickler.global(&name[..*dot as usize], &name[*dot as usize + 1..])?
         }
+        Node::NestedNone(somes) => {
+            pickler.op(NONE);
+            (0..*somes).flat_map(|_| [DUP, POP]).for_each(|op| pickler.op(op));
+        }
         _ => pickler.op(NONE),
     }
     if shared {
@@ -126,7 +131,16 @@ fn object(pickler: &mut Pickler<'_>, view: NodeRef<'_>, object: &Object) -> Resu
         (Making::Call | Making::SetState, _) => {
             each(pickler, view, &parts[..2]).map(|()| pickler.op(REDUCE))?
         }
-        (_, None) => each(pickler, view, &parts[..2]).map(|()| pickler.op(NEWOBJ))?,
+        (_, None) => {
+            match &object.field_names {
+                // torch's files have protocol 2, and its safe loader refuses a note's opcodes.
+                Some(names) if pickler.protocol() > 2 => {
+                    class_with_note(pickler, view.child(object.class), names)?
+                }
+                _ => each(pickler, view, &parts[..1])?,
+            }
+            each(pickler, view, &parts[1..2]).map(|()| pickler.op(NEWOBJ))?
+        }
         _ if pickler.protocol() >= 4 => {
             each(pickler, view, &parts).map(|()| pickler.op(NEWOBJ_EX))?
         }
@@ -144,6 +158,34 @@ fn object(pickler: &mut Pickler<'_>, view: NodeRef<'_>, object: &Object) -> Resu
             set_state(pickler, view, view.child(state))?;
         }
     }
+    Ok(())
+}
+
+/// Writes a class, and the first time also a note of its fields.
+fn class_with_note(
+    pickler: &mut Pickler<'_>,
+    class: NodeRef<'_>,
+    names: &[Box<[u8]>],
+) -> Result<(), Error> {
+    let noted = (class.identity().0, usize::MAX - 1);
+    if pickler.refer_to(noted) {
+        return Ok(());
+    }
+    any(pickler, class)?;
+    if pickler.knows(noted).is_some() {
+        return Ok(()); // One of its own attributes is an instance of it.
+    }
+    pickler.memoize(noted);
+    pickler.refer_to(noted);
+    let identity = (names.as_ptr().addr(), usize::MAX);
+    if !pickler.refer_to(identity) {
+        pickler.op(MARK);
+        pickler.text(FIELD_NAMES.as_bytes())?;
+        names.iter().try_for_each(|name| pickler.text(name))?;
+        pickler.op(TUPLE);
+        pickler.memoize(identity);
+    }
+    [TUPLE2, POP].into_iter().for_each(|op| pickler.op(op));
     Ok(())
 }
 

@@ -2,7 +2,8 @@
 //!
 //! ```text
 //! | a cache line: the job that the driver waits for |
-//! | for each seat, a cache line: its job's tag, when that began, its worker's id, its place in the job |
+//! | for each seat, a cache line: its job's tag, when that began, its worker's id, its place in the job,
+//!   whether it is leaving |
 //! | for each slot, a word |
 //! ```
 //!
@@ -33,21 +34,21 @@ use crate::tensor::{SharedTensor, TensorError};
 const SLOT_BITS: u32 = 20;
 pub(crate) const MAX_SLOTS: usize = 1 << SLOT_BITS;
 
-const CLAIMED: u64 = 1 << 62;
-const DOOMED: u64 = u64::MAX;
+pub(super) const CLAIMED: u64 = 1 << 62;
+pub(super) const DOOMED: u64 = u64::MAX;
 
 /// In place of a job, at a seat whose worker wants its set-up timed.
 pub(super) const SETTING_UP: Tag = Tag(DOOMED - 1);
 
-const LOOK_FOR_ROOM_EVERY: Duration = Duration::from_millis(10);
-
 const SEAT_WORDS: usize = 8;
-const JOB: usize = 0;
-const BEGAN: usize = 1;
+pub(super) const JOB: usize = 0;
+pub(super) const BEGAN: usize = 1;
 /// Zero until the worker is set up.
-const WORKER: usize = 2;
+pub(super) const WORKER: usize = 2;
 /// One more than the place, or zero for none.
-const PLACE: usize = 3;
+pub(super) const PLACE: usize = 3;
+/// One while the worker drops its state.
+pub(super) const LEAVING: usize = 4;
 
 /// Names one job, among those of all pools. It is never zero, and is below [`CLAIMED`].
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -107,16 +108,16 @@ impl Board {
     }
 
     #[inline]
-    fn seat(&self, seat: usize, field: usize) -> &AtomicU64 {
+    pub(super) fn seat(&self, seat: usize, field: usize) -> &AtomicU64 {
         &self.words.atomics()[(1 + seat) * SEAT_WORDS + field]
     }
 
     #[inline]
-    fn word(&self, tag: Tag) -> &AtomicU64 {
+    pub(super) fn word(&self, tag: Tag) -> &AtomicU64 {
         &self.words.atomics()[(1 + self.seats) * SEAT_WORDS + tag.slot()]
     }
 
-    fn awaited(&self) -> &AtomicU64 {
+    pub(super) fn awaited(&self) -> &AtomicU64 {
         &self.words.atomics()[0]
     }
 
@@ -162,7 +163,13 @@ impl Board {
     /// Clears a dead worker's seat, and says whether that had finished setting up.
     pub(super) fn vacate(&self, seat: usize) -> bool {
         self.seat(seat, JOB).store(0, Release);
+        self.seat(seat, LEAVING).store(0, Release);
         self.seat(seat, WORKER).swap(0, AcqRel) != 0
+    }
+
+    /// Whether a seat's worker had finished its jobs, and begun to drop its state.
+    pub(crate) fn is_leaving(&self, seat: usize) -> bool {
+        self.seat(seat, LEAVING).load(Acquire) != 0
     }
 
     /// Whether a seat's worker has finished setting up.
@@ -178,72 +185,5 @@ impl Board {
     /// Makes the job at a seat seem to have begun with the clock.
     pub(super) fn make_overdue(&self, seat: usize) {
         self.seat(seat, BEGAN).store(0, Release);
-    }
-}
-
-/// A worker's side of the board.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Seat {
-    pub board: Board,
-    pub number: usize,
-    /// How many more jobs it runs before it makes way for a new worker.
-    pub jobs_left: u64,
-}
-
-impl Seat {
-    pub(crate) fn declare_ready(&self) {
-        self.board.seat(self.number, WORKER).store(std::process::id().into(), Release);
-    }
-
-    /// Puts the rest of the set-up under the shortest timeout of the jobs that wait for it.
-    pub(crate) fn time_set_up(&self) {
-        self.restart_clock();
-        self.board.seat(self.number, JOB).store(SETTING_UP.0, Release);
-    }
-
-    /// Gives the job its whole timeout again, for a step that should not count towards the next.
-    #[inline]
-    pub(crate) fn restart_clock(&self) {
-        self.board.seat(self.number, BEGAN).store(time::nanos(), Relaxed);
-    }
-
-    /// Says where in its job the worker is. Each place has retries of its own.
-    #[inline]
-    pub(crate) fn set_place(&self, place: Option<u32>) {
-        let word = place.map_or(0, |place| u64::from(place) + 1);
-        self.board.seat(self.number, PLACE).store(word, Release);
-    }
-
-    /// For a result that has found no room. Waits a little, off the job's clock, or returns false at
-    /// once if the driver waits for this job, or for one that no worker is free to begin.
-    pub(crate) fn wait_for_room(&self, own: Tag) -> bool {
-        let awaited = Tag(self.board.awaited().load(Acquire));
-        let is_unclaimed = || self.board.word(awaited).load(Acquire) == awaited.0;
-        if awaited == Tag::ANY || awaited == own || (awaited != Tag::NONE && is_unclaimed()) {
-            return false;
-        }
-        self.restart_clock();
-        std::thread::sleep(LOOK_FOR_ROOM_EVERY);
-        self.restart_clock();
-        true
-    }
-
-    /// Says whether the job is now this worker's to run. Either way, [`release`](Self::release) follows.
-    #[inline]
-    pub(crate) fn claim(&mut self, tag: Tag) -> bool {
-        // Any job may be given a timeout, even once it has started.
-        self.restart_clock();
-        self.set_place(None);
-        let (board, seat) = (&self.board, self.number);
-        board.seat(seat, JOB).store(tag.0, Release);
-        let claim = board.word(tag).compare_exchange(tag.0, CLAIMED + seat as u64, AcqRel, Acquire);
-        self.jobs_left -= u64::from(claim.is_ok());
-        claim.is_ok()
-    }
-
-    /// Says whether the worker is to take another job.
-    #[inline]
-    pub(crate) fn release(&self) -> bool {
-        self.board.seat(self.number, JOB).swap(0, AcqRel) != DOOMED && self.jobs_left > 0
     }
 }

@@ -69,7 +69,7 @@ pub(crate) enum Unsubmitted<J> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Stage {
     Running,
-    /// The jobs are finished, and then the workers exit.
+    /// New jobs are refused. The old ones are finished, and then the workers exit.
     Draining,
     /// The workers are killed.
     Dropped,
@@ -128,6 +128,10 @@ pub(super) struct Entry<J> {
 impl<J> Table<J> {
     pub(super) fn unfinished(&self) -> usize {
         self.slots.len() - self.free.len()
+    }
+
+    fn is_full(&self, backlog: usize) -> bool {
+        self.unfinished() >= backlog && self.stage == Stage::Running
     }
 
     pub(super) fn entries(&self) -> impl Iterator<Item = &Entry<J>> {
@@ -259,8 +263,14 @@ impl<J> Jobs<J> {
         if table.stage != Stage::Dropped {
             table.stage = stage;
         }
-        drop(table);
+        // Those who wait for room are now refused.
+        self.unlock_with_room(table);
         self.wake_supervisor();
+    }
+
+    /// Whether a new job would have to wait. It never would once the pool is ending.
+    pub(crate) fn is_full(&self) -> bool {
+        self.lock().is_full(self.backlog())
     }
 
     /// Sends a job.
@@ -274,13 +284,16 @@ impl<J> Jobs<J> {
         let failed = |job, why| Err(Unsubmitted::Failed(Failed { job, pid: None, why }));
         let mut table = self.lock();
         self.weigh(&mut table, message.weight(), 0);
-        while !matches!(if_full, IfFull::GoOn(_)) && table.unfinished() >= self.backlog() {
+        while !matches!(if_full, IfFull::GoOn(_)) && table.is_full(self.backlog()) {
             if if_full != IfFull::Wait {
                 return Err(Unsubmitted::Refused(job, PutError::Full));
             }
             table.waiters += 1;
             table = self.room.wait(table).unwrap_or_else(PoisonError::into_inner);
             table.waiters -= 1;
+        }
+        if table.stage != Stage::Running {
+            return failed(job, Why::Cancelled);
         }
         if let Some(why) = table.outage.clone() {
             return failed(job, Why::NoWorkers(why));

@@ -17,14 +17,16 @@
 mod board;
 mod framing;
 mod jobs;
+mod seat;
 mod setups;
 mod supervisor;
 mod watchdog;
 
-pub(crate) use board::{Board, MAX_SLOTS, Seat, Tag};
+pub(crate) use board::{Board, MAX_SLOTS, Tag};
 pub(crate) use framing::Tagged;
 pub use jobs::Terms;
 pub(crate) use jobs::{Failed, IfFull, Job, Jobs, Stage, Unsubmitted, Why};
+pub(crate) use seat::{Seat, forget_own_job, kill_programs_of_job, own_job};
 pub use supervisor::Death;
 pub(crate) use supervisor::{Ending, Event, Supervisor, Worker};
 

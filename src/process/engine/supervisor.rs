@@ -13,8 +13,8 @@ use super::setups::{FailedSetups, LONGEST_WAIT};
 use super::{Board, Failed, Job, Jobs, Stage, Tag, Tagged, Why};
 use crate::queue::{GetError, RawQueue};
 use crate::shm::MemoryError;
-use crate::sys::poll;
 use crate::sys::time::Deadline;
+use crate::sys::{marks, poll};
 
 /// How often a supervisor that is busy with results looks at its workers.
 const ROUNDS_EVERY: Duration = Duration::from_millis(1);
@@ -23,8 +23,15 @@ const RESULTS_AT_ONCE: usize = 256;
 /// A worker's process. Its descriptor becomes readable when it ends.
 pub(crate) trait Worker: AsFd {
     fn pid(&self) -> u32;
-    /// Kills it, unless it has ended. `job` is the one that this cuts short.
-    fn kill(&self, job: Option<Tag>);
+    /// Kills it, unless it has ended.
+    fn kill(&self);
+
+    /// The same, with the programs that `job` has started. They must not run on, least of all beside
+    /// its next try.
+    fn kill_with(&self, job: Option<Tag>) {
+        self.kill();
+        job.into_iter().for_each(|job| marks::kill_marked(job.0));
+    }
 }
 
 /// What the driver must deal with before it asks for the next.
@@ -93,6 +100,8 @@ pub(crate) struct Supervisor<J, W> {
     is_draining: bool,
     /// Whether the workers have been told to exit.
     is_closing: bool,
+    /// For the set-ups that are [timed](super::Seat::time_set_up).
+    pub setup_timeout: Option<Duration>,
 }
 
 impl<J: Job, W: Worker> Supervisor<J, W> {
@@ -116,6 +125,7 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
             outage_ends: None,
             is_draining: false,
             is_closing: false,
+            setup_timeout: None,
         })
     }
 
@@ -196,7 +206,7 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
                     Occupant::Ended(worker, self.results.status().sent())
                 }
                 Occupant::Ended(worker, sent) if self.results.status().taken() >= sent => {
-                    worker.kill(self.jobs.tag_at(number));
+                    worker.kill_with(self.jobs.tag_at(number));
                     self.events.push_back(Event::Ended(number, worker));
                     Occupant::WithDriver
                 }
@@ -228,21 +238,24 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
     fn kill(&self, seat: usize, job: Tag) {
         let job = Some(job).filter(|&job| job != SETTING_UP);
         if let Occupant::Running(worker) | Occupant::Ended(worker, _) = &self.seats[seat].occupant {
-            worker.kill(job);
+            worker.kill_with(job);
         }
     }
 
     /// Kills the workers whose jobs are overdue, and says how soon the next may be.
     fn enforce_timeouts(&mut self) -> Option<Duration> {
         let (board, mut table) = (&self.jobs.board, self.jobs.lock());
-        let mut soonest = table.shortest_timeout()?;
+        let mut soonest = table.shortest_timeout();
+        let for_set_up = self.setup_timeout.or(soonest)?;
         for seat in 0..self.seats.len() {
-            let Some((tag, spent)) = board.work(seat) else { continue };
+            // A set-up's clock may have been started for a worker that then could not be.
+            let work = board.work(seat).filter(|_| self.seats[seat].has_worker());
+            let Some((tag, spent)) = work else { continue };
             let terms = table.get_mut(tag).map(|entry| entry.terms);
-            let for_set_up = table.shortest_timeout().filter(|_| tag == SETTING_UP);
+            let for_set_up = (tag == SETTING_UP).then_some(for_set_up);
             let Some(timeout) = terms.and_then(|it| it.timeout).or(for_set_up) else { continue };
             if spent < timeout {
-                soonest = soonest.min(timeout - spent);
+                soonest = soonest.into_iter().chain([timeout - spent]).min();
             } else if board.doom(seat, tag) {
                 self.kill(seat, tag);
                 self.seats[seat].timed_out = Some(timeout);
@@ -256,7 +269,7 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
             }
         }
         self.jobs.unlock_with_room(table);
-        Some(soonest)
+        soonest
     }
 
     /// Answers an [`Event::Start`], or fills a seat before the first event.
@@ -265,6 +278,7 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
             Ok(worker) => {
                 self.jobs.lock().pids[seat] = Some(worker.pid());
                 self.seats[seat].occupant = Occupant::Running(worker);
+                self.last_round = self.last_round.filter(|_| self.setup_timeout.is_none());
             }
             Err(why) => self.setup_failed(seat, Ending { why, was_killed: false, is_final: false }),
         }
@@ -339,7 +353,7 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
         doomed.into_iter().for_each(|(seat, job)| self.kill(seat, job));
         for (number, seat) in self.seats.drain(..).enumerate() {
             if let Occupant::Running(worker) | Occupant::Ended(worker, _) = seat.occupant {
-                worker.kill(self.jobs.tag_at(number));
+                worker.kill_with(self.jobs.tag_at(number));
                 workers.push(worker);
             }
         }
@@ -364,6 +378,10 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
 impl<W> SeatState<W> {
     fn empty() -> Self {
         Self { occupant: Occupant::None, failures: FailedSetups::default(), timed_out: None }
+    }
+
+    fn has_worker(&self) -> bool {
+        matches!(self.occupant, Occupant::Running(_) | Occupant::Ended(..))
     }
 
     fn running(&self) -> Option<&W> {

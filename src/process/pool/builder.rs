@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::Pool;
 use super::driver::{Driver, Start, Worker};
+use super::ending::PoolEnd;
 use super::serve::{Served, Stateful, Stateless, WorkerKit};
 use crate::pickle::{ReducerError, ReducerSet, Standard};
 use crate::process::engine::{BACKLOG, MAX_SLOTS, Seat, Supervisor, Terms};
@@ -36,6 +37,7 @@ struct Options {
     workers: usize,
     retries: u32,
     timeout: Option<Duration>,
+    setup_timeout: Option<Duration>,
     jobs_per_worker: Option<u64>,
     backlog: Option<usize>,
     first_index: usize,
@@ -48,6 +50,7 @@ impl PoolBuilder {
             workers,
             retries: 0,
             timeout: None,
+            setup_timeout: None,
             jobs_per_worker: None,
             backlog: None,
             first_index: 0,
@@ -75,6 +78,13 @@ impl<R: ReducerSet> PoolBuilder<R> {
     /// when the worker takes the job, so neither waiting nor setting up is part of it.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.options.timeout = Some(timeout);
+        self
+    }
+
+    /// Kills a worker that has not started and set up within this time. That counts as a set-up that
+    /// [has failed](Self::build_with).
+    pub fn setup_timeout(mut self, timeout: Duration) -> Self {
+        self.options.setup_timeout = Some(timeout);
         self
     }
 
@@ -245,28 +255,29 @@ impl<R: ReducerSet> PoolBuilder<R> {
         J: Serialize + Send + 'static,
         O: DeserializeOwned + Send + 'static,
     {
-        let Options { workers, retries, timeout, jobs_per_worker: quota, backlog, first_index } =
-            self.options;
+        let Options { workers, retries, timeout, setup_timeout, backlog, .. } = self.options;
         let each = |jobs: usize| jobs.saturating_mul(workers).min(MAX_SLOTS);
         let limits = backlog.map_or((each(BACKLOG.0), each(BACKLOG.1)), |jobs| (jobs, jobs));
         let (jobs, (result_sender, results)) = (queue::<(), R>()?, queue::<(), R>()?.split());
         let (queues, job_receiver) = ((jobs.raw().clone(), results.raw().clone()), jobs.split().1);
-        let supervisor = Supervisor::new(queues, (workers.min(MAX_SLOTS), limits.1), limits)?;
+        let mut supervisor = Supervisor::new(queues, (workers.min(MAX_SLOTS), limits.1), limits)?;
+        supervisor.setup_timeout = setup_timeout;
 
-        let (jobs, configure) = (supervisor.jobs().clone(), self.configure);
+        let (jobs, Self { options, configure, .. }) = (supervisor.jobs().clone(), self);
         let board = jobs.board.clone();
         let start: Start<R> = Box::new(move |number| {
-            let jobs_left = quota.unwrap_or(u64::MAX);
-            let seat = Seat { board: board.clone(), number, jobs_left };
+            let seat = Seat::new(board.clone(), number, options.jobs_per_worker);
+            setup_timeout.inspect(|_| seat.time_set_up());
             let kit =
                 WorkerKit { seat, jobs: job_receiver.clone(), results: result_sender.clone() };
-            let process = SpawnBuilder::new().ignore_ctrl_c(true);
+            let process = SpawnBuilder::new().ignore_ctrl_c(true).ignore_sigterm(true);
             let mut process = configure.iter().fold(process, |process, with| with(process));
-            process.identity.index = Some(first_index + number);
+            process.identity.index = Some(options.first_index + number);
             spawn(process.reducers(), kit).map(Worker)
         });
         // If a start fails, dropping this ends those that came before it.
-        let mut driver = Driver { supervisor, start };
+        let end = Arc::<PoolEnd>::default();
+        let mut driver = Driver { supervisor, start, end: end.clone() };
         for seat in 0..jobs.board.seats() {
             let worker = (driver.start)(seat)?;
             driver.supervisor.started(seat, Ok(worker));
@@ -276,7 +287,7 @@ impl<R: ReducerSet> PoolBuilder<R> {
         let driver = Some(thread.spawn(move || driver.run())?);
         let terms = Terms { retries, timeout, retries_timeouts: false };
         let generation = fork::generation();
-        Ok(Pool { jobs, terms, submitted: 0.into(), driver, generation })
+        Ok(Pool { jobs, terms, submitted: 0.into(), driver, end, generation })
     }
 }
 

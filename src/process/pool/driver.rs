@@ -1,11 +1,14 @@
 //! The thread that starts a pool's workers and decodes their results, as the engine asks.
 
+use std::sync::Arc;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Cause;
+use super::ending::PoolEnd;
 use super::job::TypedJob;
 use super::serve::{Failure, Served};
+use super::{Cause, ShutdownError};
 use crate::pickle::ReducerSet;
 use crate::process::engine::{self, Death, Ending, Event, Failed, Supervisor, Tagged};
 use crate::process::panics::{Panic, catch};
@@ -27,7 +30,7 @@ impl<R> engine::Worker for Worker<R> {
         self.0.pid()
     }
 
-    fn kill(&self, _: Option<engine::Tag>) {
+    fn kill(&self) {
         // It fails only for a process that this one may not signal, which is none of its workers.
         let _ = self.0.kill();
     }
@@ -36,6 +39,7 @@ impl<R> engine::Worker for Worker<R> {
 pub(super) struct Driver<J: Serialize, O, R: ReducerSet> {
     pub supervisor: Supervisor<TypedJob<J, O, R>, Worker<R>>,
     pub start: Start<R>,
+    pub end: Arc<PoolEnd>,
 }
 
 impl<J: Serialize, O: DeserializeOwned, R: ReducerSet> Driver<J, O, R> {
@@ -83,7 +87,14 @@ impl<J: Serialize, O: DeserializeOwned, R: ReducerSet> Driver<J, O, R> {
             end,
             Ok(_) | Err(JoinError::Panicked { .. } | JoinError::Killed { signal: libc::SIGINT })
         );
+        let was_leaving = self.supervisor.jobs().board.is_leaving(seat);
         let death = self.supervisor.ended(seat, Ending { why, was_killed, is_final });
+        let end = match end {
+            Err(cause) if was_leaving && death.is_none() => {
+                return self.end.report(ShutdownError::Crashed { pid, cause: cause.into() });
+            }
+            end => end,
+        };
         let Some(Death { lost: Some(job), tries, .. }) = death else { return };
         let cause = match end {
             Err(JoinError::Panicked { message, location }) => Cause::Panicked { message, location },
@@ -118,5 +129,6 @@ impl<J: Serialize, O, R: ReducerSet> Drop for Driver<J, O, R> {
         let (workers, jobs) = self.supervisor.abandon();
         workers.into_iter().for_each(|worker| worker.0.reap());
         jobs.into_iter().for_each(Failed::report);
+        self.end.finish();
     }
 }

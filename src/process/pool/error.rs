@@ -24,6 +24,7 @@ pub enum Cause {
     #[non_exhaustive]
     Died {
         /// How the last of those workers ended, with the signal or the status.
+        #[source]
         last: JoinError,
         /// How often the job was started.
         tries: u32,
@@ -40,7 +41,7 @@ pub enum Cause {
     /// It ran for this long, and its worker was killed. Such a job is not tried again.
     #[error("it did not finish within {0:?}")]
     TimedOut(Duration),
-    /// It was cancelled, or the pool was dropped.
+    /// It was cancelled, or the pool was dropped or shut down.
     #[error("it was cancelled")]
     Cancelled,
     /// The job could not be encoded here, or decoded by the worker.
@@ -54,7 +55,7 @@ pub enum Cause {
     Setup(String),
     /// Its code returned an error. Such a job is not tried again, and its worker goes on.
     #[error("{0:#}")]
-    Failed(RemoteError),
+    Failed(#[source] RemoteError),
 }
 
 impl<J> JobError<J> {
@@ -108,4 +109,9 @@ impl<J> fmt::Debug for JobError<J> {
     }
 }
 
-impl<J> std::error::Error for JobError<J> {}
+/// Its source is the error that the job returned, or the way in which its worker died.
+impl<J> std::error::Error for JobError<J> {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.cause.source()
+    }
+}

@@ -11,7 +11,8 @@ use super::job::{self, Awaiter, Finished, TypedJobs};
 use crate::pickle::Standard;
 use crate::process::engine::{Failed, Tag};
 
-/// A job that was [submitted](crate::Pool::submit). Dropping the handle lets the job run on.
+/// A job that was [submitted](crate::Pool::submit). Dropping the handle lets the job run on, unless
+/// it has had [`cancel_on_drop`](Self::cancel_on_drop).
 ///
 /// With the feature `tokio` it is a future, which gives what [`wait`](Self::wait) does.
 pub struct JobHandle<J, O, R = Standard> {
@@ -20,6 +21,7 @@ pub struct JobHandle<J, O, R = Standard> {
     pub(super) outcome: Receiver<Finished<J, O>>,
     #[cfg_attr(not(feature = "tokio"), allow(dead_code))]
     pub(super) awaiter: Awaiter,
+    pub(super) cancels_on_drop: bool,
 }
 
 impl<J, O, R> JobHandle<J, O, R> {
@@ -47,6 +49,13 @@ impl<J, O, R> JobHandle<J, O, R> {
         self.tag.and_then(|tag| self.jobs.kill(tag)).into_iter().for_each(Failed::report);
     }
 
+    /// Makes dropping this handle [`cancel`](Self::cancel) the job, so that a caller who stops
+    /// waiting, as under `tokio::time::timeout`, also frees the worker.
+    pub fn cancel_on_drop(mut self) -> Self {
+        self.cancels_on_drop = true;
+        self
+    }
+
     /// Something to cancel the job with while this handle is being waited on.
     pub fn canceller(&self) -> Canceller
     where
@@ -66,6 +75,14 @@ impl<J, O, R> JobHandle<J, O, R> {
     pub fn with_timeout(self, timeout: Duration) -> Self {
         self.tag.into_iter().for_each(|tag| self.jobs.set_timeout(tag, timeout));
         self
+    }
+}
+
+impl<J, O, R> Drop for JobHandle<J, O, R> {
+    fn drop(&mut self) {
+        if self.cancels_on_drop {
+            self.cancel();
+        }
     }
 }
 

@@ -104,7 +104,7 @@ impl<J: Serialize, O, R: ReducerSet> TypedJobs<J, O, R> {
         let refused = |job: TypedJob<J, O, R>, error| Err(Unsent { value: job.job, error });
         let deadline = match if_full {
             // Encoding may be much work.
-            IfFull::Refuse(_) if self.unfinished() >= self.backlog() => {
+            IfFull::Refuse(_) if self.is_full() => {
                 return refused(job, PutError::Full);
             }
             IfFull::Refuse(deadline) => deadline,

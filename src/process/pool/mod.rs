@@ -5,6 +5,7 @@
 
 mod builder;
 mod driver;
+mod ending;
 mod error;
 mod handle;
 mod job;
@@ -21,11 +22,13 @@ use std::time::Duration;
 use serde::Serialize;
 
 pub use builder::PoolBuilder;
+pub use ending::ShutdownError;
 pub use error::{Cause, JobError};
 pub use handle::{Canceller, JobHandle};
 pub(crate) use job::{Finished, Reply};
 pub use map::Map;
 
+use self::ending::PoolEnd;
 use self::job::{Awaiter, TypedJob, TypedJobs};
 use super::SpawnError;
 use super::engine::{IfFull, Stage, Terms};
@@ -41,7 +44,7 @@ const LOOK_EVERY: Duration = Duration::from_millis(2);
 ///
 /// A worker that dies is replaced. Its job fails, unless it has been given
 /// [retries](PoolBuilder::retries). No other job is affected. Dropping the pool kills its workers,
-/// and [`join`](Self::join) lets them finish first.
+/// and [`join`](Self::join) and [`shutdown`](Self::shutdown) let them finish first.
 ///
 /// ```
 /// use pickling_queue::Pool;
@@ -59,6 +62,7 @@ pub struct Pool<J, O, R = Standard> {
     terms: Terms,
     submitted: AtomicU64,
     driver: Option<std::thread::JoinHandle<()>>,
+    end: Arc<PoolEnd>,
     generation: u32,
 }
 
@@ -90,7 +94,7 @@ impl<J: Serialize, O, R: ReducerSet> Pool<J, O, R> {
         let tag = sent.inspect_err(|_| {
             let _ = self.submitted.compare_exchange(number + 1, number, Relaxed, Relaxed);
         })?;
-        Ok(JobHandle { jobs: self.jobs.clone(), tag, outcome, awaiter })
+        Ok(JobHandle { jobs: self.jobs.clone(), tag, outcome, awaiter, cancels_on_drop: false })
     }
 
     /// Runs each of `jobs`, and yields the results in the same order.
@@ -136,8 +140,25 @@ impl<J, O, R> Pool<J, O, R> {
     }
 
     /// Waits for all jobs to finish, and then for the workers to drop their state and exit.
-    pub fn join(mut self) {
-        self.end(Stage::Draining);
+    ///
+    /// It fails if a worker has crashed as it dropped its state.
+    pub fn join(self) -> Result<(), ShutdownError> {
+        self.shutdown(Duration::MAX)
+    }
+
+    /// Like [`join`](Self::join), for a pool that is shared. After `timeout`, it kills the workers and
+    /// cancels the jobs that are left.
+    ///
+    /// Any job that is submitted from now on is [cancelled](Cause::Cancelled). Each call gives the same
+    /// outcome.
+    pub fn shutdown(&self, timeout: Duration) -> Result<(), ShutdownError> {
+        if !self.enter(Stage::Draining) {
+            return Ok(());
+        }
+        if self.end.wait(Deadline::after(timeout)).is_none() {
+            self.give_up_after(timeout);
+        }
+        self.end.wait(Deadline::Never).expect("it has waited for ever")
     }
 
     /// Cancels the jobs for `reply` that have not started.
@@ -145,20 +166,27 @@ impl<J, O, R> Pool<J, O, R> {
         self.jobs.withdraw(reply);
     }
 
-    fn end(&mut self, stage: Stage) {
-        let Some(driver) = self.driver.take() else { return };
-        if self.generation != fork::generation() {
-            // A forked child has neither the thread nor the workers.
-            return std::mem::forget(driver);
+    /// Returns false in a forked child, which has neither the driver nor the workers.
+    fn enter(&self, stage: Stage) -> bool {
+        let is_ours = self.generation == fork::generation();
+        if is_ours {
+            self.jobs.enter(stage);
         }
-        self.jobs.enter(stage);
-        let _ = driver.join();
+        is_ours
+    }
+
+    fn give_up_after(&self, timeout: Duration) {
+        self.end.report(ShutdownError::TimedOut { timeout, jobs: self.jobs.unfinished() });
+        self.enter(Stage::Dropped);
     }
 }
 
 impl<J, O, R> Drop for Pool<J, O, R> {
     fn drop(&mut self) {
-        self.end(Stage::Dropped);
+        match self.driver.take() {
+            Some(driver) if self.enter(Stage::Dropped) => drop(driver.join()),
+            inherited => std::mem::forget(inherited),
+        }
     }
 }
 

@@ -39,11 +39,18 @@ impl<R: ReducerSet> WorkerKit<R> {
         mut self,
         mut work: impl FnMut(J) -> Result<O, RemoteError>,
     ) -> Served {
+        // Its set-up may have been timed, and be just too late.
+        if !self.seat.release() {
+            return Ok(());
+        }
         self.seat.declare_ready();
         loop {
             let mut job = match Tagged::receive(self.jobs.raw(), 1, Deadline::Never) {
                 Ok(job) => job,
-                Err(GetError::Disconnected | GetError::Shutdown) => break,
+                Err(GetError::Disconnected | GetError::SenderDied | GetError::Shutdown) => {
+                    self.seat.declare_leaving();
+                    break;
+                }
                 Err(error) => return Err(error.to_string()),
             };
             let Some((tag, _)) = job.next_tag() else { continue };

@@ -1,12 +1,15 @@
 //! Using a pool in a tokio task. The runtime must have time enabled.
 
+use std::time::Duration;
+
 use serde::Serialize;
 
-use super::{JobHandle, LOOK_EVERY, Pool};
+use super::{JobHandle, LOOK_EVERY, Pool, ShutdownError};
 use crate::pickle::ReducerSet;
 use crate::process::SpawnError;
-use crate::process::engine::IfFull;
+use crate::process::engine::{IfFull, Stage};
 use crate::queue::{PutError, Unsent, at_once, nap};
+use crate::sys::time::Deadline;
 
 impl<J: Serialize, O, R: ReducerSet> Pool<J, O, R> {
     /// Like [`submit`](Self::submit), but awaits room. The handle can then be awaited in its turn.
@@ -17,7 +20,7 @@ impl<J: Serialize, O, R: ReducerSet> Pool<J, O, R> {
         loop {
             match self.hand_over(job, IfFull::Refuse(at_once())) {
                 Ok(handle) => {
-                    if self.jobs.unfinished() < self.jobs.backlog() {
+                    if !self.jobs.is_full() {
                         self.jobs.room_for_tasks.notify_one();
                     }
                     return handle;
@@ -47,12 +50,30 @@ impl<J, O, R> Pool<J, O, R> {
         Ok(())
     }
 
-    /// Like [`join`](Self::join). If the future is dropped, the jobs still finish.
-    pub async fn join_async(self)
-    where
-        Self: Send + 'static,
-    {
-        // It fails only if the runtime is shutting down, which drops the pool.
-        let _ = tokio::task::spawn_blocking(move || self.join()).await;
+    /// Like [`join`](Self::join). If the future is dropped, so is the pool, which kills its workers.
+    pub async fn join_async(self) -> Result<(), ShutdownError> {
+        self.shutdown_async(Duration::MAX).await
+    }
+
+    /// Like [`shutdown`](Self::shutdown). If the future is dropped, the jobs still finish.
+    pub async fn shutdown_async(&self, timeout: Duration) -> Result<(), ShutdownError> {
+        if !self.enter(Stage::Draining) {
+            return Ok(());
+        }
+        if tokio::time::timeout(timeout, self.ended()).await.is_err() {
+            self.give_up_after(timeout);
+        }
+        self.ended().await
+    }
+
+    async fn ended(&self) -> Result<(), ShutdownError> {
+        loop {
+            // Made first, so that it hears of an end that follows the look.
+            let changed = self.end.changed_for_tasks.notified();
+            match self.end.wait(Deadline::Now) {
+                Some(outcome) => return outcome,
+                None => changed.await,
+            }
+        }
     }
 }

@@ -102,9 +102,10 @@ impl<T, R> Broadcast<T, R> {
 
     /// Refuses all further puts, and wakes all who wait, in every process. Subscribers still get the
     /// messages that are kept.
-    pub fn shutdown(&self) {
-        // It fails only if the program has closed the descriptors, as the next put will say.
-        let _ = self.raw.shutdown(Deadline::Never);
+    ///
+    /// It fails only if the program has closed the broadcast's descriptors.
+    pub fn shutdown(&self) -> Result<(), PutError> {
+        self.raw.shutdown(Deadline::Never)
     }
 
     /// The number that stands for this broadcast in [`stats`](crate::stats), and in errors.

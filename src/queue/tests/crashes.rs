@@ -134,7 +134,7 @@ fn victim(queue: &PicklingQueue<Message>, act: Act, point: &str, signal: Signal)
             Act::Put(load) => queue.put(Message::new(AT_STAKE, load, &queue)).unwrap(),
             Act::WaitForRoom | Act::RecoverWrite => queue.put(Message::small(AT_STAKE)).unwrap(),
             Act::Get(_) | Act::WaitForMessage | Act::RecoverRead => drop(queue.get().unwrap()),
-            Act::Shutdown => queue.shutdown(),
+            Act::Shutdown => queue.shutdown().unwrap(),
             Act::Fork => fork_and_exit(),
             Act::Clean => clean(arm),
         }
@@ -171,8 +171,11 @@ fn run(transport: Transport, act: Act, point: &str, later: u8) {
     let queue =
         PicklingQueue::<Message>::builder().transport(transport).capacity(1).build().unwrap();
     let (sender, receiver) = queue.clone().split();
-    let read_all =
-        |receiver: Receiver<Message>| Vec::from_iter(receiver.into_iter().map(Message::check));
+    // Each victim has a whole queue, and so dies with a sender.
+    let read_all = |receiver: Receiver<Message>| {
+        let got = receiver.into_iter().filter(|got| !matches!(got, Err(GetError::SenderDied)));
+        Vec::from_iter(got.map(|got| got.unwrap().check()))
+    };
     let mut reader = asleep(spawn(receiver, read_all).unwrap());
     let die = |act, point| expect_kill(victim(&queue, act, point, Signal::SIGKILL));
     let mut expected = Vec::new();
@@ -268,6 +271,35 @@ fn survivors_carry_on_after_a_kill_at_every_point() {
     }
 }
 
+/// The points at which a sender can die, and whether it has been dropped by then.
+const SENDERS: [(&str, bool); 3] =
+    [("sender: counted twice", false), ("sender: about to leave", false), ("sender: left", true)];
+
+/// Arms a point as it is decoded, and so before the arguments that follow it are.
+#[derive(Serialize)]
+struct Arming(String);
+
+impl<'de> Deserialize<'de> for Arming {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let point = String::deserialize(deserializer)?;
+        if !crash::is_armed() {
+            crash::arm(point.clone(), Signal::SIGKILL);
+        }
+        Ok(Self(point))
+    }
+}
+
+#[test]
+fn a_loop_ends_quietly_only_if_its_sender_was_dropped_before_the_kill() {
+    let _turn = one_at_a_time();
+    for (point, is_dropped) in SENDERS {
+        let (sender, receiver) = PicklingQueue::<u8>::new().unwrap().split();
+        expect_kill(spawn((Arming(point.into()), sender), drop).unwrap());
+        let end = receiver.into_iter().next();
+        assert_eq!(matches!(end, Some(Err(GetError::SenderDied))), !is_dropped, "{point}");
+    }
+}
+
 #[test]
 fn the_tables_have_every_point_in_the_source() {
     let mut in_source = BTreeSet::new();
@@ -277,7 +309,7 @@ fn the_tables_have_every_point_in_the_source() {
         in_source.extend(calls.map(|call| call.split('"').next().unwrap().to_string()));
     }
     let points = TABLE.iter().flat_map(|(_, points)| *points).copied();
-    let points = points.chain(broadcast::tests::crash_points());
+    let points = points.chain(broadcast::tests::crash_points()).chain(SENDERS.map(|it| it.0));
     assert_eq!(in_source, points.map(|point| point.trim_matches(['[', ']']).to_string()).collect());
 }
 

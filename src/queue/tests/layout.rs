@@ -7,8 +7,12 @@ use crate::shm::{LAYOUT_VERSION, describe_layout};
 
 /// Each version since 2, with the digest of its layout. A row never changes once it is released:
 /// raise `LAYOUT_VERSION`, and add one.
-const VERSIONS: &[(u64, &str)] =
-    &[(2, "2c01d7fcf71d966e"), (3, "80a0461f08b23be2"), (4, "abde0004cc3d10ce")];
+const VERSIONS: &[(u64, &str)] = &[
+    (2, "2c01d7fcf71d966e"),
+    (3, "80a0461f08b23be2"),
+    (4, "abde0004cc3d10ce"),
+    (5, "f2ea7753bf9e4999"),
+];
 
 /// The files whose constants have a meaning in shared memory, or on a queue's descriptors.
 const WITH_CONSTANTS: &str = r"(shm/(cells|holds|layout|member|runs|voucher)|broadcast/(common|protocol|slots)|queue/(crowd|ends|holders|log/mod|outside|protocol|segment))\.rs$";

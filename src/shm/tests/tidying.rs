@@ -35,7 +35,7 @@ fn a_reader_that_wakes_to_find_the_lock_taken_gives_the_pages_back_later() {
                 assert!(began.elapsed() < Duration::from_secs(60), "the pages never went back");
                 std::thread::sleep(Duration::from_millis(10));
             }
-            queue.shutdown();
+            queue.shutdown().unwrap();
             reader.join().unwrap();
         }
     };

@@ -12,10 +12,13 @@ use std::marker::PhantomData;
 use serde::de::{self, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::pickle::Value;
 use crate::pickle::object::{self, ARGS, CLASS, STATE};
 use crate::tensor::{DType, ElementType};
 
 pub(crate) const DTYPE: &str = "numpy.dtype";
+/// The end of the name of what makes NumPy's dtype of variable strings, which are pickled as objects.
+pub(super) const STRING_DTYPE: &str = "_convert_to_stringdtype_kwargs";
 
 /// A dtype of numbers or bools.
 #[derive(Clone, Copy)]
@@ -119,22 +122,27 @@ impl<'de> Deserialize<'de> for OtherType {
         #[derive(Deserialize)]
         #[serde(rename = "$pickle::Object")]
         struct Call {
+            __class__: String,
             __args__: Arguments,
             __state__: Option<DTypeState<IgnoredAny, IgnoredAny>>,
         }
 
         #[derive(Deserialize)]
-        struct Arguments(String, #[serde(default)] IgnoredAny, #[serde(default)] IgnoredAny);
+        struct Arguments(Value, #[serde(default)] IgnoredAny, #[serde(default)] IgnoredAny);
 
         let call = Call::deserialize(deserializer)?;
-        let (spelled, order) = (call.__args__.0, call.__state__.map(|state| state.order));
+        if call.__class__.ends_with(STRING_DTYPE) {
+            return Ok(Self::Object);
+        }
+        let spelled = call.__args__.0.as_str().unwrap_or_default();
+        let order = call.__state__.map(|state| state.order);
         let is_big_endian = spelled.starts_with('>') || order == Some('>');
         let code = spelled.trim_start_matches(['<', '>', '|', '=']).split_at_checked(1);
         match code.map(|(kind, count)| (kind, count.parse())) {
             Some(("U", Ok(chars))) => Ok(Self::Text { chars, is_big_endian }),
             Some(("S", Ok(len))) => Ok(Self::Bytes(len)),
             Some(("O", _)) => Ok(Self::Object),
-            _ => Err(de::Error::invalid_value(de::Unexpected::Str(&spelled), &"text or objects")),
+            _ => Err(de::Error::invalid_value(de::Unexpected::Str(spelled), &"text or objects")),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! NumPy's forms inside a [`Value`], whose parts stay the very values that they are.
 
-use super::dtype::{DTYPE, DTypeState, read_call};
+use super::dtype::{DTYPE, DTypeState, STRING_DTYPE, read_call};
 use super::{Array, ArrayMaker, NumpyType};
 use crate::pickle::{Error, Value};
 
@@ -121,7 +121,7 @@ impl AnyDType {
         const HAS_OBJECT: i64 = 1;
         let is_object =
             |it: Self| it.state.flags & HAS_OBJECT != 0 || it.code_text().starts_with('O');
-        dtype.name().is_some_and(|name| name.ends_with("_convert_to_stringdtype_kwargs"))
+        dtype.name().is_some_and(|name| name.ends_with(STRING_DTYPE))
             || Self::read(dtype).is_some_and(|read| read.is_ok_and(is_object))
     }
 

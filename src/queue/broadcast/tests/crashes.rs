@@ -65,7 +65,7 @@ fn victim(broadcast: &Broadcast<Message>, act: Act, point: &str, signal: Signal)
         crash::arm(point, signal.try_into().unwrap());
         match act {
             Act::Put => broadcast.put(message).unwrap(),
-            Act::Shutdown => broadcast.shutdown(),
+            Act::Shutdown => broadcast.shutdown().unwrap(),
             Act::Read => {
                 let subscriber = broadcast.subscribe().unwrap();
                 // It goes on once a publisher sleeps for it, and so must be woken.
@@ -184,7 +184,7 @@ fn a_stopped_subscriber_does_not_delay_a_put_that_overwrites_and_reads_nothing_s
         await_stop(&reader);
         // The slots come round twice, and the blocks that it was about to take are used again.
         (1..=150).for_each(|number| broadcast.try_put(Message::new(number)).unwrap());
-        broadcast.shutdown();
+        broadcast.shutdown().unwrap();
         let mut outcome = None;
         eventually(|| {
             signal(&reader, SIGCONT);

@@ -1,0 +1,155 @@
+//! Telling a sender that was dropped from one that died with its process.
+//!
+//! The kernel says when no process has a sending end any more, but not why. So the queue counts the
+//! ends that processes hold, and an end leaves the count just before its descriptors close. Whatever
+//! is left in the count once the pipe has hung up has died.
+//!
+//! | An end | Is counted from |
+//! | --- | --- |
+//! | That is made or received | Then |
+//! | In a worker's arguments | Before the worker starts, by a [`Handover`] |
+//! | That is inherited through `fork` | Its first put, since most forks never mean to send |
+
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use super::ends::Common;
+use super::raw::RawQueue;
+use crate::pickle::Attachment;
+use crate::sys::{crash, fork};
+
+/// One end's place in the count. It holds twice the generation of the process that has it counted,
+/// and one more once it has left.
+pub(super) struct Presence(AtomicU64);
+
+#[inline(always)]
+fn this_process() -> u64 {
+    u64::from(fork::generation()) << 1
+}
+
+impl Presence {
+    pub(super) fn new(common: &Common) -> Self {
+        common.add_senders(1);
+        Self(this_process().into())
+    }
+
+    /// Counts a copy that a fork has made.
+    #[inline(always)]
+    pub(super) fn claim(&self, common: &Common) {
+        if self.0.load(Relaxed) & !1 != this_process() {
+            self.claim_after_fork(common);
+        }
+    }
+
+    #[cold]
+    fn claim_after_fork(&self, common: &Common) {
+        let as_ours = |known| (known & !1 != this_process()).then(this_process);
+        if self.0.fetch_update(SeqCst, SeqCst, as_ours).is_ok() {
+            common.add_senders(1);
+        }
+    }
+
+    pub(super) fn leave(&self, common: &Common) {
+        crash::point("sender: about to leave");
+        if self.0.swap(this_process() | 1, SeqCst) == this_process() {
+            common.add_senders(-1);
+        }
+        crash::point("sender: left");
+    }
+}
+
+impl Common {
+    fn add_senders(&self, count: i64) {
+        self.anchor.state.senders.fetch_add(count, SeqCst);
+    }
+
+    /// It means something only once all are gone.
+    pub(super) fn has_sender_died(&self) -> bool {
+        self.anchor.state.senders.load(SeqCst) > 0
+    }
+}
+
+impl RawQueue {
+    /// Counts this process's sending end as dropped, for a process that is about to end as planned.
+    pub(crate) fn leave_senders(&self) {
+        self.send.iter().for_each(|end| end.presence.leave(&self.common));
+    }
+}
+
+enum Side {
+    Giving(Vec<Arc<Common>>),
+    /// With the ends that have been taken, since `untagged` may read one more than once.
+    Taking(Vec<Attachment>),
+}
+
+thread_local! {
+    static SIDE: RefCell<Option<Side>> = const { RefCell::new(None) };
+}
+
+/// The sending ends in a worker's arguments, which stay counted until that worker has them. If this is
+/// dropped before it is [complete](Self::complete), they are taken out again.
+pub(crate) struct Handover(Vec<Arc<Common>>);
+
+impl Handover {
+    /// Counts the ends that `encode` serializes.
+    pub(crate) fn give<T>(encode: impl FnOnce() -> T) -> (T, Self) {
+        match on_side(Side::Giving(Vec::new()), encode) {
+            (outcome, Some(Side::Giving(ends))) => (outcome, Self(ends)),
+            (outcome, _) => (outcome, Self(Vec::new())),
+        }
+    }
+
+    /// The worker has started.
+    pub(crate) fn complete(mut self) {
+        self.0.clear();
+    }
+
+    /// In the worker: the ends that `decode` makes are those that were given.
+    pub(crate) fn take<T>(decode: impl FnOnce() -> T) -> T {
+        on_side(Side::Taking(Vec::new()), decode).0
+    }
+
+    /// Is told of each handle that is serialized.
+    pub(super) fn note_sent(queue: &RawQueue) {
+        let _ = SIDE.try_with(|side| {
+            if let (Some(Side::Giving(ends)), true) = (&mut *side.borrow_mut(), queue.can_send()) {
+                queue.common.add_senders(1);
+                ends.push(queue.common.clone());
+            }
+        });
+    }
+
+    /// Is told of each handle that is deserialized, and of its first descriptor.
+    pub(super) fn note_received(queue: &RawQueue, first: Attachment) {
+        let _ = SIDE.try_with(|side| {
+            if let (Some(Side::Taking(taken)), true) = (&mut *side.borrow_mut(), queue.can_send())
+                && !taken.contains(&first)
+            {
+                crash::point("sender: counted twice");
+                queue.common.add_senders(-1);
+                taken.push(first);
+            }
+        });
+    }
+}
+
+impl Drop for Handover {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|common| common.add_senders(-1));
+    }
+}
+
+fn on_side<T>(side: Side, work: impl FnOnce() -> T) -> (T, Option<Side>) {
+    struct Restore(Option<Side>);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            SIDE.set(self.0.take());
+        }
+    }
+
+    let _restore = Restore(SIDE.replace(Some(side)));
+    (work(), SIDE.take())
+}
