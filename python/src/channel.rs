@@ -310,8 +310,8 @@ impl Channel {
         self.handle(py).iter().for_each(|handle| handle.unlink());
     }
 
-    fn leave_senders(&self, py: Python<'_>) {
-        self.handle(py).iter().for_each(|handle| handle.leave_senders());
+    fn leave_senders(&self, py: Python<'_>, has_failed: bool) {
+        self.handle(py).iter().for_each(|handle| handle.leave_senders(has_failed));
     }
 
     fn tasks(&self, py: Python<'_>) -> PyResult<Tasks> {

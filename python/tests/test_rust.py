@@ -4,8 +4,8 @@ import collections
 import dataclasses
 import os
 import re
-import signal
 import subprocess
+import sys
 import threading
 import typing
 import uuid
@@ -14,7 +14,18 @@ from pathlib import Path
 import joblib
 import numpy as np
 import pytest
-from common import MB, PATIENCE, as_tensor, finish, in_use, rust_example, start, through, torch
+from common import (
+    MB,
+    PATIENCE,
+    as_tensor,
+    finish,
+    in_use,
+    rust_example,
+    script,
+    start,
+    through,
+    torch,
+)
 
 import pickling_queue as pq
 
@@ -88,18 +99,31 @@ def test_a_tensor_in_torchs_shared_memory_is_copied_and_never_taken_for_shared(a
     assert "can only be copied" in ask({"Bounce": batch})
 
 
-@pytest.mark.parametrize("is_killed", [False, True])
-def test_a_rust_loop_ends_quietly_after_a_process_that_ends_as_planned(ask, name, is_killed):
-    def work():
+PRODUCER = """
+    import os, signal, sys
+    def work(way):
         words.put("a")
-        if is_killed:
-            os.kill(os.getpid(), signal.SIGKILL)
+        {"kill": lambda: os.kill(os.getpid(), 9), "raise": lambda: 1 / 0}.get(way, int)()
 
-    words = ask("Loop")
-    start(work).join(PATIENCE)
-    words.close()
+    pq.Queue.open(sys.argv[1] + "-requests").put("Loop")
+    words = pq.Queue.open(sys.argv[1] + "-replies").get()
+    way, fork = sys.argv[2], pq.get_context("fork")
+    if way == "pool":
+        with fork.Pool(2) as pool:
+            pool.apply(work, [way])
+    elif way == "raise":
+        work(way)
+    else:
+        (child := fork.Process(target=work, args=[way])).start()
+        child.join()
+"""
+
+
+@pytest.mark.parametrize("way", ["return", "pool", "kill", "raise"])
+def test_a_rust_loop_ends_quietly_only_if_python_has_ended_as_planned(tmp_path, name, way):
+    subprocess.run([sys.executable, script(tmp_path, PRODUCER), name, way], capture_output=True)
     got = pq.Queue.open(f"{name}-replies").get(timeout=PATIENCE)
-    assert got[0] == "a" and ["died" in it for it in got[1:]] == [True] * is_killed
+    assert got[0] == "a" and ["died" in it for it in got[1:]] == [True] * (way in ("kill", "raise"))
 
 
 def test_a_message_of_the_wrong_shape_is_an_error_there_and_the_queue_goes_on(ask):

@@ -77,10 +77,10 @@ impl Channel {
         }
     }
 
-    /// Counts this process's sending end as dropped. The process is about to end as planned.
-    pub fn leave_senders(&self) {
+    /// Counts this process's sending end as dropped, or as dead. The process is about to end.
+    pub fn leave_senders(&self, has_failed: bool) {
         if let Flavour::Queue(queue) = &self.0 {
-            queue.leave_senders();
+            queue.leave_senders(has_failed);
         }
     }
 

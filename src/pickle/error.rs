@@ -2,7 +2,10 @@
 
 use std::{fmt, io};
 
+use serde::de::{Expected, Unexpected};
+
 use super::MAX_DEPTH;
+use super::scope::{Refusal, Traces};
 
 /// A pickle could not be read or written.
 pub struct Error(Box<Details>);
@@ -159,8 +162,36 @@ impl serde::ser::Error for Error {
     }
 }
 
+impl Error {
+    /// Leaves a trace, since serde may drop the error.
+    #[cold]
+    fn refusing(what: &str, found: Unexpected<'_>, expected: &dyn Expected) -> Self {
+        let expected = expected.to_string();
+        let wants = |kinds: &[&str]| kinds.iter().any(|words| expected.starts_with(words));
+        let refusals: &[_] = match found {
+            Unexpected::Map if wants(&["a sequence", "a tuple", "an array", "tuple "]) => {
+                &[Refusal::Map, Refusal::MapForItems]
+            }
+            Unexpected::Map | Unexpected::NewtypeStruct => &[Refusal::Map],
+            Unexpected::Str(_) if wants(&["f32", "f64"]) => &[Refusal::TextForFloat],
+            Unexpected::Str(_) if wants(&["struct SystemTime"]) => &[Refusal::TextForSystemTime],
+            _ => &[],
+        };
+        refusals.iter().for_each(|&kind| Traces::add(|traces| &mut traces.refusals[kind as usize]));
+        Self::data(format_args!("invalid {what}: {found}, expected {expected}"))
+    }
+}
+
 impl serde::de::Error for Error {
     fn custom<T: fmt::Display>(message: T) -> Self {
         Self::data(message)
+    }
+
+    fn invalid_type(found: Unexpected<'_>, expected: &dyn Expected) -> Self {
+        Self::refusing("type", found, expected)
+    }
+
+    fn invalid_value(found: Unexpected<'_>, expected: &dyn Expected) -> Self {
+        Self::refusing("value", found, expected)
     }
 }

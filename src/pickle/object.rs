@@ -1,8 +1,8 @@
 //! How a Python object passes through serde, which has no such thing.
 //!
 //! It is a map that starts with the key [`CLASS`]. A plain map survives the buffering behind
-//! `flatten`, `untagged` and `tag`, which loses anything cleverer. That first key may come inside
-//! a newtype, so read keys with [`next_key`].
+//! `flatten`, `untagged` and `tag`, which loses anything cleverer. That first key may come with
+//! a [`GUARD`], so read keys with [`next_key`].
 
 use std::borrow::Cow;
 use std::fmt;
@@ -11,7 +11,7 @@ use std::marker::PhantomData;
 use serde::de::{self, Deserialize, DeserializeSeed, Deserializer, MapAccess, Visitor};
 use serde::ser::{Serialize, SerializeStruct, Serializer};
 
-use super::scope;
+use super::scope::{self, Traces};
 
 /// The name of a struct that the codec treats as an object.
 pub(crate) const OBJECT: &str = "$pickle::Object";
@@ -34,6 +34,17 @@ pub(crate) const STATE: &str = "__state__";
 
 /// The one key of the map that stands for a persistent id.
 pub(super) const PERSISTENT_ID: &str = "__persistent_id__";
+
+/// What an object's first key starts with if it may be buffered. It then lies in a newtype too, so that
+/// no struct takes it for a field.
+pub(super) const GUARD: &str = "$pickle::";
+
+/// The key behind a [`GUARD`], which counts as having been read.
+pub(super) fn unguard(key: &str) -> Option<&str> {
+    let key = key.strip_prefix(GUARD)?;
+    Traces::add(|traces| &mut traces.guards_read);
+    Some(key)
+}
 
 /// The first item of each tuple of names in a note. `read::fields` has that form.
 pub(super) const FIELD_NAMES: &str = "pickling_queue.fields";
@@ -159,7 +170,7 @@ impl<'de> Visitor<'de> for Key {
     }
 
     fn visit_str<E>(self, key: &str) -> Result<Self::Value, E> {
-        Ok(key.to_owned().into())
+        Ok(unguard(key).unwrap_or(key).to_owned().into())
     }
 }
 

@@ -40,7 +40,41 @@ pub(super) struct Reading {
     pub allowance: u64,
 }
 
+/// What has happened inside serde's own tree of values, which tells the codec nothing. The counts wrap.
+#[derive(Clone, Copy)]
+pub(super) struct Traces {
+    pub guards_read: u32,
+    /// For each kind of [`Refusal`].
+    pub refusals: [u32; 4],
+}
+
+/// A type has refused a form, and might have read the same value in another.
+#[derive(Clone, Copy)]
+pub(super) enum Refusal {
+    /// Of any map, or of a guarded key.
+    Map,
+    MapForItems,
+    TextForFloat,
+    TextForSystemTime,
+}
+
+impl Traces {
+    #[inline]
+    pub(super) fn so_far() -> Self {
+        TRACES.get()
+    }
+
+    pub(super) fn add(choose: impl FnOnce(&mut Self) -> &mut u32) {
+        let mut traces = TRACES.get();
+        let count = choose(&mut traces);
+        *count = count.wrapping_add(1);
+        TRACES.set(traces);
+    }
+}
+
 thread_local! {
+    static TRACES: Cell<Traces> =
+        const { Cell::new(Traces { guards_read: 0, refusals: [0; 4] }) };
     static TABLE: Cell<Option<&'static Table>> = const { Cell::new(None) };
     static ATTACHMENTS: Cell<bool> = const { Cell::new(false) };
     static EXTRAS: ManuallyDrop<Cell<Option<Box<Extras>>>> =

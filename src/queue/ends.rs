@@ -202,9 +202,7 @@ impl SendEnd {
 impl Drop for SendEnd {
     fn drop(&mut self) {
         // Whoever panics has not sent all that it meant to.
-        if !std::thread::panicking() {
-            self.presence.leave(&self.departure.common);
-        }
+        self.presence.leave(&self.departure.common, std::thread::panicking());
     }
 }
 

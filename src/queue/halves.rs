@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::typed::{Handle, handle_basics};
-use super::{GetError, PartlyPut, PutError, Unsent};
+use super::{GetError, PartlyPut, PutError, Unsent, senders};
 use crate::pickle::{ReducerSet, Standard};
 use crate::sys::time::Deadline;
 
@@ -151,7 +151,8 @@ impl<T: DeserializeOwned, R: ReducerSet> Receiver<T, R> {
     /// queue has been shut down.
     ///
     /// It goes on after a message that does not decode. Any other error, such as
-    /// [`SenderDied`](GetError::SenderDied), is its last item.
+    /// [`SenderDied`](GetError::SenderDied), is its last item. After that one, the senders in this
+    /// worker's arguments count as dead too, so that the death reaches a pipeline's end.
     pub fn iter(&self) -> Iter<'_, T, R> {
         Iter { receiver: self, has_ended: false }
     }
@@ -172,6 +173,10 @@ impl<T: DeserializeOwned, R: ReducerSet> Receiver<T, R> {
         *has_ended = !matches!(got, Ok(_) | Err(GetError::Decode(_) | GetError::Empty));
         match got {
             Err(GetError::Empty | GetError::Disconnected | GetError::Shutdown) => None,
+            Err(GetError::SenderDied) => {
+                senders::note_death_in_loop();
+                Some(got)
+            }
             got => Some(got),
         }
     }

@@ -9,20 +9,34 @@
 //! | That is made or received | Then |
 //! | In a worker's arguments | Before the worker starts, by a [`Handover`] |
 //! | That is inherited through `fork` | Its first put, since most forks never mean to send |
+//!
+//! A worker whose loop has ended with a death passes that on: the ends that it was given die with it.
+//! Otherwise its `?` would drop them, and the next stage of a pipeline would see a quiet end.
 
 use std::cell::RefCell;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use super::ends::Common;
 use super::raw::RawQueue;
 use crate::pickle::Attachment;
 use crate::sys::{crash, fork};
 
-/// One end's place in the count. It holds twice the generation of the process that has it counted,
-/// and one more once it has left.
-pub(super) struct Presence(AtomicU64);
+/// Whether a loop in this process has ended with a death.
+static HAS_SEEN_DEATH: AtomicBool = AtomicBool::new(false);
+
+pub(super) fn note_death_in_loop() {
+    HAS_SEEN_DEATH.store(true, Relaxed);
+}
+
+/// One end's place in the count.
+pub(super) struct Presence {
+    /// Twice the generation of the process that has it counted, and one more once it has left.
+    counted_in: AtomicU64,
+    /// Whether it came in this worker's arguments.
+    was_given: AtomicBool,
+}
 
 #[inline(always)]
 fn this_process() -> u64 {
@@ -32,13 +46,13 @@ fn this_process() -> u64 {
 impl Presence {
     pub(super) fn new(common: &Common) -> Self {
         common.add_senders(1);
-        Self(this_process().into())
+        Self { counted_in: this_process().into(), was_given: false.into() }
     }
 
     /// Counts a copy that a fork has made.
     #[inline(always)]
     pub(super) fn claim(&self, common: &Common) {
-        if self.0.load(Relaxed) & !1 != this_process() {
+        if self.counted_in.load(Relaxed) & !1 != this_process() {
             self.claim_after_fork(common);
         }
     }
@@ -46,14 +60,16 @@ impl Presence {
     #[cold]
     fn claim_after_fork(&self, common: &Common) {
         let as_ours = |known| (known & !1 != this_process()).then(this_process);
-        if self.0.fetch_update(SeqCst, SeqCst, as_ours).is_ok() {
+        if self.counted_in.fetch_update(SeqCst, SeqCst, as_ours).is_ok() {
             common.add_senders(1);
         }
     }
 
-    pub(super) fn leave(&self, common: &Common) {
+    /// If its holder `has_failed`, it stays in the count for good.
+    pub(super) fn leave(&self, common: &Common, has_failed: bool) {
         crash::point("sender: about to leave");
-        if self.0.swap(this_process() | 1, SeqCst) == this_process() {
+        let has_died = has_failed || (self.was_given.load(Relaxed) && HAS_SEEN_DEATH.load(Relaxed));
+        if self.counted_in.swap(this_process() | 1, SeqCst) == this_process() && !has_died {
             common.add_senders(-1);
         }
         crash::point("sender: left");
@@ -72,9 +88,9 @@ impl Common {
 }
 
 impl RawQueue {
-    /// Counts this process's sending end as dropped, for a process that is about to end as planned.
-    pub(crate) fn leave_senders(&self) {
-        self.send.iter().for_each(|end| end.presence.leave(&self.common));
+    /// For a process that is about to end, and may or may not drop its sending end.
+    pub(crate) fn leave_senders(&self, has_failed: bool) {
+        self.send.iter().for_each(|end| end.presence.leave(&self.common, has_failed));
     }
 }
 
@@ -124,12 +140,13 @@ impl Handover {
     /// Is told of each handle that is deserialized, and of its first descriptor.
     pub(super) fn note_received(queue: &RawQueue, first: Attachment) {
         let _ = SIDE.try_with(|side| {
-            if let (Some(Side::Taking(taken)), true) = (&mut *side.borrow_mut(), queue.can_send())
-                && !taken.contains(&first)
-            {
-                crash::point("sender: counted twice");
-                queue.common.add_senders(-1);
-                taken.push(first);
+            if let (Some(Side::Taking(taken)), Some(end)) = (&mut *side.borrow_mut(), &queue.send) {
+                end.presence.was_given.store(true, Relaxed);
+                if !taken.contains(&first) {
+                    crash::point("sender: counted twice");
+                    queue.common.add_senders(-1);
+                    taken.push(first);
+                }
             }
         });
     }

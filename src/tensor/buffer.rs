@@ -67,17 +67,17 @@ impl<'de, T: Element> Visitor<'de> for BytesOrArray<T> {
     }
 
     fn visit_newtype_struct<D: Deserializer<'de>>(self, inner: D) -> Result<Self::Value, D::Error> {
-        inner.deserialize_bytes(self)
+        // Under `flatten`, serde gives an array's parts only to a type that takes anything.
+        if inner.is_human_readable() {
+            inner.deserialize_any(self)
+        } else {
+            inner.deserialize_bytes(self)
+        }
     }
 
     fn visit_bytes<E: de::Error>(self, bytes: &[u8]) -> Result<Self::Value, E> {
         scope::spend(bytes.len() as u64).map_err(E::custom)?;
         Ok(element::cast(DType::U8, bytes).map(<[T]>::to_vec).map_err(Into::into))
-    }
-
-    // Python 2's bytes look like text when they happen to be valid UTF-8.
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
-        self.visit_bytes(text.as_bytes())
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Self::Value, A::Error> {

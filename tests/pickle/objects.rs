@@ -131,6 +131,7 @@ fn fields_with_no_names_fill_no_struct() {
     }
 
     is_refused::<Place>("Point(1, 2)", &["__main__.Point", "a tuple or a tuple struct"]);
+    is_refused::<Place>("collections.UserDict(x=1)", &["UserDict`"]);
     is_refused::<Adjacent>("{'t': 'Place', 'c': Point(1, 2)}", &["__main__.Point"]);
 }
 
@@ -141,6 +142,10 @@ import pydantic
 class Model(pydantic.BaseModel, extra='allow'): x: int
 value = Model(x=1, y=2)";
     reads_as(model, Place { x: Some(1), y: Some(2) });
+    is_refused::<Place>(
+        "None\nimport pydantic\nvalue = pydantic.RootModel({'x': 1})",
+        &["RootModel"],
+    );
 }
 
 #[test]
@@ -209,6 +214,7 @@ fn the_buffer_attribute_reads_one_axis_of_its_own_dtype() {
     struct Block<T: pickling_queue::Element>(#[serde(with = "pickling_queue::buffer")] Vec<T>);
 
     reads_as("np.arange(6, dtype='u1')[::2], b'a'", (Block(vec![0u8, 2, 4]), Block(vec![97u8])));
+    is_refused::<Block<u8>>("uuid.UUID(int=1)", &["uuid.UUID"]);
     is_refused::<Block<u8>>("np.ones(2, 'i1')", &["int8"]);
     is_refused::<Block<u8>>("np.ones((2, 3), 'u1')", &["one axis", "[2, 3]"]);
     is_refused::<Block<f32>>("np.ones((), 'f4')", &["one axis"]);
@@ -219,4 +225,46 @@ fn arrays_of_strings_are_read_in_any_layout() {
     let rows = [["a", "dd"], ["bb", ""], ["c", "é"]].map(|row| row.map(String::from));
     reads_as("np.array([['a', 'bb', 'c'], ['dd', '', 'é']]).T", rows);
     reads_as("np.array(['a', 'bb'], np.dtypes.StringDType())", ["a", "bb"].map(String::from));
+}
+
+#[test]
+fn under_a_tag_arrays_are_tensors_or_else_numbers() {
+    #[derive(Deserialize, PartialEq, Debug)]
+    #[serde(tag = "t")]
+    enum Step {
+        Plain {
+            loss: f32,
+            row: Vec<u8>,
+        },
+        Blocks {
+            loss: Tensor,
+            #[serde(with = "pickling_queue::buffer")]
+            row: Vec<u8>,
+        },
+        Mixed {
+            loss: f32,
+            row: Tensor,
+        },
+        Bare,
+    }
+
+    #[derive(Deserialize, PartialEq, Debug)]
+    #[serde(untagged)]
+    enum Loose {
+        Number(f32),
+        Row { row: Vec<u8> },
+        Tensor(Tensor),
+        Other {},
+    }
+
+    let step = |tag| format!("dict(t='{tag}', loss=np.array(0.5), row=np.ones(2, 'u1'))");
+    let loss = Tensor::from_slice(&[0.5], &[]).unwrap();
+    reads_as(&step("Plain"), Step::Plain { loss: 0.5, row: vec![1, 1] });
+    reads_as(&step("Blocks"), Step::Blocks { loss: loss.clone(), row: vec![1, 1] });
+    reads_as(&step("Bare"), Step::Bare);
+    is_refused::<Step>(&step("Mixed"), &["[\"loss\"] (a NumPy array)"]);
+    reads_as(&step("any"), Loose::Row { row: vec![1, 1] });
+    reads_as("np.float32(0.5), np.array(0.5)", (Loose::Number(0.5), Loose::Tensor(loss)));
+    is_refused::<Loose>("decimal.Decimal(1)", &["decimal.Decimal"]);
+    is_refused::<Loose>("dict(row=Point(1, 2))", &["[\"row\"] (object `__main__.Point`)"]);
 }

@@ -37,6 +37,14 @@ struct Flattened<T> {
     rest: Field<T>,
 }
 
+/// serde turns any error in this into `None`.
+#[derive(Deserialize)]
+#[serde(bound = "T: DeserializeOwned")]
+struct Optional<T> {
+    #[serde(flatten)]
+    rest: Option<Field<T>>,
+}
+
 #[derive(Deserialize)]
 enum External<T> {
     Kind { place: T },
@@ -93,6 +101,9 @@ fn check<T: DeserializeOwned + PartialEq + Debug>(cases: &[Case], goes: Goes) {
         let (outcomes, kind) = (in_each_position::<T>(pickles), std::any::type_name::<T>());
         let is_read_as_a_field = outcomes[0].is_ok();
         read_everywhere += usize::from(outcomes.iter().all(Result::is_ok));
+        if is_read_as_a_field && let Ok(Optional::<T> { rest }) = pickle::from_slice(&pickles[0]) {
+            assert_eq!(rest.map(|it| it.place), meant, "{text} as a flattened Option of {kind}");
+        }
         for (position, outcome) in outcomes.into_iter().enumerate() {
             let is_right = match &outcome {
                 Ok(value) => Some(value) == meant.as_ref(),

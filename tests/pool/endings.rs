@@ -14,7 +14,7 @@ use crate::two;
 
 const BRIEF: Duration = Duration::from_millis(50);
 
-/// A state that aborts as it is dropped if its last job was 1, and panics if that was 2.
+/// A state that aborts as it is dropped if its last job was 1. After 2 it panics, and after 3 it hangs.
 struct Fragile(u8);
 
 impl Drop for Fragile {
@@ -22,6 +22,7 @@ impl Drop for Fragile {
         match self.0 {
             1 => std::process::abort(),
             2 => panic!("cannot flush"),
+            3 => hang(),
             _ => {}
         }
     }
@@ -40,6 +41,14 @@ fn join_reports_a_worker_that_crashed_as_it_dropped_its_state() {
     // This worker was replaced before the end.
     let ShutdownError::Crashed { cause, .. } = run(1, &[2, 0, 0]).unwrap_err() else { panic!() };
     assert!(matches!(&*cause, JoinError::Panicked { message, .. } if message == "cannot flush"));
+}
+
+#[test]
+fn a_worker_that_hangs_as_it_makes_way_is_killed_and_reported() {
+    let builder = two().workers(1).jobs_per_worker(1).setup_timeout(10 * BRIEF);
+    let pool = builder.build_with((), |()| Ok(Fragile(0)), |state, job| state.0 = job).unwrap();
+    [3, 0].into_iter().for_each(|job| pool.submit(job).wait().unwrap());
+    assert_mentions(pool.join().unwrap_err(), &["dropping its state", "SIGKILL"]);
 }
 
 #[test]
@@ -68,6 +77,7 @@ fn shutdown_lets_jobs_finish_and_refuses_later_ones_even_those_that_wait() {
         ending.join().unwrap().unwrap();
     });
     assert_eq!(first.wait().unwrap(), 11);
+    assert_mentions(pool.wait_ready(PATIENCE).unwrap_err(), &["shut down"]);
     assert!(matches!(pool.try_submit(3).unwrap().wait().unwrap_err().cause(), Cause::Cancelled));
 }
 
@@ -90,7 +100,8 @@ fn shutdown_kills_what_is_left_when_its_time_is_up() {
 fn a_set_up_that_hangs_is_killed_and_tried_again() {
     let hangs = PicklingQueue::<()>::new().unwrap();
     let build = |timeout| {
-        let setup = |hangs: PicklingQueue<()>| Ok(hangs.try_get().map_or((), |()| hang()));
+        let setup =
+            |hangs: PicklingQueue<()>| if hangs.try_get().is_ok() { hang() } else { Ok(()) };
         let work = |(): &mut (), time| std::thread::sleep(time);
         two().workers(1).setup_timeout(timeout).build_with(hangs.clone(), setup, work).unwrap()
     };
@@ -116,20 +127,40 @@ fn a_dropped_handle_cancels_its_job_only_if_told_to() {
     assert!(!has_ended(spared));
 }
 
-/// A pool whose jobs start a program that detaches itself, say its id, and then hang if told to.
+/// Starts a program that detaches itself, says its id, and then hangs if told to.
+fn start_program(pids: &mut PicklingQueue<u32>, hangs: bool) {
+    let script = "setsid sleep 600 >/dev/null 2>&1 & printf $!";
+    let said = Command::new("sh").args(["-c", script]).output().unwrap().stdout;
+    pids.put(String::from_utf8(said).unwrap().parse::<u32>().unwrap()).unwrap();
+    if hangs {
+        hang();
+    }
+}
+
 fn starting_programs(pids: PicklingQueue<u32>) -> Pool<bool, ()> {
-    let pool = two().workers(1).build_with(pids, Ok, |pids, hangs: bool| {
-        let mut shell = Command::new("sh");
-        shell.args(["-c", "setsid sleep 600 >/dev/null 2>&1 & printf $!"]);
-        pids.put(
-            String::from_utf8(shell.output().unwrap().stdout).unwrap().parse::<u32>().unwrap(),
-        )
-        .unwrap();
-        if hangs {
-            hang();
-        }
-    });
-    pool.unwrap()
+    two().workers(1).build_with(pids, Ok, start_program).unwrap()
+}
+
+#[test]
+fn a_set_ups_programs_end_with_it_unless_it_has_succeeded() {
+    let pids = PicklingQueue::<u32>::new().unwrap();
+    let build = |hangs| {
+        let setup = |(mut pids, hangs)| {
+            start_program(&mut pids, hangs);
+            Ok(())
+        };
+        let builder = two().workers(1).setup_timeout(if hangs { 10 * BRIEF } else { PATIENCE });
+        builder.build_with((pids.clone(), hangs), setup, |(), ()| ()).unwrap()
+    };
+    build(false).wait_ready(PATIENCE).unwrap();
+    let (spared, pool) = (pids.get().unwrap(), build(true));
+    let first = pids.get().unwrap();
+    eventually("the timeout ends it", || has_ended(first));
+    let (_job, second) = (pool.submit(()), pids.get().unwrap());
+    drop(pool);
+    eventually("dropping the pool ends it", || has_ended(second));
+    assert!(!has_ended(spared));
+    kill_worker(spared);
 }
 
 #[test]

@@ -124,6 +124,17 @@ fn a_loop_ends_with_an_error_if_any_sender_was_not_dropped() {
 }
 
 #[test]
+fn a_death_reaches_the_end_of_a_pipeline() {
+    let ((first, middle), (second, last)) =
+        (PicklingQueue::<u8>::new().unwrap().split(), PicklingQueue::<u8>::new().unwrap().split());
+    let _relay = pickling_queue::spawn_fallible((middle, second), |(from, to)| {
+        from.into_iter().try_for_each(|number| anyhow::Ok(to.send(number?)?))
+    });
+    let _source = spawn(first, |to| drop(to.send(7).map(|()| kill_self())));
+    assert!(matches!(Vec::from_iter(last)[..], [Ok(7), Err(GetError::SenderDied)]));
+}
+
+#[test]
 fn a_sender_is_lost_with_a_worker_that_never_ran_but_not_with_a_failed_start_or_put() {
     let (sender, receiver) = PicklingQueue::<u8>::new().unwrap().split();
     spawn(sender, |_sender| std::thread::sleep(PATIENCE)).unwrap().kill().unwrap();

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 #: The seconds that `terminate` waits for a worker that handles SIGTERM, before it kills that.
 _GRACE = 60
+#: The seconds that it waits for idle workers to exit, before it sends that signal.
+_GRACE_WHEN_IDLE = 0.25
 
 _STANDARD = vars(standard)
 
@@ -241,6 +243,13 @@ class _Feeder(Dispatcher):
             result._success, result._value, result._pool = False, error, None
             self.results.pop(number, None)
             result._event.set()
+
+    def _terminate_workers(self) -> None:
+        """Idle workers get the chance to end as planned, as the standard pool's do."""
+        if not self.engine.unfinished():
+            self._jobs.shutdown()
+            self._wait_for_workers(_GRACE_WHEN_IDLE)
+        super()._terminate_workers()
 
     def clean_up(self) -> None:
         try:

@@ -21,7 +21,7 @@ from .._signals import is_interrupt
 from .._stored import stored
 from . import interrupts
 from .deadline import deadline_of
-from .leaving import open_queues
+from .leaving import leave_at_exit
 from .pauses import Pauses
 from .stdlib import Reader, ReadLock, Writer
 
@@ -77,7 +77,7 @@ class BaseQueue(Generic[T]):
         self._pauses = Pauses()
         self._is_read_locked = False
         self._reserved: list[_Incoming] = []
-        open_queues.add(self)
+        leave_at_exit(self)
 
     def _create(self, channel: Channel, ctx: Any, table: Table | None) -> None:
         self._open(channel, Reducers(table, getattr(ctx, "_reducers", None)))

@@ -199,15 +199,18 @@ class Dispatcher(Driver):
             self.launcher.close()
 
     def _terminate_workers(self) -> None:
-        deadline, workers = time.monotonic() + self._grace, self.processes.values()
-        for process in workers:
+        for process in self.processes.values():
             process.terminate()
         # One that outlives the signal must find no more work, and so exit.
         for job in list(self.jobs.values()):
             if job.tag is not None:
                 self.engine.cancel(job.tag)
         self._jobs.shutdown()
-        for process in workers:
+        self._wait_for_workers(self._grace)
+
+    def _wait_for_workers(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        for process in self.processes.values():
             connection.wait([process.sentinel], max(deadline - time.monotonic(), 0))
 
 

@@ -29,8 +29,7 @@ impl<'t, 'de> Source<'t, 'de> {
 
     #[inline]
     pub(in crate::pickle) fn deserialize<T: Deserialize<'de>>(&self, root: Id) -> Result<T, Error> {
-        let all = Cursor { source: self, id: root, depth: 0, wrappers: 0, somes: 0 };
-        all.check_floats(all.read(root, std::marker::PhantomData)?)
+        Cursor { source: self, id: root, depth: 0, wrappers: 0, somes: 0 }.read_all()
     }
 
     /// The bytes, if they outlive the tape.

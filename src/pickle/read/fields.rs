@@ -70,7 +70,7 @@ impl Cursor<'_, '_> {
             _ => Chain::default(),
         };
         let is_call = !is_new && (arguments.len > 0 || object.state.is_none());
-        if is_call || object.kwargs.is_some() {
+        if is_call || object.kwargs.is_some() || self.is_wrapper(class) {
             return None;
         }
         let (values, attributes) = match object.state.map(|it| (self.attributes(it), tape.data(it)))
@@ -88,6 +88,16 @@ impl Cursor<'_, '_> {
         Some(Fields { values, are_arguments: arguments.len > 0, names, attributes })
     }
 
+    /// Whether it is a collection whose attributes are not its contents.
+    fn is_wrapper(self, class: Id) -> bool {
+        self.source.tape.global(self.source.input, class).is_some_and(|(module, _)| {
+            matches!(
+                module.split('.').next(),
+                Some("collections" | "UserDict" | "UserList" | "pandas" | "polars")
+            )
+        })
+    }
+
     fn attributes(self, state: Id) -> Option<SmallVec<[Chain; 2]>> {
         let tape = self.source.tape;
         let dict = |id| match tape.data(id) {
@@ -101,13 +111,18 @@ impl Cursor<'_, '_> {
         }
         // A model of pydantic's has its fields first, then any extra ones, and then bookkeeping.
         let mut entries = tape.items(dict(state)?);
-        let mut next_under = |name: &str| {
+        let mut next = || {
             let (key, value) = entries.next().zip(entries.next())?;
-            dict(value).filter(|_| tape.text(self.source.input, key) == Some(name.as_bytes()))
+            Some((tape.text(self.source.input, key)?, dict(value)))
         };
-        Some(match next_under("__dict__") {
-            Some(own) => [own].into_iter().chain(next_under("__pydantic_extra__")).collect(),
-            None => dict(state).into_iter().collect(),
-        })
+        match [next(), next()] {
+            [Some((b"__dict__", own)), Some((b"__pydantic_extra__", extra))] => {
+                Some([own?].into_iter().chain(extra).collect())
+            }
+            // A `RootModel` only wraps its value.
+            [Some((b"__dict__", _)), Some((b"__pydantic_fields_set__", _))] => None,
+            [Some((b"__dict__", Some(own))), _] => Some([own].into_iter().collect()),
+            _ => Some(dict(state).into_iter().collect()),
+        }
     }
 }

@@ -150,6 +150,23 @@ impl<'de> Cursor<'_, 'de> {
         Arrays::describe(&self.source.name(self.object()?.class)?)
     }
 
+    /// Nothing if the array is to be given as a tensor.
+    fn untyped_elements(self) -> Option<Elements> {
+        let numbers_left = &self.source.untyped.numbers_left;
+        let as_numbers = || {
+            let (left, elements) = (numbers_left.get()?, Arrays::read(self).ok()?);
+            let Elements::Scalars(shape, _) = &elements else { return None };
+            let count = shape.iter().try_fold(1usize, |count, &len| count.checked_mul(len.max(1)));
+            numbers_left.set(Some(left.checked_sub(count?)?));
+            Some(elements)
+        };
+        let elements = Arrays::read_unless_tensor(self).or_else(as_numbers);
+        if elements.is_none() {
+            self.note_form(Form::Tensor);
+        }
+        elements
+    }
+
     fn visit_array<V: Visitor<'de>>(
         self,
         array: &Object,
@@ -158,7 +175,7 @@ impl<'de> Cursor<'_, 'de> {
     ) -> Result<V::Value, Error> {
         let (tape, kind) = (self.source.tape, self.array_kind().unwrap_or_default());
         let elements = match wanted {
-            Wanted::Any => Arrays::read_unless_tensor(self),
+            Wanted::Any => self.untyped_elements(),
             _ => Some(Arrays::read(self)?),
         };
         match elements {

@@ -10,7 +10,7 @@ use super::cursor::Cursor;
 use super::tape::{Chain, Data, Id};
 use super::untyped::Form;
 use crate::pickle::Error;
-use crate::pickle::object::{ARGS, CLASS, ENTRIES, ITEMS, KWARGS, PERSISTENT_ID, STATE};
+use crate::pickle::object::{ARGS, CLASS, ENTRIES, GUARD, ITEMS, KWARGS, PERSISTENT_ID, STATE};
 
 /// An object or a persistent id, as the map that [`object`](crate::pickle::object) describes.
 pub(super) struct Parts<'t, 'de> {
@@ -112,9 +112,11 @@ impl<'de> Deserializer<'de> for Guard<'_, 'de> {
 
     /// serde's own tree keeps the newtype, and then refuses it as a field.
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        let is_array = self.object.array_kind().is_some();
-        self.object.note_form(if is_array { Form::Tensor } else { Form::Parts });
-        visitor.visit_newtype_struct(BorrowedStrDeserializer::new(self.key))
+        if self.object.array_kind().is_none() {
+            self.object.note_form(Form::Parts);
+        }
+        self.object.source.untyped.guards.update(|count| count.saturating_add(1));
+        visitor.visit_newtype_struct(format!("{GUARD}{}", self.key).into_deserializer())
     }
 
     fn deserialize_identifier<V: Visitor<'de>>(self, _: V) -> Result<V::Value, Error> {

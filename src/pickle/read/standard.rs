@@ -57,8 +57,13 @@ impl<'de> Cursor<'_, 'de> {
         let as_map = |names: [&'static str; 2], span: Span| {
             MapDeserializer::new(names.into_iter().zip([span.seconds, span.nanos]))
         };
-        if wanted == Wanted::Any && !matches!(plain, Plain::Range(_)) {
-            self.note_form(if matches!(plain, Plain::Span(_)) { Form::Map } else { Form::Text });
+        match plain {
+            _ if wanted != Wanted::Any => {}
+            Plain::Text(_) => self.note_form(Form::Text),
+            Plain::Decimal(_) => self.note_form(Form::Decimal),
+            Plain::Moment(..) => self.note_form(Form::Moment),
+            Plain::Span(_) => self.note_form(Form::Span),
+            Plain::Range(_) => {}
         }
         match (plain, wanted) {
             (Plain::Range(ends), Wanted::Items | Wanted::Tuple | Wanted::Any) => {

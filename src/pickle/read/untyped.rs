@@ -10,16 +10,27 @@
 //! | Any other object | Its [parts](crate::pickle::object), under a first key that no struct accepts |
 //!
 //! A value that could have taken another form is noted, so that an error in the tree can name it.
-//! So is a float that an `f32` cannot hold. serde would narrow that to infinity with no error, and
-//! the only trace is the processor's flag.
+//! Arrays are first given as tensors, and if that fails, all is read again with them as numbers.
+//!
+//! Two mistakes in the tree bring no error, and are found by their traces:
+//!
+//! - serde narrows a float that an `f32` cannot hold to infinity. That sets the processor's flag.
+//! - `untagged` and a flattened `Option` drop an error, and go on without the value. But it was our
+//!   type of error that they made, and its [`Traces`] are counted.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
 
+use serde::Deserialize;
+
 use super::cursor::Cursor;
 use super::tape::{Chain, Container, Data, Id};
 use crate::pickle::Error;
+use crate::pickle::scope::{self, Refusal, Traces};
 use crate::sys::float;
+
+/// Each takes 32 bytes of serde's tree, and any error at all leads to the second reading.
+const MOST_NUMBERS: usize = 1 << 20;
 
 /// An error names no more values than this, and none that lies deeper.
 const MOST_NAMED: usize = 3;
@@ -29,9 +40,12 @@ const DEEPEST_NAMED: usize = 16;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Form {
     Bytes,
+    Decimal,
     Map,
+    Moment,
     Parts,
     Scalar,
+    Span,
     Tensor,
     Text,
     WideFloat,
@@ -44,9 +58,21 @@ impl Form {
             Self::Map => "a struct or a map",
             Self::Parts => "a pickle::Value, or through a reducer",
             Self::Scalar => "a plain value",
-            Self::Tensor => "a tensor, or a Vec with the buffer attribute",
-            Self::Text => "text",
+            Self::Span => "a Duration",
+            Self::Tensor => "a tensor, unless all arrays there are small and read as numbers",
+            Self::Decimal | Self::Moment | Self::Text => "text",
             Self::WideFloat => "an f64",
+        }
+    }
+
+    /// What a type does if it would have read the value in another form.
+    fn telling_refusal(self) -> Option<Refusal> {
+        match self {
+            Self::Parts | Self::Span | Self::Tensor => Some(Refusal::Map),
+            Self::Map => Some(Refusal::MapForItems),
+            Self::Decimal => Some(Refusal::TextForFloat),
+            Self::Moment => Some(Refusal::TextForSystemTime),
+            Self::Bytes | Self::Scalar | Self::Text | Self::WideFloat => None,
         }
     }
 }
@@ -56,6 +82,16 @@ impl Form {
 pub(super) struct Untyped {
     forms: RefCell<Vec<(Id, Form)>>,
     has_wide_float: Cell<bool>,
+    /// How many [guarded](crate::pickle::object::GUARD) keys have been given out.
+    pub guards: Cell<u32>,
+    /// On the second reading, how many more of the arrays' elements may be given as plain numbers.
+    pub numbers_left: Cell<Option<usize>>,
+}
+
+impl Untyped {
+    fn has(&self, form: Form) -> bool {
+        self.forms.borrow().iter().any(|noted| noted.1 == form)
+    }
 }
 
 /// Whether it is finite, and would not be as an `f32`. It leaves the processor's flag alone.
@@ -75,7 +111,35 @@ pub(super) fn fit_for_f32(value: f64) -> Result<f64, Error> {
     Ok(value)
 }
 
-impl Cursor<'_, '_> {
+impl<'de> Cursor<'_, 'de> {
+    /// Reads this node, which is the pickle's whole value.
+    #[inline]
+    pub(super) fn read_all<T: Deserialize<'de>>(self) -> Result<T, Error> {
+        let (untyped, mut first_error) = (&self.source.untyped, None);
+        loop {
+            let before = Traces::so_far();
+            let error = match self.read(self.id, std::marker::PhantomData) {
+                Ok(value) if untyped.forms.borrow().is_empty() => return Ok(value),
+                Ok(value) => match self.find_mistake(&value, before) {
+                    None => return Ok(value),
+                    Some(mistake) => self.with_suspects(mistake),
+                },
+                Err(error) => error,
+            };
+            let error = first_error.take().unwrap_or(error);
+            if !untyped.has(Form::Tensor)
+                || untyped.numbers_left.replace(Some(MOST_NUMBERS)).is_some()
+            {
+                return Err(error);
+            }
+            untyped.forms.take();
+            untyped.guards.take();
+            untyped.has_wide_float.take();
+            scope::with_extras(|extras| std::mem::take(&mut extras.steps));
+            first_error = Some(error);
+        }
+    }
+
     pub(super) fn note_form(self, form: Form) {
         self.source.untyped.forms.borrow_mut().push((self.id, form));
     }
@@ -91,14 +155,23 @@ impl Cursor<'_, '_> {
         }
     }
 
-    /// Fails if a float in this node has become infinite on its way into `value`.
-    #[inline]
-    pub(super) fn check_floats<T>(self, value: T) -> Result<T, Error> {
-        if self.source.untyped.has_wide_float.get() && float::has_overflowed_for(&value) {
-            self.source.untyped.forms.borrow_mut().retain(|&(_, form)| form == Form::WideFloat);
-            return Err(self.with_suspects(Error::data("a number is too large for an f32")));
+    fn find_mistake<T>(self, value: &T, before: Traces) -> Option<Error> {
+        let (untyped, now) = (&self.source.untyped, Traces::so_far());
+        let mut forms = untyped.forms.borrow_mut();
+        if untyped.has_wide_float.get() && float::has_overflowed_for(value) {
+            forms.retain(|&(_, form)| form == Form::WideFloat);
+            return Some(Error::data("a number is too large for an f32"));
         }
-        Ok(value)
+        let are_guards_read =
+            now.guards_read.wrapping_sub(before.guards_read) >= untyped.guards.get();
+        let has_happened =
+            |kind: Refusal| now.refusals[kind as usize] != before.refusals[kind as usize];
+        forms.retain(|&(_, form)| {
+            let is_read = are_guards_read && matches!(form, Form::Parts | Form::Tensor);
+            !is_read && form.telling_refusal().is_some_and(has_happened)
+        });
+        let problem = "a type has refused a value, and serde may have gone on without it";
+        (!forms.is_empty()).then(|| Error::data(problem))
     }
 
     /// Names the noted values that lie in this node, in an error that has arisen here.

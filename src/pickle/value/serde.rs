@@ -9,7 +9,7 @@ use super::expansion::Expansion;
 use super::{Index, Kind, Node, NodeRef, Value};
 use crate::pickle::int;
 use crate::pickle::object::{
-    ARGS, CLASS, Dual, ENTRIES, ITEMS, KWARGS, PARCEL, PERSISTENT_ID, STATE,
+    ARGS, CLASS, Dual, ENTRIES, ITEMS, KWARGS, PARCEL, PERSISTENT_ID, STATE, unguard,
 };
 use crate::pickle::scope::{self, Parcel};
 
@@ -187,6 +187,8 @@ impl<'de> Visitor<'de> for Any {
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Value, A::Error> {
         let entries = std::iter::from_fn(|| entries.next_entry::<Value, Value>().transpose());
+        let plain = |key: Value| key.as_str().and_then(unguard).map(Value::from).unwrap_or(key);
+        let entries = entries.map(|entry| entry.map(|(key, value)| (plain(key), value)));
         entries.collect::<Result<Vec<_>, _>>().map(Value::dict)
     }
 }

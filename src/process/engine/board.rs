@@ -1,7 +1,7 @@
 //! Who has which job, in memory that the parent and all its workers share.
 //!
 //! ```text
-//! | a cache line: the job that the driver waits for |
+//! | a cache line: the job that the driver waits for, and a random number for this pool |
 //! | for each seat, a cache line: its job's tag, when that began, its worker's id, its place in the job,
 //!   whether it is leaving |
 //! | for each slot, a word |
@@ -85,7 +85,10 @@ pub(crate) struct Board {
 impl Board {
     pub(super) fn new(seats: usize, slots: usize) -> Result<Self, MemoryError> {
         match SharedTensor::zeros::<u64>(&[(1 + seats) * SEAT_WORDS + slots]) {
-            Ok(words) => Ok(Self { words, seats }),
+            Ok(words) => {
+                words.atomics()[1].store(Tag::first_serial(), Relaxed);
+                Ok(Self { words, seats })
+            }
             Err(TensorError::Memory(error)) => Err(error),
             Err(other) => Err(MemoryError::Incompatible(other.to_string())),
         }
@@ -119,6 +122,11 @@ impl Board {
 
     pub(super) fn awaited(&self) -> &AtomicU64 {
         &self.words.atomics()[0]
+    }
+
+    /// What the programs that a worker starts as it sets up are marked with.
+    pub(super) fn tag_of_set_up(&self, pid: u32) -> Tag {
+        Tag::new(self.words.atomics()[1].load(Relaxed) + u64::from(pid), MAX_SLOTS - 1)
     }
 
     /// Says which job the driver waits for.

@@ -361,6 +361,9 @@ impl<J> Jobs<J> {
     /// Whether every seat has a worker that is set up. Fails if one has been given up on.
     pub(crate) fn are_ready(&self) -> Result<bool, String> {
         let table = self.lock();
+        if table.stage != Stage::Running {
+            return Err("the pool has been shut down".into());
+        }
         let unready =
             Vec::from_iter((0..self.board.seats()).filter(|&it| !self.board.is_ready(it)));
         let why = unready.iter().find_map(|&seat| table.given_up[seat].clone());

@@ -12,7 +12,7 @@ use crate::sys::time;
 
 const LOOK_FOR_ROOM_EVERY: Duration = Duration::from_millis(10);
 
-/// The tag of the job that this process has claimed, or zero.
+/// The tag of the job that this process has claimed, or that of its set-up, or zero.
 static OWN_JOB: AtomicU64 = AtomicU64::new(0);
 
 pub(crate) fn own_job() -> Option<Tag> {
@@ -42,6 +42,18 @@ pub(crate) struct Seat {
 impl Seat {
     pub(crate) fn new(board: Board, number: usize, jobs: Option<u64>) -> Self {
         Self { board, number, jobs_left: jobs.unwrap_or(u64::MAX).max(1), marker: None }
+    }
+
+    /// Has the programs that are started from now on killed if the set-up does not succeed.
+    pub(crate) fn begin_set_up(&mut self) {
+        self.marker = Marker::new();
+        self.begin(self.board.tag_of_set_up(std::process::id()));
+    }
+
+    #[inline]
+    fn begin(&self, tag: Tag) {
+        OWN_JOB.store(tag.0, Relaxed);
+        self.marker.inspect(|marker| marker.set(tag.0));
     }
 
     pub(crate) fn declare_ready(&mut self) {
@@ -94,8 +106,7 @@ impl Seat {
         let claim = board.word(tag).compare_exchange(tag.0, CLAIMED + seat as u64, AcqRel, Acquire);
         if claim.is_ok() {
             self.jobs_left -= 1;
-            OWN_JOB.store(tag.0, Relaxed);
-            self.marker.inspect(|marker| marker.set(tag.0));
+            self.begin(tag);
         }
         claim.is_ok()
     }

@@ -25,13 +25,14 @@ pub(crate) trait Worker: AsFd {
     fn pid(&self) -> u32;
     /// Kills it, unless it has ended.
     fn kill(&self);
+}
 
-    /// The same, with the programs that `job` has started. They must not run on, least of all beside
-    /// its next try.
-    fn kill_with(&self, job: Option<Tag>) {
-        self.kill();
-        job.into_iter().for_each(|job| marks::kill_marked(job.0));
-    }
+/// Kills a seat's worker, with the programs that its unfinished `job` or set-up has started. Those must
+/// not run on, least of all beside the next try.
+fn kill_with_programs(worker: &impl Worker, (board, seat): (&Board, usize), job: Option<Tag>) {
+    worker.kill();
+    let set_up = (!board.is_ready(seat)).then(|| board.tag_of_set_up(worker.pid()));
+    job.or(set_up).into_iter().for_each(|tag| marks::kill_marked(tag.0));
 }
 
 /// What the driver must deal with before it asks for the next.
@@ -206,7 +207,11 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
                     Occupant::Ended(worker, self.results.status().sent())
                 }
                 Occupant::Ended(worker, sent) if self.results.status().taken() >= sent => {
-                    worker.kill_with(self.jobs.tag_at(number));
+                    kill_with_programs(
+                        &worker,
+                        (&self.jobs.board, number),
+                        self.jobs.tag_at(number),
+                    );
                     self.events.push_back(Event::Ended(number, worker));
                     Occupant::WithDriver
                 }
@@ -236,17 +241,21 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
     }
 
     fn kill(&self, seat: usize, job: Tag) {
-        let job = Some(job).filter(|&job| job != SETTING_UP);
         if let Occupant::Running(worker) | Occupant::Ended(worker, _) = &self.seats[seat].occupant {
-            worker.kill_with(job);
+            kill_with_programs(
+                worker,
+                (&self.jobs.board, seat),
+                Some(job).filter(|&job| job != SETTING_UP),
+            );
         }
     }
 
     /// Kills the workers whose jobs are overdue, and says how soon the next may be.
     fn enforce_timeouts(&mut self) -> Option<Duration> {
         let (board, mut table) = (&self.jobs.board, self.jobs.lock());
-        let mut soonest = table.shortest_timeout();
-        let for_set_up = self.setup_timeout.or(soonest)?;
+        let for_set_up = self.setup_timeout.or(table.shortest_timeout())?;
+        // No clock that starts from now on can run out sooner than this.
+        let mut soonest = table.shortest_timeout().map_or(for_set_up, |it| it.min(for_set_up));
         for seat in 0..self.seats.len() {
             // A set-up's clock may have been started for a worker that then could not be.
             let work = board.work(seat).filter(|_| self.seats[seat].has_worker());
@@ -255,7 +264,7 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
             let for_set_up = (tag == SETTING_UP).then_some(for_set_up);
             let Some(timeout) = terms.and_then(|it| it.timeout).or(for_set_up) else { continue };
             if spent < timeout {
-                soonest = soonest.into_iter().chain([timeout - spent]).min();
+                soonest = soonest.min(timeout - spent);
             } else if board.doom(seat, tag) {
                 self.kill(seat, tag);
                 self.seats[seat].timed_out = Some(timeout);
@@ -269,7 +278,7 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
             }
         }
         self.jobs.unlock_with_room(table);
-        soonest
+        Some(soonest)
     }
 
     /// Answers an [`Event::Start`], or fills a seat before the first event.
@@ -278,7 +287,6 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
             Ok(worker) => {
                 self.jobs.lock().pids[seat] = Some(worker.pid());
                 self.seats[seat].occupant = Occupant::Running(worker);
-                self.last_round = self.last_round.filter(|_| self.setup_timeout.is_none());
             }
             Err(why) => self.setup_failed(seat, Ending { why, was_killed: false, is_final: false }),
         }
@@ -353,7 +361,7 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
         doomed.into_iter().for_each(|(seat, job)| self.kill(seat, job));
         for (number, seat) in self.seats.drain(..).enumerate() {
             if let Occupant::Running(worker) | Occupant::Ended(worker, _) = seat.occupant {
-                worker.kill_with(self.jobs.tag_at(number));
+                kill_with_programs(&worker, (&self.jobs.board, number), self.jobs.tag_at(number));
                 workers.push(worker);
             }
         }

@@ -82,7 +82,7 @@ impl<R: ReducerSet> PoolBuilder<R> {
     }
 
     /// Kills a worker that has not started and set up within this time. That counts as a set-up that
-    /// [has failed](Self::build_with).
+    /// [has failed](Self::build_with). A worker that is being replaced has as long to drop its state.
     pub fn setup_timeout(mut self, timeout: Duration) -> Self {
         self.options.setup_timeout = Some(timeout);
         self
@@ -268,8 +268,8 @@ impl<R: ReducerSet> PoolBuilder<R> {
         let start: Start<R> = Box::new(move |number| {
             let seat = Seat::new(board.clone(), number, options.jobs_per_worker);
             setup_timeout.inspect(|_| seat.time_set_up());
-            let kit =
-                WorkerKit { seat, jobs: job_receiver.clone(), results: result_sender.clone() };
+            let (jobs, results) = (job_receiver.clone(), result_sender.clone());
+            let kit = WorkerKit { seat, has_setup_timeout: setup_timeout.is_some(), jobs, results };
             let process = SpawnBuilder::new().ignore_ctrl_c(true).ignore_sigterm(true);
             let mut process = configure.iter().fold(process, |process, with| with(process));
             process.identity.index = Some(options.first_index + number);

@@ -127,7 +127,8 @@ impl<J, O, R> Pool<J, O, R> {
 
     /// Waits up to `timeout` until every worker has started and set up. Jobs need not wait for this.
     ///
-    /// It fails with [`Setup`](SpawnError::Setup) once a worker has failed to for three seconds.
+    /// It fails with [`Setup`](SpawnError::Setup) once a worker has failed to for three seconds,
+    /// or the pool has been shut down.
     pub fn wait_ready(&self, timeout: Duration) -> Result<(), SpawnError> {
         let deadline = Deadline::after(timeout);
         while !self.jobs.are_ready().map_err(SpawnError::Setup)? {

@@ -27,6 +27,8 @@ pub(super) enum Failure {
 #[serde(bound = "")]
 pub(super) struct WorkerKit<R> {
     pub seat: Seat,
+    /// Whether there is a limit on setting up, and so on making way for a new worker.
+    pub has_setup_timeout: bool,
     pub jobs: Receiver<(), R>,
     pub results: Sender<(), R>,
 }
@@ -65,6 +67,9 @@ impl<R: ReducerSet> WorkerKit<R> {
                 }
             }
             if !self.seat.release() {
+                if self.has_setup_timeout {
+                    self.seat.time_set_up();
+                }
                 break;
             }
         }
@@ -124,7 +129,8 @@ where
     type Args = (WorkerKit<R>, Receiver<A, R>);
     type Output = Served;
 
-    fn call((setup, work): Self::Code, (kit, args): Self::Args) -> Result<Served, RemoteError> {
+    fn call((setup, work): Self::Code, (mut kit, args): Self::Args) -> Result<Served, RemoteError> {
+        kit.seat.begin_set_up();
         let given = args.recv().map_err(with_causes);
         drop(args);
         let state = given.and_then(|given| setup(given).map_err(with_causes));
