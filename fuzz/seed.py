@@ -2,6 +2,7 @@
 
 import collections
 import datetime
+import decimal
 import fractions
 import pathlib
 import pickle
@@ -29,6 +30,10 @@ values = [
     {"List": [pair, "Unit", {"Map": {1: "Unit", 300: "Unit"}}]},
     {"Record": {"id": 2**70, "name": "x"}},
     {"List": [{"Array": cube.T}, {"Flat": cube.astype(">i2")}]},
+    {"Time": (datetime.datetime(2026, 1, 2, tzinfo=datetime.UTC), datetime.timedelta(1, 2, 3))},
+    [datetime.time(1, tzinfo=zoneinfo.ZoneInfo("CET")), uuid.UUID(int=7), decimal.Decimal("1.5")],
+    [1e300, np.array(2.5), range(3), pathlib.Path("a/b")],
+    np.array([["a", "bb"], ["c", ""]]).T,
 ]
 corpus = pathlib.Path(__file__).parent / "corpus" / "decode"
 corpus.mkdir(parents=True, exist_ok=True)
@@ -37,6 +42,8 @@ for number, value in enumerate(values):
         data = pickle.dumps(value, protocol)
         (corpus / f"seed-{number}-{protocol}").write_bytes(data)
     (corpus / f"seed-{number}-unframed").write_bytes(data[11:])
+note = b"(h\0\x8c\x15pickling_queue.fields\x8c\1a\x85}\x8c\1bK\2s\x87\x861."
+(corpus / "seed-note").write_bytes(b"cm\nP\n\x94K\1\x85\x81" + note)
 view = b"cnumpy\nndarray\n(K\x02\x85\x8c\x03<i2\x97K\x02J\xfe\xff\xff\xff\x85tR."
 (corpus / "seed-view").write_bytes(view)
 

@@ -19,6 +19,20 @@ enum Shape {
     Record { id: Option<Option<u128>>, name: char },
     Array(Tensor),
     Flat(#[serde(with = "pickling_queue::buffer")] Vec<i16>),
+    Narrow(f32),
+    Time(std::time::SystemTime, std::time::Duration),
+}
+
+/// serde reads this before it knows the type.
+#[derive(Deserialize)]
+#[serde(untagged)]
+#[allow(dead_code, reason = "only reading it is tried")]
+enum Loose {
+    Number(f32),
+    Text(String),
+    Array(Tensor),
+    Items(Vec<Loose>),
+    Fields(BTreeMap<String, Loose>),
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
@@ -47,6 +61,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     {
         assert_eq!(tensor.contiguous().unwrap(), tensor);
     }
+
+    drop((decoder.from_slice::<Loose>(input), decoder.from_slice::<Vec<Vec<String>>>(input)));
 
     // Only protocols 4 and 5 take the shortcut for plain data, and it must change nothing.
     let [shortcut, tape] = [5, 3].map(|protocol| {

@@ -72,16 +72,36 @@ class FrozenSize:
     width: int
 
 
+@dataclasses.dataclass
+class Square:
+    width: int = dataclasses.field(default=6, init=False)
+
+
 @pytest.mark.parametrize("file", ["a.pkl", "a.joblib.gz"])
 def test_a_struct_is_filled_by_name_from_a_message_a_value_or_a_file(ask, tmp_path, file):
     class Local(typing.NamedTuple):
         height: int
         width: int
 
-    sizes = [Size(1, 2), FrozenSize(np.ones(99), 4), Size(5, 6)]
+    sizes = [Size(1, 2), FrozenSize(np.ones(99), 4), Square()]
+    (wide := Square()).width = 9
     pq.save(sizes, path := str(tmp_path / file))
-    assert ask({"Widths": ([*sizes, Local(7, 8)], sizes, path)}) == [*"2468246246"]
-    assert pq.load(path, allow=[Size, FrozenSize])[::2] == joblib.load(path)[::2] == sizes[::2]
+    assert ask({"Widths": ([*sizes, Local(7, 8), wide], sizes, path)}) == [*"24689246246"]
+    assert (
+        pq.load(path, allow=[Size, FrozenSize, Square])[::2] == joblib.load(path)[::2] == sizes[::2]
+    )
+
+
+def test_an_object_whose_pickle_is_not_its_fields_is_refused(ask):
+    class Backwards(collections.namedtuple("Backwards", "first second")):
+        def __getnewargs__(self):
+            return self[::-1]
+
+    class Settings(collections.UserDict):
+        pass
+
+    assert "invalid type: object" in ask({"Words": [Backwards("a", "b")]})
+    assert "invalid type: object" in ask({"Widths": ([Settings(width=1)], [], "")})
 
 
 def test_an_array_of_strings_is_read(ask):

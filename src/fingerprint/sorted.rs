@@ -69,7 +69,7 @@ impl Sorter {
         let mut edges = edges.into_iter();
         let mut node = view.node().map(|edge| Ok::<_, Error>(edges.next().unwrap_or(edge)))?;
         if let Node::Object(object) = &mut node {
-            object.field_names = None;
+            object.note = None;
         }
         self.nodes[index as usize] = node;
         self.summariser.path.pop();

@@ -46,8 +46,8 @@ pub(super) fn unguard(key: &str) -> Option<&str> {
     Some(key)
 }
 
-/// The first item of each tuple of names in a note. `read::fields` has that form.
-pub(super) const FIELD_NAMES: &str = "pickling_queue.fields";
+/// The first item of a note on a class's fields. `read::fields` has that form.
+pub(super) const NOTE: &str = "pickling_queue.fields";
 
 /// Serializes as `name(*args)`, followed by `BUILD` if there is a state.
 pub(crate) struct Call<'a, A: ?Sized, S: ?Sized = ()> {

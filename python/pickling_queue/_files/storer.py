@@ -48,7 +48,7 @@ class Storer(pickle.Pickler):
 
     def store(self, obj: object) -> Pickled:
         self.dump(obj)
-        if note := notes.of_fields(filter(notes.is_needed, self._kinds)):
+        if note := notes.of_fields(self._kinds):
             self._add_dropped(note)
         self.clear_memo()
         return Pickled(self._file.getvalue(), self._aside, self._holding)

@@ -10,7 +10,7 @@ use crate::pickle::{Error, limits};
 
 impl Tape {
     /// The bytes of a text node, which never lie in a buffer.
-    pub(in crate::pickle) fn text<'a>(&'a self, input: &'a [u8], id: Id) -> Option<&'a [u8]> {
+    pub(super) fn text<'a>(&'a self, input: &'a [u8], id: Id) -> Option<&'a [u8]> {
         match self.data(id) {
             Data::Str(span) | Data::Legacy(span) => match span {
                 Span::Input(extent) => Some(&input[extent.start..extent.end]),
@@ -119,7 +119,7 @@ impl Machine<'_> {
 
     /// Is told of what `POP` has dropped. That may be the call of a state setter, whose effect counts.
     pub(super) fn discard(&mut self, popped: Id) -> Result<(), Error> {
-        self.take_note(popped);
+        self.take_notes(popped);
         let Data::Object(index) = self.tape.nodes[popped as usize].data else { return Ok(()) };
         let Object { making, class, args, .. } = self.tape.objects[index as usize];
         if let (Making::Call, Some([owner, state])) = (making, self.tape.tuple(args))

@@ -1,40 +1,46 @@
 //! An instance's fields, and their names.
 //!
 //! A pickle has the names of attributes, but not those of a named tuple's values or of the fields of
-//! a frozen dataclass with slots. The Python package adds them as a *note*, a value that the pickle
-//! makes and then drops: `(class, (FIELD_NAMES, name, ...), ...)`, with a pair for each class.
+//! a frozen dataclass with slots. The Python package adds what is missing, in a value that the pickle
+//! makes and then drops: `(class, note, ...)`. A *note* is `(NOTE, names, defaults)`.
+//!
+//! | Part | Is |
+//! | --- | --- |
+//! | `names` | Those of the values that are pickled by position. `None` if what is pickled is not the object's fields at all |
+//! | `defaults` | A dict of the fields that an instance may leave to its class |
+
+use std::collections::HashSet;
 
 use smallvec::SmallVec;
 
-use super::cursor::Cursor;
+use super::cursor::{Cursor, ITEM_COST};
 use super::machine::Machine;
 use super::tape::{Chain, Container, Data, Id, Making, Object, Tape};
-use crate::pickle::object::FIELD_NAMES;
+use crate::pickle::Error;
+use crate::pickle::object::NOTE;
 
 impl Machine<'_> {
-    /// Keeps what a value that has been dropped says, if it is a note.
-    pub(super) fn take_note(&mut self, dropped: Id) {
+    /// Keeps the notes in a value that has been dropped, if it has any.
+    pub(super) fn take_notes(&mut self, dropped: Id) {
         let tape = &mut *self.tape;
         let Data::Container(Container::Tuple, pairs) = tape.nodes[dropped as usize].data else {
             return;
         };
         let pairs = Vec::from_iter(tape.items(pairs).map(|it| tape.resolve(it)));
         for pair in pairs.chunks_exact(2) {
-            if let Data::Container(Container::Tuple, names @ Chain { len: 2.., .. }) =
-                tape.data(pair[1])
-                && tape.text(self.input.bytes, names.first) == Some(FIELD_NAMES.as_bytes())
-            {
-                let first = tape.nodes[names.first as usize].next;
-                tape.field_names.insert(pair[0], Chain { first, len: names.len - 1, ..names });
+            let mark =
+                tape.tuple(pair[1]).and_then(|[mark, _, _]| tape.text(self.input.bytes, mark));
+            if mark == Some(NOTE.as_bytes()) {
+                tape.notes.insert(pair[0], pair[1]);
             }
         }
     }
 }
 
 impl Tape {
-    /// The names that a note has given for the class of `object`.
-    pub(in crate::pickle) fn field_names_of(&self, object: &Object) -> Option<Chain> {
-        self.field_names.get(&self.resolve(object.class)).copied()
+    /// The note on the class of `object`.
+    pub(in crate::pickle) fn note_on(&self, object: &Object) -> Option<Id> {
+        self.notes.get(&self.resolve(object.class)).copied()
     }
 }
 
@@ -47,15 +53,7 @@ pub(super) struct Fields {
     pub names: Option<Chain>,
     /// The entries of each dict of attributes.
     pub attributes: SmallVec<[Chain; 2]>,
-}
-
-impl Fields {
-    /// Each name followed by its value, if all have names.
-    pub(super) fn by_name<'t>(&self, tape: &'t Tape) -> Option<impl Iterator<Item = Id> + use<'t>> {
-        let names = self.names.or((self.values.len == 0).then_some(self.values))?;
-        let named = tape.items(names).zip(tape.items(self.values)).flat_map(<[Id; 2]>::from);
-        Some(named.chain(self.attributes.clone().into_iter().flat_map(|it| tape.items(it))))
-    }
+    defaults: Chain,
 }
 
 impl Cursor<'_, '_> {
@@ -84,8 +82,38 @@ impl Cursor<'_, '_> {
             }
             Some(_) => return None,
         };
-        let names = tape.field_names_of(object).filter(|names| names.len == values.len);
-        Some(Fields { values, are_arguments: arguments.len > 0, names, attributes })
+        let note = tape.note_on(object).and_then(|note| tape.tuple(note));
+        let (names, defaults) = match note.map(|parts| parts.map(|it| tape.data(it))) {
+            None => (None, Chain::default()),
+            Some([_, Data::Container(_, names), Data::Container(Container::Dict, defaults)]) => {
+                (Some(names).filter(|names| names.len == values.len), defaults)
+            }
+            Some(_) => return None,
+        };
+        Some(Fields { values, are_arguments: arguments.len > 0, names, attributes, defaults })
+    }
+
+    /// Each name followed by its value, if all of `fields` have names.
+    pub(super) fn by_name(self, fields: &Fields) -> Result<Option<Vec<Id>>, Error> {
+        let (tape, input) = (self.source.tape, self.source.input);
+        let Some(names) = fields.names.or((fields.values.len == 0).then_some(fields.values)) else {
+            return Ok(None);
+        };
+        let named = tape.items(names).zip(tape.items(fields.values)).flat_map(<[Id; 2]>::from);
+        let mut all =
+            Vec::from_iter(named.chain(fields.attributes.iter().flat_map(|&it| tape.items(it))));
+        if fields.defaults.len > 0 {
+            let mut taken = HashSet::new();
+            let mut is_new = |key: Id| {
+                let name = tape.text(input, key).unwrap_or_default();
+                self.source.spend(ITEM_COST + name.len() as u64).map(|()| taken.insert(name))
+            };
+            all.iter().step_by(2).try_for_each(|&key| is_new(key).map(drop))?;
+            for entry in Vec::from_iter(tape.items(fields.defaults)).chunks_exact(2) {
+                all.extend(is_new(entry[0])?.then_some(entry).unwrap_or_default());
+            }
+        }
+        Ok(Some(all))
     }
 
     /// Whether it is a collection whose attributes are not its contents.

@@ -121,7 +121,7 @@ impl<'de> Cursor<'_, 'de> {
         let Fields { values, are_arguments, names, .. } = fields;
         // A subclass of `int`, `str` or `tuple` is made from one argument, as is a named tuple of one.
         let is_named_tuple = are_arguments && (values.len > 1 || names.is_some());
-        match (wanted, fields.by_name(self.source.tape)) {
+        match (wanted, self.by_name(&fields)?) {
             (Wanted::Items, _) if is_named_tuple => Sequence::visit(self, values, visitor),
             (Wanted::Tuple, _) if values.len > 0 || fields.attributes.is_empty() => {
                 Sequence::visit(self, values, visitor)
@@ -130,7 +130,7 @@ impl<'de> Cursor<'_, 'de> {
                 if wanted == Wanted::Any && values.len > 0 {
                     self.note_form(Form::Map);
                 }
-                Entries::visit_listed(self, entries.collect(), visitor)
+                Entries::visit_listed(self, entries, visitor)
             }
             (Wanted::Fields, None) => Err(mismatch(&self.describe(), &visitor).with_advice(
                 "the pickle does not name its fields, so read it as a tuple or a tuple struct",

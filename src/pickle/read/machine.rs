@@ -176,7 +176,7 @@ impl Machine<'_> {
                 self.pop().and_then(|[it]| self.discard(it))
             }
             POP | POP_MARK => self.pop_mark().map(|from| {
-                self.tape.stack.split_off(from).into_iter().for_each(|it| self.take_note(it));
+                self.tape.stack.split_off(from).into_iter().for_each(|it| self.take_notes(it));
             }),
             FRAME => self.input.length::<8>().map(drop),
             READONLY_BUFFER => self.top().map(drop),

@@ -110,8 +110,8 @@ pub(in crate::pickle) struct Tape {
     pub objects: Vec<Object>,
     /// Whether any node is shared. If none is, the value cannot outgrow its pickle.
     pub has_refs: bool,
-    /// By a class's node, the [names of its fields](super::fields).
-    pub(super) field_names: BTreeMap<Id, Chain>,
+    /// By a class's node, that of its [note](super::fields).
+    pub(super) notes: BTreeMap<Id, Id>,
     /// Bytes that had to be unescaped or converted.
     pub(super) scratch: Vec<u8>,
     pub(super) stack: Vec<Id>,
@@ -231,8 +231,8 @@ impl Drop for SpareTape {
         if !tape.sparse_memo.is_empty() {
             tape.sparse_memo.clear();
         }
-        if !tape.field_names.is_empty() {
-            tape.field_names.clear();
+        if !tape.notes.is_empty() {
+            tape.notes.clear();
         }
         let _ = SPARE.try_with(|spare| spare.set(Some(tape)));
     }

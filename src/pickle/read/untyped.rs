@@ -219,7 +219,7 @@ impl Search {
             (_, Some(object)) => {
                 self.items(node, object.items);
                 self.entries(node, tape.items(object.entries));
-                let fields = node.fields(object).and_then(|fields| fields.by_name(tape));
+                let fields = node.fields(object).and_then(|fields| node.by_name(&fields).ok()?);
                 self.entries(node, fields.into_iter().flatten());
             }
             _ => {}

@@ -49,8 +49,8 @@ pub(crate) struct Object {
     pub items: Box<[Index]>,
     pub entries: Box<[Index]>,
     pub state: Option<Index>,
-    /// What a note has said of its class. They are no part of the value, and only help to read it.
-    pub field_names: Option<Arc<[Box<[u8]>]>>,
+    /// The note on its class's fields. It is no part of the value, and only helps to read it.
+    pub note: Option<Value>,
 }
 
 impl Node {

@@ -1,6 +1,7 @@
 //! From a tape to a value, with what was shared still shared.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use super::{Graph, Index, Node, Object, Value};
@@ -14,10 +15,7 @@ pub(in crate::pickle) fn read(
     root: Id,
     depth: usize,
 ) -> Result<Value, Error> {
-    let (nodes, known, field_names) = Default::default();
-    let mut reader = Reader { source, root, nodes, known, field_names };
-    let index = reader.copy(root, depth)?;
-    Ok(Value { graph: Arc::new(Graph(reader.nodes)), index })
+    Reader::new(source, root, Some(HashMap::new())).read(depth)
 }
 
 struct Reader<'a> {
@@ -26,11 +24,20 @@ struct Reader<'a> {
     nodes: Vec<Node>,
     /// The nodes that may be reached again.
     known: HashMap<Id, Index>,
-    /// By the node of the first of them.
-    field_names: HashMap<Id, Arc<[Box<[u8]>]>>,
+    /// The notes so far. One that lies in another is not kept.
+    notes: Option<HashMap<Id, Value>>,
 }
 
-impl Reader<'_> {
+impl<'a> Reader<'a> {
+    fn new(source: &'a Source<'a, 'a>, root: Id, notes: Option<HashMap<Id, Value>>) -> Self {
+        Self { source, root, nodes: Vec::new(), known: HashMap::new(), notes }
+    }
+
+    fn read(mut self, depth: usize) -> Result<Value, Error> {
+        let index = self.copy(self.root, depth)?;
+        Ok(Value { graph: Arc::new(Graph(self.nodes)), index })
+    }
+
     fn copy(&mut self, id: Id, depth: usize) -> Result<Index, Error> {
         let id = self.source.tape.resolve(id);
         let from = &self.source.tape.nodes[id as usize];
@@ -70,7 +77,6 @@ impl Reader<'_> {
 
     fn object(&mut self, object: &tape::Object, depth: usize) -> Result<Node, Error> {
         self.source.spend(4 * ITEM_COST)?;
-        let names = self.source.tape.field_names_of(object);
         Ok(Node::Object(Box::new(Object {
             making: object.making,
             class: self.copy(object.class, depth)?,
@@ -79,21 +85,20 @@ impl Reader<'_> {
             items: self.chain(object.items, depth)?,
             entries: self.chain(object.entries, depth)?,
             state: object.state.map(|state| self.copy(state, depth)).transpose()?,
-            field_names: names.map(|names| self.field_names(names)).transpose()?,
+            note: self.note_on(object, depth)?,
         })))
     }
 
-    fn field_names(&mut self, names: Chain) -> Result<Arc<[Box<[u8]>]>, Error> {
-        if let Some(known) = self.field_names.get(&names.first) {
-            return Ok(known.clone());
-        }
-        let Source { tape, input, .. } = self.source;
-        let copy = |name| {
-            let name = tape.text(input, name).unwrap_or_default();
-            self.source.spend(ITEM_COST + name.len() as u64).map(|()| name.into())
+    fn note_on(&mut self, object: &tape::Object, depth: usize) -> Result<Option<Value>, Error> {
+        let (Some(notes), Some(note)) = (&mut self.notes, self.source.tape.note_on(object)) else {
+            return Ok(None);
         };
-        let copies = tape.items(names).map(copy).collect::<Result<Arc<_>, _>>()?;
-        Ok(self.field_names.entry(names.first).or_insert(copies).clone())
+        Ok(Some(match notes.entry(note) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(new) => {
+                new.insert(Reader::new(self.source, note, None).read(depth)?).clone()
+            }
+        }))
     }
 
     #[inline(never)]

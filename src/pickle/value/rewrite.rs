@@ -175,7 +175,7 @@ impl Node {
                 items: all(&object.items, &mut follow)?,
                 entries: all(&object.entries, &mut follow)?,
                 state: object.state.map(&mut follow).transpose()?,
-                field_names: object.field_names.clone(),
+                note: object.note.clone(),
             })),
             leaf => leaf.clone(),
         })

@@ -1,7 +1,6 @@
 //! From a value to opcodes, with what is shared written once.
 
 use super::{Index, Node, NodeRef, Object, Value};
-use crate::pickle::object::FIELD_NAMES;
 use crate::pickle::opcode::*;
 use crate::pickle::read::tape::{Container, Making};
 use crate::pickle::write::{Hole, Pickler};
@@ -132,10 +131,10 @@ fn object(pickler: &mut Pickler<'_>, view: NodeRef<'_>, object: &Object) -> Resu
             each(pickler, view, &parts[..2]).map(|()| pickler.op(REDUCE))?
         }
         (_, None) => {
-            match &object.field_names {
+            match &object.note {
                 // torch's files have protocol 2, and its safe loader refuses a note's opcodes.
-                Some(names) if pickler.protocol() > 2 => {
-                    class_with_note(pickler, view.child(object.class), names)?
+                Some(note) if pickler.protocol() > 2 => {
+                    class_with_note(pickler, view.child(object.class), note)?
                 }
                 _ => each(pickler, view, &parts[..1])?,
             }
@@ -165,7 +164,7 @@ fn object(pickler: &mut Pickler<'_>, view: NodeRef<'_>, object: &Object) -> Resu
 fn class_with_note(
     pickler: &mut Pickler<'_>,
     class: NodeRef<'_>,
-    names: &[Box<[u8]>],
+    note: &Value,
 ) -> Result<(), Error> {
     let noted = (class.identity().0, usize::MAX - 1);
     if pickler.refer_to(noted) {
@@ -177,14 +176,7 @@ fn class_with_note(
     }
     pickler.memoize(noted);
     pickler.refer_to(noted);
-    let identity = (names.as_ptr().addr(), usize::MAX);
-    if !pickler.refer_to(identity) {
-        pickler.op(MARK);
-        pickler.text(FIELD_NAMES.as_bytes())?;
-        names.iter().try_for_each(|name| pickler.text(name))?;
-        pickler.op(TUPLE);
-        pickler.memoize(identity);
-    }
+    write(pickler, note)?;
     [TUPLE2, POP].into_iter().for_each(|op| pickler.op(op));
     Ok(())
 }
