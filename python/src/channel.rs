@@ -310,6 +310,10 @@ impl Channel {
         self.handle(py).iter().for_each(|handle| handle.unlink());
     }
 
+    fn may_reach_rust(&self, py: Python<'_>) -> bool {
+        self.handle(py).is_ok_and(|handle| handle.may_reach_rust())
+    }
+
     fn leave_senders(&self, py: Python<'_>, has_failed: bool) {
         self.handle(py).iter().for_each(|handle| handle.leave_senders(has_failed));
     }

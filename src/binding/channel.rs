@@ -164,8 +164,12 @@ impl Channel {
     /// Whether `block` must travel by a voucher: it lies in another arena, and only Python, which
     /// understands that, can be reading.
     pub fn needs_voucher_for(&self, block: &HeldBlock) -> bool {
-        !Arc::ptr_eq(block.0.arena(), self.arena())
-            && matches!(&self.0, Flavour::Queue(queue) if queue.for_users().flag.load(Relaxed) != 0)
+        !Arc::ptr_eq(block.0.arena(), self.arena()) && !self.may_reach_rust()
+    }
+
+    /// Whether a Rust program can be among its readers.
+    pub fn may_reach_rust(&self) -> bool {
+        !matches!(&self.0, Flavour::Queue(queue) if queue.for_users().flag.load(Relaxed) != 0)
     }
 
     /// A block that can be sent on this channel, as `fill` leaves it.

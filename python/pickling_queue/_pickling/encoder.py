@@ -87,6 +87,7 @@ class Encoder(pickle.Pickler):
         self.parameters: dict[int, Any] = {}
         #: Its classes whose fields need a note of their names, as keys.
         self._noted: dict[type, None] = {}
+        self._may_reach_rust = channel is not None and channel.may_reach_rust()
         self._deadline: float | None = None
         self._parts: list[Any] = []
         self._handles: dict[int, tuple[pickle.PickleBuffer, Block]] = {}
@@ -310,7 +311,8 @@ def _adapter_for(kind: type) -> Adapter | None:
 
 
 def _note_fields(obj: Any, encoder: Encoder) -> Any:
-    encoder._noted[type(obj)] = None
+    if encoder._may_reach_rust:
+        encoder._noted[type(obj)] = None
     return NotImplemented
 
 

@@ -110,7 +110,9 @@ impl Cursor<'_, '_> {
             };
             all.iter().step_by(2).try_for_each(|&key| is_new(key).map(drop))?;
             for entry in Vec::from_iter(tape.items(fields.defaults)).chunks_exact(2) {
-                all.extend(is_new(entry[0])?.then_some(entry).unwrap_or_default());
+                if is_new(entry[0])? {
+                    all.extend(entry);
+                }
             }
         }
         Ok(Some(all))

@@ -1,9 +1,9 @@
 //! Who has which job, in memory that the parent and all its workers share.
 //!
 //! ```text
-//! | a cache line: the job that the driver waits for, and a random number for this pool |
+//! | a cache line: the job that the driver waits for |
 //! | for each seat, a cache line: its job's tag, when that began, its worker's id, its place in the job,
-//!   whether it is leaving |
+//!   whether it is leaving, its programs' mark |
 //! | for each slot, a word |
 //! ```
 //!
@@ -49,6 +49,7 @@ pub(super) const WORKER: usize = 2;
 pub(super) const PLACE: usize = 3;
 /// One while the worker drops its state.
 pub(super) const LEAVING: usize = 4;
+pub(super) const MARK: usize = 5;
 
 /// Names one job, among those of all pools. It is never zero, and is below [`CLAIMED`].
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -85,10 +86,7 @@ pub(crate) struct Board {
 impl Board {
     pub(super) fn new(seats: usize, slots: usize) -> Result<Self, MemoryError> {
         match SharedTensor::zeros::<u64>(&[(1 + seats) * SEAT_WORDS + slots]) {
-            Ok(words) => {
-                words.atomics()[1].store(Tag::first_serial(), Relaxed);
-                Ok(Self { words, seats })
-            }
+            Ok(words) => Ok(Self { words, seats }),
             Err(TensorError::Memory(error)) => Err(error),
             Err(other) => Err(MemoryError::Incompatible(other.to_string())),
         }
@@ -124,9 +122,9 @@ impl Board {
         &self.words.atomics()[0]
     }
 
-    /// What the programs that a worker starts as it sets up are marked with.
-    pub(super) fn tag_of_set_up(&self, pid: u32) -> Tag {
-        Tag::new(self.words.atomics()[1].load(Relaxed) + u64::from(pid), MAX_SLOTS - 1)
+    /// What the programs of a seat's job or set-up are [marked](crate::sys::marks) with.
+    pub(super) fn mark(&self, seat: usize) -> Option<u64> {
+        Some(self.seat(seat, MARK).load(Acquire)).filter(|&mark| mark != 0)
     }
 
     /// Says which job the driver waits for.
@@ -172,6 +170,7 @@ impl Board {
     pub(super) fn vacate(&self, seat: usize) -> bool {
         self.seat(seat, JOB).store(0, Release);
         self.seat(seat, LEAVING).store(0, Release);
+        self.seat(seat, MARK).store(0, Release);
         self.seat(seat, WORKER).swap(0, AcqRel) != 0
     }
 

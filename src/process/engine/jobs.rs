@@ -383,11 +383,6 @@ impl<J> Jobs<J> {
         self.lock().claimed_by(seat, &self.board).map(|entry| look(&entry.job))
     }
 
-    /// The tag of that job.
-    pub(super) fn tag_at(&self, seat: usize) -> Option<Tag> {
-        self.lock().claimed_by(seat, &self.board).map(|entry| entry.tag)
-    }
-
     /// Takes a job back unless a worker has it, or has died with it if it must be `unstarted`.
     pub(crate) fn take_back(&self, tag: Tag, unstarted: bool) -> Option<J> {
         let mut table = self.lock();

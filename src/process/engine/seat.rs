@@ -6,12 +6,19 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::board::{BEGAN, Board, CLAIMED, DOOMED, JOB, LEAVING, PLACE, SETTING_UP, Tag, WORKER};
+use super::board::{
+    BEGAN, Board, CLAIMED, DOOMED, JOB, LEAVING, MARK, PLACE, SETTING_UP, Tag, WORKER,
+};
 use crate::sys::marks::{self, Marker};
 use crate::sys::time;
 
 const LOOK_FOR_ROOM_EVERY: Duration = Duration::from_millis(10);
 
+/// In nanoseconds. Starting a program takes several times as long.
+const TOO_SHORT_FOR_A_PROGRAM: u64 = 10_000;
+
+/// What this process marks its programs with.
+static OWN_MARK: AtomicU64 = AtomicU64::new(0);
 /// The tag of the job that this process has claimed, or that of its set-up, or zero.
 static OWN_JOB: AtomicU64 = AtomicU64::new(0);
 
@@ -26,7 +33,9 @@ pub(crate) fn forget_own_job() {
 
 /// For a worker that is about to die.
 pub(crate) fn kill_programs_of_job() {
-    own_job().into_iter().for_each(|job| marks::kill_marked(job.0));
+    if own_job().is_some() {
+        marks::kill_marked(OWN_MARK.load(Relaxed));
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -37,23 +46,33 @@ pub(crate) struct Seat {
     pub jobs_left: u64,
     #[serde(skip)]
     marker: Option<Marker>,
+    /// When it last tried to claim a job.
+    last_claim: u64,
 }
 
 impl Seat {
     pub(crate) fn new(board: Board, number: usize, jobs: Option<u64>) -> Self {
-        Self { board, number, jobs_left: jobs.unwrap_or(u64::MAX).max(1), marker: None }
+        Self {
+            board,
+            number,
+            jobs_left: jobs.unwrap_or(u64::MAX).max(1),
+            marker: None,
+            last_claim: 0,
+        }
     }
 
     /// Has the programs that are started from now on killed if the set-up does not succeed.
     pub(crate) fn begin_set_up(&mut self) {
         self.marker = Marker::new();
-        self.begin(self.board.tag_of_set_up(std::process::id()));
+        let tag = Tag::new(Tag::first_serial(), 0);
+        self.mark_with(tag);
+        OWN_JOB.store(tag.0, Relaxed);
     }
 
-    #[inline]
-    fn begin(&self, tag: Tag) {
-        OWN_JOB.store(tag.0, Relaxed);
+    fn mark_with(&self, tag: Tag) {
         self.marker.inspect(|marker| marker.set(tag.0));
+        OWN_MARK.store(tag.0, Relaxed);
+        self.board.seat(self.number, MARK).store(tag.0, Release);
     }
 
     pub(crate) fn declare_ready(&mut self) {
@@ -98,15 +117,20 @@ impl Seat {
     /// Says whether the job is now this worker's to run. Either way, [`release`](Self::release) follows.
     #[inline]
     pub(crate) fn claim(&mut self, tag: Tag) -> bool {
+        let now = time::nanos();
+        // A new mark costs as much as a tiny job. It comes before the job can be seen, and so killed.
+        if now - std::mem::replace(&mut self.last_claim, now) > TOO_SHORT_FOR_A_PROGRAM {
+            self.mark_with(tag);
+        }
         // Any job may be given a timeout, even once it has started.
-        self.restart_clock();
+        self.board.seat(self.number, BEGAN).store(now, Relaxed);
         self.set_place(None);
         let (board, seat) = (&self.board, self.number);
         board.seat(seat, JOB).store(tag.0, Release);
         let claim = board.word(tag).compare_exchange(tag.0, CLAIMED + seat as u64, AcqRel, Acquire);
         if claim.is_ok() {
             self.jobs_left -= 1;
-            self.begin(tag);
+            OWN_JOB.store(tag.0, Relaxed);
         }
         claim.is_ok()
     }

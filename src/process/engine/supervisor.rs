@@ -27,12 +27,15 @@ pub(crate) trait Worker: AsFd {
     fn kill(&self);
 }
 
-/// Kills a seat's worker, with the programs that its unfinished `job` or set-up has started. Those must
+/// Kills a seat's worker, with the programs that its unfinished job or set-up has started. Those must
 /// not run on, least of all beside the next try.
-fn kill_with_programs(worker: &impl Worker, (board, seat): (&Board, usize), job: Option<Tag>) {
+fn kill_with_programs(worker: &impl Worker, (board, seat): (&Board, usize), has_job: bool) {
     worker.kill();
-    let set_up = (!board.is_ready(seat)).then(|| board.tag_of_set_up(worker.pid()));
-    job.or(set_up).into_iter().for_each(|tag| marks::kill_marked(tag.0));
+    board
+        .mark(seat)
+        .filter(|_| has_job || !board.is_ready(seat))
+        .into_iter()
+        .for_each(marks::kill_marked);
 }
 
 /// What the driver must deal with before it asks for the next.
@@ -210,7 +213,7 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
                     kill_with_programs(
                         &worker,
                         (&self.jobs.board, number),
-                        self.jobs.tag_at(number),
+                        self.jobs.at_seat(number, |_| ()).is_some(),
                     );
                     self.events.push_back(Event::Ended(number, worker));
                     Occupant::WithDriver
@@ -242,11 +245,7 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
 
     fn kill(&self, seat: usize, job: Tag) {
         if let Occupant::Running(worker) | Occupant::Ended(worker, _) = &self.seats[seat].occupant {
-            kill_with_programs(
-                worker,
-                (&self.jobs.board, seat),
-                Some(job).filter(|&job| job != SETTING_UP),
-            );
+            kill_with_programs(worker, (&self.jobs.board, seat), job != SETTING_UP);
         }
     }
 
@@ -361,7 +360,11 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
         doomed.into_iter().for_each(|(seat, job)| self.kill(seat, job));
         for (number, seat) in self.seats.drain(..).enumerate() {
             if let Occupant::Running(worker) | Occupant::Ended(worker, _) = seat.occupant {
-                kill_with_programs(&worker, (&self.jobs.board, number), self.jobs.tag_at(number));
+                kill_with_programs(
+                    &worker,
+                    (&self.jobs.board, number),
+                    self.jobs.at_seat(number, |_| ()).is_some(),
+                );
                 workers.push(worker);
             }
         }
