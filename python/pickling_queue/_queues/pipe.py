@@ -49,6 +49,10 @@ class _Home:
     def needs_voucher_for(_: Block) -> bool:
         return True
 
+    @staticmethod
+    def may_reach_rust() -> bool:
+        return False
+
 
 class _FrameEncoder(Encoder):
     def __init__(self, reducers: Reducers, sends_main: bool, copies: bool) -> None:
