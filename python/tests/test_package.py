@@ -46,3 +46,20 @@ def test_a_daemon_thread_that_wakes_as_python_finalises_does_not_spoil_the_exit(
         time.sleep(0.1)
     """
     assert run_script(tmp_path, code) == "woken\n"
+
+
+def test_daemon_threads_that_are_encoding_tensors_do_not_spoil_the_exit(tmp_path):
+    code = """
+        import threading, torch
+        queue, small, large = pq.Queue(), torch.zeros(4), torch.zeros(256, 256)
+        shared, strided = pq.share(small), large[::2, ::2]
+
+        def put(message):
+            while True:
+                queue.put(message)
+
+        for message in small, small, [small, shared], [shared, strided]:
+            threading.Thread(target=put, args=[message], daemon=True).start()
+        print(len(queue.get_many(1)))
+    """
+    assert run_script(tmp_path, code) == "1\n"

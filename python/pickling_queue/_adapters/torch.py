@@ -20,6 +20,18 @@ _PLAIN_REBUILDS = torch._utils._rebuild_tensor_v2, torch._utils._rebuild_tensor_
 _PARAMETER_REBUILDS = torch._utils._rebuild_parameter, torch._utils._rebuild_parameter_with_state
 _is_storage_shared: Any = UntypedStorage.is_shared
 _HAS_NAMES = getattr(Tensor, "has_names", None)
+_keys_of = torch._C._dispatch_keys
+_CONJUGATE, _NEGATIVE = torch._C.DispatchKey.Conjugate, torch._C.DispatchKey.Negative
+
+
+def _is_lazy(tensor: Tensor) -> bool:
+    """Whether it is yet to be conjugated or negated.
+
+    `is_conj` and `is_neg` give up the GIL, and a daemon thread that is in one at exit aborts the
+    process.
+    """
+    keys = _keys_of(tensor)
+    return keys.has(_NEGATIVE) or (tensor.dtype.is_complex and keys.has(_CONJUGATE))
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -36,7 +48,7 @@ def is_plain(tensor: Any) -> bool:
     return (
         type(tensor) is Tensor
         and is_dense(tensor)
-        and not (tensor.__dict__ or tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
+        and not (tensor.__dict__ or tensor.requires_grad or _is_lazy(tensor))
     )
 
 
@@ -138,13 +150,13 @@ def _reduce_dense(tensor: Tensor, encoder: MessageWriter) -> tuple[Any, tuple[An
         data = encoder.snapshot(tensor, size, lambda memory: gather(memory, address, span, view))
 
     arguments = shape, _NAMES[tensor.dtype], data, offset, strides, tensor.requires_grad
-    if tensor.is_conj() or tensor.is_neg():
+    if _is_lazy(tensor):
         return rebuild_lazy, (tensor.is_conj(), tensor.is_neg(), *arguments)
     return rebuild, arguments
 
 
 def _reduce_torch_shared(tensor: Tensor) -> Any:
-    if not tensor.data_ptr() or tensor.is_conj() or tensor.is_neg():
+    if not tensor.data_ptr() or _is_lazy(tensor):
         return NotImplemented
     layout = tensor.storage_offset(), tensor.stride(), tensor.requires_grad
     shape, dtype = tuple(tensor.shape), _NAMES[tensor.dtype]
