@@ -29,13 +29,16 @@ pub(crate) trait Worker: AsFd {
 
 /// Kills a seat's worker, with the programs that its unfinished job or set-up has started. Those must
 /// not run on, least of all beside the next try.
-fn kill_with_programs(worker: &impl Worker, (board, seat): (&Board, usize), has_job: bool) {
+fn kill_with_programs(worker: &impl Worker, board: &Board, seat: usize, has_job: bool) {
     worker.kill();
-    board
-        .mark(seat)
-        .filter(|_| has_job || !board.is_ready(seat))
-        .into_iter()
-        .for_each(marks::kill_marked);
+    if let Some(mark) = board.mark(seat).filter(|_| has_job || !board.is_ready(seat)) {
+        marks::kill_marked(mark);
+    }
+}
+
+/// The same, for a worker that is leaving its seat with whatever job it has claimed.
+fn retire<J>(worker: &impl Worker, jobs: &Jobs<J>, seat: usize) {
+    kill_with_programs(worker, &jobs.board, seat, jobs.at_seat(seat, |_| ()).is_some());
 }
 
 /// What the driver must deal with before it asks for the next.
@@ -210,11 +213,7 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
                     Occupant::Ended(worker, self.results.status().sent())
                 }
                 Occupant::Ended(worker, sent) if self.results.status().taken() >= sent => {
-                    kill_with_programs(
-                        &worker,
-                        (&self.jobs.board, number),
-                        self.jobs.at_seat(number, |_| ()).is_some(),
-                    );
+                    retire(&worker, &self.jobs, number);
                     self.events.push_back(Event::Ended(number, worker));
                     Occupant::WithDriver
                 }
@@ -245,7 +244,7 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
 
     fn kill(&self, seat: usize, job: Tag) {
         if let Occupant::Running(worker) | Occupant::Ended(worker, _) = &self.seats[seat].occupant {
-            kill_with_programs(worker, (&self.jobs.board, seat), job != SETTING_UP);
+            kill_with_programs(worker, &self.jobs.board, seat, job != SETTING_UP);
         }
     }
 
@@ -360,11 +359,7 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
         doomed.into_iter().for_each(|(seat, job)| self.kill(seat, job));
         for (number, seat) in self.seats.drain(..).enumerate() {
             if let Occupant::Running(worker) | Occupant::Ended(worker, _) = seat.occupant {
-                kill_with_programs(
-                    &worker,
-                    (&self.jobs.board, number),
-                    self.jobs.at_seat(number, |_| ()).is_some(),
-                );
+                retire(&worker, &self.jobs, number);
                 workers.push(worker);
             }
         }
