@@ -168,9 +168,17 @@ impl Error {
     fn refusing(what: &str, found: Unexpected<'_>, expected: &dyn Expected) -> Self {
         let expected = expected.to_string();
         let wants = |kinds: &[&str]| kinds.iter().any(|words| expected.starts_with(words));
+        let wants_items = wants(&["a sequence", "a tuple", "an array", "tuple "]);
         let refusals: &[_] = match found {
-            Unexpected::Map if wants(&["a sequence", "a tuple", "an array", "tuple "]) => {
-                &[Refusal::Map, Refusal::MapForItems]
+            Unexpected::Map if wants_items => &[Refusal::Map, Refusal::MapForItems],
+            Unexpected::Bytes(_) if wants_items => &[Refusal::BytesForItems],
+            Unexpected::Bool(_)
+            | Unexpected::Signed(_)
+            | Unexpected::Unsigned(_)
+            | Unexpected::Float(_)
+                if wants(&["a tensor"]) =>
+            {
+                &[Refusal::NumberForTensor]
             }
             Unexpected::Map | Unexpected::NewtypeStruct => &[Refusal::Map],
             Unexpected::Str(_) if wants(&["f32", "f64"]) => &[Refusal::TextForFloat],

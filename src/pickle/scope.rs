@@ -45,7 +45,7 @@ pub(super) struct Reading {
 pub(super) struct Traces {
     pub guards_read: u32,
     /// For each kind of [`Refusal`].
-    pub refusals: [u32; 4],
+    pub refusals: [u32; 6],
 }
 
 /// A type has refused a form, and might have read the same value in another.
@@ -54,6 +54,8 @@ pub(super) enum Refusal {
     /// Of any map, or of a guarded key.
     Map,
     MapForItems,
+    BytesForItems,
+    NumberForTensor,
     TextForFloat,
     TextForSystemTime,
 }
@@ -74,7 +76,7 @@ impl Traces {
 
 thread_local! {
     static TRACES: Cell<Traces> =
-        const { Cell::new(Traces { guards_read: 0, refusals: [0; 4] }) };
+        const { Cell::new(Traces { guards_read: 0, refusals: [0; 6] }) };
     static TABLE: Cell<Option<&'static Table>> = const { Cell::new(None) };
     static ATTACHMENTS: Cell<bool> = const { Cell::new(false) };
     static EXTRAS: ManuallyDrop<Cell<Option<Box<Extras>>>> =

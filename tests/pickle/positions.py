@@ -68,6 +68,7 @@ def leaf():
             (row := np.array([n, 2]), row.tolist(), row.tolist()),
             (np.array([word, "c"], chance.choice("UO")), [word, "c"], [word, "c"]),
             (range(2), [0, 1], [0, 1]),
+            (b"\xff\x01", [255, 1], [255, 1]),
             (pathlib.Path("a", "b"), "a/b", "a/b"),
             (moment, moment.isoformat(), moment.isoformat()),
             (key, str(key), str(key)),

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::time::Duration;
 
-use pickling_queue::pickle;
+use pickling_queue::{Tensor, pickle};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_bytes::ByteBuf;
@@ -141,6 +141,7 @@ fn generated_values_are_read_rightly_or_refused_in_each_position() {
     check::<u8>(&cases, Goes::InOrder);
     check::<f32>(&cases, Goes::InOrder);
     check::<Option<String>>(&cases, Goes::AsText);
+    check::<Vec<u8>>(&cases, Goes::InOrder);
     check::<Vec<f32>>(&cases, Goes::InOrder);
     check::<Vec<String>>(&cases, Goes::AsText);
     check::<(f64, f64)>(&cases, Goes::InOrder);
@@ -149,4 +150,17 @@ fn generated_values_are_read_rightly_or_refused_in_each_position() {
     check::<Size<Setting>>(&cases, Goes::ByName);
     check::<Setting>(&cases, Goes::ByName);
     check::<BTreeMap<String, f64>>(&cases, Goes::ByName);
+}
+
+#[test]
+fn a_flattened_option_does_not_drop_a_scalar_that_a_tensor_would_read() {
+    for scalar in ["float32(0.5)", "int64(-1)", "uint8(1)", "bool_(True)", "array(2.0)"] {
+        let maker = format!("import numpy; out(pickle.dumps({{'place': numpy.{scalar}}}))");
+        let pickled = python(&maker, b"");
+        assert!(pickle::from_slice::<Field<Tensor>>(&pickled).unwrap().place.shape().is_empty());
+        match pickle::from_slice::<Optional<Tensor>>(&pickled) {
+            Ok(read) => assert!(read.rest.is_some(), "{scalar} was dropped"),
+            Err(error) => assert!(error.to_string().contains("[\"place\"]"), "{error}"),
+        }
+    }
 }

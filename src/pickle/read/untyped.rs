@@ -72,7 +72,9 @@ impl Form {
             Self::Map => Some(Refusal::MapForItems),
             Self::Decimal => Some(Refusal::TextForFloat),
             Self::Moment => Some(Refusal::TextForSystemTime),
-            Self::Bytes | Self::Scalar | Self::Text | Self::WideFloat => None,
+            Self::Bytes => Some(Refusal::BytesForItems),
+            Self::Scalar => Some(Refusal::NumberForTensor),
+            Self::Text | Self::WideFloat => None,
         }
     }
 }
