@@ -314,6 +314,10 @@ impl Channel {
         self.handle(py).is_ok_and(|handle| handle.may_reach_rust())
     }
 
+    fn join_senders(&self, py: Python<'_>) {
+        self.handle(py).iter().for_each(|handle| handle.join_senders());
+    }
+
     fn leave_senders(&self, py: Python<'_>, has_failed: bool) {
         self.handle(py).iter().for_each(|handle| handle.leave_senders(has_failed));
     }

@@ -120,30 +120,48 @@ def test_a_tensor_in_torchs_shared_memory_is_copied_and_never_taken_for_shared(a
 
 
 PRODUCER = """
-    import os, signal, sys
-    def work(way):
-        words.put("a")
-        {"kill": lambda: os.kill(os.getpid(), 9), "raise": lambda: 1 / 0}.get(way, int)()
+    import multiprocessing, os, sys
+    def work(words, way):
+        if way != "early kill":
+            words.put("a")
+        if way.endswith("kill"):
+            os.kill(os.getpid(), 9)
+        {"raise": lambda: 1 / 0, "fail": lambda: sys.exit(1), "exit": sys.exit}.get(way, int)()
 
-    pq.Queue.open(sys.argv[1] + "-requests").put("Loop")
-    words = pq.Queue.open(sys.argv[1] + "-replies").get()
-    way, fork = sys.argv[2], pq.get_context("fork")
-    if way == "pool":
-        with fork.Pool(2) as pool:
-            pool.apply(work, [way])
-    elif way == "raise":
-        work(way)
-    else:
-        (child := fork.Process(target=work, args=[way])).start()
-        child.join()
+    def work_on_global():
+        work(words, "return")
+
+    if __name__ == "__main__":
+        name, where, way = sys.argv[1:]
+        pq.Queue.open(name + "-requests").put("Loop")
+        words = pq.Queue.open(name + "-replies").get()
+        if where == "main":
+            work(words, way)
+        elif where == "pool":
+            with pq.get_context("fork").Pool(2) as pool:
+                pool.apply(work_on_global)
+        else:
+            child = multiprocessing.get_context(where).Process(target=work, args=[words, way])
+            child.start()
+            child.join()
+            if way == "early kill":
+                words.put("a")
 """
 
 
-@pytest.mark.parametrize("way", ["return", "pool", "kill", "raise"])
-def test_a_rust_loop_ends_quietly_only_if_python_has_ended_as_planned(tmp_path, name, way):
-    subprocess.run([sys.executable, script(tmp_path, PRODUCER), name, way], capture_output=True)
+@pytest.mark.parametrize(
+    ("where", "way"),
+    [("pool", "return"), ("forkserver", "raise"), ("spawn", "fail"), ("spawn", "return")]
+    + [("main", way) for way in ("exit", "raise", "fail")]
+    + [("fork", way) for way in ("return", "exit", "kill", "early kill", "raise", "fail")],
+)
+def test_a_rust_loop_ends_quietly_only_if_python_has_ended_as_planned(tmp_path, name, where, way):
+    command = [sys.executable, script(tmp_path, PRODUCER), name, where, way]
+    printed = subprocess.run(command, capture_output=True, text=True).stderr
     got = pq.Queue.open(f"{name}-replies").get(timeout=PATIENCE)
-    assert got[0] == "a" and ["died" in it for it in got[1:]] == [True] * (way in ("kill", "raise"))
+    deaths = [True] * (way not in ("return", "exit"))
+    assert got[0] == "a" and ["died" in it for it in got[1:]] == deaths
+    assert "pickling_queue" not in printed
 
 
 def test_a_message_of_the_wrong_shape_is_an_error_there_and_the_queue_goes_on(ask):

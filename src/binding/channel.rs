@@ -77,6 +77,13 @@ impl Channel {
         }
     }
 
+    /// Counts an inherited sending end as this process's.
+    pub fn join_senders(&self) {
+        if let Flavour::Queue(queue) = &self.0 {
+            queue.join_senders();
+        }
+    }
+
     /// Counts this process's sending end as dropped, or as dead. The process is about to end.
     pub fn leave_senders(&self, has_failed: bool) {
         if let Flavour::Queue(queue) = &self.0 {

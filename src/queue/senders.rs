@@ -8,7 +8,7 @@
 //! | --- | --- |
 //! | That is made or received | Then |
 //! | In a worker's arguments | Before the worker starts, by a [`Handover`] |
-//! | That is inherited through `fork` | Its first put, since most forks never mean to send |
+//! | That is inherited through `fork` | Its first put, since most forks never mean to send, or when it is claimed |
 //!
 //! A worker whose loop has ended with a death passes that on: the ends that it was given die with it.
 //! Otherwise its `?` would drop them, and the next stage of a pipeline would see a quiet end.
@@ -21,7 +21,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use super::ends::Common;
 use super::raw::RawQueue;
 use crate::pickle::Attachment;
-use crate::sys::{crash, fork};
+use crate::sys::{crash, fork, process};
 
 /// Whether a loop in this process has ended with a death.
 static HAS_SEEN_DEATH: AtomicBool = AtomicBool::new(false);
@@ -65,14 +65,17 @@ impl Presence {
         }
     }
 
-    /// If its holder `has_failed`, it stays in the count for good.
-    pub(super) fn leave(&self, common: &Common, has_failed: bool) {
+    /// If its holder `has_failed`, it stays in the count for good. Returns whether it has left now.
+    pub(super) fn leave(&self, common: &Common, has_failed: bool) -> bool {
         crash::point("sender: about to leave");
         let has_died = has_failed || (self.was_given.load(Relaxed) && HAS_SEEN_DEATH.load(Relaxed));
-        if self.counted_in.swap(this_process() | 1, SeqCst) == this_process() && !has_died {
+        let leaves =
+            self.counted_in.swap(this_process() | 1, SeqCst) == this_process() && !has_died;
+        if leaves {
             common.add_senders(-1);
         }
         crash::point("sender: left");
+        leaves
     }
 }
 
@@ -88,9 +91,24 @@ impl Common {
 }
 
 impl RawQueue {
-    /// For a process that is about to end, and may or may not drop its sending end.
+    /// Counts an inherited sending end before its first put.
+    pub(crate) fn join_senders(&self) {
+        self.send.iter().for_each(|end| end.presence.claim(&self.common));
+    }
+
+    /// For a process that is about to end, and may or may not drop its sending end. It may not know
+    /// yet that it will exit with a failure, so the end stays open until then, to be counted again.
     pub(crate) fn leave_senders(&self, has_failed: bool) {
-        self.send.iter().for_each(|end| end.presence.leave(&self.common, has_failed));
+        let Some(end) = self.send.clone() else { return };
+        if end.presence.leave(&self.common, has_failed) {
+            let (common, leaver) = (self.common.clone(), this_process());
+            process::at_exit(move |status| {
+                if status != 0 && leaver == this_process() {
+                    common.add_senders(1);
+                }
+                std::mem::forget(end); // The kernel closes it.
+            });
+        }
     }
 }
 

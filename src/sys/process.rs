@@ -187,3 +187,24 @@ pub(crate) fn abort_with(reason: &str) -> ! {
 pub(crate) fn signal_name(signal: i32) -> &'static str {
     Signal::try_from(signal).map_or("a real-time signal", Signal::as_str)
 }
+
+/// Gives `hook` this process's status as it exits. Only glibc can, and `_exit` runs no hook.
+pub(crate) fn at_exit<F: FnOnce(i32) + Send + 'static>(hook: F) {
+    #[cfg(target_env = "gnu")]
+    {
+        use std::ffi::c_void;
+
+        unsafe extern "C" {
+            fn on_exit(run: extern "C" fn(i32, *mut c_void), argument: *mut c_void) -> i32;
+        }
+        extern "C" fn run<F: FnOnce(i32)>(status: i32, hook: *mut c_void) {
+            // SAFETY: `hook` is the box from below, and glibc passes it once.
+            let hook = unsafe { Box::from_raw(hook.cast::<F>()) };
+            hook(status);
+        }
+        // SAFETY: `run` lives as long as the program, and takes this type of box.
+        unsafe { on_exit(run::<F>, Box::into_raw(Box::new(hook)).cast()) };
+    }
+    #[cfg(not(target_env = "gnu"))]
+    drop(hook);
+}
