@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use pickling_queue::__binding::Channel;
+use pickling_queue::__binding::RawQueue;
 use pickling_queue::{PicklingQueue, Tensor, Transport, spawn};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -38,7 +38,7 @@ pub struct Shape {
 pub struct Outcome {
     /// Messages a second.
     pub rate: f64,
-    /// What `Channel::lock_counts` counts, for 1,000 messages.
+    /// What `Status::lock_counts` counts, for 1,000 messages.
     pub locks: [f64; 4],
 }
 
@@ -102,7 +102,7 @@ fn run_with<M: Message>(Shape { load, writers, readers, capacity }: Shape) -> Ou
     let name = format!("crowds-{}", std::process::id());
     let builder = PicklingQueue::<M>::builder().transport(Transport::Ring).capacity(capacity);
     let queue = builder.create(&name).unwrap();
-    let counter = Channel::open(&name, false, &mut || true).unwrap();
+    let counter = RawQueue::open(&name, &mut || true).unwrap();
     let (ready, go) = (PicklingQueue::<()>::new().unwrap(), PicklingQueue::<()>::new().unwrap());
     let each = load.messages() / writers;
 

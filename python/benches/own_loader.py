@@ -12,10 +12,10 @@ from loaders import BATCH, Samples
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 import pickling_queue as pq
-from pickling_queue._data import stacking
-from pickling_queue._data.sending import BatchEncoder
 from pickling_queue._loader.checksums import Summer
 from pickling_queue._loader.generators import seed_all
+from pickling_queue._torch_workers import stacking
+from pickling_queue._torch_workers.batches import Batches
 
 GPU_WORKERS = 12
 
@@ -139,15 +139,14 @@ def on_bare_queues(make: Callable[[], Samples], reuses: bool) -> float:
 
     def work() -> None:
         stacking.hook()
-        encoder = BatchEncoder(done._channel, done._reducers, sends_main=False)
+        batches = Batches(done._channel, done._encoder.options)
         for slot, (number, indices) in iter(jobs.get, None):
             seed_all(number)
             samples = [dataset[index] for index in indices]
             if reuses:
                 torch.stack(samples, out=slots[slot])
             batch = None if reuses else default_collate(samples)
-            done._channel.put(encoder.encode((slot, batch), None), None)
-            encoder.loans.clear()
+            batches.send((slot, batch), lambda it: done._channel.put(it, None))
 
     def step() -> None:
         slot, batch = done.get()

@@ -102,7 +102,7 @@ def put_and_get(kind: str) -> float:
     """The microseconds for both, in one process."""
     queue, floats = pq.Queue(), torch.rand(256)
     job = {"id": 1, "path": "train/n01440764/n014_1002.JPG", "indices": [*range(8)], "scale": 0.5}
-    stored = pq.Queue()._new_encoder().encode(floats, None)
+    stored = queue._encoder.encode(floats).pickle
     message = {"dict": job, "tensor": floats, "array": floats.numpy(), "floor": stored}[kind]
 
     def step() -> object:

@@ -10,7 +10,6 @@ moment: the others carry on, and its memory comes back.
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from . import _data as _data  # It hooks into the start of processes.
 from . import _native, _stored
 from ._contexts.context import Context, get_context
 from ._digests.canonical import dumps

@@ -116,3 +116,7 @@ class FileTooLarge(FileError, SharedMemoryError):
 
 class TooManyDescriptors(OSError):
     """The queue can hold no more descriptors, so these must be fetched from the sender."""
+
+
+class QueueRefused(OSError):
+    """A job's message could not be put on the queue."""

@@ -20,6 +20,12 @@ impl Descriptor {
     }
 }
 
+pub(crate) fn take_all<'py>(
+    descriptors: impl IntoIterator<Item = Bound<'py, Descriptor>>,
+) -> PyResult<Vec<OwnedFd>> {
+    descriptors.into_iter().map(|descriptor| descriptor.try_borrow_mut()?.take()).collect()
+}
+
 #[pymethods]
 impl Descriptor {
     /// Owns a duplicate of `fd`.
@@ -45,6 +51,11 @@ impl Descriptor {
 
     fn fileno(&self) -> PyResult<RawFd> {
         self.0.as_ref().map(AsRawFd::as_raw_fd).ok_or_else(taken)
+    }
+
+    /// Does nothing if it has been taken.
+    fn close(&mut self) {
+        self.0 = None;
     }
 
     /// Leaves it to the caller to close.

@@ -2,17 +2,21 @@
 
 use std::io;
 
+use pickling_queue::__binding::{Failed, KeptJob, Why};
 use pickling_queue::{GetError, MemoryError, NameError, PutError};
 use pyo3::exceptions::{
     PyBrokenPipeError, PyEOFError, PyFileExistsError, PyFileNotFoundError, PyOSError,
-    PyPermissionError, PyValueError,
+    PyPermissionError, PyTimeoutError, PyValueError,
 };
 use pyo3::import_exception;
 use pyo3::prelude::*;
 
+import_exception!(concurrent.futures, CancelledError);
+import_exception!(concurrent.futures.process, BrokenProcessPool);
 import_exception!(queue, Empty);
 import_exception!(queue, Full);
 import_exception!(pickling_queue._errors, Busy);
+import_exception!(pickling_queue._errors, QueueRefused);
 import_exception!(pickling_queue._errors, SharedMemoryError);
 import_exception!(pickling_queue._errors, ShutDown);
 import_exception!(pickling_queue._errors, TooManyDescriptors);
@@ -112,6 +116,26 @@ impl Failure for NameError {
             Self::Memory(error) => error.raise(),
             Self::Io(ref cause) => os_error(cause, self.to_string()),
             _ => PyOSError::new_err(self.to_string()),
+        }
+    }
+}
+
+/// The driver puts the job's name in front of the text.
+impl Failure for Failed<KeptJob> {
+    fn raise(self) -> PyErr {
+        match self.why {
+            Why::Cancelled => CancelledError::new_err("was stopped with its pool"),
+            Why::TimedOut(timeout) => {
+                let worker = self.pid.map_or("its worker".into(), |pid| format!("process {pid}"));
+                let seconds = timeout.as_secs_f32();
+                PyTimeoutError::new_err(format!(
+                    "did not finish within {seconds} s, and {worker} was killed"
+                ))
+            }
+            Why::Unsent(cause) => QueueRefused::new_err(format!("could not be sent: {cause}")),
+            Why::NoWorkers(cause) => BrokenProcessPool::new_err(format!(
+                "found no worker, since none could be set up: {cause}"
+            )),
         }
     }
 }

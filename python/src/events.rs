@@ -75,7 +75,7 @@ impl Flag {
 
 /// The unfinished tasks of a `JoinableQueue`.
 #[pyclass(frozen, module = "pickling_queue._native")]
-pub(crate) struct Tasks(pub core::Channel);
+pub(crate) struct Tasks(pub core::RawQueue);
 
 #[pymethods]
 impl Tasks {

@@ -7,10 +7,9 @@
 
 mod arena;
 mod assigned;
-mod attempts;
 #[allow(unsafe_code)]
 mod block;
-mod channel;
+mod broadcast;
 #[allow(unsafe_code)]
 mod copy;
 #[allow(unsafe_code)]
@@ -19,8 +18,13 @@ mod dtypes;
 mod error;
 mod events;
 mod files;
+mod handle;
 mod message;
+mod pause;
 mod pool;
+mod queue;
+mod receiving;
+mod sending;
 mod streams;
 mod unpickle;
 mod voucher;
@@ -39,11 +43,9 @@ mod _native {
     #[pymodule_export]
     use crate::assigned::Assigned;
     #[pymodule_export]
-    use crate::attempts::{Unsent, attempt_get};
-    #[pymodule_export]
     use crate::block::{Block, find_shared, has_loans, has_shared, return_loan, take_loan};
     #[pymodule_export]
-    use crate::channel::Channel;
+    use crate::broadcast::{Broadcast, Subscriber};
     #[pymodule_export]
     use crate::copy::{bytes_at, checksum, checksum_at, gather, is_copy_of};
     #[pymodule_export]
@@ -55,7 +57,17 @@ mod _native {
     #[pymodule_export]
     use crate::files::{Pickled, load, metadata_in};
     #[pymodule_export]
-    use crate::pool::{Engine, Seat, end_with_parent, shield_from_ctrl_c, usable_cores};
+    use crate::message::Message;
+    #[pymodule_export]
+    use crate::pause::Pause;
+    #[pymodule_export]
+    use crate::pool::{
+        Death, Engine, Event, Seat, end_with_parent, shield_from_ctrl_c, usable_cores,
+    };
+    #[pymodule_export]
+    use crate::queue::Queue;
+    #[pymodule_export]
+    use crate::sending::Unsent;
     #[pymodule_export]
     use crate::unpickle::{Machine, fits};
     #[pymodule_export]

@@ -1,14 +1,9 @@
-//! Messages as the package has them.
-//!
-//! A short pickle that refers to nothing is `bytes`. Any other goes in as
-//! `(parts of the pickle, blocks, descriptors)`, and comes out as
-//! `(pickle, blocks, descriptors, whether its blocks are given up)`. One that is given back to its channel may
-//! also be `[the object that it was decoded to]`.
+//! A pickle, with the blocks and the descriptors that it refers to.
 
 use std::collections::HashMap;
 
 use pickling_queue::__binding::{
-    self as core, Deadline, MAX_INLINE, Message, Messages, Pickle, Readers,
+    self as core, Deadline, MAX_INLINE, Messages, Pickle, Readers, Sink,
 };
 use pyo3::IntoPyObjectExt;
 use pyo3::buffer::PyUntypedBuffer;
@@ -17,75 +12,131 @@ use pyo3::types::{PyBytes, PyList};
 
 use crate::block::{self, Block};
 use crate::copy::bytes_of;
-use crate::descriptor::Descriptor;
+use crate::descriptor::{self, Descriptor};
 use crate::error::Failure;
 
-type Parts<'py> = (Vec<Bound<'py, PyAny>>, Bound<'py, PyList>, Vec<Bound<'py, Descriptor>>);
-
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum Delivery {
     Ordinary,
-    /// It does not wait for room.
+    /// The message does not wait for room.
     Urgent,
-    /// It may be sent again, so its receiver must leave its blocks as they are.
+    /// The message may be sent again, so its receiver must leave its blocks as they are.
     Kept,
 }
 
-/// Adds `message` to `messages`, and takes its blocks and descriptors from it.
-#[inline]
-pub(crate) fn push(
-    messages: &mut Messages,
-    channel: &core::Channel,
-    message: &Bound<'_, PyAny>,
-    deadline: Deadline,
-    kind: Kind,
-) -> PyResult<()> {
-    let py = message.py();
-    let joined;
-    let (mut blocks, mut descriptors) = (Vec::new(), Vec::new());
-    let pickle = if let Ok(bytes) = message.cast_exact::<PyBytes>() {
-        place(py, channel, &[bytes.as_bytes()], deadline)?
-            .unwrap_or(Pickle::Inline(bytes.as_bytes()))
-    } else {
-        let (parts, held, attached): Parts<'_> = message.extract()?;
-        for block in held.iter() {
-            blocks.push(
-                block.cast::<Block>()?.get().in_arena()?.duplicate().map_err(Failure::raise)?,
-            );
-        }
-        // A receiver in Rust may write what nobody else holds.
-        held.del_slice(0, held.len())?;
-        for descriptor in attached {
-            descriptors.push(descriptor.try_borrow_mut()?.take()?);
-        }
-        let exports = parts.iter().map(PyUntypedBuffer::get).collect::<PyResult<Vec<_>>>()?;
-        let parts = exports.iter().map(bytes_of).collect::<PyResult<Vec<_>>>()?;
-        match place(py, channel, &parts, deadline)? {
-            Some(spilled) => spilled,
-            None => {
-                joined = parts.concat();
-                Pickle::Inline(&joined)
-            }
-        }
-    };
-    let readers =
-        if kind == Kind::Kept && !blocks.is_empty() { Readers::Sender } else { Readers::None };
-    let message = Message { pickle, blocks, descriptors, readers };
-    messages.push(channel, message, kind == Kind::Urgent).map_err(Failure::raise)
+#[pyclass(frozen, module = "pickling_queue._native")]
+pub(crate) struct Message {
+    /// `bytes` or a block. On the way out it may be any buffer, and only the start of the pickle.
+    #[pyo3(get)]
+    pickle: Py<PyAny>,
+    /// The pickler hands over long buffers as they are, so that they are copied only once.
+    rest: Vec<Py<PyAny>>,
+    blocks: Option<Py<PyList>>,
+    #[pyo3(get)]
+    descriptors: Vec<Py<Descriptor>>,
+    /// Whether the sender has given up the blocks, as Python does. Rust may still be reading its own.
+    #[pyo3(get)]
+    is_given: bool,
 }
 
-/// Copies a pickle into a block, if it is too long for a ticket.
-#[inline]
-fn place(
+#[pymethods]
+impl Message {
+    /// Takes the pickle in one or more `parts`. The lists are copied.
+    #[new]
+    #[pyo3(signature = (parts, blocks=None, descriptors=Vec::new(), /))]
+    fn new(
+        parts: &Bound<'_, PyList>,
+        blocks: Option<&Bound<'_, PyList>>,
+        descriptors: Vec<Py<Descriptor>>,
+    ) -> PyResult<Self> {
+        let pickle = parts.get_item(0)?.unbind();
+        let rest = parts.iter().skip(1).map(Bound::unbind).collect();
+        let blocks =
+            blocks.filter(|it| !it.is_empty()).map(|it| it.get_slice(0, it.len()).unbind());
+        Ok(Self { pickle, rest, blocks, descriptors, is_given: true })
+    }
+
+    /// The pickle's out-of-band buffers, in order.
+    #[getter]
+    fn blocks<'py>(&self, py: Python<'py>) -> Bound<'py, PyList> {
+        self.blocks.as_ref().map_or_else(|| PyList::empty(py), |blocks| blocks.bind(py).clone())
+    }
+
+    /// Whether `pickle.loads` needs nothing but the pickle.
+    #[getter]
+    fn is_plain(&self) -> bool {
+        self.is_given && self.blocks.is_none() && self.descriptors.is_empty()
+    }
+}
+
+impl Message {
+    /// Adds this to `messages`, which takes its blocks and descriptors from it.
+    #[inline]
+    pub(crate) fn move_into(
+        &self,
+        py: Python<'_>,
+        messages: &mut Messages,
+        sink: &impl Sink,
+        deadline: Deadline,
+        delivery: Delivery,
+    ) -> PyResult<()> {
+        let mut blocks = Vec::new();
+        if let Some(held) = self.blocks.as_ref().map(|list| list.bind(py)) {
+            for block in held.iter() {
+                let block = block.cast::<Block>()?.get().in_arena()?;
+                blocks.push(block.duplicate().map_err(Failure::raise)?);
+            }
+            // A receiver in Rust may write what nobody else holds.
+            held.del_slice(0, held.len())?;
+        }
+        let descriptors =
+            descriptor::take_all(self.descriptors.iter().map(|it| it.bind(py).clone()))?;
+
+        let joined;
+        let pickle = match self.pickle.bind(py).cast_exact::<PyBytes>().map(|it| it.as_bytes()) {
+            Ok(whole) if self.rest.is_empty() && whole.len() <= MAX_INLINE => Pickle::Inline(whole),
+            _ => {
+                let all = std::iter::once(&self.pickle).chain(&self.rest);
+                let exports = all.map(|part| PyUntypedBuffer::get(part.bind(py)));
+                let exports = exports.collect::<PyResult<Vec<_>>>()?;
+                let parts = exports.iter().map(bytes_of).collect::<PyResult<Vec<_>>>()?;
+                if parts.iter().map(|part| part.len()).sum::<usize>() > MAX_INLINE {
+                    Pickle::Spilled(spill(py, sink, &parts, deadline)?)
+                } else {
+                    joined = parts.concat();
+                    Pickle::Inline(&joined)
+                }
+            }
+        };
+        let is_kept = delivery == Delivery::Kept && !blocks.is_empty();
+        let readers = if is_kept { Readers::Sender } else { Readers::None };
+        let message = core::Message { pickle, blocks, descriptors, readers };
+        messages.push(sink, message, delivery == Delivery::Urgent).map_err(Failure::raise)
+    }
+
+    #[inline]
+    pub(crate) fn arrived(py: Python<'_>, message: core::Message<'_>) -> PyResult<Self> {
+        let core::Message { pickle, blocks, descriptors, readers } = message;
+        let pickle = match pickle {
+            Pickle::Inline(bytes) => PyBytes::new(py, bytes).into_any().unbind(),
+            Pickle::Spilled(block) => Block::passing(block).into_py_any(py)?,
+        };
+        let blocks = (!blocks.is_empty()).then(|| receive(py, blocks, readers)).transpose()?;
+        let descriptors = descriptors.into_iter().map(|fd| Py::new(py, Descriptor::from(fd)));
+        let descriptors = descriptors.collect::<PyResult<_>>()?;
+        let is_given = readers != Readers::Sender;
+        Ok(Self { pickle, rest: Vec::new(), blocks, descriptors, is_given })
+    }
+}
+
+/// Copies a pickle that is too long for a ticket into a block.
+fn spill(
     py: Python<'_>,
-    channel: &core::Channel,
+    sink: &impl Sink,
     parts: &[&[u8]],
     deadline: Deadline,
-) -> PyResult<Option<Pickle<'static>>> {
+) -> PyResult<core::HeldBlock> {
     let len = parts.iter().map(|part| part.len()).sum();
-    if len <= MAX_INLINE {
-        return Ok(None);
-    }
     let fill = |mut rest: &mut [u8]| {
         for part in parts {
             let (here, after) = rest.split_at_mut(part.len());
@@ -93,48 +144,27 @@ fn place(
             rest = after;
         }
     };
-    let block = block::allocate(py, len, deadline, |turn| channel.allocate(len, turn, fill))?;
-    Ok(Some(Pickle::Spilled(block)))
+    block::allocate(py, len, deadline, |turn| sink.allocate(len, turn, &fill))
 }
 
-#[inline]
-pub(crate) fn pop<'py>(
-    py: Python<'py>,
-    messages: &mut Messages,
-) -> Option<PyResult<Bound<'py, PyAny>>> {
-    messages.pop().map(|message| to_python(py, message))
-}
-
-#[inline]
-pub(crate) fn to_python<'py>(py: Python<'py>, message: Message<'_>) -> PyResult<Bound<'py, PyAny>> {
-    let Message { pickle, blocks, descriptors, readers } = message;
-    let given = readers != Readers::Sender;
-    let pickle = match pickle {
-        Pickle::Inline(bytes) if given && blocks.is_empty() && descriptors.is_empty() => {
-            return Ok(PyBytes::new(py, bytes).into_any());
-        }
-        Pickle::Inline(bytes) => PyBytes::new(py, bytes).into_any(),
-        Pickle::Spilled(block) => Block::passing(block).into_bound_py_any(py)?,
-    };
-    let (list, mut seen) = (PyList::empty(py), HashMap::<usize, Bound<'py, Block>>::new());
+fn receive(py: Python<'_>, blocks: Vec<core::HeldBlock>, readers: Readers) -> PyResult<Py<PyList>> {
+    let (list, mut seen) = (PyList::empty(py), HashMap::<usize, Bound<'_, Block>>::new());
     for block in blocks {
         let address = block.memory().addr();
         // Rust names a block once for each view of it. One hold on it can be the only one.
-        match seen.get(&address) {
-            Some(known) => list.append(known)?,
-            None => {
-                let mut block = Block::received(py, block, readers == Readers::None)?;
-                if readers == Readers::Subscribers {
-                    block = block.writable(py)?;
-                }
-                let block = Bound::new(py, block)?;
-                list.append(&block)?;
-                if !given {
-                    seen.insert(address, block);
-                }
-            }
+        if let Some(known) = seen.get(&address) {
+            list.append(known)?;
+            continue;
+        }
+        let mut block = Block::received(py, block, readers == Readers::None)?;
+        if readers == Readers::Subscribers {
+            block = block.writable(py)?;
+        }
+        let block = Bound::new(py, block)?;
+        list.append(&block)?;
+        if readers == Readers::Sender {
+            seen.insert(address, block);
         }
     }
-    let descriptors: Vec<Descriptor> = descriptors.into_iter().map(Into::into).collect();
-    (pickle, list, descriptors, given).into_bound_py_any(py)
+    Ok(list.unbind())
 }

@@ -3,50 +3,67 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use pickling_queue::__binding::{self as core, Deadline, JobFailure, Messages, PoolEvent};
+use pickling_queue::__binding::{self as core, Deadline, Failed, KeptJob, Messages, RawQueue};
 use pickling_queue::PutError;
 use pyo3::IntoPyObjectExt;
-use pyo3::exceptions::{PyEOFError, PyValueError};
+use pyo3::exceptions::{PyBaseException, PyEOFError, PyValueError};
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 
 use crate::block::Block;
-use crate::channel::{self, Channel};
 use crate::descriptor::Descriptor;
 use crate::error::{Failure, ShutDown};
-use crate::message::{self, Kind};
-use crate::wait;
+use crate::message::{Delivery, Message};
+use crate::queue::Queue;
+use crate::{receiving, wait};
 
-/// What kind of failure it is, the words or the seconds that go with that, and the worker.
-type Why = (&'static str, String, f64, Option<u32>);
-
-/// A job's number, whether that was its last try, its place, the tries there, and its timeout.
-type Loss = (u64, bool, Option<u64>, u32, Option<f64>);
-
-fn describe(failure: JobFailure) -> Why {
-    match failure {
-        JobFailure::Cancelled => ("cancelled", String::new(), 0.0, None),
-        JobFailure::TimedOut(pid, time) => ("timed out", String::new(), time.as_secs_f64(), pid),
-        JobFailure::Unsent(why) => ("unsent", why, 0.0, None),
-        JobFailure::NoWorkers(why) => ("no workers", why, 0.0, None),
-    }
+/// The crate's `Event`, which documents the variants.
+#[pyclass(frozen, module = "pickling_queue._native")]
+pub(crate) enum Event {
+    Start {
+        seat: usize,
+    },
+    /// For each job: its number, whether it has failed, and its message. A message that cannot be
+    /// mapped is its exception, which fails that job alone.
+    Results {
+        results: Py<PyList>,
+    },
+    Ended {
+        seat: usize,
+    },
+    Failed {
+        number: u64,
+        error: Py<PyBaseException>,
+    },
+    Woken {},
 }
 
-fn describe_all(failed: Vec<(u64, JobFailure)>) -> Vec<(u64, Why)> {
-    failed.into_iter().map(|(number, why)| (number, describe(why))).collect()
+/// The crate's `Death`, and the number of the job that the worker had.
+#[pyclass(frozen, get_all, module = "pickling_queue._native")]
+pub(crate) struct Death {
+    number: u64,
+    is_last: bool,
+    place: Option<u64>,
+    tries: u32,
+    timeout: Option<f64>,
+}
+
+fn errors_by_number(failed: Vec<Failed<KeptJob>>) -> Vec<(u64, PyErr)> {
+    failed.into_iter().map(|failed| (failed.job.number, failed.raise())).collect()
 }
 
 /// The methods are those of the crate's `Pool`, which documents them.
 #[pyclass(frozen, module = "pickling_queue._native")]
 pub(crate) struct Engine {
     pool: core::Pool,
-    jobs: Arc<core::Channel>,
+    jobs: Arc<RawQueue>,
 }
 
 #[pymethods]
 impl Engine {
     #[new]
-    fn new(py: Python<'_>, seats: usize, jobs: &Channel, results: &Channel) -> PyResult<Self> {
-        let (jobs, results) = (jobs.handle(py)?, results.handle(py)?);
+    fn new(py: Python<'_>, seats: usize, jobs: &Queue, results: &Queue) -> PyResult<Self> {
+        let (jobs, results) = (jobs.handle.get(py)?, results.handle.get(py)?);
         let pool = py.detach(|| core::Pool::new(seats, &jobs, &results)).map_err(Failure::raise)?;
         Ok(Self { pool, jobs })
     }
@@ -63,15 +80,15 @@ impl Engine {
         self.pool.unfinished()
     }
 
-    /// Returns the job's tag, or else why it has failed already.
-    fn submit<'py>(
+    /// Returns the job's tag.
+    fn submit(
         &self,
         number: u64,
-        message: &Bound<'py, PyAny>,
+        message: &Bound<'_, Message>,
         limits: (u32, Option<f64>, bool),
-    ) -> PyResult<Bound<'py, PyAny>> {
+    ) -> PyResult<u64> {
         let (py, mut messages) = (message.py(), Messages::default());
-        message::push(&mut messages, &self.jobs, message, Deadline::Never, Kind::Kept)?;
+        message.get().move_into(py, &mut messages, &*self.jobs, Deadline::Never, Delivery::Kept)?;
         let (retries, timeout, retries_timeouts) = limits;
         let timeout = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         let terms = core::Terms { retries, timeout, retries_timeouts };
@@ -82,10 +99,7 @@ impl Engine {
                 wait::for_locks(py, Deadline::Never, |turn| attempt(turn).ok_or(PutError::Busy))?
             }
         };
-        match outcome {
-            Ok(tag) => tag.into_bound_py_any(py),
-            Err(failure) => describe(failure).into_bound_py_any(py),
-        }
+        outcome.map_err(Failure::raise)
     }
 
     fn has_started(&self, tag: u64) -> bool {
@@ -100,8 +114,8 @@ impl Engine {
         self.pool.kill(tag)
     }
 
-    fn purge(&self, py: Python<'_>) -> Vec<(u64, Why)> {
-        describe_all(py.detach(|| self.pool.purge()))
+    fn purge(&self, py: Python<'_>) -> Vec<(u64, PyErr)> {
+        errors_by_number(py.detach(|| self.pool.purge()))
     }
 
     fn wait_for(&self, tag: Option<u64>) {
@@ -128,28 +142,24 @@ impl Engine {
         self.pool.stop();
     }
 
-    /// The next event, as its kind and what goes with it. `None` after the last.
-    fn next<'py>(
-        &self,
-        py: Python<'py>,
-        deadline: Option<f64>,
-    ) -> PyResult<Option<(&'static str, Bound<'py, PyAny>)>> {
+    /// `None` after the last.
+    fn next(&self, py: Python<'_>, deadline: Option<f64>) -> PyResult<Option<Event>> {
         let deadline = wait::deadline(deadline);
         let Some(event) = py.detach(|| self.pool.next(deadline)) else { return Ok(None) };
         Ok(Some(match event {
-            PoolEvent::Start(seat) => ("start", seat.into_bound_py_any(py)?),
-            PoolEvent::Ended(seat) => ("ended", seat.into_bound_py_any(py)?),
-            PoolEvent::Failed(number, why) => {
-                ("failed", (number, describe(why)).into_bound_py_any(py)?)
+            core::Event::Start(seat) => Event::Start { seat },
+            core::Event::Ended(seat, _) => Event::Ended { seat },
+            core::Event::Failed(failed) => {
+                Event::Failed { number: failed.job.number, error: failed.raise().into_value(py) }
             }
-            PoolEvent::Woken => ("woken", py.None().into_bound(py)),
-            PoolEvent::Results(results) => {
-                // A result that cannot be mapped is its exception, which fails that job alone.
-                let or_error = |error: PyErr| error.into_value(py).into_bound(py).into_any();
+            core::Event::Woken => Event::Woken {},
+            core::Event::Results(results) => {
                 let take = |result: core::Message<'_>| {
-                    message::to_python(py, result).unwrap_or_else(or_error)
+                    let message = Message::arrived(py, result).and_then(|it| it.into_py_any(py));
+                    message.unwrap_or_else(|error| error.into_value(py).into_any())
                 };
-                ("results", Vec::from_iter(self.pool.finish(results, take)).into_bound_py_any(py)?)
+                let results = Vec::from_iter(self.pool.finish(results, take));
+                Event::Results { results: PyList::new(py, results)?.unbind() }
             }
         }))
     }
@@ -163,14 +173,21 @@ impl Engine {
         self.pool.started(seat, Err(why));
     }
 
-    fn ended(&self, py: Python<'_>, seat: usize, why: String, signal: Option<i32>) -> Option<Loss> {
+    fn ended(
+        &self,
+        py: Python<'_>,
+        seat: usize,
+        why: String,
+        signal: Option<i32>,
+    ) -> Option<Death> {
         let (number, death) = py.detach(|| self.pool.ended(seat, why, signal))?;
-        let seconds = death.timeout.map(|timeout| timeout.as_secs_f64());
-        Some((number, death.lost.is_some(), death.place, death.tries, seconds))
+        let core::Death { lost, place, tries, timeout } = death;
+        let timeout = timeout.map(|timeout| timeout.as_secs_f64());
+        Some(Death { number, is_last: lost.is_some(), place, tries, timeout })
     }
 
-    fn abandon(&self, py: Python<'_>) -> Vec<(u64, Why)> {
-        describe_all(py.detach(|| self.pool.abandon()))
+    fn abandon(&self, py: Python<'_>) -> Vec<(u64, PyErr)> {
+        errors_by_number(py.detach(|| self.pool.abandon()))
     }
 }
 
@@ -178,8 +195,8 @@ impl Engine {
 #[pyclass(module = "pickling_queue._native")]
 pub(crate) struct Seat {
     seat: core::Seat,
-    jobs: Arc<core::Channel>,
-    results: Arc<core::Channel>,
+    jobs: Arc<RawQueue>,
+    results: Arc<RawQueue>,
     has_job: bool,
 }
 
@@ -188,15 +205,15 @@ impl Seat {
     #[new]
     #[pyo3(signature = (jobs, results, board, *, seats, number, max_jobs))]
     fn new(
-        jobs: &Bound<'_, Channel>,
-        results: &Channel,
+        jobs: &Bound<'_, Queue>,
+        results: &Queue,
         board: &Block,
         seats: usize,
         number: usize,
         max_jobs: Option<u64>,
     ) -> PyResult<Self> {
         let (py, board) = (jobs.py(), board.in_arena()?.duplicate().map_err(Failure::raise)?);
-        let (jobs, results) = (jobs.get().handle(py)?, results.handle(py)?);
+        let (jobs, results) = (jobs.get().handle.get(py)?, results.handle.get(py)?);
         let seat = core::Seat::take(board, seats, number, max_jobs);
         let seat = seat.ok_or_else(|| PyValueError::new_err("that is not this pool's board"))?;
         Ok(Self { seat, jobs, results, has_job: false })
@@ -223,31 +240,30 @@ impl Seat {
     }
 
     /// Lets go of the last job, and waits for the next. `None` if the worker is to exit.
-    fn next_job<'py>(&mut self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
+    fn next_job(&mut self, py: Python<'_>) -> PyResult<Option<Message>> {
         self.has_job = false;
         while self.seat.release() {
-            let message = match channel::take(py, &self.jobs, 1, None) {
+            let message = match receiving::take(py, &*self.jobs, 1, None) {
                 Err(error) if error.is_instance_of::<ShutDown>(py) => break,
                 Err(error) if error.is_instance_of::<PyEOFError>(py) => break,
                 message => message?,
             };
             if let Some(mut job) = self.seat.claim(message) {
                 self.has_job = true;
-                return message::pop(py, &mut job).transpose();
+                return job.pop().map(|job| Message::arrived(py, job)).transpose();
             }
         }
         Ok(None)
     }
 
     /// Sends the job's result, or the exception that takes its place.
-    fn reply(&self, message: &Bound<'_, PyAny>, is_failure: bool) -> PyResult<()> {
+    fn reply(&self, message: &Bound<'_, Message>, is_failure: bool) -> PyResult<()> {
         if !self.has_job {
             return Err(PyValueError::new_err("this worker has no job"));
         }
-        let mut messages = Messages::default();
-        message::push(&mut messages, &self.results, message, Deadline::Never, Kind::Ordinary)?;
-        let send = || self.seat.reply(&self.results, messages, is_failure);
-        message.py().detach(send).map_err(Failure::raise)
+        let (py, results, mut messages) = (message.py(), &*self.results, Messages::default());
+        message.get().move_into(py, &mut messages, results, Deadline::Never, Delivery::Ordinary)?;
+        py.detach(|| self.seat.reply(results, messages, is_failure)).map_err(Failure::raise)
     }
 }
 

@@ -146,8 +146,8 @@ def test_run_in_executor(run):
 CROWD = """
     import asyncio, resource
 
-    attempts, attempt_get = [], pq._queues.base.attempt_get
-    pq._queues.base.attempt_get = lambda *it: attempts.append(None) or attempt_get(*it)
+    attempts, attempt_get = [], pq.Queue._attempt_get
+    pq.Queue._attempt_get = lambda *it: attempts.append(None) or attempt_get(*it)
 
     async def main():
         queue = pq.Queue(8)

@@ -281,7 +281,11 @@ def stop(*_):
         ({"collate_fn": stop}, RuntimeError, "StopIteration"),
         ({"collate_fn": stop, "num_workers": 0}, RuntimeError, "StopIteration"),
         ({"collate_fn": lambda _: threading.Lock()}, TypeError, "as it sent a batch"),
-        ({"collate_fn": lambda _: pq._pickling.encoder.Call(int, "x")}, ValueError, "unpickling"),
+        (
+            {"collate_fn": lambda _: pq._pickling.placements.Call(int, "x")},
+            ValueError,
+            "unpickling",
+        ),
         ({"worker_init_fn": lambda _: 1 / 0}, ZeroDivisionError, "in worker_init_fn"),
         ({"worker_init_fn": lambda _: hang(), "timeout": 0.2}, RuntimeError, "in worker_init_fn"),
         ({"worker_init_fn": lambda _: os._exit(1)}, RuntimeError, "none could be set up"),

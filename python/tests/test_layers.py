@@ -7,7 +7,7 @@ from common import ROOT
 
 #: From the bottom up. Those in one string may not import each other.
 PYTHON = "_errors _native _signals _stored", "_adapters", "_pickling", "_files _memory _queues"
-PYTHON += "_digests _processes", "_workers", "_contexts", "_data _pool", "_loader"
+PYTHON += "_digests _processes", "_torch_workers _workers", "_contexts", "_pool", "_loader"
 
 
 def assert_downward(layers, imports):

@@ -37,8 +37,10 @@ def test_a_daemon_thread_that_wakes_as_python_finalises_does_not_spoil_the_exit(
         threading.Thread(target=queue.get, daemon=True).start()
 
         class Late:
+            message = pq._native.Message([b"N."])
+
             def __del__(self, put=queue._channel.put, sleep=time.sleep):
-                put(b"N.", None)
+                put(self.message, None)
                 sleep(0.2)
                 print("woken")
 

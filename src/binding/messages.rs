@@ -1,15 +1,13 @@
 //! Finished pickles, on their way into a channel or out of one.
 
-use std::fmt;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use super::{Channel, HeldBlock};
+use super::{HeldBlock, Sink};
 use crate::queue::{Envelope, MAX_INLINE, MessageBatch, PutError, SpareBatch};
 use crate::shm::MemoryError;
 
 /// Where a message's pickle lies.
-#[derive(Debug)]
 pub enum Pickle<'a> {
     /// In its ticket, which takes up to [`MAX_INLINE`] bytes.
     Inline(&'a [u8]),
@@ -29,7 +27,6 @@ pub enum Readers {
 }
 
 /// A pickle, and what it refers to.
-#[derive(Debug)]
 pub struct Message<'a> {
     /// The pickle.
     pub pickle: Pickle<'a>,
@@ -72,11 +69,11 @@ impl Default for Messages {
 }
 
 impl Messages {
-    /// Adds a message for `channel`. An `urgent` one will not wait for room.
+    /// Adds a message for `sink`. An `urgent` one will not wait for room.
     #[inline]
     pub fn push(
         &mut self,
-        channel: &Channel,
+        sink: &impl Sink,
         Message { pickle, mut blocks, descriptors, readers }: Message<'_>,
         urgent: bool,
     ) -> Result<(), PutError> {
@@ -88,7 +85,7 @@ impl Messages {
             }
         };
         assert!(inline.len() <= MAX_INLINE, "a long pickle is spilled");
-        if !blocks.iter().all(|block| Arc::ptr_eq(block.0.arena(), channel.arena())) {
+        if !blocks.iter().all(|block| Arc::ptr_eq(block.0.arena(), sink.arena())) {
             let cause = "memory that is shared on purpose travels only on queues of its own \
                          arena if Rust may read them; open a named queue before sharing \
                          anything, or send a copy";
@@ -122,19 +119,13 @@ impl Messages {
 
     /// What the first counts for against a capacity in bytes.
     #[inline]
-    pub(super) fn first_weight(&mut self) -> Option<u64> {
-        self.0.get().envelopes.front().map(|first| first.weight)
+    pub(super) fn first_weight(&mut self) -> u64 {
+        self.0.get().envelopes.front().map_or(0, |first| first.weight)
     }
 
     /// How many there are.
     #[inline]
     pub fn count(&mut self) -> usize {
         self.0.get().envelopes.len()
-    }
-}
-
-impl fmt::Debug for Messages {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Messages").finish_non_exhaustive()
     }
 }

@@ -5,6 +5,8 @@
 //! descriptors that it refers to. Nothing in this module writes to a block that another can see:
 //! it hands out addresses, and the package answers for what is done with them.
 
+#![allow(missing_debug_implementations)]
+
 mod block;
 mod channel;
 #[cfg(feature = "files")]
@@ -18,13 +20,13 @@ mod tasks;
 
 pub use crate::sys::ctrl_c::shield_from_ctrl_c;
 pub use block::{HeldBlock, OwnMemory, Voucher};
-pub use channel::Channel;
+pub use channel::{Sink, Source};
 #[cfg(feature = "files")]
 pub use files::{Holding, Pickled, PythonBytes, metadata_in};
 #[cfg(feature = "files")]
 pub use loaded::{ArraysIn, Loaded, LoadedMemory};
 pub use messages::{Message, Messages, Pickle, Readers};
-pub use pool::{JobFailure, Pool, PoolEvent, Results};
+pub use pool::{KeptJob, Pool, Worker};
 pub use seat::{Seat, end_with_parent};
 
 #[cfg(feature = "files")]
@@ -35,8 +37,10 @@ pub use crate::{
     sys::watch::watching,
 };
 
-pub use crate::process::engine::{Death, Terms};
-pub use crate::queue::{MAX_INLINE, Pause, Status, Waiting};
+pub use crate::process::engine::{Death, Event, Failed, Tagged, Terms, Why};
+pub use crate::queue::{
+    BroadcastOptions, MAX_INLINE, Pause, RawBroadcast, RawQueue, RawSubscriber, Status, Waiting,
+};
 pub use crate::sys::fork::generation as fork_generation;
 pub use crate::sys::futex;
 pub use crate::sys::socket::MAX_DESCRIPTORS;

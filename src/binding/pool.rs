@@ -1,11 +1,9 @@
 //! The parent's side of a pool whose workers Python starts, and whose messages Python pickles.
 
-use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 
-use super::{Channel, HeldBlock, Message, Messages};
+use super::{HeldBlock, Message, Messages};
 use crate::process::engine::{
     self, BACKLOG, Death, Ending, Event, Failed, IfFull, Jobs, Stage, Supervisor, Tag, Tagged,
     Terms, Unsubmitted, Why,
@@ -20,8 +18,9 @@ const SLOTS: usize = 1 << 16;
 
 /// The caller's number for a job, and its message. The worker gets a copy, and must not write to
 /// its blocks, so that another try starts from the same values.
-struct KeptJob {
-    number: u64,
+pub struct KeptJob {
+    /// What the caller knows the job by.
+    pub number: u64,
     message: MessageBatch,
 }
 
@@ -33,7 +32,8 @@ impl engine::Job for KeptJob {
     }
 }
 
-struct Worker {
+/// A worker, which Python has started and will reap.
+pub struct Worker {
     pid: u32,
     /// Readable once it has ended.
     end: OwnedFd,
@@ -58,47 +58,6 @@ impl engine::Worker for Worker {
     }
 }
 
-/// Why a job has no result.
-#[derive(Debug)]
-pub enum JobFailure {
-    /// The pool was stopped.
-    Cancelled,
-    /// The worker with this id was killed, having spent this long on it.
-    TimedOut(Option<u32>, Duration),
-    /// Its message could not be put on the queue.
-    Unsent(String),
-    /// Workers keep failing to set up.
-    NoWorkers(String),
-}
-
-fn failure(Failed { job, pid, why }: Failed<KeptJob>) -> (u64, JobFailure) {
-    let why = match why {
-        Why::Cancelled => JobFailure::Cancelled,
-        Why::TimedOut(timeout) => JobFailure::TimedOut(pid, timeout),
-        Why::Unsent(why) => JobFailure::Unsent(why),
-        Why::NoWorkers(why) => JobFailure::NoWorkers(why),
-    };
-    (job.number, why)
-}
-
-/// What the driver's thread must deal with.
-#[derive(Debug)]
-pub enum PoolEvent {
-    /// Start a worker for this seat, and call [`Pool::started`].
-    Start(usize),
-    /// Call [`Pool::finish`].
-    Results(Results),
-    /// Reap this seat's worker, and call [`Pool::ended`].
-    Ended(usize),
-    /// The job with this number has failed.
-    Failed(u64, JobFailure),
-    /// [`Pool::wake`] was called, or a job has been submitted to an idle pool.
-    Woken,
-}
-
-/// Some results, as they came.
-pub struct Results(Tagged);
-
 /// A pool. One thread drives it, and any may use its jobs, which it knows by their tags.
 pub struct Pool {
     jobs: Arc<Jobs<KeptJob>>,
@@ -107,10 +66,10 @@ pub struct Pool {
 
 impl Pool {
     /// A pool of empty seats. `jobs` and `results` need both their ends.
-    pub fn new(seats: usize, jobs: &Channel, results: &Channel) -> Result<Self, MemoryError> {
+    pub fn new(seats: usize, jobs: &RawQueue, results: &RawQueue) -> Result<Self, MemoryError> {
         let each = |jobs: usize| jobs.saturating_mul(seats).min(SLOTS / 2);
         let (queues, backlog) =
-            ((jobs.queue().clone(), results.queue().clone()), (each(BACKLOG.0), each(BACKLOG.1)));
+            ((jobs.clone(), results.clone()), (each(BACKLOG.0), each(BACKLOG.1)));
         let supervisor = Supervisor::new(queues, (seats, SLOTS), backlog)?;
         Ok(Self { jobs: supervisor.jobs().clone(), supervisor: Mutex::new(supervisor) })
     }
@@ -138,19 +97,20 @@ impl Pool {
         message: &mut Messages,
         terms: Terms,
         deadline: Deadline,
-    ) -> Option<Result<u64, JobFailure>> {
-        let unsent = |why: String| Some(Err(JobFailure::Unsent(why)));
-        if self.unfinished() >= SLOTS {
-            return unsent(format!("{SLOTS} jobs are under way already"));
-        }
+    ) -> Option<Result<u64, Failed<KeptJob>>> {
         let mut kept = KeptJob { number, message: MessageBatch::default() };
-        if let Err(error) = message.0.get().copy_to(&mut kept.message) {
-            return unsent(error.to_string());
+        let copied = if self.unfinished() < SLOTS {
+            message.0.get().copy_to(&mut kept.message).map_err(|error| error.to_string())
+        } else {
+            Err(format!("{SLOTS} jobs are under way already"))
+        };
+        if let Err(why) = copied {
+            return Some(Err(Failed { job: kept, pid: None, why: Why::Unsent(why) }));
         }
         let tagged = Tagged::around(std::mem::take(message).0);
         match self.jobs.submit(kept, tagged, terms, IfFull::GoOn(deadline)) {
             Ok(tag) => Some(Ok(tag.0)),
-            Err(Unsubmitted::Failed(failed)) => Some(Err(failure(failed).1)),
+            Err(Unsubmitted::Failed(failed)) => Some(Err(failed)),
             Err(Unsubmitted::Refused(kept, _)) => {
                 *message.0.get() = kept.message;
                 None
@@ -175,8 +135,8 @@ impl Pool {
 
     /// Frees what the messages of cancelled jobs hold. Returns any other job that this has cost.
     /// No job may be submitted meanwhile.
-    pub fn purge(&self) -> Vec<(u64, JobFailure)> {
-        self.jobs.purge().into_iter().map(failure).collect()
+    pub fn purge(&self) -> Vec<Failed<KeptJob>> {
+        self.jobs.purge()
     }
 
     /// Says which job the driver waits for. With no tag it is any, as it is at first.
@@ -194,7 +154,7 @@ impl Pool {
         self.jobs.are_ready().err()
     }
 
-    /// Makes the driver get a [`PoolEvent::Woken`].
+    /// Makes the driver get a [`Event::Woken`].
     pub fn wake(&self) {
         self.jobs.wake_supervisor();
     }
@@ -215,25 +175,16 @@ impl Pool {
 
     /// Waits for something to do. After the last event, call [`abandon`](Self::abandon).
     ///
-    /// With a `deadline`, a signal or the deadline ends the wait as [`PoolEvent::Woken`].
-    pub fn next(&self, deadline: Deadline) -> Option<PoolEvent> {
-        Some(match self.supervisor().next(deadline)? {
-            Event::Start(seat) => PoolEvent::Start(seat),
-            Event::Results(results) => PoolEvent::Results(Results(results)),
-            Event::Ended(seat, _) => PoolEvent::Ended(seat),
-            Event::Failed(failed) => {
-                let (number, why) = failure(failed);
-                PoolEvent::Failed(number, why)
-            }
-            Event::Woken => PoolEvent::Woken,
-        })
+    /// With a `deadline`, a signal or the deadline ends the wait as [`Event::Woken`].
+    pub fn next(&self, deadline: Deadline) -> Option<Event<KeptJob, Worker>> {
+        self.supervisor().next(deadline)
     }
 
     /// Gives each result to `take`. Returns what that made of them, with each job's number and
     /// whether it failed.
     pub fn finish<T>(
         &self,
-        Results(mut messages): Results,
+        mut messages: Tagged,
         mut take: impl FnMut(Message<'_>) -> T,
     ) -> impl Iterator<Item = (u64, bool, T)> {
         let (mut results, mut heaviest) = (Vec::new(), 0);
@@ -256,30 +207,21 @@ impl Pool {
 
     /// Says how a worker ended, and by which `signal` if any. Returns the number of the job that it
     /// had, and what has become of that.
-    pub fn ended(&self, seat: usize, why: String, signal: Option<i32>) -> Option<(u64, Death<()>)> {
+    pub fn ended(
+        &self,
+        seat: usize,
+        why: String,
+        signal: Option<i32>,
+    ) -> Option<(u64, Death<KeptJob>)> {
         let number = self.jobs.at_seat(seat, |job| job.number);
         let was_killed = matches!(signal, Some(libc::SIGKILL | libc::SIGTERM));
         // Whoever pressed Ctrl-C does not want the job to start again.
         let is_final = signal == Some(libc::SIGINT);
-        let Death { lost, place, tries, timeout } =
-            self.supervisor().ended(seat, Ending { why, was_killed, is_final })?;
-        Some((number?, Death { lost: lost.map(drop), place, tries, timeout }))
+        number.zip(self.supervisor().ended(seat, Ending { why, was_killed, is_final }))
     }
 
     /// Kills the workers that are left, and returns the jobs that have not been answered.
-    pub fn abandon(&self) -> Vec<(u64, JobFailure)> {
-        self.supervisor().abandon().1.into_iter().map(failure).collect()
-    }
-}
-
-impl fmt::Debug for Pool {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pool").field("pids", &self.jobs.pids()).finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for Results {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Results").finish_non_exhaustive()
+    pub fn abandon(&self) -> Vec<Failed<KeptJob>> {
+        self.supervisor().abandon().1
     }
 }

@@ -1,12 +1,11 @@
 //! A Python worker's side of a [`Pool`](super::Pool).
 
-use std::fmt;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
-use super::{Channel, HeldBlock, Messages};
+use super::{HeldBlock, Messages};
 use crate::process::engine::{self, Board, Tagged, own_job};
-use crate::queue::PutError;
+use crate::queue::{PutError, RawQueue};
 use crate::sys::poll::{self, Woken};
 use crate::sys::process;
 use crate::sys::time::Deadline;
@@ -63,24 +62,18 @@ impl Seat {
     #[inline]
     pub fn reply(
         &self,
-        results: &Channel,
+        results: &RawQueue,
         message: Messages,
         is_failure: bool,
     ) -> Result<(), PutError> {
         let tag = own_job().expect("a job was claimed");
-        Tagged::around(message.0).send(tag, is_failure, results.queue())
+        Tagged::around(message.0).send(tag, is_failure, results)
     }
 
     /// Says whether the worker is to take another job.
     #[inline]
     pub fn release(&mut self) -> bool {
         self.seat.release()
-    }
-}
-
-impl fmt::Debug for Seat {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Seat").field(&self.seat.number).finish()
     }
 }
 

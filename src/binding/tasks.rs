@@ -7,11 +7,11 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use super::{Channel, Messages};
-use crate::queue::{GetError, PutError};
+use super::Messages;
+use crate::queue::{GetError, PutError, RawQueue};
 use crate::sys::time::Deadline;
 
-impl Channel {
+impl RawQueue {
     /// How many tasks there have ever been.
     fn tasks_begun(&self) -> u32 {
         self.status().sent() as u32
@@ -19,15 +19,15 @@ impl Channel {
 
     /// How many are done. It is a futex, which is woken when all are.
     fn tasks_done(&self) -> &AtomicU32 {
-        self.queue().for_users().tally.word()
+        self.for_users().tally.word()
     }
 
     /// From now on, its messages are tasks.
     pub fn follow_tasks(&self) {
-        self.queue().for_users().holders.start();
+        self.for_users().holders.start();
     }
 
-    /// Like [`get`](Self::get), and notes that this process holds what it gets.
+    /// Gets messages, and notes that this process holds what it gets.
     pub(super) fn get_tasks(
         &self,
         messages: &mut Messages,
@@ -35,9 +35,9 @@ impl Channel {
         deadline: Deadline,
     ) -> Result<(), GetError> {
         let token = self.arena().token(deadline)?;
-        let (queue, before, mut outcome) = (self.queue(), messages.count(), Ok(()));
-        queue.for_users().holders.during(token, self.has_died(), || {
-            outcome = queue.get_if_any(messages.0.get(), limit, deadline);
+        let (before, mut outcome) = (messages.count(), Ok(()));
+        self.for_users().holders.during(token, self.has_died(), || {
+            outcome = self.get_if_any(messages.0.get(), limit, deadline);
             (messages.count() - before) as u64
         });
         outcome
@@ -45,7 +45,7 @@ impl Channel {
 
     /// Counts one as done, unless all are. Returns whether it did.
     pub fn finish_task(&self, deadline: Deadline) -> Result<bool, PutError> {
-        let (tally, holders) = (&self.queue().for_users().tally, &self.queue().for_users().holders);
+        let (tally, holders) = (&self.for_users().tally, &self.for_users().holders);
         let add_one = || tally.add_one(|| self.tasks_begun(), deadline);
         let mut added = Ok(None);
         if holders.is_following() {
@@ -69,7 +69,7 @@ impl Channel {
         const LOOK_EVERY: Duration = Duration::from_millis(200);
         const LONGEST: Duration = Duration::from_secs(3600);
 
-        let (holders, done) = (&self.queue().for_users().holders, self.tasks_done());
+        let (holders, done) = (&self.for_users().holders, self.tasks_done());
         match holders.quiet_bell(self.has_died()) {
             Some((bell, value)) => (bell, value, LONGEST),
             None if holders.is_following() => (done, done.load(SeqCst), LOOK_EVERY),
@@ -82,7 +82,7 @@ impl Channel {
         let all_are_done = || self.tasks_done().load(SeqCst) == self.tasks_begun();
         let is_joined = all_are_done();
         if is_joined {
-            self.queue().for_users().holders.acquit(all_are_done, self.has_died());
+            self.for_users().holders.acquit(all_are_done, self.has_died());
         }
         is_joined
     }
@@ -90,7 +90,7 @@ impl Channel {
     /// How many tasks have died with their readers, if any has, and the id of one such process.
     pub fn lost_tasks(&self) -> Option<(u32, u32)> {
         let (taken, done) = (self.status().taken() as u32, || self.tasks_done().load(SeqCst));
-        self.queue().for_users().holders.lost(taken, done, self.has_died())
+        self.for_users().holders.lost(taken, done, self.has_died())
     }
 
     fn has_died(&self) -> impl Fn(u64) -> bool {

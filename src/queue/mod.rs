@@ -61,8 +61,9 @@ pub(crate) use {self::tokio::nap, unplaced::at_once};
 
 // The queue of bytes, on which the pool and the binding put messages of their own making.
 pub(crate) use batch::{Envelope, MessageBatch, SpareBatch};
-pub(crate) use broadcast::{BroadcastOptions, RawBroadcast, RawSubscriber};
+pub use broadcast::{BroadcastOptions, RawBroadcast, RawSubscriber};
 pub(crate) use encoded::EncodedMessage;
-pub(crate) use raw::{QueueOptions, RawQueue};
+pub(crate) use raw::QueueOptions;
+pub use raw::RawQueue;
 pub(crate) use senders::Handover;
 pub use {batch::MAX_INLINE, status::Status, stepwise::Pause, stepwise::Waiting};

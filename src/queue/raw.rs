@@ -18,7 +18,8 @@ use crate::sys::{fork, pipe, socket, timerfd};
 /// A handle with one end of a queue, or both. The typed handles see to it that each end is used
 /// only where it is held.
 #[derive(Clone)]
-pub(crate) struct RawQueue {
+#[allow(missing_debug_implementations, reason = "only the binding sees it")]
+pub struct RawQueue {
     pub(super) common: Arc<Common>,
     pub(super) send: Option<Arc<SendEnd>>,
     pub(super) receive: Option<Arc<ReceiveEnd>>,
@@ -98,7 +99,8 @@ impl RawQueue {
         Ok(descriptors)
     }
 
-    pub(crate) fn import(descriptors: Vec<OwnedFd>) -> Result<Self, MemoryError> {
+    /// The handle that a voucher and the [lent](Self::lend_descriptors) descriptors stand for.
+    pub fn import(descriptors: Vec<OwnedFd>) -> Result<Self, MemoryError> {
         let (count, mut rest) = (descriptors.len(), descriptors.into_iter());
         let (Some(voucher), Some(alarm), Some(pipe), 4..=5) =
             (rest.next(), rest.next(), rest.next(), count)
@@ -121,12 +123,13 @@ impl RawQueue {
         Ok(Self { name: Some(published.into()), ..self })
     }
 
-    pub(crate) fn open(name: &str, goes_on: &mut dyn FnMut() -> bool) -> Result<Self, NameError> {
+    /// The queue of this name. While its creator is slow to answer, `goes_on` is asked often.
+    pub fn open(name: &str, goes_on: &mut dyn FnMut() -> bool) -> Result<Self, NameError> {
         Ok(Self::import(named::fetch(name, goes_on)?)?)
     }
 
     /// Gives up the queue's name, if this process created it with one.
-    pub(crate) fn unlink(&self) {
+    pub fn unlink(&self) {
         self.name.iter().for_each(|name| name.withdraw());
     }
 
@@ -135,20 +138,22 @@ impl RawQueue {
     }
 
     /// A handle with only these of the ends that this one has. With neither, it holds no name.
-    pub(crate) fn with_ends(&self, send: bool, receive: bool) -> Self {
+    pub fn with_ends(&self, send: bool, receive: bool) -> Self {
         let Self { common, send: sender, receive: receiver, name } = self.clone();
         let (send, receive) = (sender.filter(|_| send), receiver.filter(|_| receive));
         let name = name.filter(|_| send.is_some() || receive.is_some());
         Self { common, send, receive, name }
     }
 
+    /// Whether it has the sending end.
     #[inline]
-    pub(crate) fn can_send(&self) -> bool {
+    pub fn can_send(&self) -> bool {
         self.send.is_some()
     }
 
+    /// Whether it has the receiving end.
     #[inline]
-    pub(crate) fn can_receive(&self) -> bool {
+    pub fn can_receive(&self) -> bool {
         self.receive.is_some()
     }
 
@@ -157,7 +162,7 @@ impl RawQueue {
     }
 
     /// Refuses further puts, and wakes everyone.
-    pub(crate) fn shutdown(&self, deadline: Deadline) -> Result<(), PutError> {
+    pub fn shutdown(&self, deadline: Deadline) -> Result<(), PutError> {
         self.shut_down(deadline)?;
         if !self.can_ring_for_room() {
             // This leaves the room bell readable for good, so it must follow the commit. After a kill

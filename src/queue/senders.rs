@@ -92,13 +92,13 @@ impl Common {
 
 impl RawQueue {
     /// Counts an inherited sending end before its first put.
-    pub(crate) fn join_senders(&self) {
+    pub fn join_senders(&self) {
         self.send.iter().for_each(|end| end.presence.claim(&self.common));
     }
 
     /// For a process that is about to end, and may or may not drop its sending end. It may not know
     /// yet that it will exit with a failure, so the end stays open until then, to be counted again.
-    pub(crate) fn leave_senders(&self, has_failed: bool) {
+    pub fn leave_senders(&self, has_failed: bool) {
         let Some(end) = self.send.clone() else { return };
         if end.presence.leave(&self.common, has_failed) {
             let (common, leaver) = (self.common.clone(), this_process());

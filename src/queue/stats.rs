@@ -102,7 +102,8 @@ pub fn stats() -> Result<ArenaStats, MemoryError> {
 }
 
 impl RawQueue {
-    pub(crate) fn stats(&self) -> Stats {
+    /// Figures about the queue and its arena.
+    pub fn stats(&self) -> Stats {
         let (usage, control) = (self.arena().usage(), self.control());
         Stats {
             messages: self.len() as usize,

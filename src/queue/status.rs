@@ -11,8 +11,9 @@ use super::raw::RawQueue;
 pub struct Status<'a>(&'a RawQueue);
 
 impl RawQueue {
+    /// The queue's counts.
     #[inline]
-    pub(crate) fn status(&self) -> Status<'_> {
+    pub fn status(&self) -> Status<'_> {
         Status(self)
     }
 }

@@ -89,11 +89,7 @@ impl RawQueue {
     }
 
     /// A wait for a message, which the caller will try to take unless it `only_looks`.
-    pub(crate) fn wait_for_message(
-        &self,
-        only_looks: bool,
-        deadline: Deadline,
-    ) -> Waiting<'_, GetError> {
+    pub fn wait_for_message(&self, only_looks: bool, deadline: Deadline) -> Waiting<'_, GetError> {
         let awaited = if only_looks { Awaited::SightOfMessage } else { Awaited::Message };
         Waiting {
             flavour: Flavour::Queue(Wait::new(self, awaited, deadline), None),
@@ -108,7 +104,7 @@ impl RawQueue {
     }
 
     /// A descriptor that is readable while a message is pending, for a caller that polls it itself.
-    pub(crate) fn readiness_fd(&self) -> BorrowedFd<'_> {
+    pub fn readiness_fd(&self) -> BorrowedFd<'_> {
         self.watch();
         self.bell(Bell::Message)
     }

@@ -5,34 +5,38 @@ imports neither.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
 
-from .._native import Block, Channel
+from .placement import Placement
 
 #: Which library's type a tensor is given as.
 Tensors: TypeAlias = Literal["numpy", "torch"]
-#: Writable bytes, in the arena or outside it.
-Memory: TypeAlias = Block | bytearray
-#: For an object whose bytes are copied just as they lie, a function that gives their address.
-Locate: TypeAlias = Callable[[], int] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArrayOptions:
+    """Those of an encoder's options that concern arrays and tensors."""
+
+    #: Whether a tensor is moved to shared memory where it is, as torch's own context does.
+    shares_tensors: bool = False
+    #: Whether a GPU's memory may go as a handle, which lasts only while its sender keeps it.
+    shares_devices: bool = True
+    #: Whether an array keeps its byte order, and one in an `np.memmap` stays in that file.
+    acts_as_joblib: bool = False
 
 
 class MessageWriter(Protocol):
-    """What an adapter needs of the `Encoder` that is at work, which documents each member."""
+    """The pickler that is at work, as an adapter sees it."""
 
-    channel: Channel | None
-    lends: bool
-    has_one_reader: bool
-    shares_devices: bool
-    acts_as_joblib: bool
+    placement: Placement[Any]
+    #: The memory of each tensor of the message so far that is not shared on purpose.
     extents: list[tuple[int, int, Any]]
+    #: The message's parameters, each by the identity of the tensor that is pickled for it.
     parameters: dict[int, Any]
 
-    def handle(self, block: Block) -> object: ...
-    def snapshot(
-        self, source: object, size: int, fill: Callable[[Memory], None], locate: Locate = None
-    ) -> object: ...
-    def attaching(self, reduce: Callable[[], Any]) -> Any: ...
+    @property
+    def options(self) -> ArrayOptions: ...
 
 
 #: The functions that nearly every array or tensor is rebuilt by. They always travel by name.

@@ -34,9 +34,9 @@ def _reduce_small(layout: Any, data: bytearray) -> Any:
     return np.ndarray, (shape, dtype.str, data, 0, strides)
 
 
-def reduce_array(array: NDArray[Any], encoder: MessageWriter) -> Any:
+def reduce_array(array: NDArray[Any], writer: MessageWriter) -> Any:
     """Writes `numpy.ndarray(shape, dtype, data, offset, strides)`, which Rust reads too."""
-    if encoder.acts_as_joblib and (mapped := reduce_if_mapped(array)):
+    if writer.options.acts_as_joblib and (mapped := reduce_if_mapped(array)):
         return mapped
     kind, dtype = type(array), array.dtype
     if kind is not np.ndarray:
@@ -51,12 +51,12 @@ def reduce_array(array: NDArray[Any], encoder: MessageWriter) -> Any:
         return NotImplemented
 
     shape, writable = plain.shape, True
-    block = _shared_block(plain) if encoder.channel else None
+    block = _shared_block(plain) if writer.placement.shares_memory else None
     if block is not None:
-        data: object = encoder.handle(block)
+        data: object = writer.placement.handle(block)
         offset, strides = plain.ctypes.data - block.address, plain.strides
         writable = plain.flags.writeable
-    elif not (dtype.isnative or encoder.acts_as_joblib):
+    elif not (dtype.isnative or writer.options.acts_as_joblib):
         # As on a standard queue, the default protocol decides whether its bytes are swapped on the
         # way. Protocol 5 would also keep it read-only, so such an array is copied first.
         source = array if plain.flags.writeable else array.copy("A")
@@ -64,7 +64,9 @@ def reduce_array(array: NDArray[Any], encoder: MessageWriter) -> Any:
     else:
         offset, strides = 0, _dense_strides(plain)
         locate = (lambda: plain.ctypes.data) if plain.flags.forc else None
-        data = encoder.snapshot(array, plain.nbytes, lambda it: _copy(plain, it, strides), locate)
+        data = writer.placement.copy(
+            array, plain.nbytes, lambda it: _copy(plain, it, strides), locate
+        )
 
     arguments = shape, dtype.str if _is_number(dtype) else dtype, data, offset, strides
     if kind is np.ndarray and writable:

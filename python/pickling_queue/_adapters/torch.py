@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.multiprocessing import reductions
 
-from .._native import SHARED_FROM, Block, bytes_at, find_shared, gather, has_shared, take_loan
+from .._native import SHARED_FROM, Block, bytes_at, find_shared, gather, has_shared
 from .._stored import stored
-from . import REBUILDERS, SMALL_FORMS, Memory, MessageWriter, torch_sharing
+from . import REBUILDERS, SMALL_FORMS, MessageWriter, torch_sharing
+from .placement import Memory
 
 _DTYPES = {str(kind)[6:]: kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}
 _NAMES = {kind: name for name, kind in _DTYPES.items()}
@@ -41,6 +42,11 @@ def is_dense(tensor: Tensor) -> bool:
         and tensor.layout is torch.strided
         and not (tensor.is_quantized or tensor.is_nested or (_HAS_NAMES and _HAS_NAMES(tensor)))
     )
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether it is of a subclass that may have no storage of its own."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def is_plain(tensor: Any) -> bool:
@@ -78,17 +84,19 @@ def _reduce_small(layout: Any, data: bytearray) -> Any:
     return rebuild, (tuple(shape), _NAMES[dtype], data, 0, strides, False)
 
 
-def reduce_tensor(tensor: Tensor, encoder: MessageWriter) -> Any:
+def reduce_tensor(tensor: Tensor, writer: MessageWriter) -> Any:
     kind = type(tensor)
+    if writer.options.shares_tensors and not is_wrapper(tensor) and is_dense(tensor):
+        _move_to_shared_memory(tensor.untyped_storage())
     if kind is Tensor and not tensor.__dict__ and is_dense(tensor):
         if tensor.nbytes < SHARED_FROM and (small := _small_form(tensor)):
             start = tensor.data_ptr()
-            encoder.extents.append((start, start + len(small[1]), tensor))
+            writer.extents.append((start, start + len(small[1]), tensor))
             return _reduce_small(*small)
-        return _reduce_dense(tensor, encoder) or _reduce_torch_shared(tensor)
+        return _reduce_dense(tensor, writer) or _reduce_torch_shared(tensor)
     if not (tensor.is_cpu or tensor.is_meta) and kind in (Tensor, torch.nn.Parameter):
-        if _shares_devices(encoder):
-            return encoder.attaching(lambda: reductions.reduce_tensor(tensor))  # type: ignore[no-untyped-call]
+        if _shares_devices(writer):
+            return writer.placement.attach(lambda: reductions.reduce_tensor(tensor))  # type: ignore[no-untyped-call]
         if kind is Tensor and not tensor.__dict__ and tensor.layout is torch.strided:
             return _tensor_on, (tensor.device, tensor.detach().cpu(), tensor.requires_grad)
 
@@ -96,17 +104,17 @@ def reduce_tensor(tensor: Tensor, encoder: MessageWriter) -> Any:
     reduced = tensor.__reduce_ex__(5)  # type: ignore[no-untyped-call]
     if reduced[0] is torch._tensor._rebuild_from_type_v2 and reduced[1][0] in _PLAIN_REBUILDS:
         with torch._C.DisableTorchFunctionSubclass():
-            dense = is_dense(tensor) and _reduce_dense(tensor, encoder)
+            dense = is_dense(tensor) and _reduce_dense(tensor, writer)
         if dense:
             _, kind, _, state = reduced[1]
             return reduced[0], (dense[0], kind, dense[1], state), *reduced[2:]
     elif reduced[0] in _PARAMETER_REBUILDS:
-        encoder.parameters[id(reduced[1][0])] = tensor
+        writer.parameters[id(reduced[1][0])] = tensor
     return reduced
 
 
-def _shares_devices(encoder: MessageWriter) -> bool:
-    return encoder.has_one_reader and encoder.shares_devices
+def _shares_devices(writer: MessageWriter) -> bool:
+    return writer.placement.has_one_reader and writer.options.shares_devices
 
 
 def _tensor_on(device: torch.device, copy: Tensor, requires_grad: bool) -> Tensor:
@@ -117,37 +125,44 @@ def _storage_on(device: torch.device, copy: UntypedStorage) -> UntypedStorage:
     return UntypedStorage(copy.nbytes(), device=device).copy_(copy)  # type: ignore[no-untyped-call]
 
 
-def _reduce_dense(tensor: Tensor, encoder: MessageWriter) -> tuple[Any, tuple[Any, ...]] | None:
+def _reduce_dense(tensor: Tensor, writer: MessageWriter) -> tuple[Any, tuple[Any, ...]] | None:
     address, size, width = tensor.data_ptr(), tensor.nbytes, tensor.itemsize
     shape, strides, offset = tuple(tensor.shape), tensor.stride(), 0
-    if size and (not address or (encoder.channel and _is_torch_shared(tensor.untyped_storage()))):
+    if size and (
+        not address
+        or (writer.placement.shares_memory and _is_torch_shared(tensor.untyped_storage()))
+    ):
         return None
     span = span_of(tensor) if size and not tensor.is_contiguous() else size
 
     block = None
-    if encoder.lends and span >= SHARED_FROM:
+    if span >= SHARED_FROM:
         # A small part of a batch is copied, rather than keep all of it alive.
-        block = take_loan(address, 2 * span)
-    if block is None and size and encoder.channel and has_shared():
+        block = writer.placement.take_loan(address, 2 * span)
+    if block is None and size and writer.placement.shares_memory and has_shared():
         block = find_shared(address)
 
     if size and not (block is not None and block.is_shared):
-        encoder.extents.append((address, address + span, tensor))
+        writer.extents.append((address, address + span, tensor))
 
     data: object
     if block is not None:
         offset, askew = divmod(address - block.address, width)
         if askew:
             raise ValueError(f"a shared {tensor.dtype} tensor must be aligned to {width} bytes")
-        data = encoder.handle(block)
+        data = writer.placement.handle(block)
     elif not size:
         data = b""
     elif span <= size:
         # Transposed or expanded, but with no gaps, so it keeps its strides.
-        data = encoder.snapshot(tensor, span, lambda it: gather(it, address, span), tensor.data_ptr)
+        data = writer.placement.copy(
+            tensor, span, lambda it: gather(it, address, span), tensor.data_ptr
+        )
     else:
         view, strides = (width, shape, strides), _row_major(shape)
-        data = encoder.snapshot(tensor, size, lambda memory: gather(memory, address, span, view))
+        data = writer.placement.copy(
+            tensor, size, lambda memory: gather(memory, address, span, view)
+        )
 
     arguments = shape, _NAMES[tensor.dtype], data, offset, strides, tensor.requires_grad
     if _is_lazy(tensor):
@@ -256,27 +271,47 @@ def view(
     return flat.resize_(shape) if strides is None else flat.as_strided_(shape, strides, offset)
 
 
-def reduce_storage(storage: UntypedStorage, encoder: MessageWriter) -> Any:
+def reduce_storage(storage: UntypedStorage, writer: MessageWriter) -> Any:
+    if writer.options.shares_tensors:
+        _move_to_shared_memory(storage)
     is_cpu = storage.device.type == "cpu"
     if storage.device.type == "meta":
         return NotImplemented
-    if not (is_cpu or _shares_devices(encoder)):
+    if not (is_cpu or _shares_devices(writer)):
         return _storage_on, (storage.device, storage.cpu())  # type: ignore[no-untyped-call]
-    if not is_cpu or (encoder.channel and _is_torch_shared(storage)):
-        return encoder.attaching(lambda: reductions.reduce_storage(storage))  # type: ignore[no-untyped-call]
+    if not is_cpu or (writer.placement.shares_memory and _is_torch_shared(storage)):
+        return writer.placement.attach(lambda: reductions.reduce_storage(storage))  # type: ignore[no-untyped-call]
     address, size = storage.data_ptr(), storage.nbytes()
     if not size:
         return UntypedStorage, ()
-    block = find_shared(address) if encoder.channel else None
+    block = find_shared(address) if writer.placement.shares_memory else None
     if block is not None:
-        return rebuild_storage, (encoder.handle(block), address - block.address, size)
-    data = encoder.snapshot(storage, size, lambda it: gather(it, address, size), storage.data_ptr)
+        return rebuild_storage, (writer.placement.handle(block), address - block.address, size)
+    data = writer.placement.copy(
+        storage, size, lambda it: gather(it, address, size), storage.data_ptr
+    )
     return rebuild_storage, (data, 0, size)
 
 
 @stored
 def rebuild_storage(data: Memory, offset: int, size: int) -> UntypedStorage:
     return torch.frombuffer(data, dtype=torch.uint8, count=size, offset=offset).untyped_storage()
+
+
+def _move_to_shared_memory(storage: Any) -> None:
+    """All of the storage's views go with it."""
+    if storage.device.type != "cpu" or not storage.nbytes() or storage.is_shared():
+        return
+    if find_shared(storage.data_ptr()) is not None:
+        return
+    if not hasattr(storage, "_swap_data_ptr_"):
+        storage.share_memory_()  # An older torch can move a storage only into memory of its own.
+        return
+    gather(block := Block.shared(storage.nbytes()), storage.data_ptr(), storage.nbytes())
+    storage._swap_data_ptr_(other := untyped(block))
+    if not storage.resizable():
+        # It may have been lent to NumPy, whose arrays still point at the old memory.
+        storage._before_sharing = other
 
 
 def empty(shape: int | Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -9,9 +9,11 @@ from multiprocessing import context
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from .. import _torch_workers
 from .._pickling import main_module
 from .._pickling.reducers import Reducer, Reducers, Table
 from .._processes import process
+from .._processes.spawn_arguments import Role
 from .._queues import event, pipe, queue, simple
 from .._stored import stored
 from . import standard_executor
@@ -21,8 +23,6 @@ if TYPE_CHECKING:
 
 #: The start method that stands for our context, after `install`.
 NAME = "pickling_queue"
-
-process.BEFORE_START.append(standard_executor.before_start)
 
 
 @stored
@@ -59,7 +59,7 @@ class Context(context.BaseContext):
     @functools.cached_property
     def Process(self) -> type[multiprocessing.process.BaseProcess]:
         """A class like `multiprocessing.Process`. Its arguments travel as messages do."""
-        return self._process._with(self._reducers)
+        return self._process._with(self._reducers, _find_role)
 
     def Queue(  # type: ignore[override]
         self, maxsize: int = 0, *, capacity_bytes: int | None = None, reducers: Table | None = None
@@ -125,6 +125,11 @@ class SpawnContext(Context, context.SpawnContext):  # type: ignore[misc]
 @stored
 class ForkServerContext(Context, context.ForkServerContext):  # type: ignore[misc]
     _process = process.ForkServerProcess
+
+
+def _find_role(started: process.Process) -> Role | None:
+    standard_executor.before_start(started)
+    return _torch_workers.find_role(started)
 
 
 _OURS: dict[type, type[Context]] = {

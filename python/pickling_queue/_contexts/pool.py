@@ -14,8 +14,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from multiprocessing import pool as standard
 from multiprocessing import util
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from .._native import Message
 from .._pickling import main_module
 from .._pickling.redefined import Inherited
 from .._processes.process import Process
@@ -24,9 +25,6 @@ from .._workers import failures, threads, worker
 from .._workers.dispatcher import Dispatcher
 from .._workers.driver import Job, JobLimits
 from .._workers.launchers import LAUNCHERS, Launcher
-
-if TYPE_CHECKING:
-    from .._native import _Incoming
 
 #: The seconds that `terminate` waits for a worker that handles SIGTERM, before it kills that.
 _GRACE = 60
@@ -270,7 +268,7 @@ class _Task:
     def _describe(self, number: int) -> str:
         return f"job {self._number}"
 
-    def _finish(self, number: int, is_failure: bool, message: _Incoming | BaseException) -> None:
+    def _finish(self, number: int, is_failure: bool, message: Message | BaseException) -> None:
         outcome = failures.outcome_of(message, is_failure, _STANDARD["RemoteTraceback"])
         self._feeder.set_outcome(self._number, self._index, *outcome)
 

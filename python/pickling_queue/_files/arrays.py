@@ -6,7 +6,8 @@ import importlib.util
 import math
 from typing import Any
 
-from .._adapters import Memory, Tensors
+from .._adapters import Tensors
+from .._adapters.placement import Memory
 from .._native import Block, element_types, fits
 from .rules import Guard, Maker, Unexpected, expect, expect_each
 from .unknown import Unknown, full_name, name_of, named

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .._pickling.encoder import Encoder
-from .._pickling.reducers import Reducers
+from .._pickling.encoder import dumps
 from .._workers.driver import Death
 from . import generators
 from .conditions import Tracker
@@ -14,10 +13,6 @@ from .generators import Swapped
 from .makers import BatchConfig, IndexedMaker, Maker
 from .shard_reader import ShardReader
 from .task import Task
-
-
-def dumps(obj: object) -> bytes:
-    return Encoder(None, Reducers()).dumps(obj)
 
 
 class _NoSeat:

@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from .._contexts.context import in_place_of, register_name
+from .._contexts.context import register_name
 from .._pickling.reducers import Reducers, Table
 from .._stored import stored
 
@@ -34,6 +34,6 @@ def install(*, reducers: Table | None = None, loader: bool = False) -> None:
 
         adoption.adopt_all()
     if importlib.util.find_spec("torch") is not None:
-        from .._data import torch_install
+        from . import stock_context
 
-        torch_install.install(lambda own: in_place_of(own, table))
+        stock_context.install(table)

@@ -10,10 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import Dataset
 
-from .._contexts.context import Context, get_context, in_place_of
-from .._data import torch_install
-from .._pickling.reducers import Reducers
-from . import frameworks, samplers
+from .._contexts.context import Context, get_context
+from . import frameworks, samplers, stock_context
 from .report import LoaderReport
 from .run import Extras, Run
 
@@ -40,7 +38,7 @@ class Surviving(torch.utils.data.DataLoader[T_co]):
         if not self.num_workers:
             return None
         given = _STOCK_CONTEXT.fget(self)
-        ours = torch_install.chosen_for(given) or in_place_of(given, Reducers())
+        ours = stock_context.in_place_of_own(given)
         return ours if isinstance(ours, Context) else get_context(ours.get_start_method())
 
     @multiprocessing_context.setter

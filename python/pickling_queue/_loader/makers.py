@@ -13,7 +13,7 @@ import torch
 from torch._utils import ExceptionWrapper
 from torch.utils.data import Dataset, get_worker_info
 
-from .._data import stacking
+from .._torch_workers import stacking
 from . import held
 from .generators import restore, states_of
 from .seeds import Seeder
@@ -126,11 +126,11 @@ class Maker:
 
     def _collate(self, samples: Any, began: int) -> Any:
         loaded = monotonic_ns()
-        stacking.first_choice = self.stacks_in
-        try:
-            batch = self._config.collate_fn(samples if self._config.is_batched else samples[0])
-        finally:
-            stacking.first_choice = None
+        samples = samples if self._config.is_batched else samples[0]
+        if self.stacks_in is None:
+            batch = self._config.collate_fn(samples)
+        else:
+            batch = stacking.default_collate_into(self.stacks_in, samples)
         self.loading += loaded - began
         self.collating += monotonic_ns() - loaded
         return batch

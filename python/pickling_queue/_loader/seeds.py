@@ -16,7 +16,6 @@ import zlib
 from typing import Any, NamedTuple
 
 from .._native import Block
-from .._pickling.handover import Shared
 from . import held
 from .generators import GLOBAL, Generator, mixed, states_of, to_text
 
@@ -37,9 +36,9 @@ class EpochSeed(NamedTuple):
         return mixed(self.seed, "rank", self.rank) if self.rank else self.seed
 
 
-def new_table() -> Shared:
+def new_table() -> Block:
     memoryview(block := Block.shared(8 * _WORDS))[:] = bytes(8 * _WORDS)
-    return Shared(block)
+    return block
 
 
 class Seeder:
@@ -73,11 +72,11 @@ class Seeder:
     def _states(self) -> list[dict[str, Any]]:
         return [*({name: it.get()} for name, it in GLOBAL.items()), states_of(self.held)]
 
-    def agree(self, worker: int, table: Shared) -> None:
+    def agree(self, worker: int, table: Block) -> None:
         """Is called after `worker_init_fn`. It waits for worker 0's, or that of its replacement."""
         self._offset_of.clear()
         self.search()
-        words = memoryview(table.block).cast("q")
+        words = memoryview(table).cast("q")
         if worker == 0 and not words[0]:
             for place, (before, now) in enumerate(zip(self._before, self._states(), strict=True)):
                 changed = [to_text(it) for name, it in now.items() if it != before.get(name)]

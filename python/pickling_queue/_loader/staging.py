@@ -22,10 +22,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._adapters import MessageWriter
 from .._adapters.torch import is_plain, view
 from .._native import SHARED_FROM, Descriptor
 from .._pickling import descriptors
-from .._pickling.encoder import Encoder
 from .batches import mapped
 
 if TYPE_CHECKING:
@@ -64,8 +64,8 @@ class StagingFile:
         weakref.finalize(self, os.close, self.fd).atexit = False
         self._mappings: dict[int, mmap.mmap] = {}
 
-    def _reduce_in_message(self, encoder: Encoder) -> Any:
-        return encoder.attaching(lambda: (StagingFile, (reduction.DupFd(self.fd),)))
+    def _reduce_in_message(self, writer: MessageWriter) -> Any:
+        return writer.placement.attach(lambda: (StagingFile, (reduction.DupFd(self.fd),)))
 
     def filler(self, offset: int, size: int) -> Filler:
         """In a worker, for a job with this slot. Its size is 0 if there was none to lend."""

@@ -7,24 +7,25 @@ the nanoseconds that have gone into loading, collating and sending since the las
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import random
 import sys
 from collections.abc import Callable
-from pickle import loads
 from time import monotonic_ns
 from typing import Any
 
 import torch
 from torch.utils.data._utils import worker as torch_worker
 
-from .._data import stacking
-from .._data.sending import BatchEncoder
 from .._errors import SharedMemoryError
-from .._native import Seat
-from .._pickling.encoder import Encoder
-from .._pickling.handover import Shared
-from .._workers.worker import Kit, decode_job
+from .._native import Block, Message, Seat
+from .._pickling.decoder import decode_job
+from .._pickling.encoder import dumps
+from .._pickling.options import EncoderOptions
+from .._torch_workers import stacking
+from .._torch_workers.batches import Batches
+from .._workers.worker import Kit
 from . import generators
 from .conditions import Tracker
 from .makers import BatchConfig, BatchStatus, IndexedMaker, Maker, Reply, capture, failure
@@ -40,7 +41,7 @@ class WorkerArgs:
     config: BatchConfig | Callable[[], BatchConfig]
     #: The id of the worker in the engine's first seat.
     first_id: int
-    seeds: Shared
+    seeds: Block
     staging: StagingFile | None
 
     def __call__(self, seat: Seat, kit: Kit) -> _Runner:
@@ -65,17 +66,15 @@ class _Runner:
         self._seat, self._staging, self._pid, self._sending = seat, args.staging, os.getpid(), 0
         config = self._config = args.config() if callable(args.config) else args.config
         options, worker = kit.options, args.first_id + kit.seat
-        self._encoder = BatchEncoder(kit.results._channel, options.reducers, options.sends_main)
+        encoding = EncoderOptions(reducers=options.reducers, sends_main=options.sends_main)
+        self._batches = Batches(kit.results._channel, encoding)
         _act_as_torchs(worker, config)
         stacking.hook()
         self._maker: Maker
         if config.is_stream:
             tracker = Tracker(config.roots(), is_alone=True)
-
-            def dumps(obj: object) -> bytes:
-                return options.applied_to(Encoder(None, options.reducers)).dumps(obj)
-
-            self._maker = ShardReader(config, seat, tracker, dumps)
+            to_bytes = functools.partial(dumps, options=options.encoding())
+            self._maker = ShardReader(config, seat, tracker, to_bytes)
         else:
             self._maker = IndexedMaker(config, seat)
         seat.time_set_up()
@@ -97,7 +96,7 @@ class _Runner:
         if (message := self._seat.next_job()) is None:
             return False
         try:
-            slot, arguments = loads(message) if type(message) is bytes else decode_job(message)
+            slot, arguments = decode_job(message)
             reply = self._make(arguments) if slot is None else self._make_in(slot, arguments)
         except Exception:
             reply = failure(capture("as it began a batch"))
@@ -131,23 +130,23 @@ class _Runner:
             self._send_when_there_is_room(reply, times)
         except Exception:
             status = BatchStatus(error=capture("as it sent a batch"))
-            self._encoder = self._encoder.after_failure()
-            self._seat.reply(self._encoder.encode_around(((None, status, reply[2]), times)), False)
+            self._reply(self._batches.around_the_arena(((None, status, reply[2]), times)))
+
+    def _reply(self, message: Message) -> None:
+        self._seat.reply(message, False)
 
     def _send_when_there_is_room(self, reply: Reply, times: tuple[int, ...]) -> None:
         may_come = True
         while True:
             try:
-                self._seat.reply(self._encoder.encode((reply, times), None), False)
-                self._encoder.loans.clear()
+                self._batches.send((reply, times), self._reply)
                 return
             except SharedMemoryError as error:
-                self._encoder, why = self._encoder.after_failure(), str(error)
+                why = str(error)
             if not may_come:
                 # It was so before that try, so the loop had let go of all that it will.
                 batch, status, place = reply
                 status = dataclasses.replace(status or BatchStatus(), no_room=why)
-                message = self._encoder.encode_around(((batch, status, place), times))
-                self._seat.reply(message, False)
+                self._reply(self._batches.around_the_arena(((batch, status, place), times)))
                 return
             may_come = self._seat.wait_for_room()

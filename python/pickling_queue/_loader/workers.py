@@ -12,20 +12,18 @@ import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from concurrent.futures.process import BrokenProcessPool
-from pickle import loads
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .._contexts.context import Context
-from .._data import stacking
-from .._data.datasets import SharesTensors
 from .._errors import SharedMemoryError
 from .._memory.stats import stats
-from .._native import Channel
+from .._native import Message, Queue
 from .._pickling import main_module
 from .._pickling.decoder import decode
-from .._pickling.encoder import Encoder
+from .._pickling.encoder import dumps
 from .._pickling.frozen import Frozen
-from .._pickling.snapshot import SnapshotEncoder
+from .._pickling.options import EncoderOptions
+from .._torch_workers import stacking
 from .._workers.driver import Death, Driver, Job, JobLimits
 from .._workers.launchers import LAUNCHERS
 from .._workers.worker import Options
@@ -35,9 +33,6 @@ from .staging import Slots
 from .task import Task, TimedOut
 from .worker import WorkerArgs
 
-if TYPE_CHECKING:
-    from .._native import _Incoming
-
 # The seconds between looks at the shards that the loop is not waiting for, or if it waits for any.
 _LOOK_EVERY = 0.05
 _LOOK_AT_ANY_EVERY = 0.001
@@ -45,10 +40,6 @@ _LOOK_AT_ANY_EVERY = 0.001
 _GRACE = 5
 # An engine has two queues and a bell, and each of its workers a link and a pidfd.
 _DESCRIPTORS_FOR_A_SHARD = 16
-
-
-class _DatasetEncoder(SharesTensors, SnapshotEncoder):
-    pass
 
 
 class _Driver(Driver):
@@ -113,9 +104,9 @@ class Workers:
 
     def _frozen(self, config: BatchConfig) -> Frozen:
         """It is pickled once, so that a replacement gets the dataset that the first workers got."""
-        encoder = _DatasetEncoder(Channel(), self._options.reducers)
-        encoder.sends_main = self._options.sends_main
-        return Frozen(config, encoder)
+        reducers, sends_main = self._options.reducers, self._options.sends_main
+        encoding = EncoderOptions(reducers=reducers, sends_main=sends_main, shares_tensors=True)
+        return Frozen(config, Queue(), encoding)
 
     @property
     def replaced(self) -> int:
@@ -127,16 +118,15 @@ class Workers:
 
     def dumps(self, obj: object) -> bytes:
         """A pickle that a worker can load."""
-        return self._options.applied_to(Encoder(None, self._options.reducers)).dumps(obj)
+        return dumps(obj, self._options.encoding())
 
     def submit(self, task: Task, arguments: tuple[Any, ...]) -> None:
         driver = self._drivers[task.shard]
         slot = task.slot = self._slots.lend() if self._slots else None
-        message = driver.encode((slot and slot.place, arguments))
+        message = driver.encoder.encode((slot and slot.place, arguments))
         job = Job(self, next(self._numbers), self._limits, (task, slot))
         task.job, task.outcome, task.transfer = job, None, None
-        if (error := driver.send(job, message)) is not None:
-            raise error
+        driver.send(job, message)
         self._jobs[job.number] = job
 
     def cancel(self, task: Task, takes_back: bool = True) -> None:
@@ -189,7 +179,7 @@ class Workers:
             task.job = None if death.is_last else job
             self.on_death(task, death)
 
-    def _finish(self, number: int, is_failure: bool, message: _Incoming | BaseException) -> None:
+    def _finish(self, number: int, is_failure: bool, message: Message | BaseException) -> None:
         if (job := self._jobs.pop(number, None)) is None or (task := job.call[0]).job is not job:
             return
         task.job = None
@@ -200,13 +190,12 @@ class Workers:
         elif not isinstance(message, CancelledError):
             task.outcome = failure(message)
 
-    def _decode(self, task: Task, message: Any) -> Reply:
+    def _decode(self, task: Task, message: Message) -> Reply:
         try:
-            if type(message) is not bytes:
-                _, blocks, files, _ = message
-                task.arena_bytes = sum(map(len, blocks))
-                task.file_bytes = sum(os.fstat(it.fileno()).st_size for it in files)
-            reply, times = loads(message) if type(message) is bytes else decode(message)
+            if not message.is_plain:
+                task.arena_bytes = sum(map(len, message.blocks))
+                task.file_bytes = sum(os.fstat(it.fileno()).st_size for it in message.descriptors)
+            reply, times = decode(message)
         except Exception as error:
             error.add_note(f"This was raised while unpickling batch {task.batch}.")
             return failure(error)

@@ -14,10 +14,12 @@ from multiprocessing import context
 from pickle import loads
 from typing import Any, Self, SupportsIndex, TypeVar, overload
 
+from .._adapters import MessageWriter
 from .._native import Block
 from .._pickling import handover
 from .._pickling.encoder import Encoder
-from .._pickling.reducers import Reducers
+from .._pickling.options import EncoderOptions
+from .._pickling.placements import InPickle
 from .._stored import stored
 
 T = TypeVar("T")
@@ -51,7 +53,8 @@ class SharedList(Sequence[T]):
     __module__ = "pickling_queue"
 
     def __init__(self, items: Iterable[T] = ()) -> None:
-        dumps, data, offsets = Encoder(None, Reducers()).dumps, bytearray(), array("Q", [0])
+        dumps = Encoder(EncoderOptions(), InPickle).encode
+        data, offsets = bytearray(), array("Q", [0])
         for item in items:
             data += _text(item) if isinstance(item, str) and type(item) is str else dumps(item)
             offsets.append(len(data))
@@ -105,10 +108,10 @@ class SharedList(Sequence[T]):
             return handover.reduce(self)
         return type(self), (list(self),)
 
-    def _reduce_in_message(self, encoder: Encoder) -> Any:
-        if encoder.channel is None:
+    def _reduce_in_message(self, writer: MessageWriter) -> Any:
+        if not writer.placement.shares_memory:
             return type(self), (list(self),)
-        return self._on, (encoder.handle(self._block),)
+        return self._on, (writer.placement.handle(self._block),)
 
     @classmethod
     def _on(cls, block: Block) -> Self:

@@ -3,32 +3,48 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from .._adapters import Tensors
+from .._native import Block, Message
 from . import descriptors
 
-if TYPE_CHECKING:
-    from .._native import _Incoming
+_FIRST_BUFFER = pickle.PROTO + b"\5" + pickle.NEXT_BUFFER + pickle.STOP
 
 
-def decode(message: _Incoming, tensors: Tensors = "numpy") -> Any:
-    if isinstance(message, bytes):
-        return pickle.loads(message)
-    if isinstance(message, list):
-        return message[0]
-    data, blocks, attached, from_python = message
-    loads: Callable[..., Any] = pickle.loads
-    if tensors == "torch" and not from_python:
+def decode(message: Message, tensors: Tensors = "numpy") -> Any:
+    if message.is_plain:
+        return pickle.loads(message.pickle)
+    if tensors == "torch" and not message.is_given:
         from .._adapters import rust_tensors
 
-        loads = rust_tensors.loads
-    if not attached:
-        return loads(data, buffers=blocks)
+        return _load(rust_tensors.loads, message, message.blocks)
+    return _load(pickle.loads, message, message.blocks)
+
+
+def decode_job(message: Message) -> Any:
+    """The parent keeps the blocks for another try, so the job gets copies. Large ones are lazy."""
+    if message.is_plain:
+        return pickle.loads(message.pickle)
+    return _load(pickle.loads, message, map(Block.writable, message.blocks))
+
+
+def _load(loads: Callable[..., Any], message: Message, buffers: Iterable[Block]) -> Any:
+    if not (attached := message.descriptors):
+        return loads(message.pickle, buffers=buffers)
     try:
         with descriptors.reading(attached):
-            return loads(data, buffers=blocks)
+            return loads(message.pickle, buffers=buffers)
     finally:
-        # A traceback would keep them open. The list must still show that there were some.
-        attached[:] = [None] * len(attached)  # type: ignore[list-item]
+        # A traceback would keep them open.
+        for descriptor in attached:
+            descriptor.close()
+
+
+def holding(obj: Any) -> Message:
+    """A message, for this process alone, that decodes to `obj` itself.
+
+    The object takes the place of a buffer, which the unpickler hands over unseen.
+    """
+    return Message([_FIRST_BUFFER], [obj])

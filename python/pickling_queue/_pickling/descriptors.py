@@ -25,7 +25,7 @@ class _Attached:
         return take(self.index).detach()
 
 
-class Sender:
+class Attacher:
     """Passes for a process that is being started, which is whom `DupFd` asks."""
 
     def __init__(self, attached: list[Descriptor], has_room: bool) -> None:
@@ -45,11 +45,11 @@ class Sender:
         return handle
 
 
-def attaching(reduce: Callable[[], Any], sender: Sender) -> Any:
-    """Calls `reduce`, and has `sender` take the descriptors that it gives to `DupFd`."""
+def attaching(reduce: Callable[[], Any], attacher: Attacher) -> Any:
+    """Calls `reduce`, and has `attacher` take the descriptors that it gives to `DupFd`."""
     if context.get_spawning_popen() is not None:
         return reduce()
-    with Assigned(vars(context)["_tls"], "spawning_popen", sender):
+    with Assigned(vars(context)["_tls"], "spawning_popen", attacher):
         return reduce()
 
 

@@ -6,10 +6,13 @@ import functools
 from multiprocessing import context, reduction
 from typing import Any
 
-from .._adapters import Memory
+from .._adapters import MessageWriter
+from .._adapters.placement import Memory, Placement
 from .._native import Assigned, Block, Descriptor
-from .encoder import Call, Encoder
-from .snapshot import Copy, Handle, Snapshot, SnapshotEncoder, restore
+from .encoder import Encoder
+from .options import EncoderOptions
+from .placements import Call, Channel, OnChannel
+from .snapshot import Copy, Handle, InSnapshot, Snapshot, restore
 
 #: From this size, processes share a copy until they write to it. That takes a mapping, of which a
 #: process may have about 65,000.
@@ -19,31 +22,32 @@ COPY_ON_WRITE_FROM = 4 << 20
 class Frozen:
     """Among a process's arguments, it arrives as a function that returns the object."""
 
-    def __init__(self, obj: object, encoder: SnapshotEncoder) -> None:
+    def __init__(self, obj: object, channel: Channel, options: EncoderOptions) -> None:
+        encoder = Encoder(options, lambda: InSnapshot(channel, must_wait=False))
         # A standard lock is sent by name, and the name goes when the lock does.
         self._original = obj
         with Assigned(vars(context)["_tls"], "spawning_popen", _DescriptorKeeper()):
-            taken = Snapshot.of(encoder.take(obj, must_wait=False))
+            taken = Snapshot.of(encoder.encode(obj))
         self._data, self._buffers = taken.whole_pickle.memory, taken.buffers
         self._handles = taken.handles
 
-    def _reduce_in_message(self, encoder: Encoder) -> Any:
-        buffers = [_private(copy, encoder) for copy in self._buffers]
+    def _reduce_in_message(self, writer: MessageWriter) -> Any:
+        buffers = [_private(copy, writer.placement) for copy in self._buffers]
         return functools.partial, (restore, self._data, buffers, self._handles)
 
 
-def _private(copy: Copy, encoder: Encoder) -> object:
+def _private(copy: Copy, placement: Placement[Any]) -> object:
     """Stands in the pickle for a buffer that the process may write to."""
     source: Any = copy.memory
     if copy.is_shared():
-        return encoder.handle(source)
-    if len(source) >= COPY_ON_WRITE_FROM and encoder.channel is not None:
-        return Call(Block.private_view, encoder.handle(copy.into_arena(encoder.channel)))
+        return placement.handle(source)
+    if len(source) >= COPY_ON_WRITE_FROM and isinstance(placement, OnChannel):
+        return Call(Block.private_view, placement.handle(copy.into_arena(placement.channel)))
 
     def fill(memory: Memory) -> None:
         memoryview(memory)[:] = source
 
-    return encoder.snapshot(copy, len(source), fill)
+    return placement.copy(copy, len(source), fill)
 
 
 class _DescriptorKeeper:

@@ -11,32 +11,22 @@ from collections.abc import Callable
 from multiprocessing import context, reduction
 from typing import Any
 
-from .._native import Assigned, Block, Channel
+from .._native import Assigned, Message, Queue
 from . import descriptors
 from .decoder import decode
-from .encoder import Encoder
-from .reducers import Reducers
+from .encoder import Encoder, encoder_for
+from .options import EncoderOptions
 
 _unpacking = threading.local()
 
 
-class Shared:
-    """A shared block that can be among a process's arguments."""
-
-    def __init__(self, block: Block) -> None:
-        self.block = block
-
-    def _reduce_in_message(self, encoder: Encoder) -> Any:
-        return Shared, (encoder.handle(self.block),)
-
-
-def reduce(obj: object, new_encoder: Callable[[Channel], Encoder] | None = None) -> Any:
+def reduce(obj: object, new_encoder: Callable[[Queue], Encoder[Message]] | None = None) -> Any:
     """Reduces `obj` for the process that is being started."""
     context.assert_spawning(obj)
-    channel = Channel()
-    encoder = new_encoder(channel) if new_encoder else Encoder(channel, Reducers())
-    channel.put(encoder.encode(obj, None), None)
-    channel.close(send=True, receive=False)
+    channel = Queue()
+    encoder = new_encoder(channel) if new_encoder else encoder_for(channel, EncoderOptions())
+    channel.put(encoder.encode(obj), None)
+    channel.close(receive=False)
     # Its descriptors must stay open until the process has them.
     vars(context.get_spawning_popen()).setdefault("_handovers", []).append(channel)
     return unpack, ([reduction.DupFd(fd) for fd in channel.lend()],)
@@ -48,10 +38,10 @@ def release(popen: object) -> None:
 
 
 def unpack(handles: list[descriptors.Handle]) -> Any:
-    channel = Channel.attach(descriptors.claim(handles))
+    channel = Queue.attach(descriptors.claim(handles))
     # Importing the main module again may have made an arena that the parent does not have.
     channel.adopt_arena()
-    channel.get(taken := list[Any](), 1, None)
+    channel.get(taken := list[Message](), 1, None)
     return decode(taken[0])
 
 

@@ -18,17 +18,16 @@ import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from multiprocessing import reduction
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
-from .._adapters import Locate, Memory
+from .._adapters import MessageWriter
+from .._adapters.placement import Fill, Locate, Memory, Placement
 from .._errors import SharedMemoryError
-from .._native import SHARED_FROM, Assigned, Block, Channel, Descriptor, is_copy_of
+from .._native import SHARED_FROM, Assigned, Block, Descriptor, Message, is_copy_of
 from . import descriptors
-from .encoder import Call, Encoder
-from .reducers import Reducers
-
-if TYPE_CHECKING:
-    from .._native import _Outgoing
+from .encoder import Encoder
+from .options import EncoderOptions
+from .placements import Call, Channel, OnChannel
 
 #: The copies that some snapshot still has, by where they came from.
 Copies: TypeAlias = "weakref.WeakValueDictionary[Hashable, Copy]"
@@ -61,8 +60,8 @@ class Handle:
 
     reduce: Callable[[], Any]
 
-    def _reduce_in_message(self, encoder: Encoder) -> Any:
-        function, arguments, *rest = encoder.attaching(self.reduce)
+    def _reduce_in_message(self, writer: MessageWriter) -> Any:
+        function, arguments, *rest = writer.placement.attach(self.reduce)
         # The pickler would check `copyreg.__newobj__`'s class against this object's.
         return operator.call, (function, *arguments), *rest
 
@@ -79,17 +78,15 @@ class Snapshot:
     def of(cls, taken: Snapshot | bytes) -> Snapshot:
         return cls([Copy(taken)], [], []) if isinstance(taken, bytes) else taken
 
-    def in_arena(self, channel: Channel, new_encoder: Callable[[], Encoder]) -> _Outgoing:
-        """Its message. Raises `SharedMemoryError` if there is no room."""
+    def in_arena(self, channel: Channel, encoder: Encoder[Message]) -> Message:
+        """The message for `channel`. Raises `SharedMemoryError` if there is no room."""
         blocks = [buffer.into_arena(channel) for buffer in self.buffers]
         parts: list[Any] = [part.memory for part in self._parts]
         if not self.handles and not any(map(channel.needs_voucher_for, blocks)):
-            return parts, blocks, []
-        encoder = new_encoder()
-        buffers = [encoder.handle(block) for block in blocks]
-        return encoder.encode(Call(restore, b"".join(parts), buffers, self.handles), None)
+            return Message(parts, blocks)
+        return encoder.encode(Call(restore, b"".join(parts), blocks, self.handles))
 
-    def in_file(self, encoder: Encoder) -> _Outgoing:
+    def in_file(self, encoder: Encoder[Message]) -> Message:
         """A message that takes no room in the arena."""
         with open(Descriptor.anonymous_file().detach(), "wb") as file:
 
@@ -105,38 +102,41 @@ class Snapshot:
             table = write(pickle.dumps(places))
             file.flush()
             attached = Handle(lambda: (_open, (reduction.DupFd(file.fileno()),)))
-            arguments = attached, table, list(map(encoder.handle, shared)), self.handles
-            return encoder.encode(Call(_restore_from, *arguments), None)
+            return encoder.encode(Call(_restore_from, attached, table, shared, self.handles))
 
     @functools.cached_property
     def whole_pickle(self) -> Copy:
         return Copy(b"".join(part.memory for part in self._parts))
 
-    def _reduce_in_message(self, encoder: SnapshotEncoder) -> Any:
-        whole = self.whole_pickle
-        data = whole.memory if len(whole.memory) < SHARED_FROM else encoder.stand_in(whole)
-        return restore, (data, list(map(encoder.stand_in, self.buffers)), self.handles)
+    def _reduce_in_message(self, writer: MessageWriter) -> Any:
+        whole, out_of_band = self.whole_pickle, writer.placement.out_of_band
+        data = whole.memory if len(whole.memory) < SHARED_FROM else out_of_band(whole)
+        return restore, (data, list(map(out_of_band, self.buffers)), self.handles)
 
 
-class SnapshotEncoder(Encoder):
-    """Takes snapshots that will be sent on `channel`."""
+class InSnapshot(Placement[Snapshot | bytes]):
+    """Makes a snapshot for `channel`, or just a short pickle.
 
-    def __init__(self, channel: Channel, reducers: Reducers, copies: Copies | None = None) -> None:
-        super().__init__(channel, reducers)
-        self._allocate = channel.allocate
+    A snapshot that `must_wait` is kept out of the arena.
+    """
+
+    shares_memory = has_one_reader = True
+
+    def __init__(self, channel: Channel, must_wait: bool, copies: Copies | None = None) -> None:
+        super().__init__()
+        self._channel, self._must_wait = channel, must_wait
         self._copies: Copies = weakref.WeakValueDictionary() if copies is None else copies
         self._late: list[Handle] = []
-        self._must_wait = False
 
-    def take(self, obj: object, must_wait: bool) -> Snapshot | bytes:
-        """A snapshot, or just a short pickle. One that `must_wait` is kept out of the arena."""
-        self._must_wait = must_wait
-        message: Any = self.encode(obj, None)
-        if type(message) is bytes:
-            return message
-        parts, buffers, _ = message
-        handles, self._late = self._late, []
-        return Snapshot(list(map(self._kept, parts)), buffers, handles)
+    def finish(self, parts: list[Any]) -> Snapshot | bytes:
+        if len(parts) == 1 and len(parts[0]) < SHARED_FROM and not (self.buffers or self._late):
+            return bytes(parts[0])
+        return Snapshot(list(map(self._kept, parts)), self.buffers.copy(), self._late.copy())
+
+    def clear(self) -> None:
+        if self._stand_ins or self._late:
+            super().clear()
+            self._late.clear()
 
     def _kept(self, part: Any) -> Copy:
         """The pickler hands over a long buffer of the caller's as it is, so that is copied."""
@@ -146,30 +146,19 @@ class SnapshotEncoder(Encoder):
         # Jobs that take one large list have most pieces of their pickles in common.
         return self._copies.setdefault(data, Copy(data))
 
-    def stand_in(self, copy: Copy) -> pickle.PickleBuffer:
-        """Stands in the pickle for a writable buffer with the bytes of `copy`."""
-        buffer = pickle.PickleBuffer(bytearray(1))
-        self._handles[id(buffer)], self._is_plain = (buffer, copy), False  # type: ignore[assignment]
-        return buffer
-
     def handle(self, block: Block) -> object:
-        return self.stand_in(Copy(block))
+        return self.out_of_band(Copy(block))
 
-    def attaching(self, reduce: Callable[[], Any]) -> Any:
+    def attach(self, reduce: Callable[[], Any]) -> Any:
         self._late.append(Handle(reduce))
-        self._is_plain = False
         return _handle_at, (len(self._late) - 1,)
 
-    def snapshot(
-        self, source: object, size: int, fill: Callable[[Memory], None], locate: Locate = None
-    ) -> object:
+    def copy(self, source: object, size: int, fill: Fill, locate: Locate = None) -> object:
         if size < SHARED_FROM:
-            return super().snapshot(source, size, fill)
-        return self.stand_in(self.copy_of(source, size, fill, locate))
+            return super().copy(source, size, fill)
+        return self.out_of_band(self.copy_of(source, size, fill, locate))
 
-    def copy_of(
-        self, source: object, size: int, fill: Callable[[Memory], None], locate: Locate
-    ) -> Copy:
+    def copy_of(self, source: object, size: int, fill: Fill, locate: Locate) -> Copy:
         """The last copy from the same place if it is still equal, and else a new one."""
         place = (locate() if locate else id(source)), size
         known: Any = self._copies.get(place)
@@ -186,18 +175,15 @@ class SnapshotEncoder(Encoder):
 
     def _new_memory(self, size: int) -> Memory:
         try:
-            return bytearray(size) if self._must_wait else self._allocate(size, None)
+            return bytearray(size) if self._must_wait else self._channel.allocate(size, None)
         except SharedMemoryError:
             return bytearray(size)
 
 
-def around_the_arena(obj: object, encoder: Encoder) -> _Outgoing:
-    """The message that `encoder` would make of `obj`, but in an anonymous file."""
-    assert encoder.channel is not None
-    taker = SnapshotEncoder(encoder.channel, encoder.reducers)
-    taker.sends_main, taker.acts_as_joblib = encoder.sends_main, encoder.acts_as_joblib
-    taker.is_job, taker.shares_devices = encoder.is_job, encoder.shares_devices
-    return Snapshot.of(taker.take(obj, must_wait=True)).in_file(encoder)
+def around_the_arena(obj: object, channel: Channel, options: EncoderOptions) -> Message:
+    """A message for `channel` whose memory is in an anonymous file."""
+    taken = Encoder(options, lambda: InSnapshot(channel, must_wait=True)).encode(obj)
+    return Snapshot.of(taken).in_file(Encoder(options, lambda: OnChannel(channel)))
 
 
 def restore(data: Any, buffers: list[Any], handles: list[object]) -> Any:

@@ -5,14 +5,12 @@ from __future__ import annotations
 import _thread
 import threading
 from concurrent import futures
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
+from .._native import Message
 from .._workers import failures
 from .._workers.dispatcher import Dispatcher
 from .._workers.driver import Job
-
-if TYPE_CHECKING:
-    from .._native import _Incoming
 
 T = TypeVar("T")
 
@@ -115,7 +113,7 @@ class Future(futures.Future[T]):
     def _describe(self, number: int) -> str:
         return f"job {number} ({self._function})"
 
-    def _finish(self, number: int, is_failure: bool, message: _Incoming | BaseException) -> None:
+    def _finish(self, number: int, is_failure: bool, message: Message | BaseException) -> None:
         self._end(last_try=not isinstance(message, BaseException) or type(message) is TimeoutError)
         if isinstance(message, futures.CancelledError):
             return self._set_cancelled()

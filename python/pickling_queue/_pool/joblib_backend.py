@@ -20,8 +20,9 @@ from joblib._parallel_backends import (
     SequentialBackend,
 )
 
-from .._adapters import Locate, Memory
-from .._pickling.snapshot import Copy, SnapshotEncoder
+from .._adapters.placement import Fill, Locate
+from .._pickling.encoder import Encoder
+from .._pickling.snapshot import Copy, InSnapshot
 from .._signals import is_interrupt
 from .._workers import worker
 from .._workers.dispatcher import Dispatcher
@@ -37,15 +38,15 @@ _IDLE_SECONDS = 300
 _Trusted: TypeAlias = "dict[int, tuple[weakref.ref[Any], weakref.ref[Copy]]]"
 
 
-class _TaskEncoder(SnapshotEncoder):
-    #: What the tasks of this call of `Parallel` have taken so far.
-    trusted: _Trusted
-    #: joblib's default backend takes a larger array not to change during a call, and so does this.
-    max_nbytes: int | None
+class _InTask(InSnapshot):
+    def __init__(self, dispatcher: Dispatcher, trusted: _Trusted, max_nbytes: int | None) -> None:
+        super().__init__(dispatcher.channel, dispatcher.is_backed_up(), dispatcher.copies)
+        #: What the tasks of this call of `Parallel` have taken so far.
+        self.trusted = trusted
+        #: joblib's default backend takes a larger array not to change during a call, as this does.
+        self.max_nbytes = max_nbytes
 
-    def copy_of(
-        self, source: object, size: int, fill: Callable[[Memory], None], locate: Locate
-    ) -> Copy:
+    def copy_of(self, source: object, size: int, fill: Fill, locate: Locate) -> Copy:
         if self.max_nbytes is None or size <= self.max_nbytes:
             return super().copy_of(source, size, fill, locate)
         known = self.trusted.get(id(source))
@@ -203,13 +204,14 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
 
     def _snapshot(self, dispatcher: Dispatcher, call: Any) -> Any:
         """Each task's arguments are pickled apart, so that no two tasks of a batch share one."""
-        batch, must_wait = call[0], dispatcher.is_backed_up()
-        encoder = dispatcher.new_taker(_TaskEncoder)
-        encoder.trusted, encoder.max_nbytes = self._trusted, self._options.get("max_nbytes")
+        batch, placement = (
+            call[0],
+            _InTask(dispatcher, self._trusted, self._options.get("max_nbytes")),
+        )
+        encode = Encoder(dispatcher.job_encoding, lambda: placement).encode
         try:
-            tasks = [(task[0], encoder.take(task[1:], must_wait)) for task in batch.items]
-            job = _run_batch, (batch._backend, batch._n_jobs, tasks), None
-            return encoder.take(job, must_wait)
+            tasks = [(task[0], encode(task[1:])) for task in batch.items]
+            return encode((_run_batch, (batch._backend, batch._n_jobs, tasks), None))
         except Exception as error:
             if is_interrupt(error):
                 raise

@@ -16,15 +16,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
+from .._native import Message
+from .._pickling.decoder import holding
 from .._signals import is_interrupt
 from .._workers import failures, worker
 from .._workers.dispatcher import Dispatcher
 from .._workers.driver import Job, JobLimits
-
-if TYPE_CHECKING:
-    from .._native import _Incoming
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class _Unpicklable:
         raise self.error.with_traceback(None)
 
 
-class Mapping:
+class MapJobs:
     """The jobs of one map, as the dispatcher sees them. `Results` is what the user holds."""
 
     def __init__(
@@ -70,7 +69,7 @@ class Mapping:
             self.inputs = self._chunks(self.inputs)
         #: What ended the inputs early. It is raised after the last result.
         self.ending: BaseException | None = None
-        self.outcomes: dict[int, tuple[bool, _Incoming | BaseException]] = {}
+        self.outcomes: dict[int, tuple[bool, Message | BaseException]] = {}
         self.keeps_outcomes = True
         #: Held while inputs are read, since any thread may shut the executor down.
         self._lock = threading.RLock()
@@ -168,12 +167,12 @@ class Mapping:
         unit = "item" if self._chunksize == 1 else "chunk"
         return f"{unit} {number - self.first} of the map ({self._name})"
 
-    def _finish(self, number: int, is_failure: bool, message: _Incoming | BaseException) -> None:
+    def _finish(self, number: int, is_failure: bool, message: Message | BaseException) -> None:
         if self.keeps_outcomes:
             # Results may wait in any number, and this process may hold only so many descriptors.
-            if type(message) is tuple and message[2]:
+            if isinstance(message, Message) and message.descriptors:
                 is_failure, value = failures.outcome_of(message, is_failure)
-                message = value if is_failure else [value]
+                message = value if is_failure else holding(value)
             self.outcomes[number] = is_failure, message
         if number == self._awaited:
             # Another thread that cancels jobs may have released it.
@@ -185,9 +184,9 @@ class Results(Iterator[Any]):
     """What `map` returns. Like a generator, it ends after an exception, and can be closed."""
 
     def __init__(
-        self, mapping: Mapping, executor: object, options: MapOptions, total: int | None
+        self, mapping: MapJobs, executor: object, options: MapOptions, total: int | None
     ) -> None:
-        self._mapping: Mapping | None = mapping
+        self._mapping: MapJobs | None = mapping
         # An executor that is dropped shuts down, and this may still need it.
         self._executor, self._options = executor, options
         self._deadline = None if options.timeout is None else time.monotonic() + options.timeout
@@ -215,7 +214,7 @@ class Results(Iterator[Any]):
             self.close()
             raise
 
-    def _next_outcome(self, mapping: Mapping) -> Any:
+    def _next_outcome(self, mapping: MapJobs) -> Any:
         number, window = mapping.given, self._options.buffersize
         if window and (free := window - (mapping.submitted - number)) > 0:
             mapping.read_for_later(free)
@@ -269,7 +268,7 @@ def start(
 ) -> Results:
     lengths = [len(it) for it in iterables if isinstance(it, Sized)]
     total = min(lengths, default=0) if len(lengths) == len(iterables) else None
-    mapping = Mapping(dispatcher, function, iterables, options)
+    mapping = MapJobs(dispatcher, function, iterables, options)
     results = Results(mapping, executor, options, total)
     dispatcher.maps.add(mapping)
     try:

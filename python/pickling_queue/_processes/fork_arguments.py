@@ -15,7 +15,8 @@ from multiprocessing.process import BaseProcess
 from types import CoroutineType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
-from .._pickling.encoder import Encoder
+from .._pickling.encoder import Encoder, dumps
+from .._pickling.options import EncoderOptions
 from .._pickling.reducers import Reducers
 
 _ATOMS = frozenset((str, bytes, int, float, bool, type(None)))
@@ -28,8 +29,18 @@ def pack(root: object, reducers: Reducers) -> Callable[[], Any] | None:
     seen, rebuilt = _survey(root, reducers)
     if not rebuilt:
         return None
-    packer = _Packer(reducers, seen, rebuilt)
-    return _Unpacker(packer.dumps(root), packer.as_they_are).load
+    inherited: list[object] = []
+
+    def place_among_inherited(obj: object) -> int | None:
+        # A container that the survey did not see was made by a reducer, and may hold anything.
+        is_new = type(obj) in (tuple, list, dict) and id(obj) not in seen
+        if is_new or id(obj) in rebuilt or reducers.find(type(obj)):
+            return None
+        inherited.append(obj)
+        return len(inherited) - 1
+
+    data = dumps(root, EncoderOptions(reducers=reducers, persistent_id=place_among_inherited))
+    return _Unpacker(data, inherited).load
 
 
 def _survey(root: object, reducers: Reducers) -> tuple[dict[int, object], set[int]]:
@@ -59,21 +70,6 @@ def _parts(obj: Any) -> Iterable[object]:
     if kind is FunctionType:
         return obj.__closure__, obj.__defaults__, obj.__kwdefaults__
     return () if issubclass(kind, _OPAQUE) else gc.get_referents(obj)
-
-
-class _Packer(Encoder):
-    def __init__(self, reducers: Reducers, seen: dict[int, object], rebuilt: set[int]) -> None:
-        super().__init__(None, reducers)
-        self._seen, self._rebuilt = seen, rebuilt
-        self.as_they_are: list[object] = []
-
-    def persistent_id(self, obj: object) -> int | None:
-        # A container that the survey did not see was made by a reducer, and may hold anything.
-        is_new = type(obj) in (tuple, list, dict) and id(obj) not in self._seen
-        if is_new or id(obj) in self._rebuilt or self.reducers.find(type(obj)):
-            return None
-        self.as_they_are.append(obj)
-        return len(self.as_they_are) - 1
 
 
 class _Unpacker(pickle.Unpickler):

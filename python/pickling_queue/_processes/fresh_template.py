@@ -124,7 +124,7 @@ class Starter:
                 Descriptor.copy(it) for it in (file.fileno(), resource_tracker.getfd() or 0)
             ]
             # It holds what is handed over until the worker has that.
-            sender = descriptors.Sender(attached, has_room=True)
+            sender = descriptors.Attacher(attached, has_room=True)
             with Assigned(vars(context)["_tls"], "spawning_popen", sender):
                 reduction.dump(self._preparation | {"name": process.name}, file)
                 reduction.dump(process, file)

@@ -12,15 +12,10 @@ from typing import Any, ClassVar, SupportsIndex
 from .._pickling.reducers import Reducers
 from .._stored import stored
 from . import fork_arguments, spawn_arguments
+from .spawn_arguments import Role
 
 #: The exit code of a worker whose template was killed, and so could not report the real one.
 UNKNOWN_EXIT = 256
-
-#: Each is called with the process, in the parent, as it is started. It may leave something in
-#: `_for_child`, which the parent does not keep. Higher layers add to it.
-BEFORE_START: list[Callable[[Process], None]] = []
-#: Each is called with the process, in the child, just before its `run`. Higher layers add to it.
-BEFORE_RUN: list[Callable[[Process], None]] = []
 
 
 @stored
@@ -31,10 +26,18 @@ class Process(BaseProcess):
     _target: Any
     _args: tuple[Any, ...]
 
+    @staticmethod
+    def _find_role(process: Process) -> Role | None:
+        """Is asked in the parent, as the process is started."""
+        return None
+
     @classmethod
-    def _with(cls, reducers: Reducers) -> type[Process]:
+    def _with(
+        cls, reducers: Reducers, find_role: Callable[[Process], Role | None]
+    ) -> type[Process]:
         """This class for one context. It stays a class, since users derive from `ctx.Process`."""
-        return type(cls.__name__, (cls,), {"_reducers": reducers, "__module__": cls.__module__})
+        members = {"_reducers": reducers, "_find_role": staticmethod(find_role)}
+        return type(cls.__name__, (cls,), members | {"__module__": cls.__module__})
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         kind = type(self)
@@ -43,12 +46,11 @@ class Process(BaseProcess):
         return copyreg._reconstructor, (kind.__base__, object, None), vars(self)  # type: ignore[attr-defined]
 
     def start(self) -> None:
-        for prepare in BEFORE_START:
-            prepare(self)
+        vars(self)["_role"] = self._find_role(self)
         try:
             super().start()
         finally:
-            vars(self).pop("_for_child", None)
+            del vars(self)["_role"]
 
     def _after_fork(self: Process | None = None) -> None:
         """Called in the child just before `run`, under every start method."""
@@ -60,8 +62,8 @@ class Process(BaseProcess):
         super()._after_fork()  # type: ignore[misc]
         if rebuild is not None:
             vars(self).update(rebuild())
-        for prepare in BEFORE_RUN:
-            prepare(self)
+        if (role := vars(self).get("_role")) is not None:
+            role.prepare(self)
 
 
 @stored

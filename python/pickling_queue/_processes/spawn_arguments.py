@@ -6,16 +6,23 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
-from .._native import Assigned, Channel
+from .._native import Assigned, Message, Queue
 from .._pickling import handover, main_module
-from .._pickling.encoder import Encoder
+from .._pickling.encoder import Encoder, encoder_for
+from .._pickling.options import EncoderOptions
 from .._pickling.reducers import Reducers
 
-#: Each is asked about every process that is started, and may give an encoder for its arguments in
-#: place of the usual one. Higher layers add to it.
-ENCODER_MAKERS: list[Callable[[Any, Channel, Reducers], Encoder | None]] = []
+
+class Role(Protocol):
+    """What is special about a process that a library starts. It travels with the process."""
+
+    def encoder(self, process: Any, channel: Queue, options: EncoderOptions) -> Encoder[Message]:
+        """The encoder for the process and its arguments, under spawn and forkserver."""
+
+    def prepare(self, process: Any) -> None:
+        """Is called in the child, just before its `run`."""
 
 
 def start(launch: Callable[[Any], object], process: Any) -> object:
@@ -41,11 +48,12 @@ class _StandIn:
     def __reduce__(self) -> Any:
         process = self._process
         reducers = getattr(process, "_reducers", None) or Reducers()
+        options = EncoderOptions(reducers=reducers, sends_main=not main_module.is_importable())
+        role: Role | None = vars(process).get("_role")
 
-        def new_encoder(channel: Channel) -> Encoder:
-            made = (make(process, channel, reducers) for make in ENCODER_MAKERS)
-            encoder = next(filter(None, made), None) or Encoder(channel, reducers)
-            encoder.sends_main = not main_module.is_importable()
-            return encoder
+        def new_encoder(channel: Queue) -> Encoder[Message]:
+            return (
+                role.encoder(process, channel, options) if role else encoder_for(channel, options)
+            )
 
         return handover.reduce(process, new_encoder)

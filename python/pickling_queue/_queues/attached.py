@@ -7,7 +7,7 @@ import socket
 import stat
 from typing import Any
 
-from .._native import Channel
+from .. import _native
 from .._pickling import descriptors
 from .._pickling.reducers import Reducers
 from .._stored import stored
@@ -27,13 +27,13 @@ def descriptor(index: int) -> socket.socket | io.FileIO:
 
 @stored
 def Queue(indices: list[int]) -> queue.Queue[Any]:
-    channel = Channel.attach([descriptors.take(index) for index in indices])
+    channel = _native.Queue.attach([descriptors.take(index) for index in indices])
     return queue.Queue._of(channel, Reducers(), "numpy")
 
 
 @stored
 def Broadcast(indices: list[int]) -> broadcast.Broadcast[Any]:
-    channel = Channel.attach([descriptors.take(index) for index in indices], is_broadcast=True)
+    channel = _native.Broadcast.attach([descriptors.take(index) for index in indices])
     return broadcast.Broadcast._of(channel, Reducers(), "numpy")
 
 

@@ -2,31 +2,24 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import operator
 import weakref
 from collections.abc import AsyncIterator, Iterable
-from multiprocessing import context, reduction
-from pickle import loads
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from .. import _native
 from .._adapters import Tensors
 from .._errors import DecodeError, ShutDown, TooManyDescriptors
-from .._native import Channel, Tasks, Unsent, attempt_get
-from .._pickling import descriptors, main_module
+from .._native import Message, Tasks
 from .._pickling.decoder import decode
-from .._pickling.encoder import Encoder
-from .._pickling.reducers import Reducer, Reducers, Table
+from .._pickling.reducers import Reducers
 from .._signals import is_interrupt
 from .._stored import stored
 from . import interrupts
 from .deadline import deadline_of
+from .ends import Getter, Putter
 from .leaving import leave_at_exit
-from .pauses import Pauses
 from .stdlib import Reader, ReadLock, Writer
-
-if TYPE_CHECKING:
-    from .._native import _Awaited, _Incoming, _Outgoing
 
 T = TypeVar("T")
 
@@ -58,85 +51,24 @@ class Stats(NamedTuple):
 
 
 @stored
-class BaseQueue(Generic[T]):
+class BaseQueue(Putter[T], Getter[T]):
     """The base of `Queue`, `JoinableQueue` and `SimpleQueue`."""
 
-    _is_broadcast = False
+    _channel: _native.Queue
+    _channel_type = _native.Queue
 
-    def _open(self, channel: Channel, reducers: Reducers, tensors: Tensors = "numpy") -> None:
-        self._channel, self._reducers, self._tensors = channel, reducers, tensors
-        self._closed = False
-        self._has_put = False
-        self._sends_main = False
+    def _open(self, channel: _native.Queue, reducers: Reducers, tensors: Tensors = "numpy") -> None:
+        super()._open(channel, reducers, tensors)
         self._tasks: Tasks | None = None
-        # One encoder for each put that is under way, on other threads or further up this one.
-        self._spare: list[Encoder] = []
         self._ends: weakref.WeakValueDictionary[type, Any] | None = None
         # The threads that have asked for the descriptor, with the writers that had died by then.
         self._watchers: dict[int, int] = {}
-        self._pauses = Pauses()
         self._is_read_locked = False
-        self._reserved: list[_Incoming] = []
+        self._reserved: list[Message] = []
         leave_at_exit(self)
 
-    def _create(self, channel: Channel, ctx: Any, table: Table | None) -> None:
-        self._open(channel, Reducers(table, getattr(ctx, "_reducers", None)))
-        if getattr(ctx, "_name", "fork") != "fork":
-            self._expect_spawned_peers()
-
-    def register(self, kind: type | str, reducer: Reducer) -> None:
-        """Sets how this queue pickles objects of exactly one type.
-
-        This affects the puts of this process, and of those that it passes the queue to afterwards.
-
-        Args:
-            kind: The type, or its full name. A name such as `"pandas.DataFrame"` imports nothing.
-            reducer: A function of the object that returns what `__reduce__` would.
-
-        Raises:
-            TypeError: `reducer` is not callable, or pickle writes `kind` itself, as it does `list`.
-            ValueError: `kind` is a string, but not a full name.
-
-        >>> queue = pq.Queue()
-        >>> queue.register(range, lambda numbers: (list, (tuple(numbers),)))
-        >>> queue.put(range(3))
-        >>> queue.get()
-        [0, 1, 2]
-        """
-        self._reducers.register(kind, reducer)
-
-    def get(self, block: bool = True, timeout: float | None = None) -> T:
-        """Removes the oldest message, and returns it.
-
-        Args:
-            block: Whether to wait for one.
-            timeout: The most seconds to wait, or `None` for no limit.
-
-        Raises:
-            queue.Empty: None came in time. It is a `Busy` if one is there, behind a held lock.
-            ShutDown: The queue is empty, and has been shut down.
-            ValueError: This process has closed the queue.
-
-        Whatever unpickling raises comes through too. That message is gone, and the queue goes on.
-        """
-        if self._closed:
-            self._check_open()
-        deadline = None if block and timeout is None else deadline_of(block, timeout)
-        taken: list[_Incoming] = []
-        at = -1
-        try:
-            self._channel.get(taken, 1, deadline)
-            message, at = taken[0], 0
-            obj: T = loads(message) if type(message) is bytes else decode(message, self._tensors)
-            return obj
-        except BaseException as error:
-            interrupts.give_back(self._channel, taken, [], at, error)
-            raise
-
-    get.__qualname__ = "Queue.get"  # The name that released pickles and digests have for it.
-
     #: For `_reader.recv`, which must not go through a subclass's `get`.
-    _get = get
+    _get = Getter.get
 
     def put_many(self, objs: Iterable[T], block: bool = True, timeout: float | None = None) -> None:
         """Puts several objects in order, taking the lock once if there is room for all.
@@ -156,15 +88,14 @@ class BaseQueue(Generic[T]):
         ['a', 'b']
         """
         self._check_open()
-        objs, deadline, encoder = list(objs), deadline_of(block, timeout), self._new_encoder()
-        unsent = [encoder.encode(obj, deadline) for obj in objs]
+        objs, deadline = list(objs), deadline_of(block, timeout)
+        unsent = [self._encoder.encode(obj, deadline) for obj in objs]
         try:
             try:
                 self._channel.put_many(unsent, deadline)
             except TooManyDescriptors:
-                encoder.attaches = False
                 rest = objs[len(objs) - len(unsent) :]
-                unsent = [encoder.encode(obj, deadline) for obj in rest]
+                unsent = [self._without_descriptors(obj, deadline) for obj in rest]
                 self._channel.put_many(unsent, deadline)
         except Exception as error:
             vars(error)["sent"] = len(objs) - len(unsent)
@@ -187,7 +118,7 @@ class BaseQueue(Generic[T]):
         self._check_open()
         if operator.index(limit) < 1:
             raise ValueError(f"limit must be at least 1, not {limit}")
-        taken: list[_Incoming] = []
+        taken: list[Message] = []
         items: list[T] = []
         errors: list[Exception] = []
         at, tensors = -1, self._tensors
@@ -196,8 +127,7 @@ class BaseQueue(Generic[T]):
                 if not errors:
                     self._channel.get(taken, limit, deadline_of(block, timeout))
                 for at in range(len(items), len(taken)):
-                    one = taken[at]
-                    items.append(loads(one) if type(one) is bytes else decode(one, tensors))
+                    items.append(decode(taken[at], tensors))
                 if not errors:
                     return items
                 break
@@ -209,70 +139,6 @@ class BaseQueue(Generic[T]):
                 del taken[at]
         count = f"{len(errors)} of {len(errors) + len(items)}"
         raise DecodeError(f"{count} messages do not decode: {errors[0]!r}", items) from errors[0]
-
-    async def get_async(self) -> T:
-        """Like `get`, for a task of an event loop. It uses no thread.
-
-        If it is cancelled, as by `asyncio.timeout`, it has taken no message.
-
-        >>> import asyncio
-        >>> async def echo(queue):
-        ...     await queue.put_async("hello")
-        ...     return await queue.get_async()
-        >>> asyncio.run(echo(pq.Queue()))
-        'hello'
-        """
-        pauses, got = self._pauses, list[T]()
-        if pauses.is_turn_over():
-            await pauses.wait()
-        awaited = None if pauses.has_line(puts=False) else self._attempt_get(got)
-        if not got:
-            await pauses.repeat(lambda: self._attempt_get(got), awaited, puts=False)
-        return got[0]
-
-    def _attempt_get(self, got: list[T]) -> _Awaited | None:
-        if self._closed:
-            self._check_open()
-        taken: list[_Incoming] = []
-        at = -1
-        try:
-            if (awaited := attempt_get(self._channel, taken)) is None:
-                message, at = taken[0], 0
-                got.append(
-                    loads(message) if type(message) is bytes else decode(message, self._tensors)
-                )
-            return awaited
-        except BaseException as error:
-            interrupts.give_back(self._channel, taken, got, at, error)
-            raise
-
-    async def put_async(self, obj: T) -> None:
-        """Like `put` of `obj`, for a task of an event loop. It uses no thread.
-
-        If it is cancelled while it waits for room, it has sent nothing.
-        """
-        self._check_open()
-        encoder = self._spare.pop() if self._spare else self._new_encoder()
-        self._has_put, message = True, encoder.encode(obj, None)
-        self._spare.append(encoder)
-        try:
-            await self._send_async(Unsent(self._channel, message))
-        except TooManyDescriptors:
-            await self._send_async(Unsent(self._channel, self._without_descriptors(obj, None)))
-
-    async def _send_async(self, unsent: Unsent) -> None:
-        def attempt() -> _Awaited | None:
-            self._check_open()
-            return unsent.attempt_put()
-
-        pauses = self._pauses
-        awaited: _Awaited | None = None
-        if not pauses.has_line(puts=True):
-            if pauses.is_turn_over():
-                awaited = (), 0
-            elif (awaited := unsent.attempt_put()) is None:
-                return
-        await pauses.repeat(attempt, awaited, puts=True)
 
     def __aiter__(self) -> AsyncIterator[T]:
         """`async for` gives each message, until the queue is shut down and empty."""
@@ -323,38 +189,17 @@ class BaseQueue(Generic[T]):
         self._check_open()
         return self._channel.id()
 
-    def _expect_spawned_peers(self) -> None:
-        """They lack what a `__main__` with no file defines, so from now on that goes by value."""
-        if not self._sends_main and not main_module.is_importable():
-            self._sends_main, self._spare = True, []
-
     def _check_open(self) -> None:
         if self._closed:
             raise ValueError(f"Queue {self!r} is closed")
 
-    def _new_encoder(self) -> Encoder:
-        encoder = Encoder(self._channel, self._reducers)
-        encoder.sends_main = self._sends_main
-        return encoder
-
-    def _put(self, obj: T, deadline: float | None, urgent: bool) -> None:
-        try:
-            encoder = self._spare.pop()
-        except IndexError:
-            encoder = self._new_encoder()
-        self._has_put, message = True, encoder.encode(obj, deadline)
-        # Only an encoder that has got to the end is sure to hold nothing of its message.
-        self._spare.append(encoder)
-        try:
-            self._channel.put(message, deadline, urgent)
-        except TooManyDescriptors:
-            self._channel.put(self._without_descriptors(obj, deadline), deadline)
-
-    def _without_descriptors(self, obj: T, deadline: float | None) -> _Outgoing:
-        """A message whose reader fetches them from this process."""
-        encoder = self._new_encoder()
-        encoder.attaches = False
-        return encoder.encode(obj, deadline)
+    def _put_or_stop(self, obj: T) -> None:
+        """`None` does not wait for room: a pool that ends puts it with nobody left to read."""
+        if obj is None:
+            self._has_put = True
+            self._channel.put(self._encoder.encode(None), None, True)
+        else:
+            self._put(obj, None)
 
     def _end(self, kind: type[Any]) -> Any:
         """The same object for as long as anyone has it, without a cycle that would outlast us."""
@@ -376,28 +221,6 @@ class BaseQueue(Generic[T]):
     def _rlock(self) -> ReadLock:
         return ReadLock(self)
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        context.assert_spawning(self)
-        self._check_open()
-        # A message is encoded with a stand-in for the process that is being started.
-        if not isinstance(context.get_spawning_popen(), descriptors.Sender):
-            self._expect_spawned_peers()
-        handles = [reduction.DupFd(fd) for fd in self._channel.lend()]
-        # The pickler at work may be the standard one, which takes no lambda.
-        reducers = Encoder(None, Reducers()).dumps(self._reducers) if self._reducers else None
-        return handles, reducers, self._tensors, self._sends_main
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        handles, reducers, tensors, sends_main = state
-        channel = Channel.attach(descriptors.claim(handles), is_broadcast=self._is_broadcast)
-        if getattr(multiprocessing.current_process(), "_inheriting", False):
-            channel.adopt_arena()
-        self._open(channel, loads(reducers) if reducers else Reducers(), tensors)
-        self._sends_main = sends_main
-
-    def _reduce_in_message(self, encoder: Encoder) -> Any:
-        return encoder.attaching(lambda: self.__reduce_ex__(5))
-
 
 class _Messages(AsyncIterator[T]):
     """Unlike an asynchronous generator, it goes on after a cancelled or failed step."""
@@ -418,7 +241,7 @@ def checked(tensors: Tensors) -> Tensors:
     return tensors
 
 
-def channel_of(maxsize: int, capacity_bytes: int | None, name: str | None = None) -> Channel:
+def channel_of(maxsize: int, capacity_bytes: int | None, name: str | None = None) -> _native.Queue:
     if capacity_bytes is not None and operator.index(capacity_bytes) < 1:
         raise ValueError(f"capacity_bytes must be at least 1 or None, not {capacity_bytes}")
-    return Channel(maxsize if maxsize > 0 else None, capacity_bytes, name)
+    return _native.Queue(maxsize if maxsize > 0 else None, capacity_bytes, name)

@@ -8,42 +8,31 @@ from multiprocessing import context
 from queue import Full
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
-from .._adapters import Tensors
+from .. import _native
+from .._adapters import MessageWriter, Tensors
 from .._errors import ShutDown
-from .._native import Channel
-from .._pickling.encoder import Encoder
 from .._pickling.reducers import Reducer, Reducers, Table
-from .base import BaseQueue, checked
+from .base import checked
 from .deadline import deadline_of
+from .ends import Getter, Putter
 from .named import channel_named
 
 T = TypeVar("T")
 
 
-class _End(BaseQueue[T]):
-    """A broadcast's channel, with a queue's ways to encode, decode, wait and reach a process."""
+class _Publisher(Putter[T]):
+    _channel: _native.Broadcast
+    _channel_type = _native.Broadcast
 
-    _is_broadcast = True
 
-    @classmethod
-    def of(cls, channel: Channel, reducers: Reducers, tensors: Tensors) -> Self:
-        end = cls()
-        end._open(channel, reducers, tensors)
-        return end
+class _Reader(Getter[T]):
+    _channel: _native.Subscriber
 
-    def close(self) -> None:
-        self._closed = True
-        self._channel.close(send=True, receive=True)
-        self._pauses.wake_all()
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise ValueError("this broadcast or subscriber is closed")
-
-    def _new_encoder(self) -> Encoder:
-        encoder = super()._new_encoder()
-        encoder.has_one_reader = False
-        return encoder
+def _close(end: _Publisher[Any] | _Reader[Any]) -> None:
+    end._closed = True
+    end._channel.close()
+    end._pauses.wake_all()
 
 
 class Broadcast(Generic[T]):
@@ -81,7 +70,7 @@ class Broadcast(Generic[T]):
         ctx: context.BaseContext | None = None,
         reducers: Table | None = None,
     ) -> None:
-        self._end = _End[T]()
+        self._end = _Publisher[T]()
         self._end._create(_channel_of(capacity, overwrite, None), ctx, reducers)
 
     @classmethod
@@ -124,16 +113,17 @@ class Broadcast(Generic[T]):
             name, reducers, tensors, timeout: As for `Queue.open`, whose errors it raises too.
         """
         table, tensors = Reducers(reducers), checked(tensors)
-        return cls._of(channel_named(name, timeout, is_broadcast=True), table, tensors)
+        return cls._of(channel_named(_native.Broadcast.open, name, timeout), table, tensors)
 
     @classmethod
-    def _of(cls, channel: Channel, reducers: Reducers, tensors: Tensors) -> Self:
+    def _of(cls, channel: _native.Broadcast, reducers: Reducers, tensors: Tensors) -> Self:
         broadcast = cls.__new__(cls)
-        broadcast._end = _End.of(channel, reducers, tensors)
+        broadcast._end = _Publisher()
+        broadcast._end._open(channel, reducers, tensors)
         return broadcast
 
     @property
-    def _channel(self) -> Channel:
+    def _channel(self) -> _native.Broadcast:
         self._end._check_open()
         return self._end._channel
 
@@ -151,7 +141,7 @@ class Broadcast(Generic[T]):
         end = self._end
         if end._closed:
             end._check_open()
-        end._put(obj, None if block and timeout is None else deadline_of(block, timeout), False)
+        end._put(obj, None if block and timeout is None else deadline_of(block, timeout))
 
     def put_nowait(self, obj: T) -> None:
         """The same as `put(obj, block=False)`."""
@@ -172,8 +162,8 @@ class Broadcast(Generic[T]):
                 subscribers already.
         """
         subscriber = Subscriber[T]()
-        channel = self._channel.subscribe(bool(late))
-        subscriber._end = _End.of(channel, Reducers(), self._end._tensors)
+        subscriber._end = _Reader()
+        subscriber._end._open_end(self._channel.subscribe(bool(late)), self._end._tensors)
         vars(subscriber)["get"] = subscriber._end.get  # It saves a tenth of a small message's time.
         return subscriber
 
@@ -211,7 +201,7 @@ class Broadcast(Generic[T]):
 
     def close(self) -> None:
         """Gives up publishing and subscribing in this process. Its subscribers go on."""
-        self._end.close()
+        _close(self._end)
 
     @property
     def id(self) -> int:
@@ -223,17 +213,17 @@ class Broadcast(Generic[T]):
         return self._end.__getstate__()
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._end = _End()
+        self._end = _Publisher()
         self._end.__setstate__(state)
 
-    def _reduce_in_message(self, encoder: Encoder) -> Any:
-        return encoder.attaching(lambda: self.__reduce_ex__(5))
+    def _reduce_in_message(self, writer: MessageWriter) -> Any:
+        return writer.placement.attach(lambda: self.__reduce_ex__(5))
 
 
-def _channel_of(capacity: int, overwrite: bool, name: str | None) -> Channel:
+def _channel_of(capacity: int, overwrite: bool, name: str | None) -> _native.Broadcast:
     if operator.index(capacity) < 1:
         raise ValueError(f"capacity must be at least 1, not {capacity}")
-    return Channel.broadcast(capacity, bool(overwrite), name)
+    return _native.Broadcast(capacity, bool(overwrite), name)
 
 
 class Subscriber(Generic[T]):
@@ -253,7 +243,7 @@ class Subscriber(Generic[T]):
 
     __module__ = "pickling_queue"
 
-    _end: _End[T]
+    _end: _Reader[T]
     _missed_at_close = 0
 
     def get(self, block: bool = True, timeout: float | None = None) -> T:
@@ -298,7 +288,7 @@ class Subscriber(Generic[T]):
     def close(self) -> None:
         """Unsubscribes, so that no `put` waits for it."""
         self._missed_at_close = self.missed
-        self._end.close()
+        _close(self._end)
 
     def __enter__(self) -> Self:
         return self

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from typing import Any, Self
 
+from .._adapters import MessageWriter
 from .._native import Block, Flag
 from .._pickling import handover
-from .._pickling.encoder import Encoder
 from .._stored import stored
 from .deadline import deadline_of
 
@@ -56,8 +56,8 @@ class Event:
     def __reduce__(self) -> Any:
         return handover.reduce(self)
 
-    def _reduce_in_message(self, encoder: Encoder) -> Any:
-        return (self._on, (encoder.handle(self._block),)) if encoder.channel else NotImplemented
+    def _reduce_in_message(self, writer: MessageWriter) -> Any:
+        return (self._on, (self._block,)) if writer.placement.shares_memory else NotImplemented
 
     @classmethod
     def _on(cls, block: Block) -> Self:

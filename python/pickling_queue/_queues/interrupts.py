@@ -7,20 +7,22 @@ from __future__ import annotations
 
 import io
 import pickle
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .._native import Channel
+from .._native import Message, Queue, Subscriber
+from .._pickling.decoder import holding
 from .._signals import is_interrupt
-
-if TYPE_CHECKING:
-    from .._native import _Incoming
 
 # What these make of a message's arrays, they make without writing to them.
 _READ_ONLY_PACKAGES = "builtins collections copyreg datetime numpy pathlib pickling_queue torch"
 
 
 def give_back(
-    channel: Channel, taken: list[_Incoming], decoded: list[Any], at: int, error: BaseException
+    channel: Queue | Subscriber,
+    taken: list[Message],
+    decoded: list[Any],
+    at: int,
+    error: BaseException,
 ) -> None:
     """Returns `taken` to `channel` after `error`, but for a message that is itself the cause.
 
@@ -29,10 +31,10 @@ def give_back(
     """
     if not taken:
         return
-    kept: list[_Incoming] = []
+    kept: list[Message] = []
     for index, message in enumerate(taken):
         if index < len(decoded):
-            kept.append([decoded[index]])
+            kept.append(holding(decoded[index]))
         elif index > at or (is_interrupt(error) and _can_start_again(message)):
             kept.append(message)
     channel.give_back(kept)
@@ -40,16 +42,13 @@ def give_back(
     taken.clear()
 
 
-def _can_start_again(message: _Incoming) -> bool:
+def _can_start_again(message: Message) -> bool:
     """False if decoding it may have closed its descriptors, or changed its arrays in place."""
-    if not isinstance(message, tuple):
-        return True
-    data, blocks, descriptors, _ = message
-    if descriptors:
+    if message.descriptors:
         return False
     try:
-        if blocks:
-            _Rehearsal(io.BytesIO(data), buffers=blocks).load()
+        if message.blocks:
+            _Rehearsal(io.BytesIO(message.pickle), buffers=message.blocks).load()
     except Exception:
         return False
     return True

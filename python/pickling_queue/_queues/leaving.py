@@ -1,8 +1,8 @@
 """Telling a Rust receiver whether this process has ended as planned, or died with its queues.
 
-Python does not drop all that it holds at exit, and a `Process` drops nothing. So the queues leave the
-count of senders in a finaliser, and the native module counts them again if the exit status is a failure.
-A forked `Process` ends through `os._exit`, which tells nobody its status, so its `run` is watched.
+Python does not drop all that it holds at exit, and a `Process` drops nothing. So the queues leave
+the count of senders in a finaliser, and the native module counts them again if the exit status is a
+failure. A forked `Process` ends through `os._exit`, which runs no hook, so its `run` is watched.
 """
 
 from __future__ import annotations

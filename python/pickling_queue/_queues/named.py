@@ -2,16 +2,18 @@
 
 import math
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
-from .._native import Channel
+C = TypeVar("C")
 
 
-def channel_named(name: str, timeout: float | None, is_broadcast: bool = False) -> Channel:
-    """It tries until the name is there, since the kernel has no way to wait for that."""
+def channel_named(open_channel: Callable[[str], C], name: str, timeout: float | None) -> C:
+    """Tries until the name is there, since the kernel has no way to wait for that."""
     deadline = math.inf if timeout is None else time.monotonic() + timeout
     while True:
         try:
-            return Channel.open(name, is_broadcast=is_broadcast)
+            return open_channel(name)
         except FileNotFoundError:
             if time.monotonic() >= deadline:
                 raise

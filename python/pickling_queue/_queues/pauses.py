@@ -7,10 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from .._native import Pause
+
 if TYPE_CHECKING:
     import asyncio
 
-    from .._native import _Awaited
+#: A pause that only lets the loop's other tasks run.
+YIELD = Pause(0)
 
 
 @dataclass
@@ -36,11 +39,11 @@ class Pauses:
         return (asyncio.get_running_loop(), puts) in self.lines
 
     async def repeat(
-        self, attempt: Callable[[], _Awaited | None], awaited: _Awaited | None, puts: bool
+        self, attempt: Callable[[], Pause | None], pause: Pause | None, puts: bool
     ) -> None:
-        """Until `attempt` succeeds. It has said `awaited`, unless other tasks were waiting.
+        """Until `attempt` succeeds. Its last try gave `pause`, unless other tasks were waiting.
 
-        Those go first, so that only one task at a time has a descriptor, and is woken.
+        Those tasks go first, so that only one task at a time has a descriptor, and is woken.
         """
         import asyncio
 
@@ -49,10 +52,10 @@ class Pauses:
         line.length += 1
         try:
             async with line.front:
-                awaited = awaited or attempt()
-                while awaited is not None:
-                    await self.wait(awaited)
-                    awaited = attempt()
+                pause = pause or attempt()
+                while pause is not None:
+                    await self.wait(pause)
+                    pause = attempt()
         finally:
             line.length -= 1
             if not line.length:
@@ -63,11 +66,11 @@ class Pauses:
         self._calls += 1
         return self._calls % 64 == 0
 
-    async def wait(self, awaited: _Awaited = ((), 0)) -> None:
-        """Waits for what an attempt said. By default, only for the loop's other tasks."""
+    async def wait(self, pause: Pause) -> None:
+        """Waits for what an attempt said."""
         import asyncio
 
-        descriptors, seconds = awaited
+        descriptors, seconds = pause.descriptors, pause.seconds
         if not descriptors:
             return await asyncio.sleep(seconds or 0)
         loop, fd = asyncio.get_running_loop(), descriptors[0].fileno()
@@ -93,7 +96,7 @@ class Pauses:
             if not loop.is_closed():
                 loop.remove_reader(fd)
             for descriptor in descriptors:
-                os.close(descriptor.detach())
+                descriptor.close()
 
     def wake_all(self) -> None:
         for wake in list(self._wakers):

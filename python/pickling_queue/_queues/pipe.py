@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import array
 import errno
+import functools
 import io
 import pickle
 import socket
@@ -17,11 +18,14 @@ from collections.abc import Callable
 from multiprocessing import connection, reduction
 from typing import Any
 
-from .._adapters import Locate, Memory
+from .._adapters import MessageWriter
+from .._adapters.placement import Fill, Locate
 from .._errors import SharedMemoryError
-from .._native import MAX_DESCRIPTORS, Block, Descriptor
+from .._native import MAX_DESCRIPTORS, Block, Descriptor, Message
 from .._pickling import descriptors
-from .._pickling.encoder import Encoder
+from .._pickling.encoder import Encoder, dumps
+from .._pickling.options import EncoderOptions
+from .._pickling.placements import WithDescriptors
 from .._pickling.reducers import Reducers
 
 # Below this, a voucher costs more than the copies that it saves.
@@ -42,38 +46,32 @@ def pipe(duplex: bool, reducers: Reducers, sends_main: bool) -> tuple[Connection
     )
 
 
-class _Home:
-    """Stands for a channel, so that the encoder sends blocks, and each by a voucher."""
+class _InFrame(WithDescriptors):
+    """Each block goes by a voucher. If it `copies`, only memory that is shared on purpose does."""
 
-    @staticmethod
-    def needs_voucher_for(_: Block) -> bool:
-        return True
-
-    @staticmethod
-    def may_reach_rust() -> bool:
-        return False
-
-
-class _FrameEncoder(Encoder):
-    def __init__(self, reducers: Reducers, sends_main: bool, copies: bool) -> None:
-        super().__init__(_Home, reducers)  # type: ignore[arg-type]
-        self.sends_main, self._copies = sends_main, copies
+    def __init__(self, end: socket.socket, copies: bool) -> None:
+        super().__init__()
+        self._socket, self._copies = end, copies
         #: The bytes of the blocks that it has made.
-        self.placed = 0
+        self._placed = 0
 
-    def snapshot(
-        self, source: object, size: int, fill: Callable[[Memory], None], locate: Locate = None
-    ) -> object:
+    def copy(self, source: object, size: int, fill: Fill, locate: Locate = None) -> object:
         if self._copies or size < _SHARED_FROM:
-            fill(data := bytearray(size))
-            return data
+            return super().copy(source, size, fill)
         fill(block := Block.for_voucher(size))
-        self.placed += size
-        return self._by_voucher(block)
+        self._placed += size
+        return self.handle(block)
 
-    def attaching(self, reduce: Callable[[], Any]) -> Any:
+    def attach(self, reduce: Callable[[], Any]) -> Any:
         """Other descriptors are fetched from the sender, so that a standard end can read them."""
-        return descriptors.attaching(reduce, descriptors.Sender([], False))
+        return descriptors.attaching(reduce, descriptors.Attacher([], False))
+
+    def finish(self, parts: list[Any]) -> Message:
+        if self._placed:
+            room = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
+            parts = [*parts, bytes(room * min(self._placed, _UNREAD // 3) // _UNREAD)]
+            self._placed = 0
+        return super().finish([b"".join(parts)])
 
 
 class _Borrowed(socket.socket):
@@ -99,36 +97,28 @@ class Connection(connection.Connection):
         self, fd: int, readable: bool, writable: bool, reducers: Reducers, sends_main: bool
     ) -> None:
         super().__init__(fd, readable, writable)
-        self._socket, self._reducers, self._sends_main = _Borrowed(fd), reducers, sends_main
-        self._spare: list[_FrameEncoder] = []
+        self._socket = _Borrowed(fd)
+        self._options = EncoderOptions(reducers=reducers, sends_main=sends_main)
+        self._encoder = self._new_encoder(copies=False)
 
     def send(self, obj: Any) -> None:
         self._check_closed()
         self._check_writable()
-        encoder = self._spare.pop() if self._spare else self._new_encoder(copies=False)
         try:
-            self._send_with(encoder, obj)
+            self._send_message(self._encoder.encode(obj))
         except (OSError, SharedMemoryError) as error:
             # None of the frame has gone, and the standard connection needs neither of these.
             if isinstance(error, OSError) and error.errno not in (errno.EMFILE, errno.ETOOMANYREFS):
                 raise
-            self._send_with(self._new_encoder(copies=True), obj)
-        else:
-            self._spare.append(encoder)
+            self._send_message(self._new_encoder(copies=True).encode(obj))
 
-    def _new_encoder(self, copies: bool) -> _FrameEncoder:
-        return _FrameEncoder(self._reducers, self._sends_main, copies)
+    def _new_encoder(self, copies: bool) -> Encoder[Message]:
+        return Encoder(self._options, functools.partial(_InFrame, self._socket, copies))
 
-    def _send_with(self, encoder: _FrameEncoder, obj: object) -> None:
-        encoder.placed = 0
-        message = encoder.encode(obj, None)
-        if isinstance(message, bytes):
-            return self._send_bytes(message)
-        parts, _, vouchers = message
-        if not vouchers:
-            return self._send_bytes(b"".join(parts))
-        room = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
-        body = b"".join([*parts, bytes(room * min(encoder.placed, _UNREAD // 3) // _UNREAD)])
+    def _send_message(self, message: Message) -> None:
+        body: Any = message.pickle
+        if not (vouchers := message.descriptors):
+            return self._send_bytes(body)
         frame = struct.pack("!iQ", -1, len(body)) + body
         rights = array.array("i", [voucher.fileno() for voucher in vouchers])
         sent = self._socket.sendmsg([frame], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)])
@@ -161,12 +151,12 @@ class Connection(connection.Connection):
 
     def __reduce__(self) -> Any:
         # The pickler at work may be the standard one, which takes no lambda.
-        reducers = Encoder(None, Reducers()).dumps(self._reducers) if self._reducers else None
-        options = self.readable, self.writable, reducers, self._sends_main
+        reducers = dumps(self._options.reducers) if self._options.reducers else None
+        options = self.readable, self.writable, reducers, self._options.sends_main
         return _rebuild, (reduction.DupFd(self.fileno()), *options)
 
-    def _reduce_in_message(self, encoder: Encoder) -> Any:
-        return encoder.attaching(self.__reduce__)
+    def _reduce_in_message(self, writer: MessageWriter) -> Any:
+        return writer.placement.attach(self.__reduce__)
 
 
 def _decode(body: io.BytesIO, vouchers: list[Descriptor]) -> Any:

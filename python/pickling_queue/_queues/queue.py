@@ -5,9 +5,10 @@ from __future__ import annotations
 from multiprocessing import context
 from typing import Self, TypeVar
 
+from .. import _native
 from .._adapters import Tensors
 from .._errors import WorkerDied
-from .._native import Channel, Tasks
+from .._native import Tasks
 from .._pickling.reducers import Reducers, Table
 from .._stored import stored
 from .base import BaseQueue, channel_of, checked
@@ -110,10 +111,10 @@ class Queue(BaseQueue[T]):
             PermissionError: Its creator is in another PID namespace, or is of another release.
         """
         table, tensors = Reducers(reducers), checked(tensors)
-        return cls._of(channel_named(name, timeout), table, tensors)
+        return cls._of(channel_named(_native.Queue.open, name, timeout), table, tensors)
 
     @classmethod
-    def _of(cls, channel: Channel, reducers: Reducers, tensors: Tensors) -> Self:
+    def _of(cls, channel: _native.Queue, reducers: Reducers, tensors: Tensors) -> Self:
         queue = cls.__new__(cls)
         queue._open(channel, reducers, tensors)
         return queue
@@ -140,7 +141,7 @@ class Queue(BaseQueue[T]):
         """
         if self._closed:
             self._check_open()
-        self._put(obj, None if block and timeout is None else deadline_of(block, timeout), False)
+        self._put(obj, None if block and timeout is None else deadline_of(block, timeout))
 
     def put_nowait(self, obj: T) -> None:
         """The same as `put(obj, block=False)`."""
@@ -173,7 +174,7 @@ class Queue(BaseQueue[T]):
             except OSError:
                 self._at_close = 0, False
             self._closed = True
-        self._channel.close(send=True, receive=True)
+        self._channel.close()
         self._pauses.wake_all()
 
     def join_thread(self) -> None:
@@ -208,7 +209,7 @@ class JoinableQueue(Queue[T]):
 
     _tasks: Tasks
 
-    def _open(self, channel: Channel, reducers: Reducers, tensors: Tensors = "numpy") -> None:
+    def _open(self, channel: _native.Queue, reducers: Reducers, tensors: Tensors = "numpy") -> None:
         super()._open(channel, reducers, tensors)
         self._tasks = channel.tasks()
 

@@ -43,8 +43,7 @@ class SimpleQueue(BaseQueue[T]):
 
     def put(self, obj: T) -> None:
         """Adds a snapshot of `obj`. `None`, the usual signal to stop, never waits for room."""
-        # A pool that is terminating puts it when nobody may be left to read.
-        self._put(obj, None, obj is None)
+        self._put_or_stop(obj)
 
     def get(self) -> T:  # type: ignore[override]
         """Takes the oldest message, waiting for one if need be."""
@@ -56,5 +55,5 @@ class SimpleQueue(BaseQueue[T]):
 
     def close(self) -> None:
         """Gives up the queue in this process. What it has put stays there for the others."""
-        self._channel.close(send=True, receive=True)
+        self._channel.close()
         self._pauses.wake_all()

@@ -58,11 +58,11 @@ class Reader:
         return queue._get()
 
     def close(self) -> None:
-        self._queue._channel.close(send=False, receive=True)
+        self._queue._channel.close(send=False)
 
     @property
     def closed(self) -> bool:
-        return not self._queue._channel.ends()[1]
+        return not self._queue._channel.can_receive()
 
 
 class Writer:
@@ -72,14 +72,14 @@ class Writer:
         self._queue = queue
 
     def send(self, obj: object) -> None:
-        self._queue._put(obj, None, obj is None)
+        self._queue._put_or_stop(obj)
 
     def close(self) -> None:
-        self._queue._channel.close(send=True, receive=False)
+        self._queue._channel.close(receive=False)
 
     @property
     def closed(self) -> bool:
-        return not self._queue._channel.ends()[0]
+        return not self._queue._channel.can_send()
 
 
 class ReadLock:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import errno
+import functools
 import itertools
 import os
 import threading
@@ -12,10 +14,11 @@ from collections import deque
 from multiprocessing import connection
 from typing import Any, Protocol
 
-from .._errors import SharedMemoryError
-from .._pickling.snapshot import Copies, Snapshot, SnapshotEncoder
+from .._errors import QueueRefused, SharedMemoryError
+from .._native import Message
+from .._pickling.encoder import Encoder
+from .._pickling.snapshot import Copies, InSnapshot, Snapshot
 from .._signals import is_interrupt
-from . import failures
 from .driver import Driver, Job
 from .launchers import Launcher
 from .worker import Options
@@ -33,7 +36,7 @@ class Unfinished(Protocol):
 
 
 class Dispatcher(Driver):
-    """It does not refer to its executor, so that one which is dropped can shut down."""
+    """No reference leads from here to the executor, so one that is dropped can shut down."""
 
     def __init__(self, options: Options, launcher: Launcher) -> None:
         super().__init__(options, launcher.launch)
@@ -45,8 +48,15 @@ class Dispatcher(Driver):
         self._held_back: deque[Job] = deque()
         self.maps: set[Unfinished] = set()
         self.is_closed = self._is_stopped = self._is_draining = False
-        self._copies: Copies = weakref.WeakValueDictionary()
-        self._takers: list[SnapshotEncoder] = []
+        self.copies: Copies = weakref.WeakValueDictionary()
+        self.job_encoding = dataclasses.replace(options.encoding(), inherited=options.inherited)
+        #: By whether the job must wait.
+        self._snapshots = [
+            Encoder(
+                self.job_encoding, functools.partial(InSnapshot, self.channel, waits, self.copies)
+            )
+            for waits in (False, True)
+        ]
         self._cancelled_bytes, self._grace = 0, 0.0
 
     def start(self) -> None:
@@ -64,20 +74,11 @@ class Dispatcher(Driver):
         if self.pid != os.getpid():
             raise RuntimeError("a pool can be used only by the process that started it")
 
-    def new_taker(self, kind: type[SnapshotEncoder] = SnapshotEncoder) -> Any:
-        taker = self._options.applied_to(kind(self.channel, self._options.reducers, self._copies))
-        taker.inherited = self._options.inherited
-        return taker
-
     def is_backed_up(self) -> bool:
         return bool(self._held_back)
 
     def snapshot(self, obj: object) -> Snapshot | bytes:
-        taker: SnapshotEncoder = self._takers.pop() if self._takers else self.new_taker()
-        taken = taker.take(obj, bool(self._held_back))
-        # Only an encoder that has got to the end is sure to hold nothing of its message.
-        self._takers.append(taker)
-        return taken
+        return self._snapshots[bool(self._held_back)].encode(obj)
 
     def submit(self, job: Job) -> None:
         """Sends a job, now or in its turn. Its `call` is a snapshot."""
@@ -96,12 +97,15 @@ class Dispatcher(Driver):
         call = job.call
         try:
             try:
-                if type(call) is bytes:
-                    return self.send(job, call)
-                return self.send(job, call.in_arena(self.channel, self.new_encoder))
+                is_short = type(call) is bytes
+                self.send(
+                    job, Message([call]) if is_short else call.in_arena(self.channel, self.encoder)
+                )
+                return None
             except SharedMemoryError:
                 pass
-            return self.send(job, Snapshot.of(call).in_file(self.new_encoder()))
+            self.send(job, Snapshot.of(call).in_file(self.encoder))
+            return None
         except Exception as error:
             if job.tag is not None or is_interrupt(error):
                 raise
@@ -143,8 +147,8 @@ class Dispatcher(Driver):
             if self._cancelled_bytes < _MOST_CANCELLED_BYTES:
                 return True
             self._cancelled_bytes, lost = 0, self.engine.purge()
-        for number, why in lost:
-            self.fail_with(number, why)
+        for number, error in lost:
+            self.fail_with(number, error)
         return True
 
     def cancel_all(self) -> None:
@@ -195,7 +199,6 @@ class Dispatcher(Driver):
             super().clean_up()
         finally:
             self.maps.clear()
-            self._takers.clear()
             self.launcher.close()
 
     def _terminate_workers(self) -> None:
@@ -216,4 +219,4 @@ class Dispatcher(Driver):
 
 def _is_shortage(error: BaseException) -> bool:
     is_of_descriptors = isinstance(error, OSError) and error.errno == errno.EMFILE
-    return is_of_descriptors or isinstance(error, MemoryError | failures.QueueRefused)
+    return is_of_descriptors or isinstance(error, MemoryError | QueueRefused)

@@ -5,19 +5,18 @@ from __future__ import annotations
 import os
 import signal
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from concurrent.futures import CancelledError
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, NamedTuple, Protocol
 
-from .._errors import WorkerDied
-from .._native import Block, Channel, Descriptor, Engine
-from .._pickling.encoder import Encoder
-from .._pickling.handover import Shared
+from .. import _native
+from .._errors import QueueRefused, WorkerDied
+from .._native import Block, Descriptor, Engine, Event, Message
+from .._pickling.encoder import encoder_for
 from .._processes.process import UNKNOWN_EXIT, how_it_ended
 from .._queues.queue import Queue
 from . import failures
 from .worker import NOTE, Kit, Options
-
-if TYPE_CHECKING:
-    from .._native import _Incoming, _Outgoing, _Why
 
 
 class Process(Protocol):
@@ -38,9 +37,7 @@ class Owner(Protocol):
     """Who waits for a job: its future, or its map. The driver's thread calls these."""
 
     def _describe(self, number: int) -> str: ...
-    def _finish(
-        self, number: int, is_failure: bool, message: _Incoming | BaseException
-    ) -> None: ...
+    def _finish(self, number: int, is_failure: bool, message: Message | BaseException) -> None: ...
 
 
 class JobLimits(NamedTuple):
@@ -85,7 +82,7 @@ class Job:
 
 
 class Driver:
-    """It has no thread: its user calls `start_workers`, `take_event` and `clean_up`."""
+    """A driver has no thread: its user calls `start_workers`, `take_event` and `clean_up`."""
 
     def __init__(self, options: Options, launch: Callable[[Kit], Process]) -> None:
         self._options, self._launch = options, launch
@@ -98,35 +95,25 @@ class Driver:
         self.pid = os.getpid()
         self.processes: dict[int, Process] = {}
         self._failed_setups: set[int] = set()
-        self._encoders: list[Encoder] = []
+        self.encoder = encoder_for(self.channel, options.encoding())
 
     def start_workers(self) -> None:
         for seat in range(self._options.seats):
             self._start_worker(seat)
 
-    def new_encoder(self) -> Encoder:
-        return self._options.applied_to(Encoder(self.channel, self._options.reducers))
-
     @property
-    def channel(self) -> Channel:
+    def channel(self) -> _native.Queue:
         return self._jobs._channel
 
-    def encode(self, job: object) -> _Outgoing:
-        encoder = self._encoders.pop() if self._encoders else self.new_encoder()
-        message = encoder.encode(job, None)
-        # Only an encoder that has got to the end is sure to hold nothing of its message.
-        self._encoders.append(encoder)
-        return message
-
-    def send(self, job: Job, message: _Outgoing) -> BaseException | None:
-        """Gives a job to the engine. Returns why that would not take it."""
-        # Its result may come before the engine has returned.
+    def send(self, job: Job, message: Message) -> None:
+        """Gives a job to the engine."""
+        # The result may come before the engine has returned.
         self.jobs[job.number] = job
-        tag = self.engine.submit(job.number, message, job.limits)
-        if not isinstance(tag, int):
-            return failures.of_engine(job.owner._describe(job.number), tag)
-        job.tag = tag
-        return None
+        try:
+            job.tag = self.engine.submit(job.number, message, job.limits)
+        except (BrokenProcessPool, CancelledError, QueueRefused) as error:
+            failures.naming(job.owner._describe(job.number), error)
+            raise
 
     def take_back(self, number: int, kills: bool) -> bool:
         if (job := self.jobs.get(number)) is None or job.tag is None:
@@ -139,38 +126,41 @@ class Driver:
 
     def take_event(self, deadline: float | None) -> bool:
         """Waits for the engine's next event, and deals with it. Returns False after the last."""
-        if (event := self.engine.next(deadline)) is None:
-            return False
-        kind, details = event
-        if kind == "results":
-            pop = self.jobs.pop
-            # From the front, so that each is let go of as it is handed on.
-            details.reverse()
-            while details:
-                number, is_failure, message = details.pop()
-                if (job := pop(number, None)) is not None:
-                    job.owner._finish(number, is_failure, message)
-        elif kind == "failed":
-            self.fail_with(*details)
-        elif kind == "ended":
-            self._reap(details)
-        elif kind == "start":
-            try:
-                self._start_worker(details)
-            except Exception as error:
-                self.engine.not_started(details, repr(error))
+        match self.engine.next(deadline):
+            case Event.Results(results):
+                self._hand_on(results)
+            case Event.Failed(number, error):
+                self.fail_with(number, error)
+            case Event.Ended(seat):
+                self._reap(seat)
+            case Event.Start(seat):
+                try:
+                    self._start_worker(seat)
+                except Exception as error:
+                    self.engine.not_started(seat, repr(error))
+            case None:
+                return False
         return True
+
+    def _hand_on(self, results: list[tuple[int, bool, Message | BaseException]]) -> None:
+        # From the front, so that each is let go of as it is handed on.
+        results.reverse()
+        while results:
+            number, is_failure, message = results.pop()
+            if (job := self.jobs.pop(number, None)) is not None:
+                job.owner._finish(number, is_failure, message)
 
     def fail(self, number: int, error: BaseException) -> None:
         if (job := self.jobs.pop(number, None)) is not None:
             job.owner._finish(number, True, error)
 
-    def fail_with(self, number: int, why: _Why) -> None:
+    def fail_with(self, number: int, error: BaseException) -> None:
+        """For an error of the engine's."""
         if (job := self.jobs.get(number)) is not None:
-            self.fail(number, failures.of_engine(job.owner._describe(number), why))
+            self.fail(number, failures.naming(job.owner._describe(number), error))
 
     def kit_for(self, seat: int) -> Kit:
-        shared = Shared(self.engine.board()), Shared(self._notes)
+        shared = self.engine.board(), self._notes
         is_retry = seat in self._failed_setups
         return Kit(self._options, seat, self.pid, self._jobs, self._results, *shared, is_retry)
 
@@ -189,9 +179,9 @@ class Driver:
         how = f"process {pid} {how_it_ended(exitcode)}"
         why = f"the initializer raised:\n{note.decode(errors='replace')}" if note else how
         killer = signal.SIGKILL if exitcode == UNKNOWN_EXIT else max(-(exitcode or 0), 0) or None
-        if (loss := self.engine.ended(seat, why, killer)) and (job := self.jobs.get(loss[0])):
+        if (it := self.engine.ended(seat, why, killer)) and (job := self.jobs.get(it.number)):
             job.deaths += 1
-            self._on_death(job, Death(pid, exitcode, *loss[1:]))
+            self._on_death(job, Death(pid, exitcode, it.is_last, it.place, it.tries, it.timeout))
 
     def _on_death(self, job: Job, death: Death) -> None:
         if death.is_last:
@@ -205,5 +195,5 @@ class Driver:
         while self.processes:
             self.processes.popitem()[1].join()
         for number in list(self.jobs):
-            self.fail_with(number, unanswered.get(number, ("cancelled", "", 0.0, None)))
-        self._encoders.clear()
+            error = unanswered.get(number, CancelledError("was stopped with its pool"))
+            self.fail_with(number, error)

@@ -6,26 +6,20 @@ import contextlib
 import functools
 import pickle
 import traceback
-from concurrent.futures import CancelledError
-from concurrent.futures.process import BrokenProcessPool, _RemoteTraceback
+from concurrent.futures.process import _RemoteTraceback
 from types import BuiltinFunctionType, FunctionType, MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from .._native import Message
 from .._pickling.decoder import decode
-from .._pickling.encoder import Encoder
+from .._pickling.encoder import dumps
+from .._pickling.options import EncoderOptions
 from .._signals import is_interrupt
-
-if TYPE_CHECKING:
-    from .._native import _Incoming, _Why
 
 _NAMED = FunctionType, BuiltinFunctionType, MethodType, type
 
 
-class QueueRefused(OSError):
-    """A job's message could not be put on the queue."""
-
-
-def pack(error: BaseException, encoder: Encoder) -> tuple[str, bytes]:
+def pack(error: BaseException, options: EncoderOptions) -> tuple[str, bytes]:
     """The exception is pickled apart from its traceback, so that the latter always arrives.
 
     Any of its own code may raise, here and in `outcome_of`.
@@ -37,14 +31,14 @@ def pack(error: BaseException, encoder: Encoder) -> tuple[str, bytes]:
         frames = "".join(traceback.format_tb(error.__traceback__))
         text = f"Traceback (most recent call last):\n{frames}{name}\n"
     try:
-        return text, encoder.dumps(BaseException.with_traceback(error, None))
+        return text, dumps(BaseException.with_traceback(error, None), options)
     except BaseException as cause:
         why = f"the job raised {name}, which cannot be pickled: {_shown(cause)}"
         return text, pickle.dumps(pickle.PicklingError(why))
 
 
 def outcome_of(
-    message: _Incoming | BaseException,
+    message: Message | BaseException,
     is_failure: bool,
     traceback_kind: type[Exception] = _RemoteTraceback,
 ) -> tuple[bool, Any]:
@@ -53,7 +47,7 @@ def outcome_of(
         return True, message
     try:
         if not is_failure:
-            return False, pickle.loads(message) if type(message) is bytes else decode(message)
+            return False, decode(message)
         text, data = decode(message)
     except BaseException as error:
         add_note(error, "This was raised while unpickling the result of a job.")
@@ -83,17 +77,10 @@ def _shown(error: BaseException) -> str:
         return type(error).__qualname__
 
 
-def of_engine(job: str, why: _Why) -> BaseException:
-    kind, words, seconds, pid = why
-    if kind == "timed out":
-        return TimeoutError(
-            f"{job} did not finish within {seconds:g} s, and process {pid} was killed"
-        )
-    if kind == "no workers":
-        return BrokenProcessPool(f"{job} found no worker, since none could be set up: {words}")
-    if kind == "unsent":
-        return QueueRefused(f"{job} could not be sent: {words}")
-    return CancelledError(f"{job} was stopped with its pool")
+def naming(job: str, error: BaseException) -> BaseException:
+    """Completes an error of the engine's, which knows a job only by its number."""
+    error.args = (f"{job} {error}",)
+    return error
 
 
 def name_of(function: Any) -> str:

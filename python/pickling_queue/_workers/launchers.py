@@ -13,7 +13,6 @@ from typing import Any
 
 from .._pickling import main_module, worker_globals
 from .._pickling.frozen import Frozen
-from .._pickling.snapshot import SnapshotEncoder
 from .._processes.forked_template import ForkedTemplate
 from .._processes.process import ForkServerProcess, Process
 from .._processes.template import TemplateLost
@@ -32,11 +31,12 @@ class Launcher:
         """The first call is made on the user's thread."""
         options = kit.options
         if options.initializer is not None and self._initializer is None:
-            encoder = options.applied_to(SnapshotEncoder(kit.jobs._channel, options.reducers))
             # The standard pools share a GPU's memory with their initializers, and joblib does not.
-            encoder.shares_devices = not options.acts_as_joblib
+            encoding = dataclasses.replace(
+                options.encoding(), shares_devices=not options.acts_as_joblib
+            )
             named = worker_globals.given_to(*options.initializer) if options.sends_main else {}
-            self._initializer = Frozen((*options.initializer, named), encoder)
+            self._initializer = Frozen((*options.initializer, named), kit.jobs._channel, encoding)
         options = dataclasses.replace(options, initializer=self._initializer)
         process = self._kind(target=_serve, args=(dataclasses.replace(kit, options=options),))
         self._start(process, kit)

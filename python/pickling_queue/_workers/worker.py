@@ -15,20 +15,19 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from pickle import MEMOIZE, STACK_GLOBAL, STOP, loads
-from typing import Any, TypeVar
+from typing import Any
 
 from .._errors import SharedMemoryError, TooManyDescriptors
 from .._native import Block, Descriptor, Seat, end_with_parent, shield_from_ctrl_c
-from .._pickling import descriptors, worker_globals
-from .._pickling.encoder import Encoder
-from .._pickling.handover import Shared
+from .._pickling import worker_globals
+from .._pickling.decoder import decode_job
+from .._pickling.encoder import encoder_for
+from .._pickling.options import EncoderOptions
 from .._pickling.redefined import Inherited
 from .._pickling.reducers import Reducers
 from .._pickling.snapshot import around_the_arena
 from .._queues.queue import Queue
 from . import failures, threads
-
-E = TypeVar("E", bound=Encoder)
 
 #: The bytes in which a worker may say why it could not be set up.
 NOTE = 4096
@@ -56,10 +55,15 @@ class Options:
     #: Makes what a worker uses in place of a `Runner`, from its seat and its kit.
     runner: Callable[[Seat, Kit], Any] | None = None
 
-    def applied_to(self, encoder: E) -> E:
-        encoder.sends_main, encoder.acts_as_joblib = self.sends_main, self.acts_as_joblib
-        encoder.is_job, encoder.shares_devices = True, False
-        return encoder
+    def encoding(self) -> EncoderOptions:
+        """For jobs and their results."""
+        return EncoderOptions(
+            reducers=self.reducers,
+            sends_main=self.sends_main,
+            acts_as_joblib=self.acts_as_joblib,
+            is_job=True,
+            shares_devices=False,
+        )
 
 
 @dataclass
@@ -71,8 +75,8 @@ class Kit:
     parent: int
     jobs: Queue[Any]
     results: Queue[Any]
-    board: Shared
-    notes: Shared
+    board: Block
+    notes: Block
     #: Whether the last worker in this seat could not be set up, and has said so.
     is_retry: bool
 
@@ -106,7 +110,7 @@ def _interrupt(*_: object) -> None:
 def _take_seat(kit: Kit) -> Seat:
     options, channels = kit.options, (kit.jobs._channel, kit.results._channel)
     return Seat(
-        *channels, kit.board.block, seats=options.seats, number=kit.seat, max_jobs=options.max_jobs
+        *channels, kit.board, seats=options.seats, number=kit.seat, max_jobs=options.max_jobs
     )
 
 
@@ -126,21 +130,17 @@ def _set_up(kit: Kit) -> None:
                 "Exception in initializer:", exc_info=True
             )
         text = "".join(traceback.format_exception(error)).encode(errors="replace")[-NOTE:]
-        memoryview(kit.notes.block)[kit.seat * NOTE :][: len(text)] = text
+        memoryview(kit.notes)[kit.seat * NOTE :][: len(text)] = text
         sys.exit(1)
 
 
 class Runner:
     def __init__(self, seat: Seat, kit: Kit) -> None:
         self._seat, self._kit, self._pid = seat, kit, os.getpid()
-        self._encoder = self._new_encoder(has_channel=True)
+        self._encoder = encoder_for(kit.results._channel, kit.options.encoding())
         #: The last function that a map has sent as no more than its name.
         self._named: Any = None
         self._its_pickle = b""
-
-    def _new_encoder(self, has_channel: bool) -> Encoder:
-        options, channel = self._kit.options, self._kit.results._channel if has_channel else None
-        return options.applied_to(Encoder(channel, options.reducers))
 
     def run_next(self) -> bool:
         """A call for each job, so that the worker holds nothing of one as it waits for the next."""
@@ -148,9 +148,7 @@ class Runner:
             return False
         stage = "unpickling the job in its worker"
         try:
-            function, args, kwargs = (
-                loads(message) if type(message) is bytes else decode_job(message)
-            )
+            function, args, kwargs = decode_job(message)
             if type(function) is bytes:
                 function = self._named if function == self._its_pickle else self._load(function)
             stage = ""
@@ -169,9 +167,8 @@ class Runner:
 
     def _fail(self, error: BaseException, stage: str) -> None:
         if stage:
-            self._encoder = self._new_encoder(has_channel=True)
             failures.add_note(error, f"This was raised while {stage}.")
-        self._reply(failures.pack(error, self._new_encoder(has_channel=False)), True)
+        self._reply(failures.pack(error, self._encoder.options), True)
 
     def _load(self, pickled: bytes) -> Any:
         function = loads(pickled)
@@ -181,14 +178,16 @@ class Runner:
 
     def _reply(self, outcome: object, is_failure: bool) -> None:
         try:
-            return self._seat.reply(self._encoder.encode(outcome, None), is_failure)
+            return self._seat.reply(self._encoder.encode(outcome), is_failure)
         except (SharedMemoryError, TooManyDescriptors):
-            self._encoder = self._new_encoder(has_channel=True)
+            pass
         while True:
             # The queue itself may be short of room, until the parent has taken what it holds.
             is_last_try = self._kit.results.empty()
             try:
-                message = around_the_arena(outcome, self._new_encoder(has_channel=True))
+                message = around_the_arena(
+                    outcome, self._kit.results._channel, self._encoder.options
+                )
                 return self._seat.reply(message, is_failure)
             except (SharedMemoryError, TooManyDescriptors):
                 if is_last_try:
@@ -205,10 +204,3 @@ def run_chunk(function: Any, items: list[Any]) -> list[Any]:
     """The items of a chunk share one copy of the function, as with the standard executor."""
     function = opened(function)
     return [function(*opened(item)) for item in items]
-
-
-def decode_job(message: Any) -> Any:
-    data, blocks, attached, _ = message
-    # The parent keeps the blocks for another try, so the job gets copies. Large ones are lazy.
-    with descriptors.reading(attached):
-        return loads(data, buffers=map(Block.writable, blocks))

@@ -20,7 +20,8 @@ const IS_FAILURE: u64 = 1 << 63;
 const DESCRIPTOR_WEIGHT: u64 = 1 << 20;
 
 /// Messages that each have a number in front of their pickle.
-pub(crate) struct Tagged(SpareBatch);
+#[allow(missing_debug_implementations, reason = "only the binding sees it")]
+pub struct Tagged(SpareBatch);
 
 impl Tagged {
     #[inline]

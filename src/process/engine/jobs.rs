@@ -32,15 +32,22 @@ pub struct Terms {
 }
 
 /// A job that has ended without a result.
-pub(crate) struct Failed<J> {
+#[derive(Debug)]
+pub struct Failed<J> {
+    /// What the driver has kept of it.
     pub job: J,
     /// The worker that had it, if one did.
     pub pid: Option<u32>,
+    /// The cause.
     pub why: Why,
 }
 
-pub(crate) enum Why {
+/// Why a job has no result.
+#[derive(Debug)]
+pub enum Why {
+    /// The pool was stopped, or the job was killed.
     Cancelled,
+    /// Its worker was killed, having spent this long on it.
     TimedOut(Duration),
     /// Its message could not be put on the queue.
     Unsent(String),

@@ -23,12 +23,12 @@ mod supervisor;
 mod watchdog;
 
 pub(crate) use board::{Board, MAX_SLOTS, Tag};
-pub(crate) use framing::Tagged;
-pub use jobs::Terms;
-pub(crate) use jobs::{Failed, IfFull, Job, Jobs, Stage, Unsubmitted, Why};
+pub use framing::Tagged;
+pub use jobs::{Failed, Terms, Why};
+pub(crate) use jobs::{IfFull, Job, Jobs, Stage, Unsubmitted};
 pub(crate) use seat::{Seat, forget_own_job, kill_programs_of_job, own_job};
-pub use supervisor::Death;
-pub(crate) use supervisor::{Ending, Event, Supervisor, Worker};
+pub use supervisor::{Death, Event};
+pub(crate) use supervisor::{Ending, Supervisor, Worker};
 
 /// The least and the most of the default backlog, for each worker.
 pub(crate) const BACKLOG: (usize, usize) = (2, 256);

@@ -25,4 +25,4 @@ pub use builder::BroadcastBuilder;
 pub use typed::{Broadcast, Subscriber};
 
 pub(super) use common::Waiter;
-pub(crate) use raw::{BroadcastOptions, RawBroadcast, RawSubscriber};
+pub use raw::{BroadcastOptions, RawBroadcast, RawSubscriber};

@@ -20,15 +20,19 @@ use crate::sys::checked::Checked;
 use crate::sys::time::Deadline;
 use crate::sys::{eventfd, fork, pipe};
 
+/// What a broadcast is made with.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct BroadcastOptions {
+pub struct BroadcastOptions {
+    /// How many of the last messages are kept.
     pub capacity: usize,
+    /// Whether a put drops the oldest message even if a subscriber has yet to read it.
     pub overwrite: bool,
 }
 
 /// A handle that can publish and subscribe.
 #[derive(Clone)]
-pub(crate) struct RawBroadcast {
+#[allow(missing_debug_implementations, reason = "only the binding sees it")]
+pub struct RawBroadcast {
     common: Arc<Common>,
     write_end: Arc<Checked>,
     /// Only the handles of a named broadcast's creator have this.
@@ -37,7 +41,7 @@ pub(crate) struct RawBroadcast {
 
 impl RawBroadcast {
     /// The deadline is for the arena's lock.
-    pub(crate) fn new(options: BroadcastOptions, deadline: Deadline) -> Result<Self, MemoryError> {
+    pub fn new(options: BroadcastOptions, deadline: Deadline) -> Result<Self, MemoryError> {
         let capacity = options.capacity.max(1);
         let slots = Slots::new(&shm::home()?, capacity, deadline)?;
         let anchor = Anchor::<State>::new(slots.lease(), deadline, |new| {
@@ -74,7 +78,8 @@ impl RawBroadcast {
         Ok(vec![bell(Bell::Message)?, bell(Bell::Room)?, self.write_end.get()?])
     }
 
-    pub(crate) fn import(descriptors: Vec<OwnedFd>) -> Result<Self, MemoryError> {
+    /// The handle that those four stand for.
+    pub fn import(descriptors: Vec<OwnedFd>) -> Result<Self, MemoryError> {
         let refusal = || MemoryError::Incompatible("it is a queue, and not a broadcast".into());
         let [voucher, message, room, write_end] = descriptors.try_into().map_err(|_| refusal())?;
         let anchor = Anchor::<()>::import(voucher)?.cast().ok_or_else(refusal)?;
@@ -83,19 +88,21 @@ impl RawBroadcast {
         Ok(Self::assemble(Common::new(anchor, slots, bells), write_end)?)
     }
 
-    pub(crate) fn publish(self, name: &str) -> Result<Self, NameError> {
+    /// Lets other programs open it by `name`.
+    pub fn publish(self, name: &str) -> Result<Self, NameError> {
         let served = self.clone();
         let published = Published::new(name, move || served.export())?;
         self.common.anchor.label.set_name(name);
         Ok(Self { name: Some(published.into()), ..self })
     }
 
-    pub(crate) fn open(name: &str, goes_on: &mut dyn FnMut() -> bool) -> Result<Self, NameError> {
+    /// The broadcast of this name. While its creator is slow to answer, `goes_on` is asked often.
+    pub fn open(name: &str, goes_on: &mut dyn FnMut() -> bool) -> Result<Self, NameError> {
         Ok(Self::import(named::fetch(name, goes_on)?)?)
     }
 
     /// Gives up the name, if this process created the broadcast with one.
-    pub(crate) fn unlink(&self) {
+    pub fn unlink(&self) {
         self.name.iter().for_each(|name| name.withdraw());
     }
 
@@ -104,7 +111,8 @@ impl RawBroadcast {
         self.common.anchor.arena()
     }
 
-    pub(crate) fn id(&self) -> u64 {
+    /// The number that stands for it in [`stats`](crate::stats).
+    pub fn id(&self) -> u64 {
         self.common.anchor.label.id
     }
 
@@ -161,12 +169,12 @@ impl RawBroadcast {
     }
 
     /// Refuses further puts, and wakes everyone.
-    pub(crate) fn shutdown(&self, deadline: Deadline) -> Result<(), PutError> {
+    pub fn shutdown(&self, deadline: Deadline) -> Result<(), PutError> {
         Ok(self.common.shut_down(self.arena().token(deadline)?, deadline)?)
     }
 
     /// The deadline is for locks. Unless it `may_be_late`, it must lose nothing that it is owed.
-    pub(crate) fn subscribe(
+    pub fn subscribe(
         &self,
         may_be_late: bool,
         deadline: Deadline,
@@ -188,15 +196,13 @@ impl RawBroadcast {
         }
     }
 
-    pub(crate) fn subscribers(&self) -> usize {
+    /// How many subscribers live.
+    pub fn subscribers(&self) -> usize {
         self.common.subscribers()
     }
 
-    pub(crate) fn wait_for_subscribers(
-        &self,
-        count: usize,
-        deadline: Deadline,
-    ) -> Waiting<'_, PutError> {
+    /// A wait for `count` subscribers.
+    pub fn wait_for_subscribers(&self, count: usize, deadline: Deadline) -> Waiting<'_, PutError> {
         Waiter::new(&self.common, Awaited::Subscribers(count), deadline).into()
     }
 
@@ -211,7 +217,8 @@ impl RawBroadcast {
 }
 
 /// A place on a broadcast. It belongs to the process that took it, since it ends with that process.
-pub(crate) struct RawSubscriber {
+#[allow(missing_debug_implementations, reason = "only the binding sees it")]
+pub struct RawSubscriber {
     common: Arc<Common>,
     place: usize,
     generation: u32,
@@ -222,10 +229,6 @@ impl RawSubscriber {
     #[inline]
     fn place(&self) -> &Place<AtomicU64> {
         &self.common.places()[self.place]
-    }
-
-    pub(crate) fn arena(&self) -> &Arc<Arena> {
-        self.common.anchor.arena()
     }
 
     /// Waits for a message, and adds it to `batch`.
@@ -281,12 +284,12 @@ impl RawSubscriber {
 
     /// How many messages it could get now.
     #[inline]
-    pub(crate) fn unread(&self) -> u64 {
+    pub fn unread(&self) -> u64 {
         self.common.unread(self.place())
     }
 
     /// How many messages its gets have skipped.
-    pub(crate) fn missed(&self) -> u64 {
+    pub fn missed(&self) -> u64 {
         self.missed.load(Relaxed)
     }
 

@@ -22,24 +22,26 @@ from typing import Any
 
 from .._errors import SharedMemoryError, TooManyDescriptors
 from .._native import Block, has_loans
-from .._pickling.handover import Shared
 from .._queues.event import Event
 from .._queues.queue import Queue
-from .sending import LOOK_EVERY, BatchEncoder
+from .batches import Batches
+
+#: The seconds between a waiting worker's tries to find room.
+_LOOK_EVERY = 0.01
 
 # A worker's columns. The first and the last hold a batch's number plus one, or zero for none.
 _BATCH, _STATE, _SENT, _COLUMNS = range(4)
 _WORKING, _TRYING_AGAIN, _WAITING, _WAITING_WITH_BLOCKS = range(4)
 
-_tables: weakref.WeakKeyDictionary[Queue[Any], Shared] = weakref.WeakKeyDictionary()
+_tables: weakref.WeakKeyDictionary[Queue[Any], Block] = weakref.WeakKeyDictionary()
 
 
-def table_for(queue: Queue[Any], workers: int) -> Shared:
+def table_for(queue: Queue[Any], workers: int) -> Block:
     """The table of the loader that reads `queue`, whose `get` writes to it from now on."""
     if queue not in _tables:
         size = 8 * (1 + _COLUMNS * workers)
         memoryview(block := Block.shared(size))[:] = bytes(size)
-        _tables[queue] = Shared(block)
+        _tables[queue] = block
         vars(queue)["get"] = functools.partial(_get, weakref.proxy(queue), _words(block))
     return _tables[queue]
 
@@ -54,15 +56,15 @@ def _get(queue: Queue[Any], table: memoryview, *args: Any, **kwargs: Any) -> Any
     return Queue.get(queue, *args, **kwargs)
 
 
-class Sender:
+class BatchSender:
     """One worker's end of the queue of batches."""
 
-    def __init__(self, queue: Queue[Any], table: Shared, worker: int, done: Event) -> None:
-        self._queue, self._done, self._table = queue, done, _words(table.block)
+    def __init__(self, queue: Queue[Any], table: Block, worker: int, done: Event) -> None:
+        self._queue, self._done, self._table = queue, done, _words(table)
         rows = range(1, len(self._table), _COLUMNS)
         self._others = [self._table[start : start + _COLUMNS] for start in rows]
         self._own = self._others.pop(worker)
-        self._encoder = BatchEncoder(queue._channel, queue._reducers, queue._sends_main)
+        self._batches = Batches(queue._channel, queue._encoder.options)
 
     def begin(self, batch: int | None) -> None:
         """Says which batch this worker makes next. With none, an epoch is over."""
@@ -95,22 +97,17 @@ class Sender:
 
     def _ends_meanwhile(self) -> bool:
         parent = multiprocessing.parent_process()
-        return self._done.wait(LOOK_EVERY) or parent is None or not parent.is_alive()
+        return self._done.wait(_LOOK_EVERY) or parent is None or not parent.is_alive()
 
     def _try_to_send(self, message: object) -> str | None:
         """Returns why there was no room."""
-        queue, encoder = self._queue, self._encoder
         try:
             try:
-                queue._channel.put(encoder.encode(message, None), None)
+                self._batches.send(message, lambda it: self._queue._channel.put(it, None))
             except TooManyDescriptors:
-                queue.put(message)
-        except BaseException as error:
-            self._encoder = encoder.after_failure()
-            if isinstance(error, SharedMemoryError):
-                return str(error)
-            raise
-        encoder.loans.clear()
+                self._queue.put(message)
+        except SharedMemoryError as error:
+            return str(error)
         return None
 
     def _is_stuck(self) -> bool:
@@ -126,4 +123,4 @@ class Sender:
         batch, others = self._own[_BATCH], self._others
         if not any(row[_SENT] > batch or row[_STATE] == _WAITING_WITH_BLOCKS for row in others):
             raise SharedMemoryError(error)
-        self._queue._channel.put(self._encoder.encode_around(message), None)
+        self._queue._channel.put(self._batches.around_the_arena(message), None)

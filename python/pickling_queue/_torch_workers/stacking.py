@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,13 +10,10 @@ from typing import Any
 import torch
 from torch.utils.data._utils import collate
 
-from .._adapters.torch import is_dense, untyped, view
+from .._adapters.torch import is_dense, is_wrapper, untyped, view
 from .._errors import SharedMemoryError
 from .._native import SHARED_FROM, Block
 from . import warn_of_change
-
-#: While it is set, it is asked for a tensor's bytes before the arena is.
-first_choice: Callable[[int], Any] | None = None
 
 
 def warn_if_unknown() -> None:
@@ -35,6 +33,15 @@ def hook() -> None:
         _hook_new_shared()
 
 
+def default_collate_into(allocate: Callable[[int], Any], samples: Any) -> Any:
+    """Like `default_collate`, but `allocate` is asked for a tensor's bytes before the arena is."""
+    if not _is_known() or collate.default_collate_fn_map.get(torch.Tensor) is not _stack:
+        return torch.utils.data.default_collate(samples)
+    stack = functools.partial(_stack, allocate=allocate)
+    functions = collate.default_collate_fn_map | {torch.Tensor: stack}
+    return collate.collate(samples, collate_fn_map=functions)
+
+
 def _is_known() -> bool:
     has_functions = vars(collate).keys() >= {"default_collate_fn_map", "collate_tensor_fn"}
     return has_functions and hasattr(torch.UntypedStorage, "_new_shared")
@@ -48,15 +55,19 @@ def _loan(size: int) -> Block | None:
         return None
 
 
-def _stack(batch: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> Any:
+def _stack(
+    batch: Sequence[torch.Tensor],
+    *,
+    collate_fn_map: Any = None,
+    allocate: Callable[[int], Any] | None = None,
+) -> Any:
     """The call that torch's own function makes, but into the arena instead of a new file."""
     first = batch[0]
-    is_wrapper = type(first).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if is_wrapper or first.requires_grad or not is_dense(first):
+    if is_wrapper(first) or first.requires_grad or not is_dense(first):
         return collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
     shape, dtype = (len(batch), *first.shape), first.dtype
     size = math.prod(shape) * dtype.itemsize
-    if memory := (first_choice and first_choice(size)) or _loan(size):
+    if memory := (allocate and allocate(size)) or _loan(size):
         out = view(memory, dtype, shape)
     else:
         out = torch.empty(shape, dtype=dtype, device="cpu")

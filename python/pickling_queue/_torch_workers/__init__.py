@@ -1,17 +1,14 @@
-"""What torch's DataLoader does differently in our context.
+"""What a worker of torch's DataLoader does differently in our context.
 
-This file notices that a process is a loader's worker, without importing torch. The others do the
-rest, and are imported only then.
+`pq.DataLoader`'s workers collate and send their batches in the same way. This file notices that a
+process is a loader's worker, without importing torch. The others are imported only then.
 """
 
 import warnings
 from typing import Any
 
-from .._native import Channel
-from .._pickling.encoder import Encoder
-from .._pickling.reducers import Reducers
-from .._processes.process import BEFORE_RUN, BEFORE_START, Process
-from .._processes.spawn_arguments import ENCODER_MAKERS
+from .._processes.process import Process
+from .._processes.spawn_arguments import Role
 from .._queues.queue import Queue
 
 _LOOPS = "torch.utils.data._utils.worker", "torchdata.stateful_dataloader.worker"
@@ -37,33 +34,13 @@ def _loader_arguments(process: Process) -> dict[str, Any] | None:
     return arguments if is_known else None
 
 
-def _before_start(process: Process) -> None:
+def find_role(process: Process) -> Role | None:
     if (arguments := _loader_arguments(process)) is not None:
-        from . import torch_hooks
+        from .role import LoaderWorker
 
-        vars(process)["_for_child"] = torch_hooks.before_start(arguments)
-    elif getattr(vars(process).get("_target"), "__module__", None) in _LOOPS:
+        return LoaderWorker(arguments)
+    if getattr(vars(process).get("_target"), "__module__", None) in _LOOPS:
         warn_of_change(
             "torch's DataLoader workers", "each batch is copied once more than it need be"
         )
-
-
-def _encoder(process: Process, channel: Channel, reducers: Reducers) -> Encoder | None:
-    if (arguments := _loader_arguments(process)) is None:
-        return None
-    from . import datasets
-
-    return datasets.encoder_for(arguments, channel, reducers)
-
-
-def _before_run(process: Process) -> None:
-    if (arguments := _loader_arguments(process)) is not None:
-        from . import torch_hooks
-
-        torch_hooks.prepare(arguments, vars(process)["_for_child"])
-        process._args = tuple(arguments.values())
-
-
-BEFORE_START.append(_before_start)
-ENCODER_MAKERS.append(_encoder)
-BEFORE_RUN.append(_before_run)
+    return None

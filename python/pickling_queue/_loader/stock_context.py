@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .._contexts.context import NAME
-from . import warn_of_change
+from .._contexts.context import NAME, in_place_of
+from .._pickling.reducers import Reducers
+from .._torch_workers import warn_of_change
 
-#: Gives the context to use in place of a loader's own. There is one, after the first `install`.
-_choose: list[Callable[[Any], Any]] = []
+#: The reducers of the last `install`, if there was one.
+_installed: Reducers | None = None
 
 
-def install(choose: Callable[[Any], Any]) -> None:
-    """Makes each loader start its workers in the context that `choose` gives for its own."""
+def install(reducers: Reducers) -> None:
+    """Makes each loader start its workers in our context, with its own start method."""
+    global _installed
     base: Any = getattr(torch.utils.data.dataloader, "_BaseDataLoaderIter", None)
     if base is None:
         warn_of_change("torch's DataLoader", "install() has no effect on loaders")
         return
-    is_first, _choose[:] = not _choose, [choose]
+    is_first, _installed = _installed is None, reducers
     if is_first:
         # Workers are started by its subclasses: torch's own, and those of other libraries such as
         # torchdata, which may be imported later.
@@ -32,9 +33,9 @@ def install(choose: Callable[[Any], Any]) -> None:
         vars(torch.multiprocessing)["get_all_start_methods"] = lambda: [*methods, NAME]
 
 
-def chosen_for(own: Any) -> Any:
-    """The context that `install` gives in place of a loader's own, or `None` before it."""
-    return _choose[0](own) if _choose else None
+def in_place_of_own(own: Any) -> Any:
+    """The context to use in place of a loader's own."""
+    return in_place_of(own, Reducers() if _installed is None else _installed)
 
 
 def _hook_subclasses(base: type) -> None:
@@ -58,7 +59,7 @@ def _hook(iterator: Any) -> None:
             start(*args, **kwargs)
             return
         loader, own = loaders[0], loaders[0].multiprocessing_context
-        loader.multiprocessing_context = _choose[0](own)
+        loader.multiprocessing_context = in_place_of_own(own)
         try:
             start(*args, **kwargs)
         finally:

@@ -1,0 +1,102 @@
+"""Readying a worker of torch's own DataLoader, and the loop's process for it."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import weakref
+from typing import Any
+
+from torch._utils import ExceptionWrapper
+
+from .. import _native
+from .._native import Message
+from .._pickling.encoder import Encoder
+from .._pickling.options import EncoderOptions
+from .._queues.queue import Queue
+from . import room, stacking
+from .datasets import LargeCopies, OnceForAll
+
+#: For each loader whose workers are being started, by its queue of batches.
+_copies: weakref.WeakKeyDictionary[Queue[Any], LargeCopies] = weakref.WeakKeyDictionary()
+
+
+class LoaderWorker:
+    """A `Role`, which is made from the `arguments` of the worker's loop."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        if arguments["worker_id"] == 0:
+            text = "a DataLoader starts %d workers, whose batches will pass through shared memory"
+            logging.getLogger("pickling_queue").info(text, arguments["num_workers"])
+        stacking.warn_if_unknown()
+        self._names = list(arguments)
+        self._table = room.table_for(arguments["data_queue"], arguments["num_workers"])
+
+    def _arguments_of(self, process: Any) -> dict[str, Any]:
+        return dict(zip(self._names, process._args, strict=True))
+
+    def encoder(
+        self, process: Any, channel: _native.Queue, options: EncoderOptions
+    ) -> Encoder[Message]:
+        arguments = self._arguments_of(process)
+        copies = _copies.setdefault(arguments["data_queue"], {})
+        if arguments["worker_id"] == arguments["num_workers"] - 1:
+            del _copies[arguments["data_queue"]]
+        options = dataclasses.replace(options, shares_tensors=True)
+        return Encoder(options, lambda: OnceForAll(channel, copies))
+
+    def prepare(self, process: Any) -> None:
+        arguments = self._arguments_of(process)
+        queue, worker = arguments["data_queue"], arguments["worker_id"]
+        sender = room.BatchSender(queue, self._table, worker, arguments["done_event"])
+        arguments["index_queue"] = _Indices(arguments["index_queue"], sender)
+        arguments["data_queue"] = _Results(queue, sender, worker, "worker_state" in arguments)
+        process._args = tuple(arguments.values())
+        stacking.hook()
+
+
+class _Indices:
+    """The worker's queue of the batches to make."""
+
+    def __init__(self, queue: Any, sender: room.BatchSender) -> None:
+        self._queue, self._sender = queue, sender
+
+    def get(self, *args: Any, **kwargs: Any) -> Any:
+        self._sender.rest()
+        request = self._queue.get(*args, **kwargs)
+        self._sender.begin(request[0] if type(request) is tuple else None)
+        return request
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._queue, name)
+
+
+class _Results:
+    """The worker's queue of batches. torchdata's loader sends a state with each."""
+
+    def __init__(self, queue: Any, sender: room.BatchSender, worker: int, has_states: bool) -> None:
+        self._queue, self._sender = queue, sender
+        self._worker, self._has_states = worker, has_states
+
+    def put(self, result: tuple[object, Any]) -> None:
+        try:
+            self._sender.send(result)
+        except Exception:
+            # The loop raises it in its turn, like an error from the dataset.
+            where = f"in DataLoader worker process {self._worker}, as it sent a batch"
+            self._put_error(*result, ExceptionWrapper(where=where))  # type: ignore[no-untyped-call]
+
+    def _put_error(self, request: object, unsent: Any, error: object) -> None:
+        if not self._has_states:
+            self._queue.put((request, error))
+        elif type(unsent) is not tuple:
+            self._queue.put((request, dataclasses.replace(unsent, initial_state=error)))
+        else:
+            # Each state is a change to the last, so it must arrive if it can.
+            try:
+                self._queue.put((request, (error, *unsent[1:])))
+            except Exception:
+                self._queue.put((request, (error, unsent[1], None)))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._queue, name)

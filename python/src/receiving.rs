@@ -1,0 +1,125 @@
+//! Getting messages from a queue or a subscriber.
+//!
+//! A get appends to the caller's list, since a result would be lost if a signal handler raised as the
+//! call returns.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+
+use pickling_queue::__binding::{Messages, Source, fork_generation};
+use pyo3::prelude::*;
+use pyo3::types::PyList;
+
+use crate::error::Failure;
+use crate::lock;
+use crate::message::Message;
+use crate::pause::Pause;
+use crate::wait::{self, at_once};
+
+/// Waits for a message, and takes up to `limit`.
+#[inline]
+pub(crate) fn take(
+    py: Python<'_>,
+    source: &impl Source,
+    limit: usize,
+    deadline: Option<f64>,
+) -> PyResult<Messages> {
+    let mut messages = Messages::default();
+    let is_done = source.is_worth_trying()
+        && match source.try_get(&mut messages, limit, at_once(py)) {
+            Err(error) if error.obstacle().is_none() => return Err(error.raise()),
+            outcome => outcome.is_ok(),
+        };
+    if !is_done {
+        let deadline = wait::deadline(deadline);
+        let attempt = |messages: &mut Messages, turn| {
+            source.try_get(messages, limit, turn).inspect(|()| source.tidy(deadline))
+        };
+        wait::for_peer(py, deadline, &mut messages, |_| source.message_wait(deadline), attempt)?;
+    }
+    Ok(messages)
+}
+
+#[inline]
+fn append_all(taken: &Bound<'_, PyList>, mut messages: Messages) -> PyResult<()> {
+    while let Some(message) = messages.pop() {
+        taken.append(Message::arrived(taken.py(), message)?)?;
+    }
+    Ok(())
+}
+
+/// The messages that interrupted gets have given back. The next gets take these first.
+#[derive(Default)]
+pub(crate) struct Inbox(Mutex<Returned>);
+
+#[derive(Default)]
+struct Returned {
+    messages: VecDeque<Py<Message>>,
+    /// A forked child must not get them too.
+    generation: u32,
+}
+
+impl Inbox {
+    #[inline]
+    pub(crate) fn len(&self, py: Python<'_>) -> usize {
+        let returned = lock(py, &self.0);
+        if returned.generation == fork_generation() { returned.messages.len() } else { 0 }
+    }
+
+    /// Puts `messages` in front of all others.
+    pub(crate) fn give_back(&self, py: Python<'_>, messages: Vec<Py<Message>>) {
+        let (mut messages, generation) = (VecDeque::from(messages), fork_generation());
+        let mut old = std::mem::take(&mut *lock(py, &self.0));
+        if old.generation == generation {
+            messages.append(&mut old.messages);
+        }
+        *lock(py, &self.0) = Returned { messages, generation };
+    }
+
+    pub(crate) fn clear(&self, py: Python<'_>) {
+        let old = std::mem::take(&mut *lock(py, &self.0));
+        drop(old); // Outside the lock, since that may run a finaliser.
+    }
+
+    /// Appends up to `limit` of its own, and returns whether it had any.
+    #[inline]
+    fn hand_out(&self, taken: &Bound<'_, PyList>, limit: usize) -> PyResult<bool> {
+        let count = self.len(taken.py()).min(limit);
+        if count > 0 {
+            let first = Vec::from_iter(lock(taken.py(), &self.0).messages.drain(..count));
+            first.into_iter().try_for_each(|message| taken.append(message))?;
+        }
+        Ok(count > 0)
+    }
+
+    /// Waits for a message, and appends up to `limit` to `taken`.
+    #[inline]
+    pub(crate) fn get(
+        &self,
+        source: Arc<impl Source>,
+        taken: &Bound<'_, PyList>,
+        limit: usize,
+        deadline: Option<f64>,
+    ) -> PyResult<()> {
+        if self.hand_out(taken, limit)? {
+            return Ok(());
+        }
+        append_all(taken, take(taken.py(), &*source, limit, deadline)?)
+    }
+
+    /// Appends a message to `taken` if one is there, without waiting even for a lock.
+    pub(crate) fn attempt_get(
+        &self,
+        source: Arc<impl Source>,
+        taken: &Bound<'_, PyList>,
+    ) -> PyResult<Option<Pause>> {
+        if self.hand_out(taken, 1)? {
+            return Ok(None);
+        }
+        let (py, mut messages) = (taken.py(), Messages::default());
+        let outcome = source.try_get(&mut messages, 1, at_once(py));
+        let outcome = outcome.inspect(|()| source.tidy(at_once(py)));
+        append_all(taken, messages)?;
+        Pause::after(py, outcome, || source.message_pause())
+    }
+}
