@@ -17,16 +17,6 @@ _PACKAGE = "pickling_queue"
 
 #: For each (module that is written, module that defines them), the names.
 NAMES: dict[tuple[str, str], tuple[str, ...]] = {
-    # Rust writes these, or reads them as tensors.
-    ("_attached", "_queues.attached"): ("descriptor", "Broadcast", "Queue", "Receiver", "Sender"),
-    ("_torch", "_adapters.torch"): (
-        "rebuild",
-        "rebuild_lazy",
-        "rebuild_shared",
-        "rebuild_storage",
-        "storage",
-    ),
-    ("_numpy", "_adapters.numpy"): ("rebuild",),
     # The digest of any function or class of the user's own has `described` in it.
     ("_fingerprint", "_digests.fingerprint"): ("described", "fingerprint"),
     # The rest are named by values that hold one of our objects, functions or methods.

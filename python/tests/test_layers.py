@@ -2,12 +2,15 @@
 
 import ast
 import re
+import sys
 
 from common import ROOT
 
 #: From the bottom up. Those in one string may not import each other.
-PYTHON = "_errors _native _signals _stored", "_adapters", "_pickling", "_files _memory _queues"
-PYTHON += "_digests _processes", "_torch_workers _workers", "_contexts", "_pool", "_loader"
+PYTHON = "_errors _native _signals _stored", "_private", "_numpy _torch", "_adapters", "_pickling"
+PYTHON += "_files _memory _queues", "_attached _digests _processes", "_torch_workers _workers"
+PYTHON += "_contexts", "_pool", "_loader"
+PACKAGE = ROOT / "python" / "pickling_queue"
 
 
 def assert_downward(layers, imports):
@@ -17,14 +20,37 @@ def assert_downward(layers, imports):
     assert sorted(pair for pair in imports if height[pair[0]] <= height[pair[1]]) == []
 
 
-def test_python_imports_go_downward():
-    package, imports = ROOT / "python" / "pickling_queue", []
-    for path in package.glob("*/*.py"):
+def nodes():
+    """Each node of the package's code, with the path to its file."""
+    for path in PACKAGE.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level == 2:
-                names = [node.module] if node.module else [alias.name for alias in node.names]
-                imports += [(path.parent.name, name.partition(".")[0]) for name in names]
+            yield path.relative_to(PACKAGE).with_suffix("").parts, node
+
+
+def test_python_imports_go_downward():
+    imports = []
+    for path, node in nodes():
+        if isinstance(node, ast.ImportFrom) and node.level == len(path) and path[0] != "__init__":
+            names = [node.module] if node.module else [alias.name for alias in node.names]
+            imports += [(path[0], name.partition(".")[0]) for name in names]
     assert_downward(PYTHON, imports)
+
+
+def test_the_private_names_of_torch_and_the_standard_library_are_used_in_one_place():
+    libraries, users = {"torch", *sys.stdlib_module_names}, set()
+    for path, node in nodes():
+        if isinstance(node, ast.Attribute):
+            names = [ast.unparse(node)]
+        elif isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
+            names = [f"{getattr(node, 'module', '')}.{it.name}".lstrip(".") for it in node.names]
+        else:
+            continue
+        for name in names:
+            is_private = re.search(r"(^|\.)_[a-zA-Z]", name) and name != "os._exit"
+            # `queue` and `code` are variables.
+            if is_private and name.partition(".")[0] in libraries - {"queue", "code"}:
+                users.add(path[0])
+    assert users == {"_private"}
 
 
 RUST = "sys", "pickle shm", "tensor", "queue", "process", "formats", "data fingerprint", "binding"

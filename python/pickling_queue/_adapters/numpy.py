@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from .._native import SHARED_FROM, Block, find_shared, has_shared
-from .._stored import stored
+from .._numpy import rebuild
 from . import REBUILDERS, SMALL_FORMS, MessageWriter
 from .mapped_files import reduce_if_mapped
 
@@ -72,13 +72,6 @@ def reduce_array(array: NDArray[Any], writer: MessageWriter) -> Any:
     if kind is np.ndarray and writable:
         return np.ndarray, arguments
     return rebuild, (kind, writable, *arguments)
-
-
-@stored
-def rebuild(kind: type[NDArray[Any]], writable: bool, *arguments: Any) -> NDArray[Any]:
-    array: NDArray[Any] = np.ndarray.__new__(kind, *arguments)
-    array.flags.writeable = writable
-    return array
 
 
 def _pickles_itself(kind: type) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .._native import Block, element_types
-from .torch import view
+from .._torch import view
 
 _NAMES = {code: name for name, _, code in element_types() if code}
 

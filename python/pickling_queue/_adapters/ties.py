@@ -42,7 +42,9 @@ def layout_of(group: list[Extent], parameters: dict[int, Any]) -> tuple[int, lis
 def tie(layouts: list[tuple[int, list[Any]]]) -> None:
     import torch
 
-    with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
+    from .._private.torch import as_plain_tensors
+
+    with torch.no_grad(), as_plain_tensors():
         for size, views in layouts:
             # What lies between the tensors is never touched, and so takes no memory.
             memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE) if size >= _MAPPED else bytearray(size)

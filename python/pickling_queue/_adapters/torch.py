@@ -11,28 +11,14 @@ from torch import Tensor, UntypedStorage
 from torch.multiprocessing import reductions
 
 from .._native import SHARED_FROM, Block, bytes_at, find_shared, gather, has_shared
-from .._stored import stored
-from . import REBUILDERS, SMALL_FORMS, MessageWriter, torch_sharing
-from .placement import Memory
+from .._private import torch as torch_private
+from .._private.torch import is_lazy
+from .._torch import DTYPES, rebuild, rebuild_lazy, rebuild_shared, rebuild_storage, untyped, view
+from . import REBUILDERS, SMALL_FORMS, MessageWriter
 
-_DTYPES = {str(kind)[6:]: kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}
-_NAMES = {kind: name for name, kind in _DTYPES.items()}
-_PLAIN_REBUILDS = torch._utils._rebuild_tensor_v2, torch._utils._rebuild_tensor_v3
-_PARAMETER_REBUILDS = torch._utils._rebuild_parameter, torch._utils._rebuild_parameter_with_state
+_NAMES = {kind: name for name, kind in DTYPES.items()}
 _is_storage_shared: Any = UntypedStorage.is_shared
 _HAS_NAMES = getattr(Tensor, "has_names", None)
-_keys_of = torch._C._dispatch_keys
-_CONJUGATE, _NEGATIVE = torch._C.DispatchKey.Conjugate, torch._C.DispatchKey.Negative
-
-
-def _is_lazy(tensor: Tensor) -> bool:
-    """Whether it is yet to be conjugated or negated.
-
-    `is_conj` and `is_neg` give up the GIL, and a daemon thread that is in one at exit aborts the
-    process.
-    """
-    keys = _keys_of(tensor)
-    return keys.has(_NEGATIVE) or (tensor.dtype.is_complex and keys.has(_CONJUGATE))
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -54,7 +40,7 @@ def is_plain(tensor: Any) -> bool:
     return (
         type(tensor) is Tensor
         and is_dense(tensor)
-        and not (tensor.__dict__ or tensor.requires_grad or _is_lazy(tensor))
+        and not (tensor.__dict__ or tensor.requires_grad or is_lazy(tensor))
     )
 
 
@@ -102,13 +88,16 @@ def reduce_tensor(tensor: Tensor, writer: MessageWriter) -> Any:
 
     # What torch would write, whose parts come back here. Only a view's whole storage is avoided.
     reduced = tensor.__reduce_ex__(5)  # type: ignore[no-untyped-call]
-    if reduced[0] is torch._tensor._rebuild_from_type_v2 and reduced[1][0] in _PLAIN_REBUILDS:
-        with torch._C.DisableTorchFunctionSubclass():
+    if (
+        reduced[0] is torch_private.rebuild_subclass
+        and reduced[1][0] in torch_private.PLAIN_REBUILDS
+    ):
+        with torch_private.as_plain_tensors():
             dense = is_dense(tensor) and _reduce_dense(tensor, writer)
         if dense:
             _, kind, _, state = reduced[1]
             return reduced[0], (dense[0], kind, dense[1], state), *reduced[2:]
-    elif reduced[0] in _PARAMETER_REBUILDS:
+    elif reduced[0] in torch_private.PARAMETER_REBUILDS:
         writer.parameters[id(reduced[1][0])] = tensor
     return reduced
 
@@ -165,13 +154,13 @@ def _reduce_dense(tensor: Tensor, writer: MessageWriter) -> tuple[Any, tuple[Any
         )
 
     arguments = shape, _NAMES[tensor.dtype], data, offset, strides, tensor.requires_grad
-    if _is_lazy(tensor):
+    if is_lazy(tensor):
         return rebuild_lazy, (tensor.is_conj(), tensor.is_neg(), *arguments)
     return rebuild, arguments
 
 
 def _reduce_torch_shared(tensor: Tensor) -> Any:
-    if not tensor.data_ptr() or _is_lazy(tensor):
+    if not tensor.data_ptr() or is_lazy(tensor):
         return NotImplemented
     layout = tensor.storage_offset(), tensor.stride(), tensor.requires_grad
     shape, dtype = tuple(tensor.shape), _NAMES[tensor.dtype]
@@ -183,92 +172,8 @@ def _row_major(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def _is_torch_shared(storage: UntypedStorage) -> bool:
-    """Whether it has had `share_memory_`. torch says the same of a file that it has mapped."""
-    if not _is_storage_shared(storage):
-        return False
-    try:
-        return bool(storage._get_shared_fd() >= 0)  # type: ignore[attr-defined]
-    except RuntimeError:
-        return True  # It is shared by name.
-
-
-@stored
-def rebuild(
-    shape: Sequence[int],
-    dtype: str,
-    data: Memory,
-    offset: int,
-    strides: Sequence[int],
-    requires_grad: bool,
-) -> Tensor:
-    """Rust reads this call as a tensor, so its name and arguments are fixed."""
-    tensor = view(
-        data if type(data) is bytearray else _own(data), _DTYPES[dtype], shape, strides, offset
-    )
-    return tensor.requires_grad_() if requires_grad else tensor
-
-
-@stored
-def rebuild_shared(
-    shape: Sequence[int],
-    dtype: str,
-    storage: UntypedStorage,
-    offset: int,
-    strides: Sequence[int],
-    requires_grad: bool,
-) -> Tensor:
-    """Like `rebuild`, on a storage in torch's own shared memory. Rust reads this call too."""
-    tensor = torch.empty(0, dtype=_DTYPES[dtype], device="cpu")
-    return tensor.set_(storage, offset, shape, strides).requires_grad_(requires_grad)
-
-
-def _own(data: Memory | bytes) -> Memory:
-    """Rust may send on what it has loaded from a file, and still hold it."""
-    return data.writable() if isinstance(data, Block) else bytearray(data)
-
-
-@stored
-def storage(dtype: str, data: Memory | bytes) -> torch.TypedStorage:
-    """Rust reads and writes this call as a storage, so its name and arguments are fixed."""
-    return typed(untyped(_own(data)), dtype)
-
-
-def untyped(data: Memory) -> UntypedStorage:
-    return (
-        rebuild_storage(data, 0, len(data))
-        if len(data)
-        else torch.empty(0, device="cpu").untyped_storage()
-    )
-
-
-def typed(storage: UntypedStorage, dtype: str) -> torch.TypedStorage:
-    return torch.TypedStorage(wrap_storage=storage, dtype=_DTYPES[dtype], _internal=True)  # type: ignore[no-untyped-call]
-
-
-@stored
-def rebuild_lazy(is_conj: bool, is_neg: bool, *arguments: Any) -> Tensor:
-    tensor = rebuild(*arguments)
-    torch._C._set_conj(tensor, is_conj)
-    torch._C._set_neg(tensor, is_neg)
-    return tensor
-
-
-def view(
-    data: Memory,
-    dtype: torch.dtype,
-    shape: Sequence[int],
-    strides: Sequence[int] | None = None,
-    offset: int = 0,
-) -> Tensor:
-    """A tensor on `data` that is no other tensor's view."""
-    count = len(data) // dtype.itemsize
-    if count:
-        flat = torch.frombuffer(data, dtype=dtype, count=count)
-        if strides == (1,) and shape == (count,) and not offset:
-            return flat
-    else:
-        flat = torch.empty(0, dtype=dtype, device="cpu")
-    return flat.resize_(shape) if strides is None else flat.as_strided_(shape, strides, offset)
+    """Whether it has had `share_memory_`."""
+    return _is_storage_shared(storage) and torch_private.has_shared_file(storage)
 
 
 def reduce_storage(storage: UntypedStorage, writer: MessageWriter) -> Any:
@@ -293,22 +198,17 @@ def reduce_storage(storage: UntypedStorage, writer: MessageWriter) -> Any:
     return rebuild_storage, (data, 0, size)
 
 
-@stored
-def rebuild_storage(data: Memory, offset: int, size: int) -> UntypedStorage:
-    return torch.frombuffer(data, dtype=torch.uint8, count=size, offset=offset).untyped_storage()
-
-
 def _move_to_shared_memory(storage: Any) -> None:
     """All of the storage's views go with it."""
     if storage.device.type != "cpu" or not storage.nbytes() or storage.is_shared():
         return
     if find_shared(storage.data_ptr()) is not None:
         return
-    if not hasattr(storage, "_swap_data_ptr_"):
+    if not torch_private.swap_memory:
         storage.share_memory_()  # An older torch can move a storage only into memory of its own.
         return
     gather(block := Block.shared(storage.nbytes()), storage.data_ptr(), storage.nbytes())
-    storage._swap_data_ptr_(other := untyped(block))
+    torch_private.swap_memory(storage, other := untyped(block))
     if not storage.resizable():
         # It may have been lent to NumPy, whose arrays still point at the old memory.
         storage._before_sharing = other
@@ -353,4 +253,3 @@ def _kind(tensor: Tensor) -> str:
 
 REBUILDERS.add(rebuild)
 SMALL_FORMS[Tensor] = _small_form, _reduce_small
-torch_sharing.hook()

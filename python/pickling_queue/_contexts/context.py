@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from .. import _torch_workers
 from .._pickling import main_module
 from .._pickling.reducers import Reducer, Reducers, Table
+from .._private import stdlib
 from .._processes import process
 from .._processes.spawn_arguments import Role
 from .._queues import event, pipe, queue, simple
@@ -174,7 +175,7 @@ def get_context(method: str | None = None, *, reducers: Table | None = None) -> 
 
 def register_name(reducers: Reducers) -> None:
     """Lets `multiprocessing.get_context` find our context by `NAME`."""
-    vars(context)["_concrete_contexts"][NAME] = _of(None, reducers)
+    stdlib.CONTEXTS[NAME] = _of(None, reducers)
 
 
 def in_place_of(own: Any, reducers: Reducers) -> Any:

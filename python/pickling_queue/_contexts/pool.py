@@ -19,6 +19,7 @@ from typing import Any
 from .._native import Message
 from .._pickling import main_module
 from .._pickling.redefined import Inherited
+from .._private import stdlib
 from .._processes.process import Process
 from .._signals import is_interrupt
 from .._workers import failures, threads, worker
@@ -85,7 +86,7 @@ class Pool(standard.Pool):
         self._check_running()
         call = self._taskqueue.snapshot_or_error(func, args, kwds)
         result: Any = standard.ApplyResult(self, callback, error_callback)
-        self._taskqueue.put_one(result._job, call)
+        self._taskqueue.put_one(stdlib.number_of_result(result), call)
         return result
 
     def close(self) -> None:
@@ -174,7 +175,7 @@ class _Feeder(Dispatcher):
         self.finish()
         is_own_thread = threading.current_thread() in (self._feeding, self._thread)
         # A signal handler may call this while its thread is sending a job.
-        holds_gate = self._gate._is_owned()  # type: ignore[attr-defined]
+        holds_gate = stdlib.is_held_by_this_thread(self._gate)
         if self._feeding.ident is not None and not (is_own_thread or holds_gate):
             self.has_ended.wait()
 
@@ -235,12 +236,11 @@ class _Feeder(Dispatcher):
             value.__cause__ = cause
         try:
             with self._setting:
-                result._set(index, (not is_failure, value))
+                stdlib.set_in_result(result, index, not is_failure, value)
         except BaseException as error:
             # A callback raised it, after which the standard pool would answer nothing more.
-            result._success, result._value, result._pool = False, error, None
             self.results.pop(number, None)
-            result._event.set()
+            stdlib.fail_result(result, error)
 
     def _terminate_workers(self) -> None:
         """Idle workers get the chance to end as planned, as the standard pool's do."""
@@ -279,7 +279,7 @@ class _Runner(worker.Runner):
     def _reply(self, outcome: object, is_failure: bool) -> None:
         # Leaving the pool's `with` block signals the workers, which would lose what they printed.
         with contextlib.suppress(OSError):
-            util._flush_std_streams()  # type: ignore[attr-defined]
+            stdlib.flush_streams()
         try:
             super()._reply(outcome, is_failure)
         except Exception as error:

@@ -8,24 +8,25 @@ from __future__ import annotations
 
 import io
 import pickle
-from concurrent.futures.process import _CallItem, _SafeQueue
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from .._adapters import derives_from
 from .._native import find_shared, has_shared
 from .._pickling import handover
+from .._private import stdlib
+from .._private.stdlib import CallItem, SafeQueue
 from .._processes.process import Process
 from .._queues.queue import Queue
 
 
 def before_start(process: Process) -> None:
     """The executor starts its first worker before it sends its first job."""
-    if type(jobs := next(iter(vars(process).get("_args", ())), None)) is _SafeQueue:
+    if type(jobs := next(iter(stdlib.target_of(process).args), None)) is SafeQueue:
         vars(jobs)["_beside"], jobs.__class__ = Queue(), _Jobs
 
 
-class _Jobs(_SafeQueue):
+class _Jobs(SafeQueue):  # type: ignore[misc]
     _beside: Queue[list[object]]
 
     def __getstate__(self) -> Any:
@@ -48,10 +49,10 @@ class _Jobs(_SafeQueue):
         return data and handover.loads(data, shared)
 
 
-class _Job(_CallItem):
+class _Job(CallItem):  # type: ignore[misc]
     """The executor fails a job that cannot be pickled only if it is of this class."""
 
-    def __init__(self, job: _CallItem, beside: Queue[list[object]]) -> None:
+    def __init__(self, job: Any, beside: Queue[list[object]]) -> None:
         self.work_id, self._job, self._beside = job.work_id, job, beside
 
     def __reduce__(self) -> Any:

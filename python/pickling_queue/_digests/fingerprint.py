@@ -82,7 +82,9 @@ class _Describer(CanonicalStorer):
         if (original := code.uncompiled(obj)) is not obj:
             return self._as(original)
         if derives_from(kind, "torch", "Tensor") and any(map(is_mark, vars(obj))):
-            twin = kind._make_subclass(kind, obj.detach(), obj.requires_grad)
+            from .._private.torch import make_subclass
+
+            twin = make_subclass(kind, obj.detach(), obj.requires_grad)
             vars(twin).update(unmarked(vars(obj)))
             return self._as(twin)
         self._releases.update(release_behind(obj))

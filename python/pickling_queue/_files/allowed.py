@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _compat_pickle
 import contextlib
 import enum
 import importlib
@@ -12,6 +11,7 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
+from .._private.stdlib import RENAMED_MODULES, RENAMED_NAMES
 from . import internals
 from .unknown import full_name
 
@@ -20,8 +20,8 @@ NOTHING: Any = object()
 
 #: Python 2's names, as protocol 2 writes them, once their module has its name of today.
 _RENAMED_WITHIN = {
-    ((_compat_pickle.IMPORT_MAPPING | {"exceptions": "builtins"}).get(module, module), name): today
-    for (module, name), today in _compat_pickle.NAME_MAPPING.items()
+    ((RENAMED_MODULES | {"exceptions": "builtins"}).get(module, module), name): today
+    for (module, name), today in RENAMED_NAMES.items()
 }
 
 
@@ -117,8 +117,8 @@ def _is_special(name: str) -> bool:
 
 
 def _since_python_2(module: str, name: str) -> tuple[str, str]:
-    renamed = _compat_pickle.NAME_MAPPING.get((module, name))
-    return renamed or (_compat_pickle.IMPORT_MAPPING.get(module, module), name)
+    renamed = RENAMED_NAMES.get((module, name))
+    return renamed or (RENAMED_MODULES.get(module, module), name)
 
 
 def find_trusted(module: str, name: str) -> Any:

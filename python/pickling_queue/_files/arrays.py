@@ -77,9 +77,9 @@ class Arrays:
 
             return np.ndarray(shape, _numpy_type(dtype), memory, size * offset, strides)  # type: ignore[arg-type, unused-ignore]
         storage = self._storage(dtype, data)
-        import torch
+        from .._private.torch import rebuild_tensor
 
-        tensor = torch._utils._rebuild_tensor(storage, offset, shape, steps)  # type: ignore[no-untyped-call]
+        tensor = rebuild_tensor(storage, offset, shape, steps)
         return tensor.requires_grad_(expect(grad, bool))
 
     def _storage(self, dtype: Any, data: Any) -> Any:
@@ -90,11 +90,11 @@ class Arrays:
             raise ModuleNotFoundError(
                 'the file has tensors; install torch, or pass tensors="numpy"'
             )
-        from .._adapters import torch
+        from .._torch import typed, untyped
 
         if id(memory) not in self._storages:
-            self._storages[id(memory)] = torch.untyped(memory), memory
-        return torch.typed(self._storages[id(memory)][0], dtype)
+            self._storages[id(memory)] = untyped(memory), memory
+        return typed(self._storages[id(memory)][0], dtype)
 
     def _subclass(self, make: Any, kind: Any, arguments: Any, state: Any) -> Any:
         """A tensor of a subclass, or one with attributes."""
@@ -112,14 +112,13 @@ class Arrays:
             unknown = (kind if name_of(kind) else named(name))(tensor)
             unknown.state = state
             return unknown
-        import torch
-
+        from .._private.torch import rebuild_subclass
         from .safe_torch import expect_tensor, with_attributes
 
         if not maker.is_allowed(kind):
             return with_attributes(maker, expect_tensor(tensor), state)
         maker.note(kind, state)
-        return torch._tensor._rebuild_from_type_v2(lambda: tensor, kind, (), state)  # type: ignore[no-untyped-call]
+        return rebuild_subclass(lambda: tensor, kind, (), state)
 
 
 #: What Python takes for a class.

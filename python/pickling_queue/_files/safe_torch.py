@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._private import torch as torch_private
 from .arrays import expect_shape
 from .rules import Guard, Maker, Step, Unexpected, as_new, expect, expect_each
 
@@ -105,7 +106,7 @@ def _nested(maker: Maker, buffer: Any, shapes: Any, strides: Any, offsets: Any) 
     is_flat = Tensor.is_contiguous(expect(buffer, Tensor))
     if is_negative or not is_flat or (ends > Tensor.numel(buffer)).any():
         raise Unexpected(None, "a layout that does not fit its data")
-    return torch._nested_view_from_buffer(buffer, shapes, strides, offsets)
+    return torch_private.nested_view(buffer, shapes, strides, offsets)
 
 
 def _quantised(
@@ -120,11 +121,11 @@ def _quantised(
     # torch makes an empty one of this shape, and then grows the storage if that is too small.
     steps = zip(expect_shape(shape), expect_shape(strides), strict=True)
     span = expect(offset, int) + 1 + sum((length - 1) * stride for length, stride in steps)
-    room = 4 * storage._untyped_storage.nbytes()
+    room = 4 * torch_private.untyped_storage(storage).nbytes()
     if math.prod(shape) and span > room:
         raise Unexpected(None, "a layout that does not fit its data")
     maker.allowance.spend(4 * max(math.prod(shape) - room, 0))
-    return torch._utils._rebuild_qtensor(storage, offset, shape, strides, scheme, False, None)  # type: ignore[no-untyped-call]
+    return torch_private.rebuild_quantised(storage, offset, shape, strides, scheme, False, None)
 
 
 _CLASSES: dict[str, tuple[type, Step]] = {

@@ -113,18 +113,19 @@ class Storer(pickle.Pickler):
         return rebuild, arguments, *rest
 
     def _reduce_storage(self, storage: Any) -> Any:
-        from .._adapters import torch
+        from .. import _torch
+        from .._private.torch import identity_of, untyped_storage
 
         dtype = str(getattr(storage, "dtype", "torch.uint8")).removeprefix("torch.")
-        source = getattr(storage, "_untyped_storage", storage)
-        if source._cdata not in self._copies:
-            self._copies[source._cdata] = source, source.cpu()
-        here = self._copies[source._cdata][1]
+        source = untyped_storage(storage)
+        if (key := identity_of(source)) not in self._copies:
+            self._copies[key] = source, source.cpu()
+        here = self._copies[key][1]
         if not here.nbytes():
-            return torch.storage, (dtype, b"")
+            return _torch.storage, (dtype, b"")
         memory = (ctypes.c_char * here.nbytes()).from_address(here.data_ptr())
         vars(memory)["owner"] = here
-        return torch.storage, (dtype, self._in_place(memoryview(memory).cast("B")))
+        return _torch.storage, (dtype, self._in_place(memoryview(memory).cast("B")))
 
     def _in_place(self, memory: memoryview) -> pickle.PickleBuffer:
         buffer = pickle.PickleBuffer(memory)

@@ -111,8 +111,9 @@ class Unpickler:
         self._lent.clear()
         self._given.clear()
         if self._open and "torch" in sys.modules:
-            # torch keeps each sparse tensor on a list until it is told to check them.
-            sys.modules["torch"]._utils._validate_loaded_sparse_tensors()
+            from .._private.torch import check_loaded_sparse_tensors
+
+            check_loaded_sparse_tensors()
 
     def run(self, step: Step, *arguments: Any) -> Any:
         """Takes a step of some rule."""

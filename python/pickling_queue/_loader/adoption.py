@@ -15,6 +15,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader as Stock
 
+from .._private import torch as torch_private
 from . import frameworks
 from .loader import DataLoader, Resumable, Surviving
 from .run import Extras, Run
@@ -56,7 +57,7 @@ def adopt_all() -> None:
 def _adopt(loader: Any, source: Surviving[Any] | None) -> None:
     kind: Any = type(loader)
     # Such as torchdata's, which has a way of its own to iterate.
-    if kind._get_iterator is not Stock._get_iterator:
+    if torch_private.has_own_iterator(kind):
         return
     if kind is Stock:
         # The framework that has made it moves the batches itself.

@@ -29,6 +29,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._native import find_shared
+from .._private import torch as torch_private
 from . import generators, held
 from .generators import Generator, numpy
 
@@ -273,7 +274,7 @@ def _described(value: Any) -> tuple[str | None, object]:
         return None, value.flat[:: value.size // _LOOKS + 1].tobytes()
     if kind is torch.Tensor and not _is_shared(value):
         with contextlib.suppress(RuntimeError):  # One from inference mode counts no changes.
-            return None, value._version
+            return None, torch_private.changes_to(value)
     return None, None
 
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._native import bytes_at
+from .._private import stdlib
 
 try:
     import numpy as numpy
@@ -103,7 +104,7 @@ def of(source: Any) -> Generator | None:
 
 
 #: Those that a library's plain functions draw from. Stored states have these names.
-GLOBAL_SOURCES: dict[str, Any] = {"torch": torch.default_generator, "random": vars(random)["_inst"]}
+GLOBAL_SOURCES: dict[str, Any] = {"torch": torch.default_generator, "random": stdlib.GLOBAL_RANDOM}
 GLOBAL_SOURCES |= {"numpy": vars(numpy.random.mtrand)["_rand"]} if numpy else {}
 GLOBAL = {name: it for name, source in GLOBAL_SOURCES.items() if (it := of(source))}
 

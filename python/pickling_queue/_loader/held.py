@@ -7,7 +7,6 @@ has a copy of the dataset, and stored states have it.
 from __future__ import annotations
 
 import contextlib
-import copyreg
 import dis
 import functools
 import itertools
@@ -20,6 +19,7 @@ from typing import Any
 
 import torch
 
+from .._private import stdlib
 from . import generators
 from .generators import Generator
 
@@ -132,7 +132,7 @@ def _parts_of(obj: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
         if issubclass(kind, CONTAINERS):
             yield from _items_of(obj, seen)
         attributes = list(attributes_of(obj).items())
-        for name in copyreg._slotnames(kind):  # type: ignore[attr-defined]
+        for name in stdlib.slot_names(kind):
             with contextlib.suppress(AttributeError):
                 attributes.append((name, object.__getattribute__(obj, name)))
         yield from ((f".{name}", part) for name, part in attributes if name not in _NOT_FOLLOWED)

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, dataloader
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
+from .._private import torch as torch_private
 from . import generators, samplers, states
 from .conditions import has_state
 from .generators import GLOBAL, Swapped
@@ -83,12 +84,16 @@ class History:
         openings = resumed["openings"] if resumed else 1
         with self.own:
             pipe_seed = _pipe_seed(loader)
-            sampler = iter(loader._index_sampler) if is_own else self._for_all_ranks(loader, chain)
+            sampler = (
+                iter(torch_private.index_sampler(loader))
+                if is_own
+                else self._for_all_ranks(loader, chain)
+            )
             drawn = None if keeps_seed else _draw_seed(loader)
             if loader.num_workers and not keeps_seed:
                 _pipe_seed(loader)  # The stock loader draws another as it starts workers.
             if openings == 2 and is_own:
-                sampler = iter(loader._index_sampler)
+                sampler = iter(torch_private.index_sampler(loader))
             if not loader.num_workers and not isinstance(loader.dataset, IterableDataset):
                 known = {name: GLOBAL[name] for name in at_start["generators"].keys() & GLOBAL}
                 if resumed is not None and not is_own:
@@ -156,7 +161,7 @@ class History:
                 raise states.of_another_rank(loaded, loader, why)
             yield from first
 
-        sampler = iter(loader._index_sampler)
+        sampler = iter(torch_private.index_sampler(loader))
         return itertools.chain(
             first_batch(sampler, before != generators.states_of(others)), sampler
         )
@@ -312,4 +317,4 @@ def _pipe_seed(loader: DataLoader[Any]) -> int | None:
         return None
     has_peers = samplers.process_rank()[1] > 1
     group = torch.distributed.new_group(backend="gloo") if has_peers else None
-    return int(dataloader._share_dist_seed(loader.generator, group))  # type: ignore[no-untyped-call]
+    return int(torch_private.share_pipe_seed(loader.generator, group))

@@ -10,9 +10,9 @@ from time import monotonic_ns
 from typing import Any, Protocol, TypeAlias
 
 import torch
-from torch._utils import ExceptionWrapper
 from torch.utils.data import Dataset, get_worker_info
 
+from .._private.torch import ExceptionWrapper
 from .._torch_workers import stacking
 from . import held
 from .generators import restore, states_of
@@ -95,7 +95,7 @@ def capture(doing: str) -> Any:
         error.add_note(f"This was raised in a DataLoader, {doing}.")
         return error
     where = f"in DataLoader worker process {worker.id}, {doing}"
-    return ExceptionWrapper((type(error), error, error.__traceback__), where)  # type: ignore[no-untyped-call]
+    return ExceptionWrapper((type(error), error, error.__traceback__), where)
 
 
 def cause_of(error: Exception) -> str:

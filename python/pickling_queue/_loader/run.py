@@ -12,8 +12,9 @@ from multiprocessing import util
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, dataloader
+from torch.utils.data import DataLoader, IterableDataset
 
+from .._private import torch as torch_private
 from .._workers.driver import JobLimits
 from . import generators, samplers, states
 from .conditions import Tracker
@@ -215,7 +216,7 @@ def _config(loader: DataLoader[Any], extras: Extras, opening: Opening) -> BatchC
         dataset=loader.dataset,
         collate_fn=loader.collate_fn,
         is_stream=isinstance(loader.dataset, IterableDataset),
-        is_batched=loader._auto_collation,
+        is_batched=torch_private.is_batched(loader),
         batch_size=loader.batch_size,
         drop_last=loader.drop_last,
         skips=extras.skip_bad_samples,
@@ -227,10 +228,10 @@ def _config(loader: DataLoader[Any], extras: Extras, opening: Opening) -> BatchC
     )
 
 
-class _Iterator(dataloader._BaseDataLoaderIter):
-    """The run keeps the epoch, for its state. So it is this object whose end closes that.
+class _Iterator(torch_private.BaseIterator):  # type: ignore[misc]
+    """The run keeps the epoch, for its state. So the end of this object closes the epoch.
 
-    It has nothing of its base class but the name, by which Lightning knows not to pickle it.
+    The class has nothing of its base class but the name, by which Lightning knows not to pickle it.
     """
 
     def __init__(self, loader: DataLoader[Any], run: Run, epoch: Epoch) -> None:
@@ -253,4 +254,4 @@ class _Iterator(dataloader._BaseDataLoaderIter):
     def _shutdown_workers(self) -> None:
         """It is private in torch's iterator, but is what programs call to end its workers."""
         self._epoch.close("its workers have been ended")
-        self._loader._iterator = None
+        torch_private.forget_iterator(self._loader)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from .._private import torch as torch_private
 from . import generators
 from .conditions import has_state
 from .generators import Generator
@@ -18,7 +19,7 @@ from .held import attributes_of
 def chain_of(loader: DataLoader[Any]) -> list[Any]:
     """Its batch sampler or its sampler, then the sampler that this wraps, and so on."""
     chain: list[Any] = []
-    sampler = loader._index_sampler
+    sampler = torch_private.index_sampler(loader)
     while sampler is not None and not any(sampler is it for it in chain):
         chain.append(sampler)
         parts = getattr(sampler, "__dict__", {})

@@ -23,9 +23,10 @@ import torch
 from torch import Tensor
 
 from .._adapters import MessageWriter
-from .._adapters.torch import is_plain, view
+from .._adapters.torch import is_plain
 from .._native import SHARED_FROM, Descriptor
 from .._pickling import descriptors
+from .._torch import view
 from .batches import mapped
 
 if TYPE_CHECKING:

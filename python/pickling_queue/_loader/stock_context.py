@@ -9,7 +9,8 @@ import torch
 
 from .._contexts.context import NAME, in_place_of
 from .._pickling.reducers import Reducers
-from .._torch_workers import warn_of_change
+from .._private import warn_of_change
+from .._private.torch import BaseIterator
 
 #: The reducers of the last `install`, if there was one.
 _installed: Reducers | None = None
@@ -18,16 +19,15 @@ _installed: Reducers | None = None
 def install(reducers: Reducers) -> None:
     """Makes each loader start its workers in our context, with its own start method."""
     global _installed
-    base: Any = getattr(torch.utils.data.dataloader, "_BaseDataLoaderIter", None)
-    if base is None:
+    if not BaseIterator:
         warn_of_change("torch's DataLoader", "install() has no effect on loaders")
         return
     is_first, _installed = _installed is None, reducers
     if is_first:
         # Workers are started by its subclasses: torch's own, and those of other libraries such as
         # torchdata, which may be imported later.
-        _hook_subclasses(base)
-        base.__init_subclass__ = classmethod(lambda kind, **_: _hook(kind))
+        _hook_subclasses(BaseIterator)
+        BaseIterator.__init_subclass__ = classmethod(lambda kind, **_: _hook(kind))
     # A loader takes only the names in this list, which before Python 3.14 is a fixed one.
     if NAME not in (methods := torch.multiprocessing.get_all_start_methods()):
         vars(torch.multiprocessing)["get_all_start_methods"] = lambda: [*methods, NAME]

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from .._adapters.torch import is_plain
+from .._private.torch import pin_memory
 from . import cuda
 from .batches import mapped
 from .copying_thread import CopyingThread
@@ -77,7 +77,7 @@ class Transfers:
             enter = functools.partial(other.set_device_index, other.current_device_index())
         else:
             return None
-        return Transfers(lambda batch, _: _Converted(pin_memory(batch)), enter)  # type: ignore[no-untyped-call]
+        return Transfers(lambda batch, _: _Converted(pin_memory(batch)), enter)
 
     def begin(self, batch: Any, loan: Loan | None) -> Future[Any]:
         return self._thread.submit(functools.partial(self._convert, batch, loan))

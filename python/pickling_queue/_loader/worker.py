@@ -16,13 +16,13 @@ from time import monotonic_ns
 from typing import Any
 
 import torch
-from torch.utils.data._utils import worker as torch_worker
 
 from .._errors import SharedMemoryError
 from .._native import Block, Message, Seat
 from .._pickling.decoder import decode_job
 from .._pickling.encoder import dumps
 from .._pickling.options import EncoderOptions
+from .._private import torch as torch_private
 from .._torch_workers import stacking
 from .._torch_workers.batches import Batches
 from .._workers.worker import Kit
@@ -51,14 +51,14 @@ class WorkerArgs:
 def _act_as_torchs(worker: int, config: BatchConfig) -> None:
     """Sets up what a dataset or a `worker_init_fn` finds in a worker of the stock loader."""
     seed = config.seed + worker
-    vars(torch_worker)["_worker_info"] = torch_worker.WorkerInfo(
+    torch_private.set_worker_info(
         id=worker, num_workers=config.workers, seed=seed, dataset=config.dataset
     )
     torch.set_num_threads(1)
     random.seed(seed)
     torch.manual_seed(seed)
     if generators.numpy:
-        generators.numpy.random.seed(torch_worker._generate_state(config.seed, worker))  # type: ignore[no-untyped-call]
+        generators.numpy.random.seed(torch_private.numpy_seed_for(config.seed, worker))
 
 
 class _Runner:

@@ -101,7 +101,9 @@ def _share(obj: Any, copies: dict[Any, Any]) -> Any:
 
         return torch_adapter.share(obj, copies)
     if derives_from(kind, *_MODULE):
-        return obj._apply(lambda tensor: _share(tensor.detach(), copies))
+        from .._private.torch import apply_to_tensors
+
+        return apply_to_tensors(obj, lambda tensor: _share(tensor.detach(), copies))
     if isinstance(obj, MutableMapping):
         # A copy keeps what a state dict has besides its items.
         mapping = copy.copy(obj)

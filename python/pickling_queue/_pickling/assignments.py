@@ -198,7 +198,9 @@ class _Summarizer(pickle.Pickler):
         if issubclass(kind, _CODE):
             return NotImplemented if obj is tuple else (tuple, ([id(obj)],))
         if derives_from(kind, "torch", "Tensor"):
-            return tuple, ([obj.data_ptr(), obj._version],)
+            from .._private.torch import changes_to
+
+            return tuple, ([obj.data_ptr(), changes_to(obj)],)
         if derives_from(kind, "numpy", "ndarray") and obj.nbytes > _MOST_COMPARED:
             raise OverflowError
         return NotImplemented

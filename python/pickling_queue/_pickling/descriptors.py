@@ -7,6 +7,7 @@ from multiprocessing import context
 from typing import Any, Protocol
 
 from .._native import MAX_DESCRIPTORS, Assigned, Descriptor, Voucher
+from .._private import stdlib
 
 _reading = threading.local()
 
@@ -49,7 +50,7 @@ def attaching(reduce: Callable[[], Any], attacher: Attacher) -> Any:
     """Calls `reduce`, and has `attacher` take the descriptors that it gives to `DupFd`."""
     if context.get_spawning_popen() is not None:
         return reduce()
-    with Assigned(vars(context)["_tls"], "spawning_popen", attacher):
+    with stdlib.spawning(attacher):
         return reduce()
 
 

@@ -19,13 +19,13 @@ import socket
 import sys
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import ForkingPickler
 from types import FunctionType, SimpleNamespace
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from .._adapters import REBUILDERS, SMALL_FORMS, derives_from, ties
 from .._adapters.placement import Placement
 from .._native import Block, Message
+from .._private.stdlib import FORKING_TABLE, ByValue, Cloudpickler
 from . import main_module, notes, worker_globals, wrappers
 from .options import EncoderOptions
 from .placements import Call, Channel, InPickle, OnChannel
@@ -33,8 +33,6 @@ from .reducers import Reducer
 
 M = TypeVar("M")
 Adapter: TypeAlias = "Callable[[Any, _Pickler], Any]"
-
-FORKING_TABLE: dict[type, Reducer] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 
 # Clearing a memo takes as long as the largest that it has been, so a large one is dropped instead.
 _LONG_PICKLE = 4096
@@ -89,7 +87,7 @@ class _Pickler(pickle.Pickler):
         self.noted: dict[type, None] = {}
         self._parts: list[Any] = []
         #: cloudpickle's pickler, once the message has code that goes by value.
-        self._cloud: Any = None
+        self._cloud: Cloudpickler | None = None
         file = SimpleNamespace(write=self._parts.append)
         super().__init__(file, 5, buffer_callback=placement.is_in_band)
         if options.persistent_id is not None:
@@ -171,26 +169,23 @@ class _Pickler(pickle.Pickler):
             return adapter(obj, self)
         # Code that travels by value is made of code objects, cells, modules and more. cloudpickle
         # would also replace an open file with its contents.
-        if self._cloud and kind in self._cloud.dispatch_table and kind is not io.TextIOWrapper:
-            return self._cloud.dispatch_table[kind](obj)
+        if self._cloud and kind in self._cloud.table and kind is not io.TextIOWrapper:
+            return self._cloud.table[kind](obj)
         return NotImplemented
 
     def by_value(self, code: Any) -> Any:
         if self._cloud is None:
-            import cloudpickle
-
-            self._cloud = cloudpickle.Pickler(io.BytesIO())
+            self._cloud = Cloudpickler()
         if wrapper := wrappers.reduce_function(code):
             return wrapper
-        reduced = self._cloud.reducer_override(code)
-        if reduced is NotImplemented or len(reduced) < 6:
-            return reduced  # It goes by name after all.
+        if not isinstance(reduced := self._cloud.reduce(code), ByValue):
+            return reduced
         if isinstance(code, type):
             return main_module.adapt_class(
                 code, reduced, self.options.sends_main or bool(self.options.inherited)
             )
         if self.options.inherited:
-            self.options.inherited.leave_out_of(code, reduced[2][1]["__globals__"])
+            self.options.inherited.leave_out_of(code, reduced.state[1]["__globals__"])
         return worker_globals.adapt_function(reduced) if self.options.is_job else reduced
 
 

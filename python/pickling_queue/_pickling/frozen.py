@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from multiprocessing import context, reduction
+from multiprocessing import reduction
 from typing import Any
 
 from .._adapters import MessageWriter
 from .._adapters.placement import Memory, Placement
-from .._native import Assigned, Block, Descriptor
+from .._native import Block, Descriptor
+from .._private import stdlib
 from .encoder import Encoder
 from .options import EncoderOptions
 from .placements import Call, Channel, OnChannel
@@ -26,7 +27,7 @@ class Frozen:
         encoder = Encoder(options, lambda: InSnapshot(channel, must_wait=False))
         # A standard lock is sent by name, and the name goes when the lock does.
         self._original = obj
-        with Assigned(vars(context)["_tls"], "spawning_popen", _DescriptorKeeper()):
+        with stdlib.spawning(_DescriptorKeeper()):
             taken = Snapshot.of(encoder.encode(obj))
         self._data, self._buffers = taken.whole_pickle.memory, taken.buffers
         self._handles = taken.handles

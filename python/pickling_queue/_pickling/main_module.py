@@ -6,13 +6,12 @@ that comes from a worker may change a class that its ancestors have.
 
 from __future__ import annotations
 
-import io
-import multiprocessing
 import os
 import sys
 import weakref
 from typing import Any
 
+from .._private import stdlib
 from .._signals import is_interrupt
 from . import worker_globals
 
@@ -30,36 +29,29 @@ def is_importable() -> bool:
 
 def before_fork() -> None:
     """Makes sure that a class which the child inherits, and is then sent by value, is one class."""
-    import cloudpickle
-
-    pickler = cloudpickle.Pickler(io.BytesIO())
+    pickler = stdlib.Cloudpickler()
     for value in list(vars(sys.modules["__main__"]).values()):
         if issubclass(type(value), type) and value.__module__ == "__main__":
             try:
                 # This gives it the number by which cloudpickle knows it again.
-                pickler.reducer_override(value)
+                pickler.reduce(value)
             except Exception as error:
                 if is_interrupt(error):
                     raise
             _whole_classes.add(value)
 
 
-def adapt_class(kind: type, reduced: Any, sends_own: bool) -> Any:
+def adapt_class(kind: type, reduced: stdlib.ByValue, sends_own: bool) -> Any:
     """Changes how cloudpickle has `reduced` a class, if that is of a `__main__`."""
     if kind.__module__ != "__main__" or not (sends_own or kind in _whole_classes):
         return reduced
     _whole_classes.add(kind)
     make, arguments, state, _, _, set_state = reduced
-    return make, arguments, (set_state, state, _depth()), None, None, _fill_class
-
-
-def _depth() -> int:
-    """How many ancestors this process has within the program."""
-    return len(multiprocessing.current_process()._identity)
+    return make, arguments, (set_state, state, stdlib.ancestors()), None, None, _fill_class
 
 
 def _fill_class(kind: type, sent: tuple[Any, ...]) -> None:
     set_state, (attributes, slots), depth = sent
-    if depth < _depth() or kind not in _whole_classes:
+    if depth < stdlib.ancestors() or kind not in _whole_classes:
         set_state(kind, (worker_globals.without_kept(kind, attributes), slots))
         _whole_classes.add(kind)

@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
+from .._private import stdlib
 from .assignments import Watch, is_users, unwrapped
 
 
@@ -106,7 +107,7 @@ def without_kept(kind: type, attributes: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in attributes.items() if name not in kept}
 
 
-def adapt_function(reduced: Any) -> Any:
+def adapt_function(reduced: stdlib.ByValue) -> Any:
     """Changes how cloudpickle has `reduced` a function of a job."""
     make, arguments, state, _, _, set_state = reduced
     return _make_function, (make, *arguments), (set_state, state), None, None, _fill_function

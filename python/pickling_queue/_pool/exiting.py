@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-import threading
 import weakref
 from multiprocessing import util
 from typing import Any
 
+from .._private import stdlib
 from .._workers.dispatcher import Dispatcher
 
 _running: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
@@ -63,4 +63,4 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 # This runs before threads are joined, while workers can still be replaced.
 with contextlib.suppress(RuntimeError):
-    threading._register_atexit(_at_interpreter_exit)  # type: ignore[attr-defined]
+    stdlib.before_joining_threads(_at_interpreter_exit)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import _thread
 import threading
 from concurrent import futures
 from typing import Any, TypeVar
 
 from .._native import Message
+from .._private.stdlib import RLock
 from .._workers import failures
 from .._workers.dispatcher import Dispatcher
 from .._workers.driver import Job
@@ -15,7 +15,7 @@ from .._workers.driver import Job
 T = TypeVar("T")
 
 
-class _Condition(_thread.RLock):  # type: ignore[misc]
+class _Condition(RLock):  # type: ignore[misc]
     """A `threading.Condition` that is its own lock.
 
     The standard one is eight objects. With thousands of futures, making those and running the
@@ -29,7 +29,7 @@ class _Condition(_thread.RLock):  # type: ignore[misc]
 
     def notify_all(self) -> None:
         if self._waiters:
-            self.notify(len(self._waiters))  # type: ignore[misc]
+            self.notify(len(self._waiters))
 
 
 class Future(futures.Future[T]):

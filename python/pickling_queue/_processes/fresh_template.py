@@ -16,12 +16,13 @@ import socket
 import subprocess
 import sys
 import threading
-from multiprocessing import context, forkserver, reduction, resource_tracker, spawn
+from multiprocessing import reduction, resource_tracker, spawn
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._native import MAX_DESCRIPTORS, Assigned, Descriptor
+from .._native import MAX_DESCRIPTORS, Descriptor
 from .._pickling import descriptors
+from .._private import stdlib
 from . import spawn_arguments
 from .process import Process
 from .template import Popen, Template, TemplateLost
@@ -55,9 +56,8 @@ class Surroundings(NamedTuple):
     @classmethod
     def now(cls, variables: dict[str, str]) -> Surroundings:
         """The caller's, with some more environment `variables`."""
-        asked_for = vars(forkserver)["_forkserver"]._preload_modules
         modules = [name for name in _SAFE_TO_FORK if name in sys.modules]
-        modules += [name for name in asked_for if name != "__main__"]
+        modules += [name for name in stdlib.forkserver_preloads() if name != "__main__"]
         path = [os.path.abspath(it) for it in sys.path if isinstance(it, str)]
         status = Path("/proc/self/status").read_bytes()
         inherited: list[object] = re.findall(rb"(?m)^(?:Umask|Uid|Gid|Groups|Cpus_a).*", status)
@@ -70,7 +70,7 @@ class FreshTemplate(Template):
     def __init__(self, surroundings: Surroundings) -> None:
         super().__init__()
         self.surroundings, fd = surroundings, self._far_end.fileno()
-        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        flags = stdlib.interpreter_flags()
         arguments = os.pathsep.join(surroundings.path), str(fd)
         command = [
             spawn.get_executable(),
@@ -111,12 +111,7 @@ class Starter:
         self._orders = _EXIT_IN_FULL if exits_in_full else _EXIT_AT_ONCE
 
     def start(self, process: Process) -> None:
-        def launch(process: Process) -> object:
-            del vars(process)["_Popen"]
-            return spawn_arguments.start(self._send, process)
-
-        vars(process)["_Popen"] = launch
-        process.start()
+        stdlib.start_through(process, lambda it: spawn_arguments.start(self._send, it))
 
     def _send(self, process: Any) -> Popen:
         with open(Descriptor.anonymous_file().detach(), "wb") as file:
@@ -124,8 +119,8 @@ class Starter:
                 Descriptor.copy(it) for it in (file.fileno(), resource_tracker.getfd() or 0)
             ]
             # It holds what is handed over until the worker has that.
-            sender = descriptors.Attacher(attached, has_room=True)
-            with Assigned(vars(context)["_tls"], "spawning_popen", sender):
+            attacher = descriptors.Attacher(attached, has_room=True)
+            with stdlib.spawning(attacher):
                 reduction.dump(self._preparation | {"name": process.name}, file)
                 reduction.dump(process, file)
             file.seek(0)
@@ -179,11 +174,11 @@ def _work(link: socket.socket) -> None:
     for fd in fds:
         os.set_inheritable(fd, False)
     attached = list(map(Descriptor.adopt, fds))
-    vars(resource_tracker)["_resource_tracker"]._fd = attached[1].detach()
+    stdlib.use_resource_tracker(attached[1].detach())
     with descriptors.reading(attached):
-        code = spawn._main(attached[0].detach(), link.fileno())
+        code = stdlib.run_spawned(attached[0].detach(), link.fileno())
     if orders == _EXIT_IN_FULL:
         link.detach()  # It tells the caller of the end, so it must stay open until then.
         sys.exit(code)
-    atexit._run_exitfuncs()
+    stdlib.run_exit_functions()
     os._exit(code)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copyreg
 import signal
 from collections.abc import Callable
 from multiprocessing import context
@@ -10,6 +9,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any, ClassVar, SupportsIndex
 
 from .._pickling.reducers import Reducers
+from .._private import stdlib
 from .._stored import stored
 from . import fork_arguments, spawn_arguments
 from .spawn_arguments import Role
@@ -23,8 +23,6 @@ class Process(BaseProcess):
     """What the three start methods have in common."""
 
     _reducers: ClassVar[Reducers] = Reducers()
-    _target: Any
-    _args: tuple[Any, ...]
 
     @staticmethod
     def _find_role(process: Process) -> Role | None:
@@ -43,7 +41,7 @@ class Process(BaseProcess):
         kind = type(self)
         if "_reducers" not in vars(kind):
             return super().__reduce_ex__(protocol)
-        return copyreg._reconstructor, (kind.__base__, object, None), vars(self)  # type: ignore[attr-defined]
+        return stdlib.reconstruct, (kind.__base__, object, None), vars(self)
 
     def start(self) -> None:
         vars(self)["_role"] = self._find_role(self)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import multiprocessing
 import pickle
 from multiprocessing import context, reduction
 from typing import Any, ClassVar, Generic, TypeVar
@@ -18,6 +17,7 @@ from .._pickling.encoder import Encoder, dumps, encoder_for
 from .._pickling.options import EncoderOptions
 from .._pickling.placements import Channel, OnChannel
 from .._pickling.reducers import Reducer, Reducers, Table
+from .._private import stdlib
 from . import interrupts
 from .deadline import deadline_of
 from .pauses import YIELD, Pauses
@@ -199,7 +199,7 @@ class Putter(End, Generic[T]):
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         handles, reducers, tensors, sends_main = state
         channel = self._channel_type.attach(descriptors.claim(handles))
-        if getattr(multiprocessing.current_process(), "_inheriting", False):
+        if stdlib.is_being_unpickled():
             channel.adopt_arena()
         self._open(channel, pickle.loads(reducers) if reducers else Reducers(), tensors)
         if sends_main:

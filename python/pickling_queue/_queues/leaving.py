@@ -12,6 +12,8 @@ import weakref
 from multiprocessing import current_process, parent_process, util
 from typing import Any
 
+from .._private import stdlib
+
 #: After the program's own finalisers, which may still put.
 _LAST = -1000
 
@@ -45,8 +47,8 @@ def _at_exit() -> None:
 def _in_forked_child(_: object) -> None:
     process = current_process()
     attributes, run = vars(process), process.run
-    arguments = *attributes.get("_args", ()), *attributes.get("_kwargs", {}).values()
-    for given in (*arguments, *attributes.values()):
+    _, args, kwargs = stdlib.target_of(process)
+    for given in (*args, *kwargs.values(), *attributes.values()):
         if (queue := _open.get(id(given))) is not None:
             queue._channel.join_senders()
 

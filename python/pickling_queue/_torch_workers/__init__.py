@@ -4,32 +4,24 @@
 process is a loader's worker, without importing torch. The others are imported only then.
 """
 
-import warnings
 from typing import Any
 
+from .._private import stdlib, warn_of_change
 from .._processes.process import Process
 from .._processes.spawn_arguments import Role
 from .._queues.queue import Queue
 
 _LOOPS = "torch.utils.data._utils.worker", "torchdata.stateful_dataloader.worker"
 _NEEDED = {"dataset_kind", "index_queue", "data_queue", "done_event", "worker_id", "num_workers"}
-_warned: set[str] = set()
-
-
-def warn_of_change(what: str, consequence: str) -> None:
-    """Says once that a private part of a library is not as we know it."""
-    if what not in _warned:
-        _warned.add(what)
-        text = f"pickling-queue does not know this release of {what}, so {consequence}"
-        warnings.warn(text, RuntimeWarning, stacklevel=2)
 
 
 def _loader_arguments(process: Process) -> dict[str, Any] | None:
     """Its arguments by name, if it is the worker of a DataLoader that uses our queues."""
-    code = getattr(vars(process).get("_target"), "__code__", None)
-    if code is None or code.co_name != "_worker_loop" or code.co_argcount < len(process._args):
+    function, args, _ = stdlib.target_of(process)
+    code = getattr(function, "__code__", None)
+    if code is None or code.co_name != "_worker_loop" or code.co_argcount < len(args):
         return None
-    arguments = dict(zip(code.co_varnames, process._args, strict=False))
+    arguments = dict(zip(code.co_varnames, args, strict=False))
     is_known = arguments.keys() >= _NEEDED and isinstance(arguments["data_queue"], Queue)
     return arguments if is_known else None
 
@@ -39,7 +31,7 @@ def find_role(process: Process) -> Role | None:
         from .role import LoaderWorker
 
         return LoaderWorker(arguments)
-    if getattr(vars(process).get("_target"), "__module__", None) in _LOOPS:
+    if getattr(stdlib.target_of(process).function, "__module__", None) in _LOOPS:
         warn_of_change(
             "torch's DataLoader workers", "each batch is copied once more than it need be"
         )

@@ -7,12 +7,12 @@ import logging
 import weakref
 from typing import Any
 
-from torch._utils import ExceptionWrapper
-
 from .. import _native
 from .._native import Message
 from .._pickling.encoder import Encoder
 from .._pickling.options import EncoderOptions
+from .._private import stdlib
+from .._private.torch import ExceptionWrapper
 from .._queues.queue import Queue
 from . import room, stacking
 from .datasets import LargeCopies, OnceForAll
@@ -33,7 +33,7 @@ class LoaderWorker:
         self._table = room.table_for(arguments["data_queue"], arguments["num_workers"])
 
     def _arguments_of(self, process: Any) -> dict[str, Any]:
-        return dict(zip(self._names, process._args, strict=True))
+        return dict(zip(self._names, stdlib.target_of(process).args, strict=True))
 
     def encoder(
         self, process: Any, channel: _native.Queue, options: EncoderOptions
@@ -51,7 +51,7 @@ class LoaderWorker:
         sender = room.BatchSender(queue, self._table, worker, arguments["done_event"])
         arguments["index_queue"] = _Indices(arguments["index_queue"], sender)
         arguments["data_queue"] = _Results(queue, sender, worker, "worker_state" in arguments)
-        process._args = tuple(arguments.values())
+        stdlib.set_arguments(process, tuple(arguments.values()))
         stacking.hook()
 
 
@@ -84,7 +84,7 @@ class _Results:
         except Exception:
             # The loop raises it in its turn, like an error from the dataset.
             where = f"in DataLoader worker process {self._worker}, as it sent a batch"
-            self._put_error(*result, ExceptionWrapper(where=where))  # type: ignore[no-untyped-call]
+            self._put_error(*result, ExceptionWrapper(where=where))
 
     def _put_error(self, request: object, unsent: Any, error: object) -> None:
         if not self._has_states:

@@ -8,17 +8,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data._utils import collate
 
-from .._adapters.torch import is_dense, is_wrapper, untyped, view
+from .._adapters.torch import is_dense, is_wrapper
 from .._errors import SharedMemoryError
 from .._native import SHARED_FROM, Block
-from . import warn_of_change
+from .._private import torch as torch_private
+from .._private import warn_of_change
+from .._private.torch import COLLATE_FUNCTIONS, IS_COLLATING_KNOWN, collate, collate_tensors
+from .._torch import untyped, view
 
 
 def warn_if_unknown() -> None:
     """For the loop's process, where a warning is seen once and not from each worker."""
-    if not _is_known():
+    if not IS_COLLATING_KNOWN:
         warn_of_change(
             "torch's default_collate", "batches may be stacked in torch's own shared memory"
         )
@@ -26,25 +28,19 @@ def warn_if_unknown() -> None:
 
 def hook() -> None:
     """For a worker."""
-    if _is_known():
-        functions = collate.default_collate_fn_map
-        if functions.get(torch.Tensor) is collate.collate_tensor_fn:
-            functions[torch.Tensor] = _stack
-        _hook_new_shared()
+    if IS_COLLATING_KNOWN:
+        if COLLATE_FUNCTIONS.get(torch.Tensor) is collate_tensors:
+            COLLATE_FUNCTIONS[torch.Tensor] = _stack
+        torch_private.replace_new_shared(_new_shared)
 
 
 def default_collate_into(allocate: Callable[[int], Any], samples: Any) -> Any:
     """Like `default_collate`, but `allocate` is asked for a tensor's bytes before the arena is."""
-    if not _is_known() or collate.default_collate_fn_map.get(torch.Tensor) is not _stack:
+    if not IS_COLLATING_KNOWN or COLLATE_FUNCTIONS.get(torch.Tensor) is not _stack:
         return torch.utils.data.default_collate(samples)
     stack = functools.partial(_stack, allocate=allocate)
-    functions = collate.default_collate_fn_map | {torch.Tensor: stack}
-    return collate.collate(samples, collate_fn_map=functions)
-
-
-def _is_known() -> bool:
-    has_functions = vars(collate).keys() >= {"default_collate_fn_map", "collate_tensor_fn"}
-    return has_functions and hasattr(torch.UntypedStorage, "_new_shared")
+    functions = COLLATE_FUNCTIONS | {torch.Tensor: stack}
+    return collate(samples, collate_fn_map=functions)
 
 
 def _loan(size: int) -> Block | None:
@@ -64,7 +60,7 @@ def _stack(
     """The call that torch's own function makes, but into the arena instead of a new file."""
     first = batch[0]
     if is_wrapper(first) or first.requires_grad or not is_dense(first):
-        return collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
+        return collate_tensors(batch, collate_fn_map=collate_fn_map)
     shape, dtype = (len(batch), *first.shape), first.dtype
     size = math.prod(shape) * dtype.itemsize
     if memory := (allocate and allocate(size)) or _loan(size):
@@ -74,17 +70,10 @@ def _stack(
     return torch.stack(batch, 0, out=out)  # type: ignore[arg-type]
 
 
-def _hook_new_shared() -> None:
-    """This is how torch's collate function gets its memory, and how many copies of that do."""
-    kind: Any = torch.UntypedStorage
-    stock = kind._new_shared
-
-    def new_shared(size: int, *, device: Any = "cpu") -> Any:
-        if torch.device(device).type != "cpu":
-            return stock(size, device=device)
-        block = _loan(size)
-        # A new file is all zeros, and a function that pads may count on that.
-        storage: Any = kind(size) if block is None else untyped(block)
-        return storage.fill_(0)
-
-    kind._new_shared = staticmethod(new_shared)
+def _new_shared(size: int, *, device: Any = "cpu") -> Any:
+    if torch.device(device).type != "cpu":
+        return torch_private.new_shared(size, device=device)
+    block = _loan(size)
+    # A new file is all zeros, and a function that pads may count on that.
+    storage: Any = torch.UntypedStorage(size) if block is None else untyped(block)  # type: ignore[no-untyped-call]
+    return storage.fill_(0)

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import pickle
 import traceback
-from concurrent.futures.process import _RemoteTraceback
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
@@ -14,6 +13,7 @@ from .._native import Message
 from .._pickling.decoder import decode
 from .._pickling.encoder import dumps
 from .._pickling.options import EncoderOptions
+from .._private import stdlib
 from .._signals import is_interrupt
 
 _NAMED = FunctionType, BuiltinFunctionType, MethodType, type
@@ -40,7 +40,7 @@ def pack(error: BaseException, options: EncoderOptions) -> tuple[str, bytes]:
 def outcome_of(
     message: Message | BaseException,
     is_failure: bool,
-    traceback_kind: type[Exception] = _RemoteTraceback,
+    traceback_kind: type[Exception] = stdlib.RemoteTraceback,
 ) -> tuple[bool, Any]:
     """Whether a job failed, and its result or its exception. It raises nothing of the job's."""
     if isinstance(message, BaseException):

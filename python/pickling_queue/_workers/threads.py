@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .._native import usable_cores
+from .._private import stdlib
 
 #: For each variable, the libraries that read it, as threadpoolctl names them.
 _VARIABLES = {
@@ -26,7 +27,7 @@ _libraries: list[Any] | None = None
 
 def cores() -> int:
     """What Python is told to assume, or else what the affinity and the control group allow."""
-    chosen = str(sys._xoptions.get("cpu_count", os.environ.get("PYTHON_CPU_COUNT")))
+    chosen = str(stdlib.X_OPTIONS.get("cpu_count", os.environ.get("PYTHON_CPU_COUNT")))
     return int(chosen) if chosen.isdecimal() and int(chosen) else usable_cores()
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 
-from ..._torch_workers import warn_of_change
+from ..._private import warn_of_change
 from . import accelerate, lightning
 
 #: By the module that shows a framework to be loaded.

@@ -1,4 +1,4 @@
-"""What Rust's pickles call to rebuild descriptors, queues and broadcasts."""
+"""What Rust's pickles call to rebuild descriptors, queues and broadcasts. Its names are fixed."""
 
 import fcntl
 import io
@@ -7,14 +7,12 @@ import socket
 import stat
 from typing import Any
 
-from .. import _native
-from .._pickling import descriptors
-from .._pickling.reducers import Reducers
-from .._stored import stored
-from . import broadcast, queue
+from . import _native
+from ._pickling import descriptors
+from ._pickling.reducers import Reducers
+from ._queues import broadcast, queue
 
 
-@stored
 def descriptor(index: int) -> socket.socket | io.FileIO:
     attached = descriptors.take(index)
     if stat.S_ISSOCK(os.fstat(attached.fileno()).st_mode):
@@ -25,13 +23,11 @@ def descriptor(index: int) -> socket.socket | io.FileIO:
     return file
 
 
-@stored
 def Queue(indices: list[int]) -> queue.Queue[Any]:
     channel = _native.Queue.attach([descriptors.take(index) for index in indices])
     return queue.Queue._of(channel, Reducers(), "numpy")
 
 
-@stored
 def Broadcast(indices: list[int]) -> broadcast.Broadcast[Any]:
     channel = _native.Broadcast.attach([descriptors.take(index) for index in indices])
     return broadcast.Broadcast._of(channel, Reducers(), "numpy")

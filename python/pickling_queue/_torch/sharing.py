@@ -17,15 +17,16 @@ import torch.multiprocessing
 from torch import UntypedStorage
 
 from .._native import Block, Descriptor, Voucher, find_shared, has_shared
+from .._private import stdlib
+from .._private import torch as torch_private
 
 
-@functools.cache
 def hook() -> None:
     _wrap("is_shared", lambda *_: True)
     _wrap("share_memory_", lambda storage, _: storage)
-    _wrap("_share_fd_cpu_", _refuse)
-    _wrap("_share_filename_cpu_", _refuse)
-    table = reduction.ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+    for name in torch_private.MOVES_TO_FILE:
+        _wrap(name, _refuse)
+    table = stdlib.FORKING_TABLE
     table[UntypedStorage] = _unless_shared(table[UntypedStorage], _reduce)
 
 
@@ -60,6 +61,5 @@ def _reduce(storage: Any, block: Block) -> Any:
 
 
 def _redeem(handle: Any, number: int, offset: int, size: int) -> UntypedStorage:
-    hook()
     block = Voucher.attach(Descriptor.adopt(handle.detach())).redeem(number)
     return torch.frombuffer(block, dtype=torch.uint8, count=size, offset=offset).untyped_storage()
