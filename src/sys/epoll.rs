@@ -1,58 +1,58 @@
 //! Two ways to wait for a descriptor that `poll` does not have.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 
 use super::poll::Woken;
-use super::time::Deadline;
+use super::time::{Deadline, timespec};
+
+/// The longest wait that `epoll_pwait` takes. For more, rustix makes a call that needs Linux 5.11.
+const LONGEST_WAIT: Duration = Duration::from_millis(i32::MAX as u64);
 
 /// A way to wait, for one thread at a time.
-pub(crate) struct Listener(Epoll);
+pub(crate) struct Listener(OwnedFd);
 
 impl Listener {
     /// Of all who wait for `shared` in this way, each write to it wakes one. Its hang-up wakes them
     /// all, and so does `alarm`.
     pub(crate) fn in_turn(shared: BorrowedFd<'_>, alarm: BorrowedFd<'_>) -> io::Result<Self> {
-        Self::on(shared, EpollFlags::EPOLLEXCLUSIVE)?.or_for(alarm)
+        Self::on(shared, EventFlags::EXCLUSIVE)?.or_for(alarm)
     }
 
     /// Waits for something new to arrive on `fd`, whatever is there already, or for it to be hung up.
     pub(crate) fn for_next(fd: BorrowedFd<'_>) -> io::Result<Self> {
-        let listener = Self::on(fd, EpollFlags::EPOLLET)?;
+        let listener = Self::on(fd, EventFlags::ET)?;
         match listener.wait(Deadline::Now) {
             // That edge would never come again.
-            Woken::HungUp => Self::on(fd, EpollFlags::empty()),
+            Woken::HungUp => Self::on(fd, EventFlags::empty()),
             _ => Ok(listener),
         }
     }
 
     /// Has it wake as well while `fd` is readable or hung up.
     pub(crate) fn or_for(self, fd: BorrowedFd<'_>) -> io::Result<Self> {
-        self.0.add(fd, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
+        epoll::add(&self.0, fd, EventData::new_u64(0), EventFlags::IN)?;
         Ok(self)
     }
 
-    fn on(fd: BorrowedFd<'_>, how: EpollFlags) -> io::Result<Self> {
-        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        epoll.add(fd, EpollEvent::new(EpollFlags::EPOLLIN | how, 0))?;
+    fn on(fd: BorrowedFd<'_>, how: EventFlags) -> io::Result<Self> {
+        let epoll = epoll::create(CreateFlags::CLOEXEC)?;
+        epoll::add(&epoll, fd, EventData::new_u64(0), EventFlags::IN | how)?;
         Ok(Self(epoll))
     }
 
     /// Sleeps. The deadline is rounded up to a millisecond.
     pub(crate) fn wait(&self, deadline: Deadline) -> Woken {
-        let millis = deadline.remaining().map(|left| left.as_nanos().div_ceil(1_000_000));
-        let timeout = millis.map_or(-1, |millis| millis.try_into().unwrap_or(i32::MAX));
-        let mut events = [EpollEvent::empty(); 2];
-        let (epoll, into) = (self.as_fd().as_raw_fd(), events.as_mut_ptr().cast());
-        // Unlike `epoll_wait`, this is one system call on every architecture.
-        // SAFETY: there is room for two events, which nix lays out as the kernel does.
-        let count = unsafe { libc::epoll_pwait(epoll, into, 2, timeout, std::ptr::null()) };
-        let is_hang_up = |event: &EpollEvent| event.events().contains(EpollFlags::EPOLLHUP);
-        match usize::try_from(count) {
-            Ok(0) => Woken::Deadline,
-            Ok(count) if events[..count].iter().any(is_hang_up) => Woken::HungUp,
+        let timeout = deadline.remaining().map(|left| timespec(left.min(LONGEST_WAIT)));
+        let mut room = [MaybeUninit::uninit(); 2];
+        let is_hang_up = |&Event { flags, .. }: &Event| flags.contains(EventFlags::HUP);
+        match epoll::wait(&self.0, &mut room, timeout.as_ref()) {
+            Ok(([], _)) => Woken::Deadline,
+            Ok((events, _)) if events.iter().any(is_hang_up) => Woken::HungUp,
             Ok(_) => Woken::Ready,
             Err(_) => Woken::Signal,
         }
@@ -62,7 +62,7 @@ impl Listener {
 /// Readable when [`wait`](Listener::wait) would return.
 impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.0.as_fd()
+        self.0.as_fd()
     }
 }
 

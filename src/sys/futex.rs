@@ -3,20 +3,23 @@
 use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
-use nix::sys::time::TimeSpec;
+use rustix::thread::futex::{self, Flags, WakeOp, WakeOpCmp};
+
+use super::time::timespec;
+
+/// Without `PRIVATE`, a futex works between processes.
+const SHARED: Flags = Flags::empty();
+/// The kernel reads a count of sleepers as a signed number.
+const EVERYONE: u32 = i32::MAX as u32;
 
 /// Sleeps while `word` holds `expected`, for at most `time`. It may return early.
 pub fn wait(word: &AtomicU32, expected: u32, time: Duration) {
-    let time = TimeSpec::from(time);
-    let time: *const libc::timespec = time.as_ref();
-    // SAFETY: the kernel only reads the word and the time, and both outlive the call.
-    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, expected, time) };
+    let _ = futex::wait(word, SHARED, expected, Some(&timespec(time)));
 }
 
 /// Wakes every thread of any process that sleeps on `word`.
 pub fn wake_all(word: &AtomicU32) {
-    // SAFETY: the kernel uses the address only as a key.
-    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
+    let _ = futex::wake(word, SHARED, EVERYONE);
 }
 
 /// A change that the kernel can make to a word.
@@ -32,13 +35,9 @@ pub enum Change {
 /// between them.
 pub fn change_and_wake_all(word: &AtomicU32, change: Change) -> std::io::Result<()> {
     let operation = match change {
-        Change::Increment => libc::FUTEX_OP_ADD,
-        Change::MakeOdd => libc::FUTEX_OP_OR,
+        Change::Increment => WakeOp::Add,
+        Change::MakeOdd => WakeOp::Or,
     };
-    let (word, operation) = (word.as_ptr(), libc::FUTEX_OP(operation, 1, libc::FUTEX_OP_CMP_EQ, 0));
-    // SAFETY: the kernel changes the word atomically, and it outlives the call.
-    let woken = unsafe {
-        libc::syscall(libc::SYS_futex, word, libc::FUTEX_WAKE_OP, i32::MAX, 0usize, word, operation)
-    };
-    Ok(nix::errno::Errno::result(woken).map(drop)?)
+    futex::wake_op(word, SHARED, EVERYONE, 0, word, operation, WakeOpCmp::Eq, 1, 0)?;
+    Ok(())
 }

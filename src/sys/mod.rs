@@ -1,17 +1,18 @@
-//! Every system call, behind safe types.
+//! The system calls that the standard library lacks, behind safe types.
+//!
+//! Most go through nix. rustix makes those for which nix has no safe form. It enters the kernel
+//! directly, so it is not for what the C library keeps state about: forks, signals and robust mutexes.
 
 pub(crate) mod checked;
 pub(crate) mod crash;
 #[allow(unsafe_code)]
 pub mod ctrl_c;
-#[allow(unsafe_code)]
 pub(crate) mod epoll;
 pub(crate) mod eventfd;
 #[allow(unsafe_code)]
 pub(crate) mod float;
 #[allow(unsafe_code)]
 pub(crate) mod fork;
-#[allow(unsafe_code)]
 pub mod futex;
 pub(crate) mod limits;
 #[allow(unsafe_code)]
@@ -30,12 +31,10 @@ pub(crate) mod private;
 pub(crate) mod process;
 #[cfg(feature = "files")]
 pub(crate) mod replace;
-#[allow(unsafe_code)]
 pub(crate) mod socket;
 pub(crate) mod tally;
 #[allow(unsafe_code)]
 pub(crate) mod time;
-#[allow(unsafe_code)]
 pub(crate) mod timerfd;
 #[cfg(feature = "files")]
 pub mod watch;

@@ -12,24 +12,21 @@ use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, SigmaskHow, Signa
 use nix::sys::stat::fstat;
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
+use rustix::process::{PidfdFlags, pidfd_open, pidfd_send_signal};
 
 use super::{fork, uninterrupted};
 
 /// A descriptor that becomes readable when the process `pid` ends.
 pub(crate) fn pidfd(pid: u32) -> io::Result<OwnedFd> {
-    // SAFETY: the call takes no pointers.
-    let fd = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })?;
-    // SAFETY: the kernel has just opened this descriptor for us.
-    Ok(unsafe { OwnedFd::from_raw_fd(fd as RawFd) })
+    let pid = i32::try_from(pid).ok().and_then(rustix::process::Pid::from_raw);
+    Ok(pidfd_open(pid.ok_or(Errno::EINVAL)?, PidfdFlags::empty())?)
 }
 
 /// Starts `command` with `socket` open in it, and named in the environment variable `variable`.
 pub(crate) fn start(command: &mut Command, variable: &str, socket: &OwnedFd) -> io::Result<Child> {
     // Descriptors 0 to 2 may be replaced by the child's standard streams.
-    let fd = fcntl(socket, FcntlArg::F_DUPFD_CLOEXEC(3))?;
-    // SAFETY: the kernel has just opened this descriptor for us.
-    let socket = unsafe { OwnedFd::from_raw_fd(fd) };
-    command.env(variable, format!("{fd}:{}", fstat(&socket)?.st_ino));
+    let socket = rustix::io::fcntl_dupfd_cloexec(socket, 3)?;
+    command.env(variable, format!("{}:{}", socket.as_raw_fd(), fstat(&socket)?.st_ino));
     let inherit = move || Ok(fcntl(&socket, FcntlArg::F_SETFD(FdFlag::empty())).map(drop)?);
     // SAFETY: the closure makes one async-signal-safe call, and does not allocate.
     unsafe { command.pre_exec(inherit) };
@@ -87,12 +84,8 @@ pub(crate) fn is_in_program(address: *const ()) -> bool {
 
 /// Sends `SIGKILL` to the process behind a [`pidfd`], unless it is gone.
 pub(crate) fn kill_by_pidfd(pidfd: &OwnedFd) -> io::Result<()> {
-    let (fd, no_details) = (pidfd.as_raw_fd(), std::ptr::null::<libc::siginfo_t>());
-    // SAFETY: the one pointer may be null.
-    let sent =
-        unsafe { libc::syscall(libc::SYS_pidfd_send_signal, fd, libc::SIGKILL, no_details, 0) };
-    match Errno::result(sent) {
-        Ok(_) | Err(Errno::ESRCH) => Ok(()),
+    match pidfd_send_signal(pidfd, rustix::process::Signal::KILL) {
+        Ok(()) | Err(rustix::io::Errno::SRCH) => Ok(()),
         Err(error) => Err(error.into()),
     }
 }

@@ -1,7 +1,8 @@
 //! Packets with descriptors in them, on a Unix socket.
 
 use std::io::{self, IoSlice, IoSliceMut};
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
 use nix::sys::socket::{
@@ -9,6 +10,7 @@ use nix::sys::socket::{
     UnixCredentials, recv, recvmsg, sendmsg, setsockopt, shutdown, socketpair, sockopt,
 };
 use nix::unistd::{getegid, geteuid};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
 
 use super::uninterrupted;
 
@@ -87,35 +89,24 @@ pub(crate) fn discard(socket: &impl AsFd) -> bool {
 /// Like [`peek`], but also gives duplicates of the packet's descriptors.
 pub(crate) fn peek_descriptors(socket: &impl AsFd, bytes: &mut [u8]) -> io::Result<Vec<OwnedFd>> {
     // nix's `recvmsg` hides the descriptors of a truncated packet, which would leak them.
-    #[repr(C)]
-    struct Control {
-        header: libc::cmsghdr,
-        fds: [RawFd; MAX_DESCRIPTORS],
-    }
-    // SAFETY: both are C structures of integers and pointers, for which zero is valid.
-    let (mut control, mut packet): (Control, libc::msghdr) = unsafe { std::mem::zeroed() };
-    let mut data = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
-    packet.msg_iov = &raw mut data;
-    packet.msg_iovlen = 1;
-    packet.msg_control = (&raw mut control).cast();
-    packet.msg_controllen = size_of::<Control>();
-
-    let flags = libc::MSG_DONTWAIT | libc::MSG_PEEK | libc::MSG_CMSG_CLOEXEC;
-    let socket = socket.as_fd().as_raw_fd();
-    // SAFETY: `packet` describes buffers that outlive the call, with their true lengths.
-    let read = past_reset(|| Errno::result(unsafe { libc::recvmsg(socket, &mut packet, flags) }))?;
+    let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+    let mut control = RecvAncillaryBuffer::new(&mut room);
+    let flags = RecvFlags::DONTWAIT | RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC;
+    let packet = past_reset(|| {
+        rustix::net::recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut control, flags)
+            .map_err(|error| Errno::from_raw(error.raw_os_error()))
+    })?;
 
     let mut fds = Vec::new();
-    if (control.header.cmsg_level, control.header.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS)
-    {
-        let count = (control.header.cmsg_len - size_of::<libc::cmsghdr>()) / size_of::<RawFd>();
-        // SAFETY: the kernel has just opened each of these for this call alone.
-        fds.extend(control.fds.iter().take(count).map(|&fd| unsafe { OwnedFd::from_raw_fd(fd) }));
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(rights) = message {
+            fds.extend(rights);
+        }
     }
-    if packet.msg_flags & libc::MSG_CTRUNC != 0 {
+    if packet.flags.contains(ReturnFlags::CTRUNC) {
         return Err(Errno::EMFILE.into());
     }
-    if read != bytes.len() as isize {
+    if packet.bytes != bytes.len() {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }
     Ok(fds)

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use rustix::time::Timespec;
+
 /// How long a call may wait.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Deadline {
@@ -81,6 +83,11 @@ pub fn thread_time() -> Duration {
 #[inline]
 pub(crate) fn coarse_millis() -> u64 {
     read(libc::CLOCK_MONOTONIC_COARSE) / 1_000_000
+}
+
+/// `time` as rustix takes it, or the longest time that it can hold.
+pub(super) fn timespec(time: Duration) -> Timespec {
+    time.try_into().unwrap_or(Timespec { tv_sec: i64::MAX, tv_nsec: 0 })
 }
 
 /// In nanoseconds. Each put reads two clocks, and nix's call is not inlined.
