@@ -76,8 +76,8 @@ pub(crate) enum Stage {
 }
 
 pub(crate) struct Jobs<J> {
-    /// The standard library's, since a forked child may make a pool of its own. parking_lot's locks
-    /// share a table that does not survive a fork.
+    /// Every lock of a pool is the standard library's, since a forked child may make a pool of its own.
+    /// parking_lot's locks all wait in one table, which a fork can leave locked even for new ones.
     table: Mutex<Table<J>>,
     /// Signalled when jobs finish.
     room: Condvar,
