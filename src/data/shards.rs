@@ -105,11 +105,6 @@ impl<T> PickledShards<T> {
         Ok(Self::from_files(files))
     }
 
-    /// The same as [`in_folder`](Self::in_folder), with an error that `?` cannot give to `anyhow`.
-    pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
-        Ok(Self::in_folder(folder)?)
-    }
-
     /// Reads these files, whatever they are called.
     pub fn from_files(files: impl IntoIterator<Item: AsRef<Path>>) -> Self {
         let files = files.into_iter().map(|file| file.as_ref().into()).collect();

@@ -157,11 +157,6 @@ impl<T: DeserializeOwned, R: ReducerSet> Receiver<T, R> {
         Iter { receiver: self, has_ended: false }
     }
 
-    /// The same as [`iter`](Self::iter).
-    pub fn messages(&self) -> Iter<'_, T, R> {
-        self.iter()
-    }
-
     /// Like [`iter`](Self::iter), but also ends as soon as the queue is empty.
     pub fn try_iter(&self) -> TryIter<'_, T, R> {
         TryIter { receiver: self, has_ended: false }

@@ -166,7 +166,7 @@ for name in 'README.md', '._a.pkl': open(name, 'w').write('not a shard')";
 fn a_folder_of_shards_is_read_once_by_any_number_of_workers() {
     let folder = uneven_shards();
     for (count, shuffles) in (1..9).flat_map(|count| [(count, false), (count, true)]) {
-        let whole = PickledShards::<i64>::open(&folder).unwrap();
+        let whole = PickledShards::<i64>::in_folder(&folder).unwrap();
         for (mut source, len) in
             [(whole.clone(), 23), (whole.clone().take(19), 19), (whole.take(99), 23)]
         {
@@ -188,7 +188,7 @@ fn a_folder_of_shards_is_read_once_by_any_number_of_workers() {
             assert!(sorted([counted].into_iter()).into_iter().eq(0..len));
         }
     }
-    let error = PickledShards::<i64>::open(tempfile::tempdir().unwrap()).unwrap_err();
+    let error = PickledShards::<i64>::in_folder(tempfile::tempdir().unwrap()).unwrap_err();
     assert_mentions(error, &["no file in", ".pkl"]);
 }
 
@@ -199,7 +199,7 @@ fn ranks_train_in_equal_steps_on_fewer_files_than_workers_and_miss_nothing() {
         builder(2)
             .rank(rank, 3)
             .shuffle(true)
-            .build_streaming(PickledShards::<i64>::open(&folder).unwrap())
+            .build_streaming(PickledShards::<i64>::in_folder(&folder).unwrap())
     };
     let ranks: Vec<_> = (0..3).map(|rank| values(&mut load(rank).unwrap())).collect();
     assert!(ranks.iter().all(|batches| batches.len() == 4));

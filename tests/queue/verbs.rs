@@ -43,7 +43,7 @@ fn either_half_shuts_the_queue_down_and_wakes_the_other() {
     on_both::<u8>(|builder| {
         let (sender, receiver) = builder.clone().build().unwrap().split();
         let reader =
-            spawn_fallible(receiver, |it| it.messages().collect::<Result<Vec<_>, _>>()).unwrap();
+            spawn_fallible(receiver, |it| it.iter().collect::<Result<Vec<_>, _>>()).unwrap();
         sender.send(1).unwrap();
         wait_until_asleep(reader.pid());
         sender.shutdown().unwrap();
@@ -55,7 +55,7 @@ fn either_half_shuts_the_queue_down_and_wakes_the_other() {
         wait_until_asleep(writer.pid());
         receiver.shutdown().unwrap();
         assert!(writer.join().unwrap_err().to_string().contains("shut down"));
-        assert_eq!(receiver.messages().map(Result::unwrap).collect::<Vec<_>>(), [1]);
+        assert_eq!(receiver.iter().map(Result::unwrap).collect::<Vec<_>>(), [1]);
     });
 }
 
@@ -80,7 +80,7 @@ fn either_half_wakes_its_own_kind_by_shutting_down() {
             for writer in writers {
                 assert!(writer.join().unwrap_err().to_string().contains("shut down"));
             }
-            assert_eq!(receiver.messages().map(Result::unwrap).collect::<Vec<_>>(), [1]);
+            assert_eq!(receiver.iter().map(Result::unwrap).collect::<Vec<_>>(), [1]);
         }
     });
 }
@@ -97,7 +97,7 @@ fn a_message_that_does_not_decode_is_an_error_among_the_messages() {
     let (sender, receiver) = PicklingQueue::<Even>::new().unwrap().split();
     sender.send_many([2, 3, 4].map(Even)).unwrap();
     drop(sender);
-    let all = Vec::from_iter(receiver.messages());
+    let all = Vec::from_iter(receiver.iter());
     assert!(matches!(all[..], [Ok(Even(2)), Err(GetError::Decode(_)), Ok(Even(4))]), "{all:?}");
 }
 
