@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::ends::TurnListener;
-use super::protocol::{Alarm, Bell, Control, Host, Lock, Protocol, Stop};
+use super::host::{Alarm, Bell, Control, Host, Lock, Stop};
+use super::protocol::Protocol;
 use super::raw::RawQueue;
 use super::wait::{SleepHost, WakeRule};
 use super::{crowd, log, outside};
@@ -178,7 +179,7 @@ impl SleepHost for RawQueue {
     }
 
     fn why_hung_up(&self, bell: Bell) -> Stop {
-        let has_died = bell == Bell::Message && self.common.has_sender_died();
+        let has_died = bell == Bell::Message && self.common.anchor.has_sender_died();
         if has_died { Stop::SenderDied } else { Stop::Disconnected }
     }
 

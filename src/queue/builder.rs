@@ -3,24 +3,12 @@
 use std::fmt;
 use std::marker::PhantomData;
 
+use super::handle::Handle;
 use super::raw::{QueueOptions, RawQueue};
-use super::typed::Handle;
-use super::{NameError, PicklingQueue};
+use super::{NameError, PicklingQueue, Transport};
 use crate::pickle::{ReducerSet, Standard};
 use crate::shm::MemoryError;
 use crate::sys::time::Deadline;
-
-/// How short messages travel. Both ways keep the same promises.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Transport {
-    /// Through an OS pipe, at a system call for each `put` and `get`. A pickle of over 240 bytes,
-    /// or one that finds the pipe full, waits in shared memory instead.
-    #[default]
-    Pipe,
-    /// Through shared memory, with no system call while both sides are busy.
-    Ring,
-}
 
 /// Options for a new queue. [`PicklingQueue::builder`] makes one.
 #[must_use]

@@ -5,7 +5,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::protocol::Host;
+use super::host::Host;
 use crate::shm::Word;
 use crate::sys::fork;
 

@@ -14,47 +14,16 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use bytemuck::Zeroable;
 use crossbeam_utils::atomic::AtomicCell;
 
-use super::crowd;
-use super::holders::Holders;
-use super::log::LogState;
-use super::protocol::Control;
 use super::senders::Presence;
 use super::spin::Spinner;
-use crate::shm::{Anchor, Line, OpenEnd};
+use super::state::State;
+use crate::shm::{Anchor, OpenEnd};
 use crate::sys::checked::Checked;
-use crate::sys::mutex::RobustMutex;
-use crate::sys::tally::Tally;
 use crate::sys::{epoll, fork, poll, time};
-
-/// All of a queue that lies in the arena, but for its ledger and the log's segments.
-#[repr(C)]
-#[derive(Zeroable)]
-pub(super) struct State {
-    pub control: Control<AtomicU64, RobustMutex>,
-    /// How many senders' and receivers' ends were dropped, with [`ALL_GONE`] if none is left.
-    departures: [AtomicU64; 2],
-    /// How many sending ends are [counted](super::senders).
-    pub senders: AtomicI64,
-    /// How often the room bell has been rung. Each of its packets holds its number.
-    pub room_rings: Line<AtomicU64>,
-    pub for_users: ForUsers,
-    pub places: Line<[AtomicU64; crowd::PLACES]>,
-    pub log: LogState,
-}
-
-/// What all of a queue's handles share, for a higher layer to use. The queue never reads it.
-#[repr(C)]
-#[derive(Zeroable)]
-pub(crate) struct ForUsers {
-    pub flag: AtomicU64,
-    pub tally: Tally,
-    pub holders: Holders,
-}
 
 const ALL_GONE: u64 = 1 << 63;
 
@@ -159,7 +128,7 @@ impl SendEnd {
         let (pipe, socket) = (Checked::new(pipe)?, Checked::new(socket)?);
         let [looked_at, seen_head, seen_departures] = Default::default();
         let (spinner, departure) = (Spinner::new(), origin.departure(common, Role::Sender));
-        let presence = Presence::new(common);
+        let presence = Presence::new(&common.anchor);
         Ok(Self {
             pipe,
             socket,
@@ -202,7 +171,7 @@ impl SendEnd {
 impl Drop for SendEnd {
     fn drop(&mut self) {
         // Whoever panics has not sent all that it meant to.
-        self.presence.leave(&self.departure.common, std::thread::panicking());
+        self.presence.leave(&self.departure.common.anchor, std::thread::panicking());
     }
 }
 

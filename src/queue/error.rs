@@ -2,7 +2,7 @@
 
 use std::{fmt, io};
 
-use super::protocol::Stop;
+use super::host::Stop;
 use crate::pickle;
 use crate::shm::MemoryError;
 use crate::sys::checked::Closed;

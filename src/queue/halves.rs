@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::typed::{Handle, handle_basics};
+use super::handle::{Handle, handle_basics};
 use super::{GetError, PartlyPut, PutError, Unsent, senders};
 use crate::pickle::{ReducerSet, Standard};
 use crate::sys::time::Deadline;

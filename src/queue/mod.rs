@@ -1,13 +1,13 @@
 //! The queue, from the bottom up.
 //!
 //! - [`protocol`] decides who may write or read and who is woken, [`wait`] who sleeps, and
-//!   [`crowd`] counts the sleepers.
+//!   [`crowd`] counts the sleepers. They run on a [`host`], and [`state`] is what lies in the arena.
 //! - [`log`] stores the messages' tickets in each [`segment`], and sends some parts [`outside`].
 //! - [`ends`] holds the descriptors, and [`bells`] rings and listens to them. [`senders`]
-//!   tells whether those that are gone have died.
+//!   tells whether those that are gone have died, and [`handover`] counts those on their way to a worker.
 //! - [`raw`] joins those into a queue of bytes, which moves a [`batch`] at a time.
 //!   [`single`] is its short way for one small message.
-//! - [`typed`] and [`halves`] pickle values into it.
+//! - [`typed`] and [`halves`] pickle values into it, each through a [`handle`].
 //! - [`broadcast`] is a second kind of channel, made of many of the same parts.
 
 mod batch;
@@ -20,11 +20,15 @@ mod encoded;
 mod ends;
 mod error;
 mod halves;
+mod handle;
+mod handover;
 mod holders;
+mod host;
 #[allow(unsafe_code)]
 mod log;
 mod named;
 mod outside;
+mod pause;
 mod placer;
 mod protocol;
 mod raw;
@@ -34,6 +38,7 @@ mod select;
 mod senders;
 mod single;
 mod spin;
+mod state;
 mod stats;
 mod status;
 mod stepwise;
@@ -42,19 +47,21 @@ pub(crate) mod tests;
 #[cfg(feature = "tokio")]
 mod tokio;
 mod transfer;
+mod transport;
 mod typed;
 #[cfg(feature = "tokio")]
 mod unplaced;
 mod wait;
 
 pub use broadcast::{Broadcast, BroadcastBuilder, Subscriber};
-pub use builder::{QueueBuilder, Transport};
+pub use builder::QueueBuilder;
 pub use connection::{Connection, ConnectionError};
 pub use error::{GetError, PartlyPut, PutError, Unsent};
 pub use halves::{IntoIter, Iter, Receiver, Sender, TryIter};
 pub use named::NameError;
 pub use select::Select;
 pub use stats::{ArenaStats, QueueStats, Stats, stats};
+pub use transport::Transport;
 pub use typed::PicklingQueue;
 #[cfg(feature = "tokio")]
 pub(crate) use {self::tokio::nap, unplaced::at_once};
@@ -63,6 +70,6 @@ pub(crate) use {self::tokio::nap, unplaced::at_once};
 pub(crate) use batch::{Envelope, MessageBatch, SpareBatch};
 pub(crate) use broadcast::{BroadcastOptions, RawBroadcast, RawSubscriber};
 pub(crate) use encoded::EncodedMessage;
+pub(crate) use handover::Handover;
 pub(crate) use raw::{QueueOptions, RawQueue};
-pub(crate) use senders::Handover;
-pub use {batch::MAX_INLINE, status::Status, stepwise::Pause, stepwise::Waiting};
+pub use {batch::MAX_INLINE, pause::Pause, status::Status, stepwise::Waiting};

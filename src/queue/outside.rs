@@ -16,17 +16,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use super::PutError;
 use super::batch::MessageBatch;
 use super::ends::{Common, SendEnd};
-use super::log::LogState;
 use super::segment::WORD;
+use super::state::{LogState, RECORD};
 use crate::sys::{crash, pipe, socket, time};
-
-const RECORD: usize = 256;
-/// A slot holds the bell's byte with padding, the serial, and then this much pickle.
-pub(super) const MAX_PIPED: usize = RECORD - 2 * WORD;
-/// The most records that one read takes.
-pub(super) const SLOTS: usize = 16;
-
-pub(super) type Slots = [[AtomicU64; RECORD / WORD]; SLOTS];
 
 /// Returns false if the pipe is full, and the pickle must stay with its ticket.
 #[inline]

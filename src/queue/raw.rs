@@ -6,9 +6,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::batch::MessageBatch;
-use super::ends::{Common, ForUsers, Origin, ReceiveEnd, SendEnd, State};
+use super::ends::{Common, Origin, ReceiveEnd, SendEnd};
+use super::host::{Bell, Host, Stop};
 use super::named::{self, Published};
-use super::protocol::{Bell, Host, Protocol, Reading, Stop, Writing};
+use super::protocol::{Protocol, Reading, Writing};
+use super::state::{ForUsers, State};
 use super::wait::{Blocking, SleepHost};
 use super::{GetError, NameError, PutError, Transport, log, segment};
 use crate::shm::{self, Anchor, Arena, MemoryError, Voucher};
@@ -198,7 +200,7 @@ impl RawQueue {
     /// The first step of each put.
     #[inline(always)]
     pub(super) fn expect_receivers(&self) -> Result<(), PutError> {
-        self.send_end().presence.claim(&self.common);
+        self.send_end().presence.claim(&self.common.anchor);
         if !self.is_hung_up(Bell::Room) {
             return Ok(());
         }

@@ -4,7 +4,8 @@ use std::fmt;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use super::protocol::{Bell, Host, Protocol};
+use super::host::{Bell, Host};
+use super::protocol::Protocol;
 use super::raw::RawQueue;
 use super::spin::Spinner;
 use super::wait::SleepHost;

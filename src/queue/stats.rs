@@ -3,8 +3,9 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
+use super::host::Host;
 use super::log;
-use super::protocol::{Host, Protocol};
+use super::protocol::Protocol;
 use super::raw::RawQueue;
 use crate::shm::{self, Anchor, MemoryError, ProcessStats};
 use crate::sys::time::Deadline;

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::protocol::{Host, Protocol};
+use super::host::Host;
+use super::protocol::Protocol;
 use super::raw::RawQueue;
 
 /// A queue's counts. A peer may change any of them at any moment.

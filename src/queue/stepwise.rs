@@ -2,16 +2,16 @@
 //! handlers to run, or the other tasks of an event loop.
 
 use std::fmt;
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::{Duration, Instant};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Instant;
 
 use super::bells::Listener;
 use super::broadcast::Waiter;
-use super::protocol::{Bell, Host, Protocol, Stop};
+use super::host::{Bell, Host, Stop};
+use super::protocol::Protocol;
 use super::raw::RawQueue;
 use super::wait::{Awaited, Next, Sleeper, Wait};
-use super::{GetError, PutError};
+use super::{GetError, Pause, PutError};
 use crate::sys::poll::Woken;
 use crate::sys::time::Deadline;
 
@@ -30,24 +30,6 @@ impl<'a, E: From<Stop>> From<Waiter<'a>> for Waiting<'a, E> {
     fn from(waiter: Waiter<'a>) -> Self {
         Self { flavour: Flavour::Broadcast(waiter), error: Into::into }
     }
-}
-
-/// What a task of an event loop does next, after an attempt that would have had to wait.
-#[derive(Debug)]
-pub enum Pause {
-    /// Another attempt is worth making now.
-    None,
-    /// Somebody holds a lock, and there is nothing to wait on for that. Sleep for a moment.
-    Nap,
-    /// Wait until a descriptor is readable.
-    Until {
-        /// A new duplicate, so registering it reports the bell's present state, and no ring is missed.
-        fd: io::Result<OwnedFd>,
-        /// The longest time to wait, if there is one.
-        patience: Option<Duration>,
-        /// What `fd` listens to, which must stay open meanwhile.
-        kept: Option<OwnedFd>,
-    },
 }
 
 impl Wait<'_, RawQueue> {

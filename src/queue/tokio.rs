@@ -13,10 +13,10 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::batch::MessageBatch;
-use super::protocol::{Host, Stop};
+use super::handle::Handle;
+use super::host::{Host, Stop};
+use super::pause::Pause;
 use super::raw::RawQueue;
-use super::stepwise::Pause;
-use super::typed::Handle;
 use super::unplaced::{Encoded, at_once};
 use super::wait::{Awaited, Wait};
 use super::{Broadcast, GetError, PicklingQueue, PutError, Receiver, Sender, Subscriber};

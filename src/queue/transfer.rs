@@ -4,9 +4,9 @@ use std::os::fd::OwnedFd;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
+use super::handle::Handle;
+use super::handover::Handover;
 use super::raw::RawQueue;
-use super::senders::Handover;
-use super::typed::Handle;
 use super::{Broadcast, PicklingQueue, RawBroadcast, Receiver, Sender};
 use crate::pickle::object::{Call, Called};
 use crate::pickle::{Attachment, Context, ReducerError};

@@ -4,7 +4,8 @@
 //! once. They are apart so that Python can run its signal handlers in between.
 
 use super::crowd::Place;
-use super::protocol::{Bell, Host, Protocol, Reading, Stop, Writing};
+use super::host::{Bell, Host, Stop};
+use super::protocol::{Protocol, Reading, Writing};
 use crate::sys::crash;
 use crate::sys::poll::Woken;
 use crate::sys::time::Deadline;

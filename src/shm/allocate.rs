@@ -12,12 +12,27 @@ use super::holds::{BlockId, Holds, Kind, Tables, TrustAllHolds};
 use super::layout::PAGE;
 use super::runs::LEAF;
 use super::tuning::{REUSE_LOOKS, TICK_MILLIS};
-use super::{Arena, Exclusive, Lease, MemoryError, cells};
+use super::{Arena, Exclusive, Lease, MemoryError, cells, home};
 use crate::sys::time::{self, Deadline};
 use crate::sys::{fork, futex, mmap};
 
 /// A kill frees memory without a word, so a wait for room looks again this often.
 const ROOM_SLICE: Duration = Duration::from_millis(100);
+
+/// Sets how many bytes of shared memory this process and its peers may hold between them.
+///
+/// The limit starts as the value of `PICKLING_QUEUE_MEMORY_LIMIT`, or else as three quarters of
+/// the memory that the machine and the control group allow. Lowering it below what is in use takes
+/// nothing away, but makes allocations fail. Pages that are cached for reuse count too, and go back
+/// to the kernel when room is needed.
+pub fn set_memory_limit(bytes: u64) -> Result<(), MemoryError> {
+    let arena = home()?;
+    arena.notices().limit.store(bytes, Relaxed);
+    // If a peer has the lock, the next allocation does this.
+    arena.try_lock().inspect(|heap| heap.trim_to(bytes));
+    arena.announce_room();
+    Ok(())
+}
 
 const LEAF_BYTES: u64 = LEAF * PAGE;
 

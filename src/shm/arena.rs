@@ -9,12 +9,12 @@ use bytemuck::Zeroable;
 
 use super::holds::{BlockId, Record, TILE, Tables};
 use super::layout::{
-    self, FIRST_GROUPS, FIRST_PIECE, Group, Header, MAGIC, Member, Notices, Offsets, PAGE, Preamble,
+    FIRST_GROUPS, FIRST_PIECE, Group, Header, MAGIC, Member, Notices, Offsets, PAGE, Preamble,
 };
 use super::ledger::Ledger;
 use super::member::Membership;
 use super::runs::{LEAF, Runs, Totals};
-use super::{LAYOUT_VERSION, MemoryError, limit};
+use super::{LAYOUT_VERSION, MemoryError, limit, pieces};
 use crate::sys::limits;
 use crate::sys::memfd::Memfd;
 use crate::sys::mmap;
@@ -48,7 +48,7 @@ struct Pieces {
 
 impl Pieces {
     fn new(first: u64, start: u64, end: u64) -> Self {
-        let pieces = (0..).map(|index| layout::piece(first, index));
+        let pieces = (0..).map(|index| pieces::piece(first, index));
         let mappings = pieces.take_while(|piece| start + piece.start < end).map(|piece| {
             Mapping::new(start + piece.start, (piece.end.min(end - start) - piece.start) as usize)
         });
@@ -67,8 +67,8 @@ impl Pieces {
     }
 
     fn address_in_any(&self, file: &Memfd, offset: u64) -> Result<NonNull<u8>, MemoryError> {
-        let index = layout::piece_of(self.first, offset);
-        let within = offset - layout::piece(self.first, index).start;
+        let index = pieces::piece_of(self.first, offset);
+        let within = offset - pieces::piece(self.first, index).start;
         let mapping = self.mappings.get(index).filter(|mapping| within < mapping.len() as u64);
         let mapping = mapping.ok_or_else(|| MemoryError::Os(ErrorKind::UnexpectedEof.into()))?;
         let start =

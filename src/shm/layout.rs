@@ -11,7 +11,6 @@
 //! The file has its full length from the start, and takes memory only where it is touched. Zero is
 //! the right first value of every field but the [`Preamble`], the limit and the lock.
 
-use std::ops::Range;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use bytemuck::{Pod, Zeroable};
@@ -215,18 +214,6 @@ pub(super) struct Member {
 pub(super) struct Group {
     pub suspects: AtomicU64,
     pub anchors: AtomicU64,
-}
-
-/// The piece that `offset` lies in, where the first is `first` long, a power of two.
-#[inline]
-pub(super) fn piece_of(first: u64, offset: u64) -> usize {
-    (u64::BITS - (offset >> first.trailing_zeros()).leading_zeros()) as usize
-}
-
-#[inline]
-pub(super) fn piece(first: u64, index: usize) -> Range<u64> {
-    let end = first << index;
-    if index == 0 { 0..end } else { end / 2..end }
 }
 
 /// The tables' places in a sample arena.

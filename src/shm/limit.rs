@@ -1,24 +1,7 @@
-//! How much memory an arena may hold.
+//! How much memory a new arena may hold.
 
-use std::sync::atomic::Ordering::Relaxed;
-
-use super::{MemoryError, home};
+use super::MemoryError;
 use crate::sys::limits;
-
-/// Sets how many bytes of shared memory this process and its peers may hold between them.
-///
-/// The limit starts as the value of `PICKLING_QUEUE_MEMORY_LIMIT`, or else as three quarters of
-/// the memory that the machine and the control group allow. Lowering it below what is in use takes
-/// nothing away, but makes allocations fail. Pages that are cached for reuse count too, and go back
-/// to the kernel when room is needed.
-pub fn set_memory_limit(bytes: u64) -> Result<(), MemoryError> {
-    let arena = home()?;
-    arena.notices().limit.store(bytes, Relaxed);
-    // If a peer has the lock, the next allocation does this.
-    arena.try_lock().inspect(|heap| heap.trim_to(bytes));
-    arena.announce_room();
-    Ok(())
-}
 
 pub(crate) fn initial_limit() -> Result<u64, MemoryError> {
     match std::env::var_os("PICKLING_QUEUE_MEMORY_LIMIT").filter(|text| !text.is_empty()) {

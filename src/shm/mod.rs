@@ -17,7 +17,8 @@
 //! There are no reference counts, since a kill could leave one wrong. Taking or dropping a hold is
 //! a store that can be repeated, so cleaning up after a killed process is clearing its bits.
 //!
-//! - [`layout`] says what lies where, [`arena`] maps it, and [`tuning`] bounds the work of a step.
+//! - [`layout`] says what lies where, [`arena`] maps it in [`pieces`], and [`tuning`] bounds the work
+//!   of a step.
 //! - [`holds`] is how holds change hands without a lock. [`lease`], [`anchor`] and [`voucher`] are
 //!   its safe faces.
 //! - [`member`] enrols a process, and [`registry`] carries that over a fork. [`window`] keeps a
@@ -43,6 +44,7 @@ mod lease;
 mod ledger;
 mod limit;
 mod member;
+mod pieces;
 mod registry;
 mod runs;
 #[cfg(test)]
@@ -55,6 +57,7 @@ mod window;
 mod word;
 
 pub(crate) use allocate::WaitFor;
+pub use allocate::set_memory_limit;
 pub(crate) use anchor::{Anchor, MAX_NAME};
 pub(crate) use arena::Arena;
 pub use error::MemoryError;
@@ -65,7 +68,6 @@ pub(crate) use layout::describe_layout;
 pub(crate) use lease::{Exclusive, Lease};
 pub(crate) use ledger::{Ledger, Mark};
 pub(crate) use limit::initial_limit;
-pub use limit::set_memory_limit;
 pub(crate) use registry::{at_home, existing_home, home, move_home, watch_forks};
 pub use tidy::trim;
 pub(crate) use tidy::{OpenEnd, trim_by};

@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use bytemuck::Zeroable;
 
-use super::layout::{piece, piece_of};
+use super::pieces::{piece, piece_of};
 use crate::sys::crash;
 
 /// The units in a leaf.

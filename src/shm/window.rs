@@ -9,9 +9,9 @@
 use std::io;
 use std::sync::{Arc, Weak};
 
-use super::layout::{self, FIRST_PIECE};
+use super::layout::FIRST_PIECE;
 use super::tuning::{WINDOWS, WINDOWS_FOR_SMALL};
-use super::{Arena, Lease};
+use super::{Arena, Lease, pieces};
 use crate::sys::limits;
 use crate::sys::mmap::Detachable;
 
@@ -47,7 +47,7 @@ impl Windows {
         if let Some((_, window)) = self.current.iter().find(|(piece, _)| *piece == index) {
             return Some(window.clone());
         }
-        let (piece, heap) = (layout::piece(FIRST_PIECE, index), arena.at.heap);
+        let (piece, heap) = (pieces::piece(FIRST_PIECE, index), arena.at.heap);
         let len = (heap + piece.end).min(arena.layout.len) - (heap + piece.start);
         // Each is mapped twice, and under `ulimit -v` the program needs the room more.
         let windows = (self.current.len() + self.retired.len() + 1) as u64;
@@ -72,8 +72,8 @@ impl Isolated {
     #[inline]
     pub(crate) fn new(lease: Lease) -> Result<Self, Lease> {
         let (arena, start) = (lease.arena(), lease.arena().start_of(lease.block()));
-        let index = layout::piece_of(FIRST_PIECE, start);
-        let offset = (start - layout::piece(FIRST_PIECE, index).start) as usize;
+        let index = pieces::piece_of(FIRST_PIECE, start);
+        let offset = (start - pieces::piece(FIRST_PIECE, index).start) as usize;
         match arena.with_local(|local| local.windows.onto(arena, index, lease.len())) {
             Some(window) => Ok(Self { window, offset, lease }),
             None => Err(lease),

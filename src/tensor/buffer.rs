@@ -27,8 +27,9 @@ use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
+use super::incoming::Incoming;
 use super::layout::Layout;
-use super::wire::{Incoming, Outgoing};
+use super::wire::Outgoing;
 use super::{DType, Element, element};
 use crate::pickle::object::{BUFFER, Dual};
 use crate::pickle::{Buffer, ReducerError, scope};

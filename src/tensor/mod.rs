@@ -8,7 +8,10 @@ mod element;
 mod error;
 mod exclusive;
 mod frozen;
+mod incoming;
 mod layout;
+#[cfg(feature = "named-segments")]
+mod named;
 #[cfg(feature = "ndarray-0_17")]
 mod ndarray;
 mod number;

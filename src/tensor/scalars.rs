@@ -6,10 +6,10 @@ use std::marker::PhantomData;
 use serde::de::{self, IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
+use super::incoming::Incoming;
 use super::layout::{Layout, Shape, Strides};
 use super::number::Number;
 use super::numpy::{Arrangement, Array, ArrayMaker, OtherType};
-use super::wire::Incoming;
 use super::{DType, torch};
 use crate::pickle::object::{self, CLASS, Called, NATIVE};
 use crate::pickle::{Arrays, Buffer, Elements, ReadArrays, Scalar};

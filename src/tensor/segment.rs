@@ -1,12 +1,10 @@
-//! Tensors over POSIX shared memory that other programs open by name.
+//! POSIX shared memory that other programs open by name.
 
 use std::io;
 
 use shared_memory::{Shmem, ShmemConf, ShmemError};
 
-use super::error::bad_shape;
-use super::layout::Layout;
-use super::{Element, SharedTensor, Storage, TensorError};
+use super::TensorError;
 use crate::sys::{fork, memfd};
 
 pub(super) struct Segment {
@@ -24,6 +22,10 @@ impl Segment {
         self.memory.as_ptr()
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.memory.len()
+    }
+
     pub(super) fn bytes(&self) -> &[u8] {
         // SAFETY: it is mapped as long as `self`, and its writers have promised, as for any
         // `SharedTensor`, that nobody reads meanwhile.
@@ -39,37 +41,18 @@ impl Drop for Segment {
     }
 }
 
-impl SharedTensor {
-    /// A tensor of zeros in a new segment, which Python opens with `SharedMemory(name)`.
-    ///
-    /// The name is removed when the last view in this process is dropped. Unlike the arena, a
-    /// segment counts against `/dev/shm`, takes a descriptor, and is left behind by a kill. The
-    /// tensor does not travel on a queue: send its name.
-    pub fn create_named<T: Element>(name: &str, shape: &[usize]) -> Result<Self, TensorError> {
-        let layout = Layout::row_major(T::DTYPE, shape)?;
-        let size = layout.byte_len().max(1);
-        let segment = Segment::get(name, |conf| conf.size(size).create())?;
+impl Segment {
+    pub(super) fn create(name: &str, size: usize) -> Result<Self, TensorError> {
+        let segment = Self::get(name, |conf| conf.size(size).create())?;
         // Otherwise a full `/dev/shm` would show as a bus error on some later write.
         memfd::reserve_named(segment.memory.get_os_id(), size as u64).map_err(failed(name))?;
-        Ok(Self { layout, storage: Storage::named(segment) })
+        Ok(segment)
     }
 
-    /// A row-major tensor over the start of an existing segment, such as one that Python's
-    /// `SharedMemory(create=True)` made. The name stays its creator's to remove.
-    pub fn open_named<T: Element>(name: &str, shape: &[usize]) -> Result<Self, TensorError> {
-        let layout = Layout::row_major(T::DTYPE, shape)?;
-        let segment = Segment::get(name, ShmemConf::open)?;
-        let (needed, size) = (layout.byte_len(), segment.memory.len());
-        if needed > size {
-            return Err(bad_shape!(
-                "shape {shape:?} needs {needed} bytes, and {name:?} has {size}"
-            ));
-        }
-        Ok(Self { layout, storage: Storage::named(segment) })
+    pub(super) fn open(name: &str) -> Result<Self, TensorError> {
+        Self::get(name, ShmemConf::open)
     }
-}
 
-impl Segment {
     fn get(
         name: &str,
         get: impl FnOnce(ShmemConf) -> Result<Shmem, ShmemError>,

@@ -8,9 +8,9 @@ use serde::Deserialize;
 use serde::de::value::BytesDeserializer;
 use serde::de::{self, IgnoredAny, MapAccess};
 
+use super::incoming::Incoming;
 use super::layout::{Layout, Shape, Strides};
 use super::storage::Storage;
-use super::wire::Incoming;
 use super::{DType, TensorError};
 use crate::pickle::object::{self, ARGS, Called};
 use crate::pickle::{self, Attachment, Context, ReducerError, scope};

@@ -9,13 +9,14 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::batch::{Gathered, MadeBatch, attempt};
-use super::builder::Options;
+use super::engine::{Engine, Run};
 use super::error::describe;
+use super::options::Options;
 use super::order::{Order, Pick};
 use super::schedule::Schedule;
 use super::state::{Progress, Sharding};
 use super::workers::{BatchMaker, EpochJobs, WorkerPools};
-use super::{BadSample, Engine, LoadError, Report, Run, State};
+use super::{BadSample, LoadError, Report, State};
 use crate::data::{Collate, Dataset, Sampler};
 use crate::pickle::ReducerSet;
 use crate::process::{Cause, JobError, PoolBuilder, catch};

@@ -3,9 +3,12 @@
 mod batch;
 mod builder;
 mod checksum;
+mod engine;
 mod error;
 mod indexed;
+mod options;
 mod order;
+mod report;
 mod schedule;
 mod shard_reader;
 mod state;
@@ -14,13 +17,14 @@ mod workers;
 
 use std::fmt;
 use std::iter::FusedIterator;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 pub use builder::LoaderBuilder;
 pub use error::{BadSample, LoadError};
+pub use report::{Repeated, Report};
 pub use state::State;
 
-use self::state::Progress;
+use self::engine::{Engine, Run};
 
 /// Batches from a [`Dataset`](super::Dataset) or a [`Source`](super::Source), made in worker
 /// processes. A worker that is killed is replaced, and its batch is made again.
@@ -37,68 +41,6 @@ struct Record {
     /// Whether the state is one to go on from.
     is_resumed: bool,
     report: Report,
-}
-
-trait Engine<B>: Send {
-    /// The progress at the start of any epoch.
-    fn fresh(&self) -> Progress;
-    /// Fails unless this loader can go on from `state`.
-    fn check(&self, state: &State) -> Result<(), String>;
-    /// Whether going on from `progress` is known to yield nothing.
-    fn is_over(&self, progress: &Progress) -> bool;
-    fn steps(&self) -> Option<usize>;
-    fn begin(&mut self, state: &State) -> Result<Box<dyn Run<B> + '_>, LoadError>;
-}
-
-trait Run<B>: Send {
-    fn next(&mut self, report: &mut Report) -> Result<Option<B>, LoadError>;
-    /// What has been yielded, as opposed to made.
-    fn progress(&self) -> Progress;
-}
-
-/// How an epoch has gone.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Report {
-    /// The batches that were yielded.
-    pub batches: usize,
-    /// The time from the start of the epoch to its last call of `next`.
-    pub elapsed: Duration,
-    /// The part of that spent in the loader. If it is most, loading is the bottleneck.
-    pub waited: Duration,
-    /// The samples that were [skipped](LoaderBuilder::skip_bad_samples).
-    pub skipped: Vec<BadSample>,
-    /// The batches with samples that came again, so that all ranks take the same number of steps.
-    pub repeated: Vec<Repeated>,
-}
-
-/// A batch that was filled up with samples which also come elsewhere in the epoch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Repeated {
-    /// How many [batches](Report::batches) were yielded before it.
-    pub batch: usize,
-    /// How many of its samples are such.
-    pub samples: usize,
-}
-
-impl Report {
-    /// Is about the batch that is about to be yielded.
-    fn note_repeats(&mut self, samples: usize) {
-        self.repeated.extend((samples > 0).then_some(Repeated { batch: self.batches, samples }));
-    }
-}
-
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { batches, elapsed, waited, skipped, repeated } = self;
-        let share = 100.0 * waited.div_duration_f64(*elapsed.max(&Duration::from_nanos(1)));
-        write!(f, "{batches} batches in {elapsed:.2?}, {share:.0}% of it spent waiting for them")?;
-        let repeated = repeated.iter().map(|batch| batch.samples).sum();
-        let counts = [(skipped.len(), "skipped"), (repeated, "repeated")];
-        let mut shown = counts.into_iter().filter(|&(count, _)| count > 0);
-        shown.try_for_each(|(count, what)| write!(f, "; {count} samples {what}"))
-    }
 }
 
 impl DataLoader<()> {

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::State;
-use super::builder::Options;
+use super::options::Options;
 use super::state::digest;
 use crate::data::random::{Permutation, Purpose};
 use crate::data::{Draw, Rng, Sampler};

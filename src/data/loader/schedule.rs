@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use super::builder::Options;
+use super::options::Options;
 
 pub(super) struct Schedule {
     remaining: Vec<(u64, u64)>,

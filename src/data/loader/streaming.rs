@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use super::builder::Options;
+use super::engine::{Engine, Run};
 use super::error::describe;
+use super::options::Options;
 use super::shard_reader::{Batch, ReaderThread, ShardReader, ShardReply, ShardSpec};
 use super::state::{Progress, Sharding, digest};
 use super::workers::{BatchMaker, EpochJobs, WorkerPools};
-use super::{Engine, LoadError, Report, Run, State};
+use super::{LoadError, Report, State};
 use crate::data::Source;
 use crate::pickle::ReducerSet;
 use crate::process::{JobError, PoolBuilder, SpawnError};
@@ -24,16 +25,6 @@ pub(super) struct Streaming<S: Source, R> {
     /// Of the source's name.
     origin: u64,
     options: Options,
-}
-
-impl Options {
-    fn local_shards(self) -> usize {
-        self.workers.max(1)
-    }
-
-    fn shards(self) -> usize {
-        self.local_shards().saturating_mul(self.ranks)
-    }
 }
 
 impl<S: Source, R: ReducerSet> Streaming<S, R> {

@@ -2,6 +2,7 @@
 
 mod files;
 mod marks;
+mod nested;
 mod plan;
 mod samples;
 mod values;
@@ -14,6 +15,7 @@ use serde::de::DeserializeOwned;
 
 pub use files::{HasPath, PathPart, list_files};
 pub(super) use marks::ShardUnlessMarked;
+pub(super) use nested::flatten;
 pub use plan::Plan;
 pub(super) use samples::{Holding, samples};
 pub use values::Mapping;
@@ -178,13 +180,3 @@ pub trait TryPipe<T>: Iterator<Item = Result<T>> + Sized {
 }
 
 impl<T, I: Iterator<Item = Result<T>>> TryPipe<T> for I {}
-
-pub(super) fn flatten<T>(
-    streams: impl Iterator<Item = Result<impl Iterator<Item = Result<T>>>>,
-) -> impl Iterator<Item = Result<T>> {
-    streams.flat_map(|stream| {
-        let (items, error) =
-            stream.map_or_else(|error| (None, Some(error)), |all| (Some(all), None));
-        items.into_iter().flatten().chain(error.map(Err))
-    })
-}

@@ -30,7 +30,7 @@ enum Part {
 #[cfg(feature = "files")]
 fn parts(file: File, path: &Path) -> impl Iterator<Item = Result<Part>> + use<> {
     let several = Several::open(file, path).map(|parts| parts.map(|part| Ok(part?)));
-    super::flatten(std::iter::once(several.map_err(Into::into)))
+    super::nested::flatten(std::iter::once(several.map_err(Into::into)))
 }
 
 #[cfg(not(feature = "files"))]

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use crossbeam_utils::atomic::AtomicCell;
 
-use crate::queue::protocol::{Bell, Stop};
+use crate::queue::host::{Bell, Stop};
 use crate::sys::checked::Checked;
 use crate::sys::poll::{self, Woken};
 use crate::sys::time::Deadline;

@@ -11,7 +11,7 @@ use super::protocol::{Control, Host, Place, Protocol};
 use super::slots::Slots;
 use super::wait::{Awaited, Next, SleepHost, Sleeper, Wait};
 use crate::queue::Pause;
-use crate::queue::protocol::{Bell, Stop};
+use crate::queue::host::{Bell, Stop};
 use crate::queue::spin::Spinner;
 use crate::shm::{Anchor, Ledger, OpenEnd};
 use crate::sys::mutex::RobustMutex;

@@ -22,7 +22,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use bytemuck::Zeroable;
 
-use crate::queue::protocol::{Bell, Lock, Stop};
+use crate::queue::host::{Bell, Lock, Stop};
 use crate::shm::{Ledger, Line, Mark, Word};
 use crate::sys::crash;
 use crate::sys::time::Deadline;

@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use super::protocol::{Host, Protocol, Rest};
-use crate::queue::protocol::{Bell, Stop};
+use crate::queue::host::{Bell, Stop};
 use crate::sys::crash;
 use crate::sys::poll::Woken;
 use crate::sys::time::Deadline;

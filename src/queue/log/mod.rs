@@ -13,19 +13,18 @@
 mod plain;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use bytemuck::Zeroable;
-
 use super::batch::{Envelope, MessageBatch};
-use super::ends::{Common, ReceiveEnd, SendEnd, State};
-use super::outside::{self, MAX_PIPED, SLOTS, Slots};
-use super::protocol::{Host, Reading, Writing};
+use super::ends::{Common, ReceiveEnd, SendEnd};
+use super::host::Host;
+use super::outside;
+use super::protocol::{Reading, Writing};
 use super::segment::{Ring, WORD, new_segment};
+use super::state::{SLOTS, State};
 use super::{GetError, PutError};
-use crate::shm::{Anchor, Arena, BlockId, Lease, Line, Mark, MemoryError};
+use crate::shm::{Anchor, Arena, BlockId, Lease, Mark, MemoryError};
 use crate::sys::time::{self, Deadline};
 use crate::sys::{crash, mmap};
 
@@ -44,27 +43,6 @@ const TIME_WORD: u64 = 2;
 
 /// How many words ahead of a cursor the processor is told to fetch.
 const LOOK_AHEAD: u64 = 48;
-
-#[repr(C)]
-#[derive(Zeroable)]
-pub(super) struct LogState {
-    /// Whether short pickles go through the pipe. It never changes.
-    pub piped: AtomicU64,
-    /// Set from the sending of descriptors until the socket is next known to be empty.
-    pub attachments: AtomicU64,
-    last_serial: Line<AtomicU64>,
-    /// Where in the arena the ticket after the last one read would start.
-    next_ticket: Line<AtomicU64>,
-    pub slots: Line<Slots>,
-}
-
-impl LogState {
-    /// Whether a pickle of this length goes through the pipe.
-    #[inline(always)]
-    pub(super) fn is_for_pipe(&self, len: usize) -> bool {
-        self.piped.load(Relaxed) != 0 && (1..=MAX_PIPED).contains(&len)
-    }
-}
 
 /// Publishes the first message of `batch`, at `now` on the coarse clock. After an error it is
 /// still there.

@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::{JUMP_WORDS, consume, publish};
 use crate::queue::ends::Common;
-use crate::queue::protocol::{Host, Reading, Writing};
+use crate::queue::host::Host;
+use crate::queue::protocol::{Reading, Writing};
 use crate::queue::segment::{self, Ring, WORD};
 use crate::shm::Mark;
 

@@ -15,7 +15,7 @@ const VERSIONS: &[(u64, &str)] = &[
 ];
 
 /// The files whose constants have a meaning in shared memory, or on a queue's descriptors.
-const WITH_CONSTANTS: &str = r"(shm/(cells|holds|layout|member|runs|voucher)|broadcast/(common|protocol|slots)|queue/(crowd|ends|holders|log/mod|outside|protocol|segment))\.rs$";
+const WITH_CONSTANTS: &str = r"(shm/(cells|holds|layout|member|runs|voucher)|broadcast/(common|protocol|slots)|queue/(crowd|ends|holders|host|log/mod|outside|protocol|segment|state))\.rs$";
 
 /// The definitions of all that lies in shared memory, without comments or spacing.
 fn definitions() -> String {

@@ -12,7 +12,8 @@ use loom::sync::atomic::AtomicU64;
 use loom::sync::{Condvar, Mutex, MutexGuard};
 use loom::thread::{self, JoinHandle};
 
-use crate::queue::protocol::{Alarm, Bell, Control, Host, Lock, Protocol, Stop};
+use crate::queue::host::{Alarm, Bell, Control, Host, Lock, Stop};
+use crate::queue::protocol::Protocol;
 use crate::queue::wait::{Awaited, Blocking, Next, SleepHost, Wait, WakeRule};
 use crate::shm::{Ledger, Mark};
 use crate::sys::poll::Woken;

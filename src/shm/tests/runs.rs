@@ -7,7 +7,7 @@ use bytemuck::{Zeroable, zeroed_slice_box};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-use crate::shm::layout::piece_of;
+use crate::shm::pieces::piece_of;
 use crate::shm::runs::{LEAF, Runs, Totals};
 
 const FIRST: u64 = 2;

@@ -14,7 +14,7 @@ use crate::queue::batch::Envelope;
 use crate::queue::broadcast::protocol::{Control, Host, Place, Protocol};
 use crate::queue::broadcast::slots::Slot;
 use crate::queue::broadcast::wait::{Awaited, SleepHost, Sleeper, Wait};
-use crate::queue::protocol::{Bell, Stop};
+use crate::queue::host::{Bell, Stop};
 use crate::shm::Ledger;
 use crate::sys::poll::Woken;
 use crate::sys::time::Deadline;
