@@ -74,7 +74,7 @@ impl Engine {
         message::push(&mut messages, &self.jobs, message, Deadline::Never, Kind::Kept)?;
         let (retries, timeout, retries_timeouts) = limits;
         let timeout = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-        let terms = core::Terms { retries, timeout, retries_timeouts };
+        let terms = core::JobLimits { retries, timeout, retries_timeouts };
         let mut attempt = |turn| self.pool.submit(number, &mut messages, terms, turn);
         let outcome = match attempt(wait::at_once(py)) {
             Some(outcome) => outcome,

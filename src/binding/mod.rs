@@ -35,7 +35,7 @@ pub use crate::{
     sys::watch::watching,
 };
 
-pub use crate::process::engine::{Death, Terms};
+pub use crate::process::engine::{Death, JobLimits};
 pub use crate::queue::{MAX_INLINE, Pause, Status, Waiting};
 pub use crate::sys::fork::generation as fork_generation;
 pub use crate::sys::futex;

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use super::{Channel, HeldBlock, Message, Messages};
 use crate::process::engine::{
-    self, BACKLOG, Death, Ending, Event, Failed, IfFull, Jobs, Stage, Supervisor, Tag, Tagged,
-    Terms, Unsubmitted, Why,
+    self, BACKLOG, Death, Ending, Event, Failed, IfFull, JobLimits, Jobs, Stage, Supervisor, Tag,
+    Tagged, Unsubmitted, Why,
 };
 use crate::queue::{MessageBatch, RawQueue};
 use crate::shm::MemoryError;
@@ -136,7 +136,7 @@ impl Pool {
         &self,
         number: u64,
         message: &mut Messages,
-        terms: Terms,
+        terms: JobLimits,
         deadline: Deadline,
     ) -> Option<Result<u64, JobFailure>> {
         let unsent = |why: String| Some(Err(JobFailure::Unsent(why)));

@@ -95,5 +95,5 @@ pub fn end_with_parent(parent: u32, sentinel: OwnedFd) -> io::Result<()> {
         engine::kill_programs_of_job();
         process::die();
     };
-    process::spawn_deaf_thread("parent watch", watch).map(drop)
+    process::spawn_with_signals_blocked("parent watch", watch).map(drop)
 }

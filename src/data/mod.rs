@@ -48,8 +48,10 @@ mod uneven;
 
 pub use collate::{Collate, Listed, VecItem};
 pub use dataset::{Dataset, Source};
-pub use loader::{BadSample, DataLoader, Epoch, LoadError, LoaderBuilder, Repeated, Report, State};
-pub use pipes::{HasPath, Mapping, PathPart, Pipe, Plan, TryPipe, list_files};
+pub use loader::{
+    BadSample, DataLoader, Epoch, LoaderBuilder, LoaderError, Repeated, Report, State,
+};
+pub use pipes::{HasPath, IntoEntries, PathPart, Pipe, Plan, TryPipe, list_files};
 pub use random::Rng;
 pub use samplers::{Bucketed, Draw, Sampler, Weighted};
 pub use shards::PickledShards;

@@ -12,8 +12,13 @@ use serde::{Deserialize, Serialize};
 use super::pipes::{Holding, flatten, samples};
 use super::{Collate, Pipe, Plan, Result, Source, TryPipe, list_files};
 
-/// A file, the range of its items to read, and the step between them.
-type Part = (usize, Range<usize>, usize);
+/// The items that one shard reads from one file.
+struct FilePart {
+    /// The file's index.
+    file: usize,
+    range: Range<usize>,
+    step: usize,
+}
 
 const PICKLES: [&str; 8] = ["pkl", "pickle", "pck", "p", "pt", "pth", "joblib", "jbl"];
 /// These may be the shards, or lie beside them with their means or their labels' names.
@@ -174,14 +179,16 @@ impl<T> PickledShards<T> {
     }
 
     /// What one shard reads, if the files come in this order.
-    fn parts(&self, order: Vec<usize>, (index, shards): (usize, usize)) -> Vec<Part> {
+    fn parts(&self, order: Vec<usize>, (index, shards): (usize, usize)) -> Vec<FilePart> {
         let files = order.into_iter();
         let Some(counts) = &self.counts else {
             // With fewer files than shards, several shards split each file between them.
             let groups = shards.min(files.len()).max(1);
             let sharers = (shards - index % groups).div_ceil(groups);
             let own = files.skip(index % groups).step_by(groups).filter(|_| index < shards);
-            return own.map(|file| (file, index / groups..usize::MAX, sharers)).collect();
+            return own
+                .map(|file| FilePart { file, range: index / groups..usize::MAX, step: sharers })
+                .collect();
         };
         let total: usize = counts.iter().sum();
         // The longer parts come first, as they do when items are dealt out in turn.
@@ -191,7 +198,7 @@ impl<T> PickledShards<T> {
             let within = |edge: usize| edge.saturating_sub(before).min(counts[file]);
             let range = within(wanted.start)..within(wanted.end);
             before += counts[file];
-            (!range.is_empty()).then_some((file, range, 1))
+            (!range.is_empty()).then_some(FilePart { file, range, step: 1 })
         };
         files.filter_map(part).collect()
     }
@@ -213,7 +220,7 @@ impl<T: Collate + DeserializeOwned> Source for PickledShards<T> {
         // Not before the first item, when it is known whether a later mark does the sharding.
         let lazy = plan.clone();
         let parts = std::iter::once_with(move || self.parts(order, lazy.claim_shard())).flatten();
-        let items = parts.flat_map(|(file, range, step)| {
+        let items = parts.flat_map(|FilePart { file, range, step }| {
             read(&self.files[file], &self.holding).take(range.end).skip(range.start).step_by(step)
         });
         items.shuffle(&plan, self.buffer)

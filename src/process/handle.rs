@@ -114,7 +114,8 @@ impl<O, R> Drop for JoinHandle<O, R> {
             && matches!(child.try_wait(), Ok(None))
         {
             // Without a thread to wait for it, it stays a zombie until this process ends.
-            let _ = process::spawn_deaf_thread("worker reaper", move || drop(child.wait()));
+            let _ =
+                process::spawn_with_signals_blocked("worker reaper", move || drop(child.wait()));
         }
     }
 }

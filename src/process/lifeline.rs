@@ -41,7 +41,7 @@ impl Lifeline {
         let Self::Pipe { read_end, write_end } = self else {
             return Ok(WorkerWatch { pid, fd: process::pidfd(pid)?, is_pidfd: true });
         };
-        process::spawn_deaf_thread("worker watch", move || {
+        process::spawn_with_signals_blocked("worker watch", move || {
             process::wait_without_reaping(pid);
             drop(write_end);
         })?;

@@ -98,7 +98,7 @@ fn end_with(parent: OwnedFd) {
         engine::kill_programs_of_job();
         process::die();
     };
-    if let Err(error) = process::spawn_deaf_thread("parent watch", watch) {
+    if let Err(error) = process::spawn_with_signals_blocked("parent watch", watch) {
         std::process::exit(cannot_start(error));
     }
 }

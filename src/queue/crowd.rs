@@ -35,14 +35,14 @@ pub(super) fn has_gathered(host: &impl Host) -> bool {
 }
 
 /// A place, until it is dropped.
-pub(super) struct Place<'a, H: Host> {
+pub(super) struct SleeperPlace<'a, H: Host> {
     word: &'a H::Word,
     pub is_in_turn: bool,
     /// Python's signal handlers run while a place is held, and may fork.
     generation: u32,
 }
 
-impl<'a, H: Host> Place<'a, H> {
+impl<'a, H: Host> SleeperPlace<'a, H> {
     /// The caller holds both locks, and the message bell is silent.
     pub(super) fn take(host: &'a H) -> Option<Self> {
         let (mut sleepers, mut used, mut free) = (0, 0, None);
@@ -65,7 +65,7 @@ impl<'a, H: Host> Place<'a, H> {
     }
 }
 
-impl<H: Host> Drop for Place<'_, H> {
+impl<H: Host> Drop for SleeperPlace<'_, H> {
     fn drop(&mut self) {
         if !self.is_inherited() {
             self.word.store(0, Relaxed);

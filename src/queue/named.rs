@@ -79,8 +79,9 @@ impl Published {
     ) -> Result<Self, NameError> {
         let (listener, is_withdrawn) = (Arc::new(listen(name)?), Arc::new(AtomicBool::new(false)));
         let theirs = (listener.clone(), is_withdrawn.clone());
-        let thread =
-            process::spawn_deaf_thread("queue name", move || serve(&theirs.0, &theirs.1, &export))?;
+        let thread = process::spawn_with_signals_blocked("queue name", move || {
+            serve(&theirs.0, &theirs.1, &export)
+        })?;
         let server = Mutex::new(Some(Server { listener, is_withdrawn, thread }));
         Ok(Self { generation: fork::generation(), server })
     }

@@ -20,7 +20,7 @@ pub(super) const MAX_PIPED: usize = RECORD - 2 * WORD;
 /// The most records that one read takes.
 pub(super) const SLOTS: usize = 16;
 
-pub(super) type Slots = [[AtomicU64; RECORD / WORD]; SLOTS];
+pub(super) type PipeSlots = [[AtomicU64; RECORD / WORD]; SLOTS];
 
 /// All of a queue that lies in the arena, but for its ledger and the log's segments.
 #[repr(C)]
@@ -57,7 +57,7 @@ pub(super) struct LogState {
     pub last_serial: Line<AtomicU64>,
     /// Where in the arena the ticket after the last one read would start.
     pub next_ticket: Line<AtomicU64>,
-    pub slots: Line<Slots>,
+    pub slots: Line<PipeSlots>,
 }
 
 impl LogState {

@@ -3,7 +3,7 @@
 //! A wait alternates two steps: [`Wait::prepare`] gets ready to sleep, and [`Wait::sleep`] sleeps
 //! once. They are apart so that Python can run its signal handlers in between.
 
-use super::crowd::Place;
+use super::crowd::SleeperPlace;
 use super::host::{Bell, Host, Stop};
 use super::protocol::{Protocol, Reading, Writing};
 use crate::sys::crash;
@@ -94,7 +94,7 @@ pub(super) enum Next<'a, H: SleepHost> {
 /// The right to sleep once without missing a ring.
 pub(super) struct Sleeper<'a, H: SleepHost> {
     pub listener: H::Listener,
-    place: Option<Place<'a, H>>,
+    place: Option<SleeperPlace<'a, H>>,
 }
 
 impl<'a, H: SleepHost> Wait<'a, H> {
@@ -184,7 +184,7 @@ impl<'a, H: SleepHost> Wait<'a, H> {
             let sleeper = Sleeper { listener: host.listen(bell, rule), place: None };
             return Ok(host.silence_room(weight, turn)?.then_some(sleeper));
         }
-        let take_place = || (self.awaited == Awaited::Message).then(|| Place::take(host))?;
+        let take_place = || (self.awaited == Awaited::Message).then(|| SleeperPlace::take(host))?;
         Ok(host.silence_messages_and(turn, take_place)?.map(|place| {
             let is_in_turn = place.as_ref().is_some_and(|place| place.is_in_turn);
             let rule = if is_in_turn { WakeRule::InTurn } else { WakeRule::WithAll };
@@ -206,7 +206,7 @@ impl<'a, H: SleepHost> Wait<'a, H> {
 
     /// Sleeps until another look is worth taking, or a signal arrives.
     pub(super) fn sleep(&mut self, sleeper: Sleeper<'a, H>) -> Result<Woken, Stop> {
-        if sleeper.place.as_ref().is_some_and(Place::is_inherited) {
+        if sleeper.place.as_ref().is_some_and(SleeperPlace::is_inherited) {
             return Ok(Woken::Ready);
         }
         crash::point("wait: about to sleep");

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
-use super::holds::{BlockId, Holds, Kind, Tables, TrustAllHolds};
+use super::holds::{BlockId, BlockKind, Holds, Tables, TrustAllHolds};
 use super::layout::PAGE;
 use super::runs::LEAF;
 use super::tuning::{REUSE_LOOKS, TICK_MILLIS};
@@ -97,11 +97,11 @@ impl Arena {
         self.suspects().take(REUSE_LOOKS.get()).filter(|&block| fits(block)).find_map(|block| {
             let old = self.examine(block, &TrustAllHolds)?;
             // The size is looked at again, now that it belongs to a known state.
-            if !matches!(old.kind(), Kind::Data | Kind::Writable) || !fits(block) {
+            if !matches!(old.kind(), BlockKind::Data | BlockKind::Writable) || !fits(block) {
                 return None;
             }
             let taken =
-                Exclusive::seize(self, block, len, old, old.becoming(Kind::Data)).ok()??;
+                Exclusive::seize(self, block, len, old, old.becoming(BlockKind::Data)).ok()??;
             self.clear_suspicion(block);
             Some(taken)
         })

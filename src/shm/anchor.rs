@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use bytemuck::Zeroable;
 
-use super::holds::{Claim, Holds, Kind, bit_of, blocks_in, group_of};
+use super::holds::{BlockKind, Claim, Holds, bit_of, blocks_in, group_of};
 use super::layout::ALIGN;
 use super::{Arena, Lease, Ledger, MemoryError, Voucher, WaitFor};
 use crate::sys::crash;
@@ -73,7 +73,7 @@ impl<S: Zeroable + Sync> Anchor<S> {
         new.label.creator = std::process::id().into();
         init(new);
         arena.groups()[group_of(block.block())].anchors.fetch_or(bit_of(block.block()), Release);
-        let anchor = Self { lease: block.into_kind(Kind::Anchor), state: PhantomData };
+        let anchor = Self { lease: block.into_kind(BlockKind::Anchor), state: PhantomData };
         anchor.claim(segment, 0, deadline)?;
         Ok(anchor)
     }

@@ -18,7 +18,7 @@ use super::{LAYOUT_VERSION, MemoryError, limit, pieces};
 use crate::sys::limits;
 use crate::sys::memfd::Memfd;
 use crate::sys::mmap;
-use crate::sys::mmap::Mapping;
+use crate::sys::mmap::LazyMapping;
 
 pub(crate) struct Arena {
     pub(super) file: Memfd,
@@ -30,7 +30,7 @@ pub(crate) struct Arena {
     /// For each leaf of the heap, a sign of when this process last entered it in its page table.
     pub(super) populated: Box<[AtomicU32]>,
     start: NonNull<u8>,
-    _tables: Mapping,
+    _tables: LazyMapping,
     bits: Pieces,
     heap: Pieces,
 }
@@ -43,14 +43,17 @@ unsafe impl Sync for Arena {}
 /// A part of the file that is mapped as it is needed, in pieces that double in size.
 struct Pieces {
     first: u64,
-    mappings: Box<[Mapping]>,
+    mappings: Box<[LazyMapping]>,
 }
 
 impl Pieces {
     fn new(first: u64, start: u64, end: u64) -> Self {
         let pieces = (0..).map(|index| pieces::piece(first, index));
         let mappings = pieces.take_while(|piece| start + piece.start < end).map(|piece| {
-            Mapping::new(start + piece.start, (piece.end.min(end - start) - piece.start) as usize)
+            LazyMapping::new(
+                start + piece.start,
+                (piece.end.min(end - start) - piece.start) as usize,
+            )
         });
         Self { first, mappings: mappings.collect() }
     }
@@ -124,7 +127,7 @@ impl Arena {
 
     fn map(file: Memfd, layout: Preamble) -> Result<Self, MemoryError> {
         let at = layout.offsets();
-        let tables = Mapping::new(0, at.bits as usize);
+        let tables = LazyMapping::new(0, at.bits as usize);
         let too_large = |error| MemoryError::of_mapping(error, tables.len());
         Ok(Self {
             start: tables.get(&file).map_err(too_large)?,

@@ -9,7 +9,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use super::heap::Heap;
 use super::holds::{
-    BlockId, Claim, HoldCheck, Holds, Kind, TILE, Tables, UNRECORDED, bit_of, blocks_in, group_of,
+    BlockId, BlockKind, Claim, HoldCheck, Holds, TILE, Tables, UNRECORDED, bit_of, blocks_in,
+    group_of,
 };
 use super::tuning::{GROUPS_PER_STEP, REUSE_LOOKS, TURN};
 use super::word::{Word, ones};
@@ -104,7 +105,7 @@ impl HoldCheck for Collector<'_> {
     fn claim_counts(&self, claim: Claim) -> bool {
         let Self { arena, block } = *self;
         let is_alive = |member: usize| arena.members()[member].is_alive();
-        arena.state(claim.anchor()).kind() == Kind::Anchor
+        arena.state(claim.anchor()).kind() == BlockKind::Anchor
             && arena.ledger(claim.anchor()).map_or(true, |it| it.honours(block, claim, is_alive))
     }
 
@@ -153,12 +154,13 @@ impl Heap<'_> {
     fn free_if_garbage(&self, block: BlockId) -> Result<(), MemoryError> {
         let arena = self.arena;
         match arena.state(block).kind() {
-            Kind::Free => {}
-            Kind::Link => {
+            BlockKind::Free => {}
+            BlockKind::Link => {
                 let owner = arena.start_of(block) as BlockId;
                 // A kill may have left it out of its owner's chain, or behind after its owner.
-                let is_orphan = matches!(arena.state(owner).kind(), Kind::Free | Kind::Link)
-                    || arena.chain(owner).all(|(link, _)| link != block);
+                let is_orphan =
+                    matches!(arena.state(owner).kind(), BlockKind::Free | BlockKind::Link)
+                        || arena.chain(owner).all(|(link, _)| link != block);
                 if is_orphan {
                     self.free(block, arena.state(block))?;
                 }
@@ -173,7 +175,7 @@ impl Heap<'_> {
                     links
                         .into_iter()
                         .try_for_each(|link| self.free(link, arena.state(link)).map(drop))?;
-                    if state.kind() == Kind::Anchor {
+                    if state.kind() == BlockKind::Anchor {
                         // Its claims are void now.
                         self.hurry_sweep();
                     }

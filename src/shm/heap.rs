@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::cells::is_small;
-use super::holds::{BlockId, Holds, Kind, Record, State, Tables, bit_of, group_of};
+use super::holds::{BlockId, BlockKind, Holds, Record, State, Tables, bit_of, group_of};
 use super::layout::{FIRST_GROUPS, HeapState, PAGE};
 use super::runs::{LEAF, runs_of};
 use super::word::Word;
@@ -81,7 +81,7 @@ impl Heap<'_> {
             Some(None) => self.first_cell(self.find_pages(len, PAGE)?)?,
             None => self.find_pages(len, size)? * PAGE,
         };
-        let (block, old, new) = self.begin_block(start, size, Kind::Data)?;
+        let (block, old, new) = self.begin_block(start, size, BlockKind::Data)?;
         let made = Exclusive::seize(arena, block, len, old, new);
         crash::point("allocate: block made");
         self.finish_change()?;
@@ -91,7 +91,7 @@ impl Heap<'_> {
 
     /// Gives `owner`, which the caller holds, room for one more claim.
     pub(super) fn add_link(&self, owner: BlockId) -> Result<(), MemoryError> {
-        let (link, _, new) = self.begin_block(owner.into(), 0, Kind::Link)?;
+        let (link, _, new) = self.begin_block(owner.into(), 0, BlockKind::Link)?;
         self.arena.record(link).state.store(new.0, Release);
         self.finish_change()?;
         crash::point("claim: link made");
@@ -123,7 +123,7 @@ impl Heap<'_> {
         &self,
         start: u64,
         size: u64,
-        kind: Kind,
+        kind: BlockKind,
     ) -> Result<(BlockId, State, State), MemoryError> {
         let (arena, records) = (self.arena, self.arena.record_runs());
         let number = records.find(1);
@@ -159,7 +159,7 @@ impl Heap<'_> {
             self.arena.address(record.start.load(Relaxed))?;
         }
         self.state.changing.store(block.into(), Release);
-        let freed = record.state.replace(state.0, state.becoming(Kind::Free).0);
+        let freed = record.state.replace(state.0, state.becoming(BlockKind::Free).0);
         crash::point("collect: block freed");
         self.finish_change().map(|()| freed)
     }
@@ -168,7 +168,7 @@ impl Heap<'_> {
     fn finish_change(&self) -> Result<(), MemoryError> {
         let (arena, number) = (self.arena, self.state.changing.load(Relaxed));
         let (block, group) = (number as BlockId, group_of(number as BlockId));
-        let is_freed = block != 0 && arena.state(block).kind() == Kind::Free;
+        let is_freed = block != 0 && arena.state(block).kind() == BlockKind::Free;
         if is_freed {
             let (record, now) = (arena.record(block), time::coarse_millis());
             match (record.start.load(Relaxed), record.size.load(Relaxed)) {

@@ -65,7 +65,7 @@ pub(super) struct Record<W> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum BlockKind {
     /// The record stands for no block.
     Free,
     /// Written by one holder, and shared only once it is frozen.
@@ -88,13 +88,13 @@ impl State {
     const STAMP: u64 = 1 << 4;
 
     #[inline]
-    pub(super) fn kind(self) -> Kind {
+    pub(super) fn kind(self) -> BlockKind {
         match self.0 & Self::KIND {
-            1 => Kind::Data,
-            2 => Kind::Writable,
-            3 => Kind::Anchor,
-            4 => Kind::Link,
-            _ => Kind::Free,
+            1 => BlockKind::Data,
+            2 => BlockKind::Writable,
+            3 => BlockKind::Anchor,
+            4 => BlockKind::Link,
+            _ => BlockKind::Free,
         }
     }
 
@@ -110,13 +110,13 @@ impl State {
 
     /// The next state, of a block that is put to a new use.
     #[inline]
-    pub(super) fn becoming(self, kind: Kind) -> Self {
+    pub(super) fn becoming(self, kind: BlockKind) -> Self {
         Self(self.stamped().0 & !(Self::KIND | Self::VOUCHED) | kind as u64)
     }
 
     /// The first state of the arena's `nth` block. Unused records are given back to the kernel and
     /// read as zeros, so a stamp that started from zero could repeat.
-    pub(super) fn born(self, nth: u64, kind: Kind) -> Self {
+    pub(super) fn born(self, nth: u64, kind: BlockKind) -> Self {
         Self(self.0.max(nth << 28)).becoming(kind)
     }
 }

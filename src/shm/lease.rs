@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
-use super::holds::{BlockId, HoldCheck, Holds, Kind, State, Tables};
+use super::holds::{BlockId, BlockKind, HoldCheck, Holds, State, Tables};
 use super::{Arena, MemoryError};
 use crate::sys::mmap::CopyOnWrite;
 use crate::sys::time::Deadline;
@@ -84,7 +84,8 @@ impl Lease {
         arena: &Arc<Arena>,
         block: BlockId,
     ) -> Result<Option<Self>, MemoryError> {
-        while let Some(old) = Some(arena.state(block)).filter(|state| state.kind() == Kind::Anchor)
+        while let Some(old) =
+            Some(arena.state(block)).filter(|state| state.kind() == BlockKind::Anchor)
         {
             let len = arena.record(block).len.load(Relaxed);
             let seize = || Self::seize(arena, block, len, old, old.stamped());
@@ -148,7 +149,7 @@ impl Lease {
     /// Whether any holder may write to the block.
     #[inline]
     pub(crate) fn is_writable(&self) -> bool {
-        self.arena.state(self.block).kind() == Kind::Writable
+        self.arena.state(self.block).kind() == BlockKind::Writable
     }
 
     /// Regains the right to write, if this is the only hold on a frozen block.
@@ -173,7 +174,7 @@ impl Lease {
         // The count is read on both sides, since another thread may be sending or receiving it.
         let verdict = || arena.examine(block, &Others(arena, arena.number_if_one_lease(block)?));
         verdict().is_some_and(|state| {
-            state.kind() == Kind::Data
+            state.kind() == BlockKind::Data
                 && arena.number_if_one_lease(block).is_some()
                 && arena.state(block) == state
         })
@@ -257,10 +258,10 @@ impl Exclusive {
 
     /// Lets every holder write from now on.
     pub(crate) fn share(self) -> Lease {
-        self.into_kind(Kind::Writable)
+        self.into_kind(BlockKind::Writable)
     }
 
-    pub(super) fn into_kind(self, kind: Kind) -> Lease {
+    pub(super) fn into_kind(self, kind: BlockKind) -> Lease {
         let state = &self.0.arena.record(self.0.block).state;
         let _ = state.fetch_update(AcqRel, Acquire, |old| Some(State(old).becoming(kind).0));
         self.0

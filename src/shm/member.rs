@@ -19,7 +19,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use super::holds::{
-    BlockId, Holds, Kind, State, TILE, Tables, UNRECORDED, UNRECORDED_FOR_GOOD, bit_of, group_of,
+    BlockId, BlockKind, Holds, State, TILE, Tables, UNRECORDED, UNRECORDED_FOR_GOOD, bit_of,
+    group_of,
 };
 use super::layout::Member;
 use super::registry::{self, Registry};
@@ -259,7 +260,7 @@ impl Arena {
             let seized = self.seize(member, block, old, new);
             if seized {
                 local.set_count(block, count.saturating_add(1));
-                local.is_winding_down &= new.kind() != Kind::Data;
+                local.is_winding_down &= new.kind() != BlockKind::Data;
             } else if count == 0 {
                 self.leave(member, block);
                 // Our bit may have made a collector pass it over.
@@ -272,7 +273,7 @@ impl Arena {
     #[inline]
     pub(super) fn drop_lease(&self, block: BlockId) {
         // Read first, since the record may be someone else's afterwards.
-        let is_writable = self.state(block).kind() == Kind::Writable;
+        let is_writable = self.state(block).kind() == BlockKind::Writable;
         let gives_back = self.with_local(|local| {
             let count = local.count(block) - 1;
             local.set_count(block, count);

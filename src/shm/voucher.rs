@@ -5,7 +5,7 @@
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-use super::holds::{BlockId, Holds, Kind};
+use super::holds::{BlockId, BlockKind, Holds};
 use super::{Arena, Lease, MemoryError, registry};
 use crate::sys::checked::Checked;
 use crate::sys::memfd::Memfd;
@@ -56,15 +56,19 @@ impl Voucher {
     /// A lease on the anchor that it was made for.
     pub(super) fn redeem_anchor(&self) -> Result<Lease, MemoryError> {
         let number = self.0.locked_byte()?.wrapping_sub(FIRST_BYTE);
-        self.redeem_if(number, |kind| kind == Kind::Anchor)
+        self.redeem_if(number, |kind| kind == BlockKind::Anchor)
     }
 
     /// A lease on one of the frozen or writable blocks that it holds.
     pub(crate) fn redeem(&self, block: BlockId) -> Result<Lease, MemoryError> {
-        self.redeem_if(block.into(), |kind| matches!(kind, Kind::Data | Kind::Writable))
+        self.redeem_if(block.into(), |kind| matches!(kind, BlockKind::Data | BlockKind::Writable))
     }
 
-    fn redeem_if(&self, number: u64, fits: impl Fn(Kind) -> bool) -> Result<Lease, MemoryError> {
+    fn redeem_if(
+        &self,
+        number: u64,
+        fits: impl Fn(BlockKind) -> bool,
+    ) -> Result<Lease, MemoryError> {
         let (arena, block) = (registry::attach(&self.0)?, number as BlockId);
         let lease = (number < arena.layout.blocks).then(|| Lease::if_vouched(&arena, block));
         lease.transpose()?.flatten().filter(|_| fits(arena.state(block).kind())).ok_or_else(refusal)

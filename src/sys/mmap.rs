@@ -22,13 +22,13 @@ const PRIVATE: MapFlags = MapFlags::MAP_PRIVATE.union(MapFlags::MAP_NORESERVE);
 /// A range of a file that is mapped, for reading and writing, on first use.
 ///
 /// `OnceLock` would do, except that a fork could leave it locked.
-pub(crate) struct Mapping {
+pub(crate) struct LazyMapping {
     start: AtomicPtr<u8>,
     offset: u64,
     len: usize,
 }
 
-impl Mapping {
+impl LazyMapping {
     pub(crate) fn new(offset: u64, len: usize) -> Self {
         Self { start: AtomicPtr::new(ptr::null_mut()), offset, len }
     }
@@ -62,7 +62,7 @@ impl Mapping {
     }
 }
 
-impl Drop for Mapping {
+impl Drop for LazyMapping {
     fn drop(&mut self) {
         if let Some(start) = NonNull::new(*self.start.get_mut()) {
             // SAFETY: this is the range that `establish` mapped, and its address was good only
@@ -101,16 +101,17 @@ impl Drop for CopyOnWrite {
 
 /// A shared mapping that can be made copy-on-write where it lies.
 pub(crate) struct Detachable {
-    in_use: Mapping,
+    in_use: LazyMapping,
     /// The private mapping that will take its place, until it has. It is made in advance, because
     /// a fork cannot report a failure.
-    replacement: Mapping,
+    replacement: LazyMapping,
     detaching: Mutex<()>,
 }
 
 impl Detachable {
     pub(crate) fn new(file: &Memfd, offset: u64, len: usize) -> io::Result<Self> {
-        let (in_use, mut replacement) = (Mapping::new(offset, len), Mapping::new(offset, len));
+        let (in_use, mut replacement) =
+            (LazyMapping::new(offset, len), LazyMapping::new(offset, len));
         in_use.get(file)?;
         let start = map(file, offset, len, WRITABLE, PRIVATE)?;
         *replacement.start.get_mut() = start.as_ptr();

@@ -114,7 +114,7 @@ pub(crate) fn wait_without_reaping(pid: u32) {
 }
 
 /// Starts a small thread with every signal blocked, so that it takes none from the program's own.
-pub(crate) fn spawn_deaf_thread(
+pub(crate) fn spawn_with_signals_blocked(
     name: &str,
     work: impl FnOnce() + Send + 'static,
 ) -> io::Result<std::thread::JoinHandle<()>> {

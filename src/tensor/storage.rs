@@ -119,8 +119,8 @@ impl StorageMut {
 
     pub(super) fn freeze(self) -> Arc<Storage> {
         Storage::new(match self {
-            Self::Heap(heap) => Place::Heap(heap),
-            Self::Arena(block) => Place::Arena(block.freeze()),
+            Self::Heap(heap) => Backing::Heap(heap),
+            Self::Arena(block) => Backing::Arena(block.freeze()),
         })
     }
 
@@ -145,12 +145,12 @@ impl StorageMut {
 
 /// Storage with any number of holders. Either none of them writes it, or any may.
 pub(crate) struct Storage {
-    place: Place,
+    backing: Backing,
     /// Whether it has been found to hold only zeros and ones.
     holds_bools: AtomicBool,
 }
 
-enum Place {
+enum Backing {
     Heap(PrivateBytes),
     Arena(Lease),
     #[cfg(feature = "named-segments")]
@@ -160,12 +160,12 @@ enum Place {
 }
 
 impl Storage {
-    fn new(place: Place) -> Arc<Self> {
-        Arc::new(Self { place, holds_bools: AtomicBool::new(false) })
+    fn new(backing: Backing) -> Arc<Self> {
+        Arc::new(Self { backing, holds_bools: AtomicBool::new(false) })
     }
 
     pub(crate) fn leased(lease: Lease) -> Arc<Self> {
-        Self::new(Place::Arena(lease))
+        Self::new(Backing::Arena(lease))
     }
 
     /// `len` bytes, which `fill` writes.
@@ -198,17 +198,17 @@ impl Storage {
 
     #[cfg(feature = "named-segments")]
     pub(super) fn named(segment: super::segment::Segment) -> Arc<Self> {
-        Self::new(Place::Named(segment))
+        Self::new(Backing::Named(segment))
     }
 
     pub(super) fn forked() -> Arc<Self> {
-        Self::new(Place::Forked)
+        Self::new(Backing::Forked)
     }
 
     /// The bytes, if this process may read them.
     #[inline]
     pub(super) fn readable(&self) -> Result<&[u8], TensorError> {
-        if matches!(self.place, Place::Forked) {
+        if matches!(self.backing, Backing::Forked) {
             Err(TensorError::Forked)
         } else {
             Ok(self.bytes())
@@ -223,7 +223,7 @@ impl Storage {
     }
 
     pub(crate) fn lease(&self) -> Option<&Lease> {
-        if let Place::Arena(lease) = &self.place { Some(lease) } else { None }
+        if let Backing::Arena(lease) = &self.backing { Some(lease) } else { None }
     }
 
     #[cfg(feature = "files")]
@@ -255,10 +255,10 @@ impl Storage {
 
     /// Where the bytes start. They may be written through it unless they are frozen.
     pub(super) fn as_ptr(&self) -> *mut u8 {
-        match &self.place {
-            Place::Arena(lease) => lease.as_ptr(),
+        match &self.backing {
+            Backing::Arena(lease) => lease.as_ptr(),
             #[cfg(feature = "named-segments")]
-            Place::Named(segment) => segment.as_ptr(),
+            Backing::Named(segment) => segment.as_ptr(),
             _ => self.bytes().as_ptr().cast_mut(),
         }
     }
@@ -274,9 +274,9 @@ impl Storage {
 
     /// Takes the storage for writing, if nobody in any process holds it too.
     pub(super) fn thaw(self: Arc<Self>) -> Result<StorageMut, Arc<Self>> {
-        match Arc::try_unwrap(self)?.place {
-            Place::Heap(heap) => Ok(StorageMut::Heap(heap)),
-            Place::Arena(lease) => {
+        match Arc::try_unwrap(self)?.backing {
+            Backing::Heap(heap) => Ok(StorageMut::Heap(heap)),
+            Backing::Arena(lease) => {
                 lease.into_exclusive().map(StorageMut::Arena).map_err(Self::leased)
             }
             other => Err(Self::new(other)),
@@ -287,21 +287,21 @@ impl Storage {
 impl Memory for Storage {
     #[inline]
     fn bytes(&self) -> &[u8] {
-        match &self.place {
-            Place::Heap(heap) => heap.bytes(),
-            Place::Arena(lease) => lease.bytes(),
+        match &self.backing {
+            Backing::Heap(heap) => heap.bytes(),
+            Backing::Arena(lease) => lease.bytes(),
             #[cfg(feature = "named-segments")]
-            Place::Named(segment) => segment.bytes(),
-            Place::Forked => &[],
+            Backing::Named(segment) => segment.bytes(),
+            Backing::Forked => &[],
         }
     }
 
     fn is_frozen(&self) -> bool {
-        match &self.place {
-            Place::Heap(_) | Place::Forked => true,
-            Place::Arena(lease) => !lease.is_writable(),
+        match &self.backing {
+            Backing::Heap(_) | Backing::Forked => true,
+            Backing::Arena(lease) => !lease.is_writable(),
             #[cfg(feature = "named-segments")]
-            Place::Named(_) => false,
+            Backing::Named(_) => false,
         }
     }
 }

@@ -125,7 +125,7 @@ fn a_bad_sample_fails_the_epoch_or_is_skipped_and_reported() {
         let mut loader = kind(builder(2).workers(workers), data.clone());
         for _ in 0..2 {
             let outcomes: Vec<_> = loader.epoch(0).collect();
-            let [Ok(_), Ok(_), Err(LoadError::Sample(bad))] = &outcomes[..] else {
+            let [Ok(_), Ok(_), Err(LoaderError::Sample(bad))] = &outcomes[..] else {
                 panic!("{outcomes:?}")
             };
             assert_mentions(bad, &["sample 5", "5 is damaged"]);

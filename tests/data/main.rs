@@ -16,7 +16,7 @@ mod streaming;
 use std::process::Stdio;
 
 use pickling_queue::data::{
-    self, DataLoader, Dataset, LoadError, LoaderBuilder, Pipe, Plan, Rng, Source,
+    self, DataLoader, Dataset, LoaderBuilder, LoaderError, Pipe, Plan, Rng, Source,
 };
 use pickling_queue::{PicklingQueue, Tensor};
 use serde::{Deserialize, Serialize};
@@ -98,7 +98,7 @@ fn builder(batch_size: usize) -> LoaderBuilder {
     quiet.rank(0, 1).workers(2).batch_size(batch_size)
 }
 
-fn unpack(batch: Result<Batch, LoadError>) -> Vec<Drawn> {
+fn unpack(batch: Result<Batch, LoaderError>) -> Vec<Drawn> {
     let (numbers, draws) = batch.unwrap();
     numbers.to_vec().unwrap().into_iter().zip(draws.to_vec().unwrap()).collect()
 }

@@ -56,7 +56,7 @@ fn our_errors_go_into_anyhow_and_into_a_box() {
     where
         E: From<std::io::Error>
             + From<pickle::Error>
-            + From<data::LoadError>
+            + From<data::LoaderError>
             + From<JobError<String>>,
         E: From<PutError>
             + From<GetError>

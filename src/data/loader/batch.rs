@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{BadSample, LoadError};
+use super::{BadSample, LoaderError};
 use crate::data::{Collate, Result};
 use crate::process::{catch, with_causes};
 
@@ -20,12 +20,12 @@ impl<B> MadeBatch<B> {
         self,
         skips: bool,
         skipped: &mut Vec<BadSample>,
-    ) -> Result<Option<B>, LoadError> {
+    ) -> Result<Option<B>, LoaderError> {
         let mut bad = self.bad.into_iter();
         if !skips && let Some(first) = bad.next() {
-            return Err(LoadError::Sample(first));
+            return Err(LoaderError::Sample(first));
         }
-        let batch = self.batch.transpose().map_err(LoadError::Batch)?;
+        let batch = self.batch.transpose().map_err(LoaderError::Batch)?;
         skipped.extend(bad);
         Ok(batch)
     }

@@ -9,7 +9,7 @@ use super::engine::Engine;
 use super::indexed::Indexed;
 use super::options::Options;
 use super::streaming::Streaming;
-use super::{DataLoader, LoadError, Record, Report, State};
+use super::{DataLoader, LoaderError, Record, Report, State};
 use crate::data::{Collate, Dataset, Sampler, Source};
 use crate::pickle::{ReducerSet, Standard};
 use crate::process::{Pool, PoolBuilder, SpawnBuilder};
@@ -164,7 +164,7 @@ impl<R: ReducerSet> LoaderBuilder<R> {
     pub fn build<D: Dataset>(
         self,
         dataset: D,
-    ) -> Result<DataLoader<<D::Sample as Collate>::Batch>, LoadError> {
+    ) -> Result<DataLoader<<D::Sample as Collate>::Batch>, LoaderError> {
         Ok(self.assemble(Indexed::new(
             dataset,
             self.sampler.clone(),
@@ -178,24 +178,24 @@ impl<R: ReducerSet> LoaderBuilder<R> {
     pub fn build_streaming<S: Source>(
         self,
         source: S,
-    ) -> Result<DataLoader<<S::Sample as Collate>::Batch>, LoadError> {
+    ) -> Result<DataLoader<<S::Sample as Collate>::Batch>, LoaderError> {
         if self.sampler.is_some() {
-            return Err(LoadError::Options(
+            return Err(LoaderError::Options(
                 "a stream has no indices for a sampler to choose".into(),
             ));
         }
         Ok(self.assemble(Streaming::new(source, self.settle()?, self.pool.clone())?))
     }
 
-    fn settle(&self) -> Result<Options, LoadError> {
+    fn settle(&self) -> Result<Options, LoaderError> {
         let (rank, ranks) =
-            self.rank.map_or_else(rank_from_torchrun, Ok).map_err(LoadError::Options)?;
+            self.rank.map_or_else(rank_from_torchrun, Ok).map_err(LoaderError::Options)?;
         if rank >= ranks {
             let cause = format!("there is no rank {rank} among {ranks}; they count from zero");
-            return Err(LoadError::Options(cause));
+            return Err(LoaderError::Options(cause));
         }
         if self.options.batch_size == 0 {
-            return Err(LoadError::Options("a batch must have at least one sample".into()));
+            return Err(LoaderError::Options("a batch must have at least one sample".into()));
         }
         Ok(Options { rank, ranks, ..self.options })
     }

@@ -9,7 +9,7 @@ use crate::process::{JobError, SpawnError};
 /// A loader could not be built or resumed, or an epoch failed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-pub enum LoadError {
+pub enum LoaderError {
     /// A sample is bad, and bad samples are not skipped.
     #[error(transparent)]
     Sample(BadSample),

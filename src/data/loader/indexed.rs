@@ -14,9 +14,9 @@ use super::error::describe;
 use super::options::Options;
 use super::order::{Order, Pick};
 use super::schedule::Schedule;
-use super::state::{Progress, Sharding};
+use super::state::{EpochProgress, Sharding};
 use super::workers::{BatchMaker, EpochJobs, WorkerPools};
-use super::{BadSample, LoadError, Report, State};
+use super::{BadSample, LoaderError, Report, State};
 use crate::data::{Collate, Dataset, Sampler};
 use crate::pickle::ReducerSet;
 use crate::process::{Cause, JobError, PoolBuilder, catch};
@@ -83,12 +83,12 @@ impl<D: Dataset, R: ReducerSet> Indexed<D, R> {
         sampler: Option<Arc<dyn Sampler>>,
         options: Options,
         pool: PoolBuilder<R>,
-    ) -> Result<Self, LoadError> {
+    ) -> Result<Self, LoaderError> {
         let samples = dataset.len();
         let len = sampler.as_ref().map_or(samples, |sampler| sampler.len(samples)) as u64;
         if options.workers == 0 {
             return Ok(Self {
-                maker: BatchMaker::Here(DatasetCopy { dataset, epoch: None }),
+                maker: BatchMaker::InProcess(DatasetCopy { dataset, epoch: None }),
                 samples,
                 sampler,
                 len,
@@ -97,7 +97,9 @@ impl<D: Dataset, R: ReducerSet> Indexed<D, R> {
         }
         let pool = pool.workers(options.workers).backlog(options.in_flight().saturating_mul(2));
         let workers = WorkerPools::new(
-            (pool, 1, options.keeps_workers),
+            pool,
+            1,
+            options.keeps_workers,
             &dataset,
             |dataset| Ok(DatasetCopy { dataset, epoch: None }),
             make::<D>,
@@ -111,13 +113,13 @@ impl<D: Dataset, R: ReducerSet> Indexed<D, R> {
 }
 
 impl<D: Dataset, R: ReducerSet> Engine<Batch<D>> for Indexed<D, R> {
-    fn fresh(&self) -> Progress {
+    fn fresh(&self) -> EpochProgress {
         let remaining = Vec::from_iter((self.len > 0).then_some((0, self.len)));
-        Progress::Indexed { len: self.len, remaining, only_for: None }
+        EpochProgress::Indexed { len: self.len, remaining, only_for: None }
     }
 
     fn check(&self, state: &State) -> Result<(), String> {
-        let (digest, Progress::Indexed { len, remaining, only_for }) = state.progress.parts()
+        let (digest, EpochProgress::Indexed { len, remaining, only_for }) = state.progress.parts()
         else {
             return Err("the state is of a stream, and this dataset is indexed".into());
         };
@@ -139,8 +141,8 @@ impl<D: Dataset, R: ReducerSet> Engine<Batch<D>> for Indexed<D, R> {
         only_for.map_or(Ok(()), |seat| self.options.check(seat))
     }
 
-    fn is_over(&self, progress: &Progress) -> bool {
-        let (_, Progress::Indexed { remaining, .. }) = progress.parts() else { return false };
+    fn is_over(&self, progress: &EpochProgress) -> bool {
+        let (_, EpochProgress::Indexed { remaining, .. }) = progress.parts() else { return false };
         Schedule::new(self.len, remaining.clone(), self.options).steps() == 0
     }
 
@@ -148,15 +150,15 @@ impl<D: Dataset, R: ReducerSet> Engine<Batch<D>> for Indexed<D, R> {
         Some(Schedule::new(self.len, vec![(0, self.len)], self.options).steps() as usize)
     }
 
-    fn begin(&mut self, state: &State) -> Result<Box<dyn Run<Batch<D>> + '_>, LoadError> {
-        let (_, Progress::Indexed { remaining, only_for, .. }) = state.progress.parts() else {
+    fn begin(&mut self, state: &State) -> Result<Box<dyn Run<Batch<D>> + '_>, LoaderError> {
+        let (_, EpochProgress::Indexed { remaining, only_for, .. }) = state.progress.parts() else {
             unreachable!("it is fresh or checked")
         };
         let Self { len, options, .. } = *self;
-        let order = self.order(state).map_err(LoadError::Options)?;
+        let order = self.order(state).map_err(LoaderError::Options)?;
         let mut run = IndexedRun {
             maker: match &mut self.maker {
-                BatchMaker::Here(dataset) => BatchMaker::Here(dataset),
+                BatchMaker::InProcess(dataset) => BatchMaker::InProcess(dataset),
                 BatchMaker::Workers(workers) => BatchMaker::Workers(workers.begin_epoch()?),
             },
             schedule: Schedule::new(len, remaining.clone(), options),
@@ -210,7 +212,7 @@ impl<D: Dataset, R: ReducerSet> IndexedRun<'_, D, R> {
 
     fn run(&mut self, job: Job) -> Outcome<D> {
         match &mut self.maker {
-            BatchMaker::Here(dataset) => Ok(make(*dataset, job)),
+            BatchMaker::InProcess(dataset) => Ok(make(*dataset, job)),
             BatchMaker::Workers(jobs) => jobs.pool(0).submit(job).wait(),
         }
     }
@@ -232,7 +234,7 @@ impl<D: Dataset, R: ReducerSet> IndexedRun<'_, D, R> {
     }
 
     /// If a batch's workers died or hung, tries its samples one by one to find which is to blame.
-    fn inquire(&mut self, mut outcome: Outcome<D>) -> Result<MadeBatch<Batch<D>>, LoadError> {
+    fn inquire(&mut self, mut outcome: Outcome<D>) -> Result<MadeBatch<Batch<D>>, LoaderError> {
         let is_fatal = |cause: &Cause| {
             matches!(cause, Cause::Died { .. } | Cause::TimedOut(_) | Cause::Panicked { .. })
         };
@@ -244,7 +246,7 @@ impl<D: Dataset, R: ReducerSet> IndexedRun<'_, D, R> {
                     return Ok(MadeBatch { bad: culprits, ..made });
                 }
                 Err(error) if is_fatal(error.cause()) && inquiries < INQUIRIES => error.into_job(),
-                Err(error) => return Err(LoadError::Batch(describe(&error))),
+                Err(error) => return Err(LoaderError::Batch(describe(&error))),
             };
             for pick in std::mem::take(&mut job.picks) {
                 match self.run(Job { picks: vec![pick], ..job }) {
@@ -263,7 +265,7 @@ impl<D: Dataset, R: ReducerSet> IndexedRun<'_, D, R> {
     }
 
     /// One good sample to stand for a step that has none, which the other ranks will take.
-    fn substitute(&mut self, step: u64) -> Result<Option<Batch<D>>, LoadError> {
+    fn substitute(&mut self, step: u64) -> Result<Option<Batch<D>>, LoaderError> {
         let first = self.schedule.places(step)[0];
         for place in (first..self.len).chain(0..first) {
             let outcome = self.run(self.job(vec![place]));
@@ -276,13 +278,13 @@ impl<D: Dataset, R: ReducerSet> IndexedRun<'_, D, R> {
 }
 
 impl<D: Dataset, R: ReducerSet> Run<Batch<D>> for IndexedRun<'_, D, R> {
-    fn next(&mut self, report: &mut Report) -> Result<Option<Batch<D>>, LoadError> {
+    fn next(&mut self, report: &mut Report) -> Result<Option<Batch<D>>, LoaderError> {
         while self.done < self.schedule.steps() {
             let (step, outcome) = self.next_outcome();
             let mut batch = self.inquire(outcome)?.open(self.options.skips, &mut report.skipped)?;
             let mut repeats = self.schedule.repeats(step);
             if batch.is_none() && self.options.has_equal_steps() {
-                let none = || LoadError::Batch("every sample of the dataset is bad".into());
+                let none = || LoaderError::Batch("every sample of the dataset is bad".into());
                 (batch, repeats) = (Some(self.substitute(step)?.ok_or_else(none)?), 1);
             }
             report.note_repeats(repeats);
@@ -298,10 +300,10 @@ impl<D: Dataset, R: ReducerSet> Run<Batch<D>> for IndexedRun<'_, D, R> {
         Ok(None)
     }
 
-    fn progress(&self) -> Progress {
+    fn progress(&self) -> EpochProgress {
         let remaining = self.schedule.remaining_after(self.done, &self.ahead);
         let only_for =
             self.is_own.then(|| Sharding { rank: Some(self.options.rank), ..self.options.seat() });
-        Progress::Indexed { len: self.len, remaining, only_for }.of(self.order.digest())
+        EpochProgress::Indexed { len: self.len, remaining, only_for }.of(self.order.digest())
     }
 }

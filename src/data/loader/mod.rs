@@ -20,7 +20,7 @@ use std::iter::FusedIterator;
 use std::time::Instant;
 
 pub use builder::LoaderBuilder;
-pub use error::{BadSample, LoadError};
+pub use error::{BadSample, LoaderError};
 pub use report::{Repeated, Report};
 pub use state::State;
 
@@ -62,7 +62,7 @@ impl<B> DataLoader<B> {
         let follows =
             own.checked_add(1) == Some(epoch) && self.engine.is_over(&record.state.progress);
         let run = if record.is_resumed && own != epoch && !follows {
-            Err(LoadError::State(format!(
+            Err(LoaderError::State(format!(
                 "the state is in epoch {own}, and epoch {epoch} was asked for; go on from \
                  state().epoch(), or call discard_progress"
             )))
@@ -100,8 +100,8 @@ impl<B> DataLoader<B> {
 
     /// Takes up a saved state, with its seed and its choice of shuffling. Go on by asking for
     /// [its epoch](State::epoch).
-    pub fn resume(&mut self, state: &State) -> Result<(), LoadError> {
-        state.check().and_then(|()| self.engine.check(state)).map_err(LoadError::State)?;
+    pub fn resume(&mut self, state: &State) -> Result<(), LoaderError> {
+        state.check().and_then(|()| self.engine.check(state)).map_err(LoaderError::State)?;
         (self.record.state, self.record.is_resumed) = (state.clone(), true);
         Ok(())
     }
@@ -123,7 +123,7 @@ impl<B> fmt::Debug for DataLoader<B> {
 pub struct Epoch<'a, B> {
     run: Option<Box<dyn Run<B> + 'a>>,
     /// Why it could not begin.
-    failure: Option<LoadError>,
+    failure: Option<LoaderError>,
     record: &'a mut Record,
     began: Instant,
 }
@@ -150,7 +150,7 @@ impl<B> Epoch<'_, B> {
 }
 
 impl<B> Iterator for Epoch<'_, B> {
-    type Item = Result<B, LoadError>;
+    type Item = Result<B, LoaderError>;
 
     fn next(&mut self) -> Option<Self::Item> {
         let Some(run) = &mut self.run else { return self.failure.take().map(Err) };

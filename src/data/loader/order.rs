@@ -23,8 +23,7 @@ impl Pick {
 pub(super) enum Order {
     Plain,
     Shuffled(Permutation),
-    /// With their digest.
-    Sampled(Vec<usize>, u64),
+    Sampled { indices: Vec<usize>, digest: u64 },
 }
 
 impl Order {
@@ -61,12 +60,12 @@ impl Order {
             ));
         }
         let digest = digest(indices.iter().map(|&index| index as u64));
-        Ok(Self::Sampled(indices, digest))
+        Ok(Self::Sampled { indices, digest })
     }
 
     /// What a state needs, besides its seed and its epoch, to be known to have this order.
     pub(super) fn digest(&self) -> Option<u64> {
-        if let Self::Sampled(_, digest) = self { Some(*digest) } else { None }
+        if let Self::Sampled { digest, .. } = self { Some(*digest) } else { None }
     }
 
     pub(super) fn picks(&self, mut places: Vec<u64>) -> Vec<Pick> {
@@ -74,7 +73,7 @@ impl Order {
             permutation.apply(&mut places);
         }
         let pick = |place: u64| match self {
-            Self::Sampled(indices, _) => Pick(indices[place as usize] as u64, place),
+            Self::Sampled { indices, .. } => Pick(indices[place as usize] as u64, place),
             _ => Pick(place, 0),
         };
         places.into_iter().map(pick).collect()

@@ -16,12 +16,13 @@ pub struct State {
     pub(super) seed: u64,
     pub(super) shuffle: bool,
     pub(super) epoch: u64,
-    pub(super) progress: Progress,
+    pub(super) progress: EpochProgress,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename = "Progress")] // As stored states have it, in formats that keep the names of enums.
 #[serde(rename_all = "lowercase")]
-pub(super) enum Progress {
+pub(super) enum EpochProgress {
     Indexed {
         len: u64,
         /// The places in the epoch's order that are still to come, as sorted ranges.
@@ -37,12 +38,12 @@ pub(super) enum Progress {
     },
     /// One of those, that holds only for the stream or the sampler's order with this [`digest`]. It is
     /// a variant, and not a field, so that older states still read in formats with no names.
-    Of { digest: u64, progress: Box<Progress> },
+    Of { digest: u64, progress: Box<EpochProgress> },
     /// A stream's, with the [checksum](super::checksum) of what each of one rank's workers has given.
-    Checked { rank: usize, sums: Vec<Option<u64>>, progress: Box<Progress> },
+    Checked { rank: usize, sums: Vec<Option<u64>>, progress: Box<EpochProgress> },
 }
 
-impl Progress {
+impl EpochProgress {
     pub(super) fn of(self, digest: Option<u64>) -> Self {
         digest
             .into_iter()
@@ -105,7 +106,7 @@ impl Sharding {
 }
 
 impl State {
-    pub(super) fn new(seed: u64, shuffle: bool, progress: Progress) -> Self {
+    pub(super) fn new(seed: u64, shuffle: bool, progress: EpochProgress) -> Self {
         Self { version: VERSION, seed, shuffle, epoch: 0, progress }
     }
 

@@ -6,9 +6,9 @@ use super::engine::{Engine, Run};
 use super::error::describe;
 use super::options::Options;
 use super::shard_reader::{Batch, ReaderThread, ShardReader, ShardReply, ShardSpec};
-use super::state::{Progress, Sharding, digest};
+use super::state::{EpochProgress, Sharding, digest};
 use super::workers::{BatchMaker, EpochJobs, WorkerPools};
-use super::{LoadError, Report, State};
+use super::{LoaderError, Report, State};
 use crate::data::Source;
 use crate::pickle::ReducerSet;
 use crate::process::{JobError, PoolBuilder, SpawnError};
@@ -32,18 +32,20 @@ impl<S: Source, R: ReducerSet> Streaming<S, R> {
         mut source: S,
         options: Options,
         pool: PoolBuilder<R>,
-    ) -> Result<Self, LoadError> {
+    ) -> Result<Self, LoaderError> {
         let len = options.has_equal_steps().then(|| source.len());
         let origin = digest(source.stream_name().bytes().map(u64::from));
         if options.workers == 0 {
             let reader = ReaderThread::new(source).map_err(SpawnError::Io)?;
-            return Ok(Self { maker: BatchMaker::Here(reader), len, origin, options });
+            return Ok(Self { maker: BatchMaker::InProcess(reader), len, origin, options });
         }
         let pool = pool.workers(1).backlog(options.prefetch.saturating_mul(2));
         // A worker has its source until it exits, and its stream borrows from it.
         let setup = |source: S| Ok(ShardReader::new(&*Box::leak(Box::new(source))));
         let workers = WorkerPools::new(
-            (pool, options.workers, options.keeps_workers),
+            pool,
+            options.workers,
+            options.keeps_workers,
             &source,
             setup,
             ShardReader::make,
@@ -64,12 +66,13 @@ impl<S: Source, R: ReducerSet> Streaming<S, R> {
 }
 
 impl<S: Source, R: ReducerSet> Engine<Batch<S>> for Streaming<S, R> {
-    fn fresh(&self) -> Progress {
-        Progress::Stream { taken: Vec::new(), turn: 0, only_for: None }
+    fn fresh(&self) -> EpochProgress {
+        EpochProgress::Stream { taken: Vec::new(), turn: 0, only_for: None }
     }
 
     fn check(&self, state: &State) -> Result<(), String> {
-        let (origin, Progress::Stream { taken, turn, only_for }) = state.progress.parts() else {
+        let (origin, EpochProgress::Stream { taken, turn, only_for }) = state.progress.parts()
+        else {
             return Err("the state is of an indexed dataset, and this is a stream".into());
         };
         if origin.is_some_and(|origin| origin != self.origin) {
@@ -86,8 +89,8 @@ impl<S: Source, R: ReducerSet> Engine<Batch<S>> for Streaming<S, R> {
         only_for.map_or(Ok(()), |seat| self.options.check(seat))
     }
 
-    fn is_over(&self, progress: &Progress) -> bool {
-        let (_, Progress::Stream { taken, .. }) = progress.parts() else { return false };
+    fn is_over(&self, progress: &EpochProgress) -> bool {
+        let (_, EpochProgress::Stream { taken, .. }) = progress.parts() else { return false };
         let has_quota = |taken: u64| {
             self.quota().is_some_and(|it| taken as usize * self.options.batch_size >= it)
         };
@@ -98,8 +101,8 @@ impl<S: Source, R: ReducerSet> Engine<Batch<S>> for Streaming<S, R> {
         self.quota()?.div_ceil(self.options.batch_size).checked_mul(self.options.local_shards())
     }
 
-    fn begin(&mut self, state: &State) -> Result<Box<dyn Run<Batch<S>> + '_>, LoadError> {
-        let (_, Progress::Stream { taken, turn, .. }) = state.progress.parts() else {
+    fn begin(&mut self, state: &State) -> Result<Box<dyn Run<Batch<S>> + '_>, LoaderError> {
+        let (_, EpochProgress::Stream { taken, turn, .. }) = state.progress.parts() else {
             unreachable!("it is fresh or checked")
         };
         let Options { rank, ranks, batch_size, drop_last, skips, .. } = self.options;
@@ -129,7 +132,7 @@ impl<S: Source, R: ReducerSet> Engine<Batch<S>> for Streaming<S, R> {
             origin: self.origin,
             options: self.options,
             maker: match &mut self.maker {
-                BatchMaker::Here(reader) => BatchMaker::Here(reader),
+                BatchMaker::InProcess(reader) => BatchMaker::InProcess(reader),
                 BatchMaker::Workers(workers) => BatchMaker::Workers(workers.begin_epoch()?),
             },
         };
@@ -161,7 +164,7 @@ struct StreamRun<'a, S: Source, R> {
 
 impl<S: Source, R> Drop for StreamRun<'_, S, R> {
     fn drop(&mut self) {
-        if let BatchMaker::Here(reader) = &mut self.maker {
+        if let BatchMaker::InProcess(reader) = &mut self.maker {
             reader.rewind();
         }
     }
@@ -190,7 +193,7 @@ impl<S: Source, R: ReducerSet> StreamRun<'_, S, R> {
         let open: Vec<usize> = open.take(if self.options.is_ordered { 1 } else { count }).collect();
         let first = *open.first()?;
         let jobs = match &mut self.maker {
-            BatchMaker::Here(reader) => {
+            BatchMaker::InProcess(reader) => {
                 return Some((
                     first,
                     Ok(reader.make((self.shards[first].spec, self.shards[first].taken))),
@@ -212,15 +215,15 @@ impl<S: Source, R: ReducerSet> StreamRun<'_, S, R> {
 }
 
 impl<S: Source, R: ReducerSet> Run<Batch<S>> for StreamRun<'_, S, R> {
-    fn next(&mut self, report: &mut Report) -> Result<Option<Batch<S>>, LoadError> {
+    fn next(&mut self, report: &mut Report) -> Result<Option<Batch<S>>, LoaderError> {
         while let Some((worker, reply)) = self.next_reply() {
             let progress = &mut self.shards[worker];
             let failed = |error| format!("in shard {}, {}", progress.spec.shard, describe(&error));
             let ShardReply { made, is_last, repeats, sums } =
-                reply.map_err(failed).map_err(LoadError::Batch)?;
+                reply.map_err(failed).map_err(LoaderError::Batch)?;
             if progress.sum.zip(sums).is_some_and(|(known, (found, _))| known != found) {
                 let (shard, taken) = (progress.spec.shard, progress.taken);
-                return Err(LoadError::Batch(format!(
+                return Err(LoaderError::Batch(format!(
                     "the first {taken} batches of shard {shard} differed when they were read again \
                      after a death or a resume, so samples would be missed or repeated; let the \
                      stream depend on its plan alone, and draw from Plan::rng"
@@ -239,16 +242,17 @@ impl<S: Source, R: ReducerSet> Run<Batch<S>> for StreamRun<'_, S, R> {
         Ok(None)
     }
 
-    fn progress(&self) -> Progress {
+    fn progress(&self) -> EpochProgress {
         let taken: Vec<u64> = self.shards.iter().map(|progress| progress.taken).collect();
         if taken.iter().all(|&taken| taken == 0) {
-            return Progress::Stream { taken: Vec::new(), turn: 0, only_for: None };
+            return EpochProgress::Stream { taken: Vec::new(), turn: 0, only_for: None };
         }
         let Options { rank, ranks, is_ordered, .. } = self.options;
         let is_common = ranks == 1 || (is_ordered && self.options.has_equal_steps());
         let seat = Sharding { rank: (!is_common).then_some(rank), ..self.options.seat() };
-        let progress = Progress::Stream { taken, turn: self.turn, only_for: Some(seat) }.into();
+        let progress =
+            EpochProgress::Stream { taken, turn: self.turn, only_for: Some(seat) }.into();
         let sums = self.shards.iter().map(|progress| progress.sum).collect();
-        Progress::Checked { rank, sums, progress }.of(Some(self.origin))
+        EpochProgress::Checked { rank, sums, progress }.of(Some(self.origin))
     }
 }

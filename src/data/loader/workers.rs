@@ -13,7 +13,7 @@ use crate::queue::EncodedMessage;
 
 /// Who makes the batches.
 pub(super) enum BatchMaker<H, W> {
-    Here(H),
+    InProcess(H),
     Workers(W),
 }
 
@@ -35,7 +35,9 @@ where
 {
     /// Workers that are kept start at once, and so set up while the program does.
     pub(super) fn new<A: Serialize + DeserializeOwned + 'static, S: 'static>(
-        (builder, count, is_kept): (PoolBuilder<R>, usize, bool),
+        builder: PoolBuilder<R>,
+        count: usize,
+        is_kept: bool,
         args: &A,
         setup: fn(A) -> Result<S>,
         work: fn(&mut S, J) -> O,

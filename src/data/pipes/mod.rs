@@ -18,7 +18,7 @@ pub(super) use marks::ShardUnlessMarked;
 pub(super) use nested::flatten;
 pub use plan::Plan;
 pub(super) use samples::{Holding, samples};
-pub use values::Mapping;
+pub use values::IntoEntries;
 
 use super::Result;
 use crate::pickle::Value;
@@ -117,7 +117,7 @@ pub trait TryPipe<T>: Iterator<Item = Result<T>> + Sized {
     /// Flattens each map into its keys and values.
     fn entries(self) -> impl Iterator<Item = Result<(T::Key, T::Value)>>
     where
-        T: Mapping,
+        T: IntoEntries,
     {
         flatten(self.try_map(|map| Ok(map.into_entries()?.into_iter().map(Ok))))
     }
@@ -125,7 +125,7 @@ pub trait TryPipe<T>: Iterator<Item = Result<T>> + Sized {
     /// Flattens each map into its values.
     fn values(self) -> impl Iterator<Item = Result<T::Value>>
     where
-        T: Mapping,
+        T: IntoEntries,
     {
         self.entries().try_map(|(_, value)| Ok(value))
     }

@@ -6,7 +6,7 @@ use crate::data::Result;
 use crate::pickle::{Kind, Value};
 
 /// A map that [`entries`](super::TryPipe::entries) can flatten.
-pub trait Mapping {
+pub trait IntoEntries {
     /// Its keys.
     type Key;
     /// Its values.
@@ -16,7 +16,7 @@ pub trait Mapping {
     fn into_entries(self) -> Result<Vec<(Self::Key, Self::Value)>>;
 }
 
-impl<K, V> Mapping for BTreeMap<K, V> {
+impl<K, V> IntoEntries for BTreeMap<K, V> {
     type Key = K;
     type Value = V;
 
@@ -26,7 +26,7 @@ impl<K, V> Mapping for BTreeMap<K, V> {
 }
 
 /// In the order of its keys, since its own differs from one process to the next.
-impl<K: Ord, V, S> Mapping for HashMap<K, V, S> {
+impl<K: Ord, V, S> IntoEntries for HashMap<K, V, S> {
     type Key = K;
     type Value = V;
 
@@ -36,7 +36,7 @@ impl<K: Ord, V, S> Mapping for HashMap<K, V, S> {
 }
 
 /// A dict, or an object such as an `OrderedDict`, in its own order.
-impl Mapping for Value {
+impl IntoEntries for Value {
     type Key = Self;
     type Value = Self;
 

@@ -22,7 +22,7 @@ pub(crate) trait Job {
 
 /// What a job is allowed.
 #[derive(Clone, Copy, Debug)]
-pub struct Terms {
+pub struct JobLimits {
     /// How often it is started again after its worker's death at any one place in it.
     pub retries: u32,
     /// How long each try may take, from when a worker claims it.
@@ -89,7 +89,7 @@ pub(crate) struct Jobs<J> {
     /// A byte written here wakes the supervisor.
     bell: UnixStream,
     /// The least and the most that the backlog may be.
-    limits: (usize, usize),
+    backlog_bounds: (usize, usize),
     backlog: AtomicUsize,
     watchdog: Watchdog,
 }
@@ -102,8 +102,10 @@ pub(super) struct Table<J> {
     heaviest: u64,
     /// How many threads wait for room.
     waiters: usize,
-    /// How many jobs have a timeout, and a time that none of those is shorter than.
-    timed: (usize, Duration),
+    /// How many jobs have a timeout.
+    timed_jobs: usize,
+    /// While any job has a timeout, none is shorter than this.
+    timeout_floor: Duration,
     pub stage: Stage,
     /// For each seat, its worker.
     pub pids: Vec<Option<u32>>,
@@ -118,7 +120,7 @@ pub(super) struct Table<J> {
 pub(super) struct Entry<J> {
     pub job: J,
     pub tag: Tag,
-    pub terms: Terms,
+    pub limits: JobLimits,
     /// For each worker that has died with it, the place that it was at.
     pub deaths: Vec<Option<u64>>,
     /// No more messages than this were on the queue before it.
@@ -148,31 +150,32 @@ impl<J> Table<J> {
 
     /// No job that starts from now on can be overdue sooner than this.
     pub(super) fn shortest_timeout(&self) -> Option<Duration> {
-        (self.timed.0 > 0).then_some(self.timed.1)
+        (self.timed_jobs > 0).then_some(self.timeout_floor)
     }
 
     /// Takes a job out, unless it has finished already.
     pub(super) fn remove(&mut self, tag: Tag) -> Option<J> {
         let entry = self.slots.get_mut(tag.slot())?.take_if(|entry| entry.tag == tag)?;
         self.free.push(tag.slot());
-        self.timed.0 -= usize::from(entry.terms.timeout.is_some());
+        self.timed_jobs -= usize::from(entry.limits.timeout.is_some());
         Some(entry.job)
     }
 
     fn count_timed(&mut self, timeout: Duration) {
         let shortest = self.shortest_timeout().map_or(timeout, |it| it.min(timeout));
-        self.timed = (self.timed.0 + 1, shortest);
+        self.timed_jobs += 1;
+        self.timeout_floor = shortest;
     }
 
-    fn insert(&mut self, job: J, terms: Terms, after: u64) -> Tag {
+    fn insert(&mut self, job: J, limits: JobLimits, after: u64) -> Tag {
         let slot = self.free.pop().unwrap_or_else(|| {
             self.slots.push(None);
             self.slots.len() - 1
         });
-        terms.timeout.into_iter().for_each(|timeout| self.count_timed(timeout));
+        limits.timeout.into_iter().for_each(|timeout| self.count_timed(timeout));
         self.serial += 1;
         let tag = Tag::new(self.serial, slot);
-        self.slots[slot] = Some(Entry { job, tag, terms, deaths: Vec::new(), after });
+        self.slots[slot] = Some(Entry { job, tag, limits, deaths: Vec::new(), after });
         tag
     }
 }
@@ -182,7 +185,7 @@ impl<J> Jobs<J> {
         board: Board,
         (queue, results): (RawQueue, &RawQueue),
         bell: UnixStream,
-        limits: (usize, usize),
+        backlog_bounds: (usize, usize),
     ) -> Self {
         let table = Mutex::new(Table {
             slots: Vec::new(),
@@ -190,7 +193,8 @@ impl<J> Jobs<J> {
             serial: Tag::first_serial(),
             heaviest: BACKLOG_BYTES,
             waiters: 0,
-            timed: (0, Duration::ZERO),
+            timed_jobs: 0,
+            timeout_floor: Duration::ZERO,
             stage: Stage::Running,
             pids: vec![None; board.seats()],
             doomed: Vec::new(),
@@ -206,8 +210,8 @@ impl<J> Jobs<J> {
             board,
             queue,
             bell,
-            limits,
-            backlog: limits.0.into(),
+            backlog_bounds,
+            backlog: backlog_bounds.0.into(),
         }
     }
 
@@ -248,7 +252,8 @@ impl<J> Jobs<J> {
         let heaviest = weight.max(faded).max(1);
         if heaviest != std::mem::replace(&mut table.heaviest, heaviest) {
             let backlog = (BACKLOG_BYTES / heaviest) as usize;
-            self.backlog.store(backlog.clamp(self.limits.0, self.limits.1), Relaxed);
+            let (least, most) = self.backlog_bounds;
+            self.backlog.store(backlog.clamp(least, most), Relaxed);
         }
     }
 
@@ -278,7 +283,7 @@ impl<J> Jobs<J> {
         &self,
         job: J,
         mut message: Tagged,
-        terms: Terms,
+        limits: JobLimits,
         if_full: IfFull,
     ) -> Result<Tag, Unsubmitted<J>> {
         let failed = |job, why| Err(Unsubmitted::Failed(Failed { job, pid: None, why }));
@@ -300,13 +305,13 @@ impl<J> Jobs<J> {
         }
         // An idle supervisor does not watch the clock, nor try again to set up a worker.
         let shortest = table.shortest_timeout();
-        let tag = table.insert(job, terms, self.queue.status().sent());
+        let tag = table.insert(job, limits, self.queue.status().sent());
         let is_news = shortest != table.shortest_timeout()
             || (table.unfinished() == 1 && table.pids.contains(&None));
         self.board.offer(tag);
         self.watchdog.count(table.unfinished());
         drop(table);
-        if terms.timeout.is_some() {
+        if limits.timeout.is_some() {
             self.watchdog.rouse();
         }
 
@@ -350,8 +355,8 @@ impl<J> Jobs<J> {
     pub(crate) fn set_timeout(&self, tag: Tag, timeout: Duration) {
         let mut table = self.lock();
         let Some(entry) = table.get_mut(tag) else { return };
-        let had_one = entry.terms.timeout.replace(timeout).is_some();
-        table.timed.0 -= usize::from(had_one);
+        let had_one = entry.limits.timeout.replace(timeout).is_some();
+        table.timed_jobs -= usize::from(had_one);
         table.count_timed(timeout);
         drop(table);
         self.watchdog.rouse();

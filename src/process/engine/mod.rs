@@ -24,7 +24,7 @@ mod watchdog;
 
 pub(crate) use board::{Board, MAX_SLOTS, Tag};
 pub(crate) use framing::Tagged;
-pub use jobs::Terms;
+pub use jobs::JobLimits;
 pub(crate) use jobs::{Failed, IfFull, Job, Jobs, Stage, Unsubmitted, Why};
 pub(crate) use seat::{Seat, forget_own_job, kill_programs_of_job, own_job};
 pub use supervisor::Death;

@@ -82,8 +82,11 @@ enum Occupant<W> {
     /// The driver is starting a worker, or looking into one that has ended.
     WithDriver,
     Running(W),
-    /// It has ended. Its results are among the first this many that were ever sent.
-    Ended(W, u64),
+    /// The worker has ended. Its results are among the first `sent` on their queue.
+    Ended {
+        worker: W,
+        sent: u64,
+    },
 }
 
 struct SeatState<W> {
@@ -210,14 +213,14 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
             seat.occupant = match replace(&mut seat.occupant, Occupant::WithDriver) {
                 Occupant::Running(worker) if poll::is_ready_by(worker.as_fd(), Deadline::Now) => {
                     look_in(Duration::ZERO);
-                    Occupant::Ended(worker, self.results.status().sent())
+                    Occupant::Ended { worker, sent: self.results.status().sent() }
                 }
-                Occupant::Ended(worker, sent) if self.results.status().taken() >= sent => {
+                Occupant::Ended { worker, sent } if self.results.status().taken() >= sent => {
                     retire(&worker, &self.jobs, number);
                     self.events.push_back(Event::Ended(number, worker));
                     Occupant::WithDriver
                 }
-                waits_for_results @ Occupant::Ended(..) => {
+                waits_for_results @ Occupant::Ended { .. } => {
                     look_in(Duration::ZERO);
                     waits_for_results
                 }
@@ -243,7 +246,9 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
     }
 
     fn kill(&self, seat: usize, job: Tag) {
-        if let Occupant::Running(worker) | Occupant::Ended(worker, _) = &self.seats[seat].occupant {
+        if let Occupant::Running(worker) | Occupant::Ended { worker, .. } =
+            &self.seats[seat].occupant
+        {
             kill_with_programs(worker, &self.jobs.board, seat, job != SETTING_UP);
         }
     }
@@ -258,15 +263,15 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
             // A set-up's clock may have been started for a worker that then could not be.
             let work = board.work(seat).filter(|_| self.seats[seat].has_worker());
             let Some((tag, spent)) = work else { continue };
-            let terms = table.get_mut(tag).map(|entry| entry.terms);
+            let limits = table.get_mut(tag).map(|entry| entry.limits);
             let for_set_up = (tag == SETTING_UP).then_some(for_set_up);
-            let Some(timeout) = terms.and_then(|it| it.timeout).or(for_set_up) else { continue };
+            let Some(timeout) = limits.and_then(|it| it.timeout).or(for_set_up) else { continue };
             if spent < timeout {
                 soonest = soonest.min(timeout - spent);
             } else if board.doom(seat, tag) {
                 self.kill(seat, tag);
                 self.seats[seat].timed_out = Some(timeout);
-                if terms.is_none_or(|it| it.retries_timeouts) {
+                if limits.is_none_or(|it| it.retries_timeouts) {
                     continue;
                 }
                 // Otherwise it was stopped just before its claim, and the job is not to blame.
@@ -304,7 +309,7 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
         if let Some(entry) = held.and_then(|tag| table.get_mut(tag)) {
             entry.deaths.push(place);
             let tries = entry.deaths.iter().filter(|&&it| it == place).count() as u32;
-            let (tag, is_last) = (entry.tag, ending.is_final || tries > entry.terms.retries);
+            let (tag, is_last) = (entry.tag, ending.is_final || tries > entry.limits.retries);
             if !is_last {
                 board.offer(tag);
             }
@@ -358,7 +363,7 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
         let doomed = std::mem::take(&mut self.jobs.lock().doomed);
         doomed.into_iter().for_each(|(seat, job)| self.kill(seat, job));
         for (number, seat) in self.seats.drain(..).enumerate() {
-            if let Occupant::Running(worker) | Occupant::Ended(worker, _) = seat.occupant {
+            if let Occupant::Running(worker) | Occupant::Ended { worker, .. } = seat.occupant {
                 retire(&worker, &self.jobs, number);
                 workers.push(worker);
             }
@@ -387,7 +392,7 @@ impl<W> SeatState<W> {
     }
 
     fn has_worker(&self) -> bool {
-        matches!(self.occupant, Occupant::Running(_) | Occupant::Ended(..))
+        matches!(self.occupant, Occupant::Running(_) | Occupant::Ended { .. })
     }
 
     fn running(&self) -> Option<&W> {

@@ -50,7 +50,8 @@ impl Watchdog {
         let start = || {
             let watched = Arc::downgrade(&self.watched);
             // Without a thread, timeouts still end the jobs that workers have claimed.
-            let started = process::spawn_deaf_thread("pool watchdog", move || watch(&watched));
+            let started =
+                process::spawn_with_signals_blocked("pool watchdog", move || watch(&watched));
             started.ok().map(|handle| handle.thread().clone())
         };
         self.thread.0.get_or_init(start).iter().for_each(Thread::unpark);

@@ -12,9 +12,9 @@ use serde::de::DeserializeOwned;
 use super::Pool;
 use super::driver::{Driver, Start, Worker};
 use super::ending::PoolEnd;
-use super::serve::{Served, Stateful, Stateless, WorkerKit};
+use super::serve::{Served, Stateful, Stateless, WorkerArgs};
 use crate::pickle::{ReducerError, ReducerSet, Standard};
-use crate::process::engine::{BACKLOG, MAX_SLOTS, Seat, Supervisor, Terms};
+use crate::process::engine::{BACKLOG, JobLimits, MAX_SLOTS, Seat, Supervisor};
 use crate::process::remote::{Fallible, Plain};
 use crate::process::worker::Entry;
 use crate::process::{JoinHandle, SpawnBuilder, SpawnError};
@@ -125,7 +125,9 @@ impl<R: ReducerSet> PoolBuilder<R> {
         J: Serialize + DeserializeOwned + Send + 'static,
         O: Serialize + DeserializeOwned + Send + 'static,
     {
-        self.launch(move |process, kit| process.enter::<Stateless<J, O, Plain, R>>(work, kit))
+        self.launch(move |process, worker_args| {
+            process.enter::<Stateless<J, O, Plain, R>>(work, worker_args)
+        })
     }
 
     /// Like [`build`](Self::build), for work that may fail with any error, such as `anyhow`'s. That
@@ -139,7 +141,9 @@ impl<R: ReducerSet> PoolBuilder<R> {
         O: Serialize + DeserializeOwned + Send + 'static,
         E: Into<Box<dyn std::error::Error + Send + Sync>> + 'static,
     {
-        self.launch(move |process, kit| process.enter::<Stateless<J, O, Fallible<E>, R>>(work, kit))
+        self.launch(move |process, worker_args| {
+            process.enter::<Stateless<J, O, Fallible<E>, R>>(work, worker_args)
+        })
     }
 
     /// Like [`build`](Self::build), for workers that each have a state.
@@ -234,20 +238,20 @@ impl<R: ReducerSet> PoolBuilder<R> {
         code: E::Code,
     ) -> Result<Pool<J, O, R>, SpawnError>
     where
-        E: Entry<Code: Send + 'static, Args = (WorkerKit<R>, Receiver<A, R>), Output = Served>,
+        E: Entry<Code: Send + 'static, Args = (WorkerArgs<R>, Receiver<A, R>), Output = Served>,
         J: Serialize + Send + 'static,
         O: DeserializeOwned + Send + 'static,
     {
-        self.launch(move |process, kit| {
+        self.launch(move |process, worker_args| {
             let (sender, receiver) = queue::<A, R>()?.split();
             args.send(&sender).map_err(SpawnError::Arguments)?;
-            process.enter::<E>(code, (kit, receiver))
+            process.enter::<E>(code, (worker_args, receiver))
         })
     }
 
     fn launch<J, O>(
         self,
-        spawn: impl Fn(SpawnBuilder<R>, WorkerKit<R>) -> Result<JoinHandle<Served, R>, SpawnError>
+        spawn: impl Fn(SpawnBuilder<R>, WorkerArgs<R>) -> Result<JoinHandle<Served, R>, SpawnError>
         + Send
         + 'static,
     ) -> Result<Pool<J, O, R>, SpawnError>
@@ -257,10 +261,10 @@ impl<R: ReducerSet> PoolBuilder<R> {
     {
         let Options { workers, retries, timeout, setup_timeout, backlog, .. } = self.options;
         let each = |jobs: usize| jobs.saturating_mul(workers).min(MAX_SLOTS);
-        let limits = backlog.map_or((each(BACKLOG.0), each(BACKLOG.1)), |jobs| (jobs, jobs));
+        let bounds = backlog.map_or((each(BACKLOG.0), each(BACKLOG.1)), |jobs| (jobs, jobs));
         let (jobs, (result_sender, results)) = (queue::<(), R>()?, queue::<(), R>()?.split());
         let (queues, job_receiver) = ((jobs.raw().clone(), results.raw().clone()), jobs.split().1);
-        let mut supervisor = Supervisor::new(queues, (workers.min(MAX_SLOTS), limits.1), limits)?;
+        let mut supervisor = Supervisor::new(queues, (workers.min(MAX_SLOTS), bounds.1), bounds)?;
         supervisor.setup_timeout = setup_timeout;
 
         let (jobs, Self { options, configure, .. }) = (supervisor.jobs().clone(), self);
@@ -269,11 +273,12 @@ impl<R: ReducerSet> PoolBuilder<R> {
             let seat = Seat::new(board.clone(), number, options.jobs_per_worker);
             setup_timeout.inspect(|_| seat.time_set_up());
             let (jobs, results) = (job_receiver.clone(), result_sender.clone());
-            let kit = WorkerKit { seat, has_setup_timeout: setup_timeout.is_some(), jobs, results };
+            let worker_args =
+                WorkerArgs { seat, has_setup_timeout: setup_timeout.is_some(), jobs, results };
             let process = SpawnBuilder::new().ignore_ctrl_c(true).ignore_sigterm(true);
             let mut process = configure.iter().fold(process, |process, with| with(process));
             process.identity.index = Some(options.first_index + number);
-            spawn(process.reducers(), kit).map(Worker)
+            spawn(process.reducers(), worker_args).map(Worker)
         });
         // If a start fails, dropping this ends those that came before it.
         let end = Arc::<PoolEnd>::default();
@@ -285,9 +290,9 @@ impl<R: ReducerSet> PoolBuilder<R> {
         // It decodes results, so it needs a stack as large as a main thread's.
         let thread = std::thread::Builder::new().name("pool".into()).stack_size(8 << 20);
         let driver = Some(thread.spawn(move || driver.run())?);
-        let terms = Terms { retries, timeout, retries_timeouts: false };
+        let limits = JobLimits { retries, timeout, retries_timeouts: false };
         let generation = fork::generation();
-        Ok(Pool { jobs, terms, submitted: 0.into(), driver, end, generation })
+        Ok(Pool { jobs, limits, submitted: 0.into(), driver, end, generation })
     }
 }
 

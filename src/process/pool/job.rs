@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::{Cause, JobError};
 use crate::pickle::ReducerSet;
-use crate::process::engine::{Failed, IfFull, Job, Jobs, Tag, Tagged, Terms, Unsubmitted, Why};
+use crate::process::engine::{Failed, IfFull, Job, JobLimits, Jobs, Tag, Tagged, Unsubmitted, Why};
 use crate::process::panics::catch;
 use crate::queue::{PutError, RawQueue, Unsent};
 use crate::sys::time::Deadline;
@@ -98,7 +98,7 @@ impl<J: Serialize, O, R: ReducerSet> TypedJobs<J, O, R> {
     pub(super) fn send(
         &self,
         job: TypedJob<J, O, R>,
-        terms: Terms,
+        limits: JobLimits,
         if_full: IfFull,
     ) -> Result<Option<Tag>, Unsent<J>> {
         let refused = |job: TypedJob<J, O, R>, error| Err(Unsent { value: job.job, error });
@@ -111,7 +111,7 @@ impl<J: Serialize, O, R: ReducerSet> TypedJobs<J, O, R> {
             _ => Deadline::Never,
         };
         match Tagged::encode::<J, R>(&job.job, &self.queue, deadline) {
-            Ok(message) => match self.submit(job, message, terms, if_full) {
+            Ok(message) => match self.submit(job, message, limits, if_full) {
                 Ok(tag) => return Ok(Some(tag)),
                 Err(Unsubmitted::Refused(job, error)) => return refused(job, error),
                 Err(Unsubmitted::Failed(failed)) => failed.report(),

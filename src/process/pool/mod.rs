@@ -31,7 +31,7 @@ pub use map::Map;
 use self::ending::PoolEnd;
 use self::job::{Awaiter, TypedJob, TypedJobs};
 use super::SpawnError;
-use super::engine::{IfFull, Stage, Terms};
+use super::engine::{IfFull, JobLimits, Stage};
 use crate::pickle::{ReducerSet, Standard};
 use crate::queue::Unsent;
 use crate::sys::fork;
@@ -59,7 +59,7 @@ const LOOK_EVERY: Duration = Duration::from_millis(2);
 /// ```
 pub struct Pool<J, O, R = Standard> {
     jobs: Arc<TypedJobs<J, O, R>>,
-    terms: Terms,
+    limits: JobLimits,
     submitted: AtomicU64,
     driver: Option<std::thread::JoinHandle<()>>,
     end: Arc<PoolEnd>,
@@ -88,8 +88,11 @@ impl<J: Serialize, O, R: ReducerSet> Pool<J, O, R> {
     fn hand_over(&self, job: J, if_full: IfFull) -> Result<JobHandle<J, O, R>, Unsent<J>> {
         let ((reply, outcome), awaiter) = (crossbeam_channel::bounded(1), Awaiter::for_handle());
         let number = self.submitted.fetch_add(1, Relaxed);
-        let sent =
-            self.jobs.send(TypedJob::new(job, number, reply, awaiter.clone()), self.terms, if_full);
+        let sent = self.jobs.send(
+            TypedJob::new(job, number, reply, awaiter.clone()),
+            self.limits,
+            if_full,
+        );
         // A job that is refused gives its number back, unless a later one has been given out.
         let tag = sent.inspect_err(|_| {
             let _ = self.submitted.compare_exchange(number + 1, number, Relaxed, Relaxed);
@@ -114,7 +117,7 @@ impl<J: Serialize, O, R: ReducerSet> Pool<J, O, R> {
     pub(crate) fn submit_to(&self, job: J, number: u64, reply: Reply<J, O>) {
         let job = TypedJob::new(job, number, reply, Awaiter::default());
         self.jobs
-            .send(job, self.terms, IfFull::Wait)
+            .send(job, self.limits, IfFull::Wait)
             .expect("only a job that does not wait is refused");
     }
 }

@@ -25,7 +25,7 @@ pub(super) enum Failure {
 /// All that a worker is given, but for its code.
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "")]
-pub(super) struct WorkerKit<R> {
+pub(super) struct WorkerArgs<R> {
     pub seat: Seat,
     /// Whether there is a limit on setting up, and so on making way for a new worker.
     pub has_setup_timeout: bool,
@@ -36,7 +36,7 @@ pub(super) struct WorkerKit<R> {
 /// Why a worker ended before its time.
 pub(super) type Served = Result<(), String>;
 
-impl<R: ReducerSet> WorkerKit<R> {
+impl<R: ReducerSet> WorkerArgs<R> {
     fn serve<J: DeserializeOwned, O: Serialize>(
         mut self,
         mut work: impl FnMut(J) -> Result<O, RemoteError>,
@@ -105,11 +105,11 @@ impl<J: DeserializeOwned, O: Serialize, F: Returning<O>, R: ReducerSet> Entry
     for Stateless<J, O, F, R>
 {
     type Code = fn(J) -> F::Returned;
-    type Args = WorkerKit<R>;
+    type Args = WorkerArgs<R>;
     type Output = Served;
 
-    fn call(work: Self::Code, kit: WorkerKit<R>) -> Result<Served, RemoteError> {
-        Ok(kit.serve(|job| F::split(work(job))))
+    fn call(work: Self::Code, worker_args: WorkerArgs<R>) -> Result<Served, RemoteError> {
+        Ok(worker_args.serve(|job| F::split(work(job))))
     }
 }
 
@@ -126,14 +126,17 @@ where
     R: ReducerSet,
 {
     type Code = (Setup<A, S, E>, Step<S, J, F::Returned>);
-    type Args = (WorkerKit<R>, Receiver<A, R>);
+    type Args = (WorkerArgs<R>, Receiver<A, R>);
     type Output = Served;
 
-    fn call((setup, work): Self::Code, (mut kit, args): Self::Args) -> Result<Served, RemoteError> {
-        kit.seat.begin_set_up();
+    fn call(
+        (setup, work): Self::Code,
+        (mut worker_args, args): Self::Args,
+    ) -> Result<Served, RemoteError> {
+        worker_args.seat.begin_set_up();
         let given = args.recv().map_err(with_causes);
         drop(args);
         let state = given.and_then(|given| setup(given).map_err(with_causes));
-        Ok(state.and_then(|mut state| kit.serve(|job| F::split(work(&mut state, job)))))
+        Ok(state.and_then(|mut state| worker_args.serve(|job| F::split(work(&mut state, job)))))
     }
 }

@@ -7,8 +7,8 @@ use std::time::Duration;
 use bytemuck::Zeroable;
 
 use super::bells::{Bells, Listener};
-use super::protocol::{Control, Host, Place, Protocol};
-use super::slots::Slots;
+use super::protocol::{Control, Host, Protocol, SubscriberPlace};
+use super::slots::SlotRing;
 use super::wait::{Awaited, Next, SleepHost, Sleeper, Wait};
 use crate::queue::Pause;
 use crate::queue::host::{Bell, Stop};
@@ -26,12 +26,12 @@ pub(super) const PLACES: usize = 1024;
 #[derive(Zeroable)]
 pub(super) struct State {
     pub control: Control<AtomicU64, RobustMutex>,
-    places: [Place<AtomicU64>; PLACES],
+    places: [SubscriberPlace<AtomicU64>; PLACES],
 }
 
 pub(super) struct Common {
     pub anchor: Anchor<State>,
-    pub slots: Slots,
+    pub slots: SlotRing,
     pub bells: Bells,
     spinners: [Spinner; 2],
     /// Declared last, so it drops last: pages are given back once ours have been let go.
@@ -39,7 +39,7 @@ pub(super) struct Common {
 }
 
 impl Common {
-    pub(super) fn new(anchor: Anchor<State>, slots: Slots, bells: Bells) -> Self {
+    pub(super) fn new(anchor: Anchor<State>, slots: SlotRing, bells: Bells) -> Self {
         let (spinners, _open) = ([Spinner::new(), Spinner::new()], OpenEnd::new(anchor.arena()));
         Self { anchor, slots, bells, spinners, _open }
     }
@@ -79,7 +79,7 @@ impl Host for Common {
     }
 
     #[inline]
-    fn places(&self) -> &[Place<AtomicU64>] {
+    fn places(&self) -> &[SubscriberPlace<AtomicU64>] {
         &self.anchor.state.places
     }
 

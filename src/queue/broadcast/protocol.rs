@@ -43,7 +43,7 @@ pub(super) trait Host {
 
     fn ledger(&self) -> &Ledger<Self::Word>;
     fn control(&self) -> &Control<Self::Word, Self::Lock>;
-    fn places(&self) -> &[Place<Self::Word>];
+    fn places(&self) -> &[SubscriberPlace<Self::Word>];
     /// More than the capacity, so that a new message is written while the kept ones stay whole.
     fn slot_count(&self) -> u64;
 
@@ -71,12 +71,12 @@ pub(super) struct Control<W, L> {
 
 #[repr(C, align(64))]
 #[derive(Default, Zeroable)]
-pub(super) struct Place<W> {
+pub(super) struct SubscriberPlace<W> {
     owner: W,
     next: W,
 }
 
-impl<W: Word> Place<W> {
+impl<W: Word> SubscriberPlace<W> {
     #[inline]
     pub(super) fn next(&self) -> u64 {
         self.next.load(Acquire) >> 1
@@ -208,7 +208,7 @@ pub(super) trait Protocol: Host + Sized {
     }
 
     /// Gives up a place of this process's own.
-    fn leave(&self, place: &Place<Self::Word>) {
+    fn leave(&self, place: &SubscriberPlace<Self::Word>) {
         while !self.move_on(place, place.next(), NEVER) {}
         crash::point("unsubscribe: moved on");
         place.owner.store(0, Release);
@@ -216,7 +216,7 @@ pub(super) trait Protocol: Host + Sized {
 
     /// The message to try next, if there is one.
     #[inline]
-    fn turn(&self, place: &Place<Self::Word>) -> Result<Option<Turn>, Stop> {
+    fn turn(&self, place: &SubscriberPlace<Self::Word>) -> Result<Option<Turn>, Stop> {
         // Looked at first: once it is shut, the tail stays where it is.
         let shut = self.is_shut();
         let (wanted, tail) = (place.next(), self.ledger().tail.number());
@@ -241,12 +241,12 @@ pub(super) trait Protocol: Host + Sized {
 
     /// Counts the turn's message as read, unless another thread of its subscriber was first.
     #[inline]
-    fn finish(&self, place: &Place<Self::Word>, turn: Turn) -> bool {
+    fn finish(&self, place: &SubscriberPlace<Self::Word>, turn: Turn) -> bool {
         self.move_on(place, turn.number - turn.skipped, turn.number + 1)
     }
 
     #[inline]
-    fn move_on(&self, place: &Place<Self::Word>, from: u64, to: u64) -> bool {
+    fn move_on(&self, place: &SubscriberPlace<Self::Word>, from: u64, to: u64) -> bool {
         place.next.replace(from << 1, to << 1)
             || place.next.replace(from << 1 | AWAITED, to << 1) && {
                 crash::point("subscriber: about to ring");
@@ -286,13 +286,13 @@ pub(super) trait Protocol: Host + Sized {
     }
 
     /// A subscriber that has yet to read the message which the next put would drop.
-    fn in_the_way(&self) -> Option<(&Place<Self::Word>, u64)> {
+    fn in_the_way(&self) -> Option<(&SubscriberPlace<Self::Word>, u64)> {
         let tail = self.ledger().tail.number();
         self.slowest().filter(|(_, next)| next + self.capacity() <= tail)
     }
 
     /// Of the subscribers that a put must wait for, the one furthest behind, and what it wants next.
-    fn slowest(&self) -> Option<(&Place<Self::Word>, u64)> {
+    fn slowest(&self) -> Option<(&SubscriberPlace<Self::Word>, u64)> {
         let places = if self.overwrites() { &[] } else { self.used_places() };
         let taken = places.iter().filter(|place| !self.is_vacant(place));
         taken.map(|place| (place, place.next())).min_by_key(|&(_, next)| next)
@@ -300,16 +300,17 @@ pub(super) trait Protocol: Host + Sized {
 
     /// How many subscribers live. It asks the kernel about each.
     fn subscribers(&self) -> usize {
-        let is_live = |place: &&Place<_>| !self.is_vacant(place) && !self.vacate_if_dead(place);
+        let is_live =
+            |place: &&SubscriberPlace<_>| !self.is_vacant(place) && !self.vacate_if_dead(place);
         self.used_places().iter().filter(is_live).count()
     }
 
-    fn is_vacant(&self, place: &Place<Self::Word>) -> bool {
+    fn is_vacant(&self, place: &SubscriberPlace<Self::Word>) -> bool {
         place.owner.load(Acquire) == 0
     }
 
     /// Returns whether its owner was dead. A token is never used again, so this needs no lock.
-    fn vacate_if_dead(&self, place: &Place<Self::Word>) -> bool {
+    fn vacate_if_dead(&self, place: &SubscriberPlace<Self::Word>) -> bool {
         let owner = place.owner.load(Acquire);
         let is_dead = owner != 0 && self.has_died(owner);
         if is_dead {
@@ -318,13 +319,13 @@ pub(super) trait Protocol: Host + Sized {
         is_dead
     }
 
-    fn used_places(&self) -> &[Place<Self::Word>] {
+    fn used_places(&self) -> &[SubscriberPlace<Self::Word>] {
         &self.places()[..self.control().places_used.load(Acquire) as usize]
     }
 
     /// How many messages a subscriber could get now.
     #[inline]
-    fn unread(&self, place: &Place<Self::Word>) -> u64 {
+    fn unread(&self, place: &SubscriberPlace<Self::Word>) -> u64 {
         let next = place.next();
         self.ledger().tail.number().saturating_sub(next).min(self.capacity())
     }

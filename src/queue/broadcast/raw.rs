@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::bells::Bells;
 use super::common::{Common, PLACES, State, Waiter};
-use super::protocol::{Host, Place, Protocol};
-use super::slots::{Slots, Staged};
+use super::protocol::{Host, Protocol, SubscriberPlace};
+use super::slots::{SlotRing, Staged};
 use super::wait::{Awaited, Wait};
 use crate::queue::batch::MessageBatch;
 use crate::queue::host::{Bell, Stop};
@@ -39,7 +39,7 @@ impl RawBroadcast {
     /// The deadline is for the arena's lock.
     pub(crate) fn new(options: BroadcastOptions, deadline: Deadline) -> Result<Self, MemoryError> {
         let capacity = options.capacity.max(1);
-        let slots = Slots::new(&shm::home()?, capacity, deadline)?;
+        let slots = SlotRing::new(&shm::home()?, capacity, deadline)?;
         let anchor = Anchor::<State>::new(slots.lease(), deadline, |new| {
             let control = &mut new.state.control;
             control.capacity = (capacity as u64).into();
@@ -79,7 +79,7 @@ impl RawBroadcast {
         let [voucher, message, room, write_end] = descriptors.try_into().map_err(|_| refusal())?;
         let anchor = Anchor::<()>::import(voucher)?.cast().ok_or_else(refusal)?;
         let bells = Bells::new(message, room, pipe::read_end_of(&write_end)?.ok_or_else(refusal)?)?;
-        let slots = Slots::of(&anchor)?;
+        let slots = SlotRing::of(&anchor)?;
         Ok(Self::assemble(Common::new(anchor, slots, bells), write_end)?)
     }
 
@@ -220,7 +220,7 @@ pub(crate) struct RawSubscriber {
 
 impl RawSubscriber {
     #[inline]
-    fn place(&self) -> &Place<AtomicU64> {
+    fn place(&self) -> &SubscriberPlace<AtomicU64> {
         &self.common.places()[self.place]
     }
 

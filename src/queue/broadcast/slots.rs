@@ -111,9 +111,9 @@ impl<'a> Staged<'a> {
 }
 
 /// A hold on the block of slots.
-pub(super) struct Slots(Lease);
+pub(super) struct SlotRing(Lease);
 
-impl Slots {
+impl SlotRing {
     /// The slots for a broadcast that keeps `capacity` messages.
     pub(super) fn new(
         arena: &Arc<Arena>,

@@ -11,7 +11,7 @@ const VERSIONS: &[(u64, &str)] = &[
     (2, "2c01d7fcf71d966e"),
     (3, "80a0461f08b23be2"),
     (4, "abde0004cc3d10ce"),
-    (5, "f2ea7753bf9e4999"),
+    (5, "ba7ee59f2c46444b"),
 ];
 
 /// The files whose constants have a meaning in shared memory, or on a queue's descriptors.
@@ -20,7 +20,8 @@ const WITH_CONSTANTS: &str = r"(shm/(cells|holds|layout|member|runs|voucher)|bro
 /// The definitions of all that lies in shared memory, without comments or spacing.
 fn definitions() -> String {
     let with_constants = Regex::new(WITH_CONSTANTS).unwrap();
-    let types = Regex::new(r"(?m)^(#\[repr\(C|pub\(super\) enum Kind)(?s:.)*?(^\}|\);$)").unwrap();
+    let types =
+        Regex::new(r"(?m)^(#\[repr\(C|pub\(super\) enum BlockKind)(?s:.)*?(^\}|\);$)").unwrap();
     let constants = Regex::new(r"const [A-Z_]+: \w+ = [^;]+;").unwrap();
     let padding = Regex::new(r"//.*|#\[derive.*|pub(\(\w+\))? |\s").unwrap();
 

@@ -12,7 +12,7 @@ use loom::sync::atomic::{AtomicBool, AtomicU64};
 use loom::thread::{self, JoinHandle};
 
 use crate::shm::holds::{
-    BlockId, Claim, HoldCheck, Holds, Kind, Record, State, TILE, Tables, TrustAllHolds, bit_of,
+    BlockId, BlockKind, Claim, HoldCheck, Holds, Record, State, TILE, Tables, TrustAllHolds, bit_of,
 };
 use crate::shm::{Ledger, Mark, Word};
 
@@ -116,9 +116,9 @@ impl Model {
 
     /// Frees the block if it is garbage.
     fn collect(&self) -> bool {
-        let free = |old: State| self.record.state.replace(old.0, old.becoming(Kind::Free).0);
+        let free = |old: State| self.record.state.replace(old.0, old.becoming(BlockKind::Free).0);
         let freed =
-            self.examine(BLOCK, self).filter(|old| old.kind() == Kind::Data).is_some_and(free);
+            self.examine(BLOCK, self).filter(|old| old.kind() == BlockKind::Data).is_some_and(free);
         if freed {
             self.memory.with_mut(|_| ());
         }
@@ -127,9 +127,9 @@ impl Model {
 
     /// Takes the block over if it is garbage, as an allocation does without the lock.
     fn reuse(&self, member: usize) -> bool {
-        let old = self.examine(BLOCK, &TrustAllHolds).filter(|old| old.kind() == Kind::Data);
+        let old = self.examine(BLOCK, &TrustAllHolds).filter(|old| old.kind() == BlockKind::Data);
         let Some(old) = old else { return false };
-        let seized = self.seize(member, BLOCK, old, old.becoming(Kind::Data));
+        let seized = self.seize(member, BLOCK, old, old.becoming(BlockKind::Data));
         if seized {
             self.memory.with_mut(|_| ())
         } else {
@@ -153,7 +153,7 @@ fn check(holder: usize, preemptions: usize, scenario: impl Fn(Rc<Model>) + Send 
     checker.preemption_bound = Some(preemptions);
     checker.check(move || {
         let model = Model::default();
-        model.record.state.store(State(0).born(0, Kind::Data).0, Relaxed);
+        model.record.state.store(State(0).born(0, BlockKind::Data).0, Relaxed);
         model.bits[holder].store(bit_of(BLOCK), Relaxed);
         scenario(Rc::new(model));
     });

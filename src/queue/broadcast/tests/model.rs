@@ -11,7 +11,7 @@ use loom::sync::{Condvar, Mutex};
 use loom::thread::{self, JoinHandle};
 
 use crate::queue::batch::Envelope;
-use crate::queue::broadcast::protocol::{Control, Host, Place, Protocol};
+use crate::queue::broadcast::protocol::{Control, Host, Protocol, SubscriberPlace};
 use crate::queue::broadcast::slots::Slot;
 use crate::queue::broadcast::wait::{Awaited, SleepHost, Sleeper, Wait};
 use crate::queue::host::{Bell, Stop};
@@ -35,7 +35,7 @@ struct Kernel {
 struct Model {
     ledger: Ledger<AtomicU64>,
     control: Control<AtomicU64, Mutex<()>>,
-    places: [Place<AtomicU64>; 2],
+    places: [SubscriberPlace<AtomicU64>; 2],
     slots: [[AtomicU64; 3]; 2],
     is_victim_dead: AtomicBool,
     kernel: Mutex<Kernel>,
@@ -54,7 +54,7 @@ impl Host for Model {
         &self.control
     }
 
-    fn places(&self) -> &[Place<AtomicU64>] {
+    fn places(&self) -> &[SubscriberPlace<AtomicU64>] {
         &self.places
     }
 
