@@ -39,6 +39,7 @@
 //! [`Select`] waits on several.
 //!
 //! On a queue each message goes to one receiver. On a [`Broadcast`] it goes to every [`Subscriber`].
+//! Their builders and errors are in [`channel`].
 //!
 //! # Kills
 //!
@@ -51,12 +52,12 @@
 //!
 //! Fill a [`TensorMut`], then freeze it into a [`Tensor`], which is cheap to clone, view and send.
 //! A [`SharedTensor`] stays writable by everyone who holds it. The [`buffer`] attribute sends a
-//! plain `Vec` of numbers as one block.
+//! plain `Vec` of numbers as one block. See [`tensor`].
 //!
 //! # Memory
 //!
 //! [`set_memory_limit`] bounds the arena, [`stats`] says who holds it, and [`trim`] gives the pages
-//! that nobody holds back to the kernel at once.
+//! that nobody holds back to the kernel at once. See [`memory`].
 //!
 //! # Messages
 //!
@@ -69,7 +70,7 @@
 //! [`spawn`] runs a function in a new process of the same program, once [`init`] has been called.
 //! A panic, a kill or an early exit comes back from [`JoinHandle::join`] as an error. A [`Pool`]
 //! runs many jobs, and goes on even when its workers are killed. The [`data`] module builds a
-//! data loader on it.
+//! data loader on it. See [`worker`] and [`pool`].
 //!
 //! # Files
 //!
@@ -91,28 +92,88 @@ mod process;
 mod queue;
 mod shm;
 mod sys;
-mod tensor;
+pub mod tensor;
 
+pub mod channel {
+    //! The ways to pass messages between processes, with their builders, iterators and errors.
+    //!
+    //! | Channel | Each message goes to | Made by |
+    //! | --- | --- | --- |
+    //! | [`PicklingQueue`], or its halves [`Sender`] and [`Receiver`] | One of any number of receivers | [`QueueBuilder`] |
+    //! | [`Broadcast`] | Every [`Subscriber`] | [`BroadcastBuilder`] |
+    //! | [`Connection`] | One peer, which may have only Python's standard library | Its own constructors |
+    //!
+    //! On a queue or a broadcast, sending fails with a [`PutError`] and receiving with a [`GetError`].
+    //! [`Unsent`] also gives the value back, and [`PartlyPut`] says how many of several values were sent.
+
+    pub use crate::queue::{
+        Broadcast, BroadcastBuilder, Connection, ConnectionError, GetError, IntoIter, Iter,
+        NameError, PartlyPut, PicklingQueue, PutError, QueueBuilder, Receiver, Select, Sender,
+        Subscriber, Transport, TryIter, Unsent,
+    };
+}
+
+pub mod memory {
+    //! The arena: the shared memory in which a program and its workers keep their queues and large
+    //! tensors.
+    //!
+    //! A piece of the arena is reused once no process and no unread message holds it. An allocation
+    //! that would pass the [limit](set_memory_limit) fails with a [`MemoryError`]. [`stats`] says which
+    //! processes and queues hold how much, and [`trim`] gives free pages back to the kernel at once.
+
+    pub use crate::queue::{ArenaStats, QueueStats, Stats, stats};
+    pub use crate::shm::{MemoryError, ProcessStats, set_memory_limit, trim};
+}
+
+pub mod pool {
+    //! Running one function on many jobs, in workers that are replaced when they die.
+    //!
+    //! A [`PoolBuilder`] starts a [`Pool`]. Submitting a job gives a [`JobHandle`], to wait for it or
+    //! cancel it, and an iterator of jobs gives a [`Map`] of results. A job that fails comes back inside
+    //! a [`JobError`], with its [`Cause`].
+
+    pub use crate::process::{
+        Canceller, Cause, JobError, JobHandle, Map, Pool, PoolBuilder, ShutdownError,
+    };
+}
+
+pub mod worker {
+    //! Running a function in a new process of the same program.
+    //!
+    //! A worker is this program, started again. Its `main` calls [`init`], which runs the function that
+    //! was given to [`spawn`] and does not return. A worker that cannot be started is a [`SpawnError`].
+    //! One that panics, is killed or exits early is a [`JoinError`], from its [`JoinHandle`].
+
+    pub use crate::process::{
+        JoinError, JoinHandle, RemoteError, SpawnBuilder, SpawnError, init, spawn, spawn_fallible,
+        worker_index,
+    };
+}
+
+// The names that the manual teaches are also at the root.
+#[doc(inline)]
+pub use channel::{
+    Broadcast, Connection, GetError, PicklingQueue, PutError, Receiver, Select, Sender, Subscriber,
+    Transport,
+};
 pub use data::DataLoader;
 #[cfg(feature = "fingerprint")]
 pub use fingerprint::fingerprint;
 #[cfg(feature = "files")]
 pub use formats::{load, save};
-pub use pickle::{Context, Reduced, ReducerError, ReducerSet, Reducers, Standard, reduce};
+#[doc(inline)]
+pub use memory::{set_memory_limit, stats, trim};
+pub use pickle::{Reduced, ReducerSet, Reducers, reduce};
+#[doc(inline)]
+pub use pool::{Cause, Pool};
 #[doc(hidden)]
 pub use process::init_before_main as __init_before_main;
-pub use process::{
-    Canceller, Cause, JobError, JobHandle, JoinError, JoinHandle, Map, Pool, PoolBuilder,
-    RemoteError, ShutdownError, SpawnBuilder, SpawnError, init, spawn, spawn_fallible,
-    worker_index,
+#[doc(inline)]
+pub use tensor::{DType, SharedTensor, Tensor, TensorMut, buffer};
+#[doc(inline)]
+pub use worker::{
+    JoinError, JoinHandle, RemoteError, SpawnBuilder, init, spawn, spawn_fallible, worker_index,
 };
-pub use queue::{
-    ArenaStats, Broadcast, BroadcastBuilder, Connection, ConnectionError, GetError, IntoIter, Iter,
-    NameError, PartlyPut, PicklingQueue, PutError, QueueBuilder, QueueStats, Receiver, Select,
-    Sender, Stats, Subscriber, Transport, TryIter, Unsent, stats,
-};
-pub use shm::{MemoryError, ProcessStats, set_memory_limit, trim};
-pub use tensor::{DType, Element, SharedTensor, Tensor, TensorError, TensorMut, buffer};
 
 /// Runs the examples in the manual as doctests.
 #[cfg(doctest)]

@@ -1,6 +1,7 @@
 //! A test program that lacks `init_tests!`.
 
-use pickling_queue::{SpawnError, spawn};
+use pickling_queue::spawn;
+use pickling_queue::worker::SpawnError;
 
 #[test]
 fn forgetting_init_or_calling_it_from_a_test_is_a_clear_error() {

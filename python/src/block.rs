@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex, Weak};
 
 use pickling_queue::__binding::{self as core, Deadline};
-use pickling_queue::MemoryError;
+use pickling_queue::memory::MemoryError;
 use pyo3::exceptions::PyValueError;
 use pyo3::ffi;
 use pyo3::prelude::*;

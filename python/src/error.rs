@@ -2,7 +2,9 @@
 
 use std::io;
 
-use pickling_queue::{GetError, MemoryError, NameError, PutError};
+use pickling_queue::channel::NameError;
+use pickling_queue::memory::MemoryError;
+use pickling_queue::{GetError, PutError};
 use pyo3::exceptions::{
     PyBrokenPipeError, PyEOFError, PyFileExistsError, PyFileNotFoundError, PyOSError,
     PyPermissionError, PyValueError,

@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use pickling_queue::__binding::{self as core, ArraysIn, FileSource, Holding, Loaded};
-use pickling_queue::MemoryError;
 use pickling_queue::formats::{self, Canonical, Compression, ErrorKind, Format, Loader, Saver};
+use pickling_queue::memory::MemoryError;
 use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::import_exception;
 use pyo3::prelude::*;

@@ -44,7 +44,7 @@ pub use crate::sys::time::{Deadline, now, thread_time};
 pub use crate::tensor::{ELEMENT_TYPES, ElementType, RawView, SHARED_FROM};
 
 /// Like [`trim`](crate::trim), with a deadline for the arena's lock.
-pub fn trim(deadline: Deadline) -> Result<u64, crate::MemoryError> {
+pub fn trim(deadline: Deadline) -> Result<u64, crate::memory::MemoryError> {
     crate::shm::trim_by(deadline)
 }
 

@@ -136,7 +136,7 @@ macro_rules! handle_basics {
             }
 
             /// Figures about the queue and its arena. Getting them frees what dead processes held.
-            pub fn stats(&self) -> $crate::Stats {
+            pub fn stats(&self) -> $crate::memory::Stats {
                 self.0.raw.stats()
             }
 

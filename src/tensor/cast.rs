@@ -16,7 +16,7 @@ impl Tensor {
     /// let pixels = Tensor::from_slice(&[0u8, 128, 255], &[3])?;
     /// assert_eq!(pixels.cast(DType::F32)?.as_slice::<f32>()?, [0.0, 128.0, 255.0]);
     /// assert!(pixels.cast(DType::I8).is_err());
-    /// # Ok::<(), pickling_queue::TensorError>(())
+    /// # Ok::<(), pickling_queue::tensor::TensorError>(())
     /// ```
     pub fn cast(&self, to: DType) -> Result<Self, TensorError> {
         if self.dtype() == to {

@@ -22,7 +22,7 @@ use crate::sys::time::Deadline;
 /// image.as_mut_slice::<f32>()?.fill(0.5);
 /// let image = image.freeze();
 /// assert_eq!(image.select(0, 2)?.shape(), [224, 224]);
-/// # Ok::<(), pickling_queue::TensorError>(())
+/// # Ok::<(), pickling_queue::tensor::TensorError>(())
 /// ```
 ///
 /// ```compile_fail

@@ -24,7 +24,7 @@ use crate::pickle::Memory;
 /// let transposed = matrix.permute(&[1, 0])?;
 /// assert!(transposed.shares_storage(&matrix));
 /// assert_eq!(transposed.to_vec::<i32>()?, [1, 4, 2, 5, 3, 6]);
-/// # Ok::<(), pickling_queue::TensorError>(())
+/// # Ok::<(), pickling_queue::tensor::TensorError>(())
 /// ```
 #[derive(Clone)]
 pub struct Tensor {

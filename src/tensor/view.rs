@@ -48,7 +48,7 @@ macro_rules! view_methods {
             &self,
             axis: usize,
             range: impl std::ops::RangeBounds<usize>,
-        ) -> Result<Self, $crate::TensorError> {
+        ) -> Result<Self, $crate::tensor::TensorError> {
             self.slice_by(axis, range, 1)
         }
 
@@ -59,17 +59,21 @@ macro_rules! view_methods {
             axis: usize,
             range: impl std::ops::RangeBounds<usize>,
             step: isize,
-        ) -> Result<Self, $crate::TensorError> {
+        ) -> Result<Self, $crate::tensor::TensorError> {
             self.layout.slice(axis, range, step).map(|layout| self.view(layout))
         }
 
         /// A view of the elements at `index` along `axis`, without that axis.
-        pub fn select(&self, axis: usize, index: usize) -> Result<Self, $crate::TensorError> {
+        pub fn select(
+            &self,
+            axis: usize,
+            index: usize,
+        ) -> Result<Self, $crate::tensor::TensorError> {
             self.layout.select(axis, index).map(|layout| self.view(layout))
         }
 
         /// A view whose axis `i` is this one's axis `axes[i]`.
-        pub fn permute(&self, axes: &[usize]) -> Result<Self, $crate::TensorError> {
+        pub fn permute(&self, axes: &[usize]) -> Result<Self, $crate::tensor::TensorError> {
             self.layout.permute(axes).map(|layout| self.view(layout))
         }
 

@@ -14,9 +14,9 @@ use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid};
+use pickling_queue::channel::QueueBuilder;
 use pickling_queue::{
-    GetError, JoinError, JoinHandle, PicklingQueue, QueueBuilder, ReducerSet, Reducers, Tensor,
-    Transport,
+    GetError, JoinError, JoinHandle, PicklingQueue, ReducerSet, Reducers, Tensor, Transport,
 };
 use proptest::test_runner::{Config, RngSeed};
 use regex::Regex;

@@ -211,7 +211,9 @@ fn a_float_that_an_f32_cannot_hold_is_an_error_that_names_it() {
 #[test]
 fn the_buffer_attribute_reads_one_axis_of_its_own_dtype() {
     #[derive(Deserialize, PartialEq, Debug)]
-    struct Block<T: pickling_queue::Element>(#[serde(with = "pickling_queue::buffer")] Vec<T>);
+    struct Block<T: pickling_queue::tensor::Element>(
+        #[serde(with = "pickling_queue::buffer")] Vec<T>,
+    );
 
     reads_as("np.arange(6, dtype='u1')[::2], b'a'", (Block(vec![0u8, 2, 4]), Block(vec![97u8])));
     is_refused::<Block<u8>>("uuid.UUID(int=1)", &["uuid.UUID"]);

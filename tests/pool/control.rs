@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use nix::sys::signal::{SigHandler, Signal, kill, signal};
 use nix::unistd::Pid;
-use pickling_queue::{Cause, PicklingQueue, Pool, PutError, Unsent, worker_index};
+use pickling_queue::channel::Unsent;
+use pickling_queue::{Cause, PicklingQueue, Pool, PutError, worker_index};
 
 use crate::common::{PATIENCE, assert_mentions, kill_worker};
 use crate::two;
@@ -13,7 +14,7 @@ use crate::two;
 type Gate = PicklingQueue<u32>;
 
 /// A pool whose jobs put their worker's id on the first queue, and then wait on the second.
-pub fn gated(builder: pickling_queue::PoolBuilder) -> (Pool<u32, u32>, Gate, Gate) {
+pub fn gated(builder: pickling_queue::pool::PoolBuilder) -> (Pool<u32, u32>, Gate, Gate) {
     let (started, gate) = (Gate::new().unwrap(), Gate::new().unwrap());
     let pool = builder.build_with((started.clone(), gate.clone()), Ok, |(started, gate), job| {
         started.put(std::process::id()).unwrap();

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use pickling_queue::{Cause, JoinError, PicklingQueue, Pool, ShutdownError, spawn};
+use pickling_queue::pool::ShutdownError;
+use pickling_queue::{Cause, JoinError, PicklingQueue, Pool, spawn};
 
 use crate::common::{PATIENCE, assert_mentions, eventually, hang, has_ended, kill_worker};
 use crate::control::gated;

@@ -4,6 +4,11 @@ use std::error::Error;
 use std::time::Duration;
 
 use anyhow::Context;
+use pickling_queue::channel::{ConnectionError, NameError, PartlyPut, Unsent};
+use pickling_queue::memory::MemoryError;
+use pickling_queue::pool::{JobError, ShutdownError};
+use pickling_queue::tensor::TensorError;
+use pickling_queue::worker::SpawnError;
 use pickling_queue::*;
 
 use crate::common::{PATIENCE, assert_mentions};

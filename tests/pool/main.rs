@@ -14,7 +14,8 @@ mod workers;
 
 use std::process::Stdio;
 
-use pickling_queue::{Pool, PoolBuilder};
+use pickling_queue::Pool;
+use pickling_queue::pool::PoolBuilder;
 
 pickling_queue::init_tests!();
 

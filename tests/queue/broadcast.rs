@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use pickling_queue::channel::NameError;
 use pickling_queue::{
-    Broadcast, GetError, NameError, PicklingQueue, PutError, Sender, SharedTensor, Tensor, spawn,
+    Broadcast, GetError, PicklingQueue, PutError, Sender, SharedTensor, Tensor, spawn,
 };
 
 use crate::common::{

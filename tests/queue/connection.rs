@@ -5,7 +5,8 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use pickling_queue::{Connection, ConnectionError, Reduced};
+use pickling_queue::channel::ConnectionError;
+use pickling_queue::{Connection, Reduced};
 use regex::Regex;
 
 use crate::common::{MIB, PATIENCE, Patterns, assert_mentions, python_command};

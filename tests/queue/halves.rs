@@ -2,7 +2,8 @@
 
 use std::time::Instant;
 
-use pickling_queue::{GetError, PartlyPut, PicklingQueue, PutError, Sender, SpawnBuilder, spawn};
+use pickling_queue::channel::PartlyPut;
+use pickling_queue::{GetError, PicklingQueue, PutError, Sender, SpawnBuilder, spawn};
 
 use crate::common::{PATIENCE, all_of, alone, fork, kill_self, on_both, wait_until_asleep};
 
@@ -166,6 +167,9 @@ fn sending_to_nobody_raises_no_sigpipe() {
         let (reader, writer) = std::io::pipe().unwrap();
         drop(reader);
         let mut pipe = pickling_queue::Connection::new(writer.try_clone().unwrap(), writer);
-        assert!(matches!(pipe.send(&1), Err(pickling_queue::ConnectionError::Disconnected)));
+        assert!(matches!(
+            pipe.send(&1),
+            Err(pickling_queue::channel::ConnectionError::Disconnected)
+        ));
     });
 }

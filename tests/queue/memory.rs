@@ -6,9 +6,11 @@ use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
 use nix::sys::resource::{Resource, setrlimit};
+use pickling_queue::memory::{ArenaStats, MemoryError};
+use pickling_queue::tensor::TensorError;
 use pickling_queue::{
-    ArenaStats, GetError, MemoryError, PicklingQueue, PutError, Select, Tensor, TensorError,
-    TensorMut, set_memory_limit, spawn, stats, trim,
+    GetError, PicklingQueue, PutError, Select, Tensor, TensorMut, set_memory_limit, spawn, stats,
+    trim,
 };
 use serde_bytes::ByteBuf;
 

@@ -6,7 +6,8 @@ use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 
 use nix::sched::CloneFlags;
 use nix::unistd::{Uid, geteuid, seteuid};
-use pickling_queue::{GetError, NameError, PicklingQueue, Reduced, SharedTensor, Tensor};
+use pickling_queue::channel::NameError;
+use pickling_queue::{GetError, PicklingQueue, Reduced, SharedTensor, Tensor};
 use regex::Regex;
 
 use crate::common::*;

@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use pickling_queue::{
-    Broadcast, GetError, NameError, PartlyPut, PicklingQueue, PutError, Unsent, spawn_fallible,
-};
+use pickling_queue::channel::{NameError, PartlyPut, Unsent};
+use pickling_queue::{Broadcast, GetError, PicklingQueue, PutError, spawn_fallible};
 use serde::{Deserialize, Serialize};
 
 use crate::common::{PATIENCE, on_both, wait_until_asleep};

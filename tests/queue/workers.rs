@@ -4,9 +4,8 @@ use std::io::{Read, Write};
 use std::process::Stdio;
 use std::time::Duration;
 
-use pickling_queue::{
-    GetError, JoinError, PicklingQueue, Reduced, SpawnBuilder, SpawnError, spawn,
-};
+use pickling_queue::worker::SpawnError;
+use pickling_queue::{GetError, JoinError, PicklingQueue, Reduced, SpawnBuilder, spawn};
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 

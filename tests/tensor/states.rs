@@ -2,9 +2,8 @@
 
 #![allow(unsafe_code)]
 
-use pickling_queue::{
-    DType, PicklingQueue, SharedTensor, Tensor, TensorError, TensorMut, pickle, spawn,
-};
+use pickling_queue::tensor::TensorError;
+use pickling_queue::{DType, PicklingQueue, SharedTensor, Tensor, TensorMut, pickle, spawn};
 
 use crate::common::{MIB, alone, filled, fork, is_filled};
 

@@ -1,7 +1,8 @@
 //! What happens to a tensor on a queue.
 
 use pickling_queue::pickle::{self, Value};
-use pickling_queue::{Element, PicklingQueue, Tensor, spawn};
+use pickling_queue::tensor::Element;
+use pickling_queue::{PicklingQueue, Tensor, spawn};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 

@@ -1,6 +1,7 @@
 //! Slices, permutations and reshapes, with ndarray as the check.
 
-use pickling_queue::{Tensor, TensorError, TensorMut};
+use pickling_queue::tensor::TensorError;
+use pickling_queue::{Tensor, TensorMut};
 
 use crate::common::assert_mentions;
 

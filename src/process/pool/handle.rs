@@ -70,7 +70,7 @@ impl<J, O, R> JobHandle<J, O, R> {
         }))
     }
 
-    /// Gives this job a timeout of its own, in place of [the pool's](crate::PoolBuilder::timeout). It
+    /// Gives this job a timeout of its own, in place of [the pool's](crate::pool::PoolBuilder::timeout). It
     /// too counts from the job's start.
     pub fn with_timeout(self, timeout: Duration) -> Self {
         self.tag.into_iter().for_each(|tag| self.jobs.set_timeout(tag, timeout));
