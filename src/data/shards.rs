@@ -21,9 +21,9 @@ struct FilePart {
 }
 
 const PICKLES: [&str; 8] = ["pkl", "pickle", "pck", "p", "pt", "pth", "joblib", "jbl"];
-/// These may be the shards, or lie beside them with their means or their labels' names.
+/// Files of arrays may be the shards, or lie beside them with their means or their labels' names.
 const ARRAYS: [&str; 4] = ["npy", "npz", "safetensors", "mat"];
-/// These say what is in a folder, and hold no samples.
+/// Files with these extensions say what is in a folder, and hold no samples.
 const NOTES: [&str; 7] = ["md", "rst", "txt", "json", "yaml", "yml", "toml"];
 const COMPRESSORS: [&str; 10] =
     ["z", "zlib", "gz", "gzip", "bz2", "xz", "lzma", "lz4", "zst", "zstd"];
@@ -32,7 +32,7 @@ fn ends_in(path: &Path, extensions: &[&str]) -> bool {
     path.extension().is_some_and(|end| extensions.iter().any(|it| end.eq_ignore_ascii_case(it)))
 }
 
-/// Whether it ends so, with a compressor's extension after that or without.
+/// Whether `path` ends in one of `extensions`, with a compressor's after that or without.
 fn is_of(path: &Path, extensions: &[&str]) -> bool {
     ends_in(path, extensions)
         || (ends_in(path, &COMPRESSORS) && ends_in(&path.with_extension(""), extensions))
@@ -55,7 +55,7 @@ fn is_of(path: &Path, extensions: &[&str]) -> bool {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(bound = "")]
 pub struct PickledShards<T> {
-    /// Not `PathBuf`s, which serde takes only if they are UTF-8.
+    /// The paths are not `PathBuf`s, which serde takes only if they are UTF-8.
     files: Vec<OsString>,
     /// How many of each file's items are wanted, once that is known.
     counts: Option<Vec<usize>>,
@@ -217,7 +217,7 @@ impl<T: Collate + DeserializeOwned> Source for PickledShards<T> {
 
     fn stream(&self, plan: Plan) -> impl Iterator<Item = Result<T>> {
         let order = plan.as_whole(|| (0..self.files.len()).shuffle(&plan, usize::MAX).collect());
-        // Not before the first item, when it is known whether a later mark does the sharding.
+        // The shard is claimed at the first item, when it is known whether a later mark does the sharding.
         let lazy = plan.clone();
         let parts = std::iter::once_with(move || self.parts(order, lazy.claim_shard())).flatten();
         let items = parts.flat_map(|FilePart { file, range, step }| {

@@ -100,7 +100,7 @@ impl<T: Element, const N: usize> VecItem for [T; N] {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Padded {
     sequence: Tensor,
-    /// With no axes.
+    /// The value to pad with, as a tensor with no axes.
     padding: Tensor,
 }
 

@@ -41,7 +41,7 @@ pub enum SpawnError {
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum JoinError {
-    /// Its function panicked.
+    /// The worker's function panicked.
     #[error("the worker panicked at {location}: {message}")]
     #[non_exhaustive]
     Panicked {
@@ -57,23 +57,23 @@ pub enum JoinError {
         /// The signal's number.
         signal: i32,
     },
-    /// It exited before its function returned, or before that began.
+    /// The worker exited before its function returned, or before that began.
     #[error("the worker exited with status {code} and no result")]
     #[non_exhaustive]
     Exited {
-        /// Its exit status.
+        /// The worker's exit status.
         code: i32,
     },
-    /// It could not decode its arguments, so its function did not run.
+    /// The worker could not decode its arguments, so its function did not run.
     #[error("the worker cannot read its arguments: {0}")]
     Arguments(String),
-    /// It could not send what its function returned.
+    /// The worker could not send what its function returned.
     #[error("the worker cannot send its result: {0}")]
     Result(String),
-    /// Its result could not be received.
+    /// The worker's result could not be received.
     #[error("cannot read the worker's result: {0}")]
     Receive(GetError),
-    /// It is still running. The handle can be joined again.
+    /// The worker is still running. The handle can be joined again.
     #[error("timed out waiting for the worker")]
     Timeout,
     /// An earlier call took its result.
@@ -82,7 +82,7 @@ pub enum JoinError {
     /// Waiting for it failed.
     #[error("cannot wait for the worker: {0}")]
     Io(#[from] io::Error),
-    /// Its function returned an error. See [`spawn_fallible`](crate::spawn_fallible).
+    /// The worker's function returned an error. See [`spawn_fallible`](crate::spawn_fallible).
     #[error("the worker failed: {0:#}")]
     Failed(#[source] RemoteError),
 }

@@ -31,7 +31,7 @@ impl RemoteError {
         error.unwrap_or(Self { message: String::new(), source: None })
     }
 
-    /// Its message, and then each cause's.
+    /// The error's message, and then each cause's.
     pub fn messages(&self) -> impl Iterator<Item = &str> {
         std::iter::successors(Some(self), |it| it.source.as_deref()).map(|it| &*it.message)
     }
@@ -87,7 +87,7 @@ pub(super) trait Returning<O> {
     fn split(returned: Self::Returned) -> Result<O, RemoteError>;
 }
 
-/// It returns the result itself.
+/// The function returns the result itself.
 pub(super) enum Plain {}
 
 impl<O> Returning<O> for Plain {
@@ -99,7 +99,7 @@ impl<O> Returning<O> for Plain {
     }
 }
 
-/// It returns the result or an `E`.
+/// The function returns the result or an `E`.
 pub(super) struct Fallible<E>(E);
 
 impl<O, E: Into<Box<dyn Error + Send + Sync>>> Returning<O> for Fallible<E> {

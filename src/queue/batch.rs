@@ -46,7 +46,7 @@ pub(crate) struct Envelope {
     pub spilled: bool,
     /// Whether the sender gave up its frozen blocks, so that Python may write them.
     pub given: bool,
-    /// Whether it came by a broadcast, so that Python must copy before it writes after all.
+    /// Whether the message came by a broadcast, so that Python must copy before it writes after all.
     pub has_other_readers: bool,
     /// What it counts for against a capacity in bytes. A message of no weight always has room.
     pub weight: u64,
@@ -87,7 +87,7 @@ impl MessageBatch {
         Ok(())
     }
 
-    /// The same, but it leaves the message bare if it can be.
+    /// Like [`encode`](Self::encode), but leaves the message bare if it can be.
     #[inline(always)]
     pub(super) fn encode_bare<T: Serialize + ?Sized>(
         &mut self,

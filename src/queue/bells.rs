@@ -25,11 +25,11 @@ const ALARM_AFTER: Duration = Duration::from_millis(20);
 const LOOK_EVERY: Duration = Duration::from_millis(10);
 
 pub(super) enum Listener {
-    /// It polls the bell itself.
+    /// The sleeper polls the bell itself.
     Bell,
     InTurn(Box<TurnListener>),
     ForNextRing(epoll::Listener),
-    /// It cannot hear the bell, and wakes by the clock.
+    /// The sleeper cannot hear the bell, and wakes by the clock.
     Deaf,
 }
 
@@ -92,7 +92,7 @@ impl Host for RawQueue {
             let (socket, rings) =
                 (&self.receive_end().socket, &self.common.anchor.state.room_rings.0);
             let ring = rings.load(Relaxed) + 1;
-            // It fails only if the socket is full, and so readable, or the senders are gone.
+            // The send fails only if the socket is full, and so readable, or the senders are gone.
             let _ = socket::send(&open(socket)?, &ring.to_le_bytes(), &[] as &[OwnedFd]);
             rings.store(ring, Relaxed);
             return Ok(());
@@ -212,7 +212,7 @@ impl SleepHost for RawQueue {
             }
             Bell::Message => {
                 let ready = || {
-                    // Both cache lines are then on their way at once.
+                    // The next ticket's cache line is then fetched together with the tail's.
                     log::prefetch_next(&self.common);
                     ready()
                 };

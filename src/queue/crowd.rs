@@ -59,7 +59,7 @@ impl<'a, H: Host> SleeperPlace<'a, H> {
         Some(Self { word, is_in_turn, generation: fork::generation() })
     }
 
-    /// Whether it belongs to the parent of this process.
+    /// Whether the place belongs to the parent of this process.
     pub(super) fn is_inherited(&self) -> bool {
         self.generation != fork::generation()
     }

@@ -42,9 +42,9 @@ pub enum PutError {
 #[error("{error}, after {count} of the messages")]
 #[non_exhaustive]
 pub struct PartlyPut {
-    /// How many are in the queue. It may be zero.
+    /// How many of the values are in the queue, which may be zero.
     pub count: usize,
-    /// Why the next is not.
+    /// Why the next value was not sent.
     pub error: PutError,
 }
 
@@ -55,11 +55,11 @@ pub struct PartlyPut {
 pub struct Unsent<T> {
     /// The value.
     pub value: T,
-    /// Why it was not sent.
+    /// Why the value was not sent.
     pub error: PutError,
 }
 
-/// It leaves out the value, which may be large.
+/// The output leaves out the value, which may be large.
 impl<T> fmt::Debug for Unsent<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Unsent").field("error", &self.error).finish_non_exhaustive()

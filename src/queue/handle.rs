@@ -50,7 +50,7 @@ impl<T: Serialize, R: ReducerSet> Handle<T, R> {
         }
     }
 
-    /// The same for each of `values`.
+    /// Like [`put`](Self::put), for each of `values`.
     pub(super) fn put_many(
         &self,
         values: impl IntoIterator<Item: Borrow<T>>,

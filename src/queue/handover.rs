@@ -65,7 +65,7 @@ impl Handover {
         on_side(Side::Taking(Vec::new()), decode).0
     }
 
-    /// Is told of each handle that is serialized.
+    /// Notes a handle that is being serialized.
     pub(super) fn note_sent(queue: &RawQueue) {
         let _ = SIDE.try_with(|side| {
             if let (Some(Side::Giving(ends)), true) = (&mut *side.borrow_mut(), queue.can_send()) {
@@ -75,7 +75,7 @@ impl Handover {
         });
     }
 
-    /// Is told of each handle that is deserialized, and of its first descriptor.
+    /// Notes a handle that has been deserialized, and its first descriptor.
     pub(super) fn note_received(queue: &RawQueue, first: Attachment) {
         let _ = SIDE.try_with(|side| {
             if let (Some(Side::Taking(taken)), Some(end)) = (&mut *side.borrow_mut(), &queue.send) {

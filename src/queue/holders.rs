@@ -72,7 +72,7 @@ impl Holders {
         self.mode.load(Relaxed) == FOLLOWING
     }
 
-    /// All of them, from where this process's is likely to be.
+    /// All the seats, from where this process's is likely to be.
     fn seats_from(&self, token: u64) -> impl Iterator<Item = &Seat> {
         let (before, after) = self.seats.split_at(token as usize % SEATS);
         after.iter().chain(before)
@@ -108,7 +108,7 @@ impl Holders {
             None => self.mode.store(LOST_TRACK, SeqCst),
         }
         if self.bell.load(SeqCst) % 2 == 1 {
-            // It fails only for an address that is not mapped.
+            // The call fails only for an address that is not mapped.
             let _ = futex::change_and_wake_all(&self.bell, Change::Increment);
         }
         let taken = call();

@@ -204,7 +204,7 @@ fn await_answer(
     Ok(())
 }
 
-/// Both ends do this, and neither trusts the other to.
+/// Both ends greet and check their peer, and neither trusts the other to.
 fn greet(
     peer: &Stream,
     time: Duration,

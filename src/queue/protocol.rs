@@ -344,7 +344,7 @@ pub(super) trait Protocol: Host + Sized {
         loop {
             let head = self.ledger().head.number();
             let tail = self.ledger().tail.number();
-            // Both held at one moment, so the count is never above the capacity.
+            // The head and the tail are of one moment, so the count is never above the capacity.
             if self.ledger().head.number() == head {
                 return tail.saturating_sub(head);
             }

@@ -79,13 +79,13 @@ impl RawQueue {
         self.voucher()?.followed_by(self.lend_descriptors()?)
     }
 
-    /// The first of those.
+    /// The first of the exported descriptors.
     pub(crate) fn voucher(&self) -> Result<Voucher, MemoryError> {
         self.common.anchor.export()
     }
 
-    /// All of those but the first, which the handle has anyway: the alarm, one end of the pipe, and
-    /// a socket for each end of the queue.
+    /// The exported descriptors after the first, which the handle has anyway: the alarm, one end of
+    /// the pipe, and a socket for each end of the queue.
     pub(crate) fn lend_descriptors(&self) -> io::Result<Vec<BorrowedFd<'_>>> {
         let pipe = self.send.as_ref().map_or(&self.common.pipe, |end| &end.pipe);
         let mut descriptors = vec![self.common.alarm()?, pipe.get()?];

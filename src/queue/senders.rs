@@ -31,7 +31,7 @@ pub(super) fn note_death_in_loop() {
 pub(super) struct Presence {
     /// Twice the generation of the process that has it counted, and one more once it has left.
     counted_in: AtomicU64,
-    /// Whether it came in this worker's arguments.
+    /// Whether the end came in this worker's arguments.
     pub was_given: AtomicBool,
 }
 
@@ -62,7 +62,7 @@ impl Presence {
         }
     }
 
-    /// If its holder `has_failed`, it stays in the count for good. Returns whether it has left now.
+    /// An end whose holder `has_failed` stays in the count for good. Returns whether it has left now.
     pub(super) fn leave(&self, anchor: &Anchor<State>, has_failed: bool) -> bool {
         crash::point("sender: about to leave");
         let has_died = has_failed || (self.was_given.load(Relaxed) && HAS_SEEN_DEATH.load(Relaxed));

@@ -56,7 +56,7 @@ pub struct QueueStats {
     pub creator: u32,
     /// The unread messages.
     pub messages: usize,
-    /// Their pickles and the storage of their tensors, in bytes.
+    /// The unread messages' pickles and the storage of their tensors, in bytes.
     pub bytes: u64,
     /// How long the oldest has waited. It is unknown for a broadcast, and if a stopped peer has the
     /// queue locked.

@@ -33,7 +33,7 @@ impl<'a, E: From<Stop>> From<Waiter<'a>> for Waiting<'a, E> {
 }
 
 impl Wait<'_, RawQueue> {
-    /// It must not be a wait for [`Awaited::Message`]: a task may be cancelled once it is woken, so
+    /// `self` must not wait for [`Awaited::Message`]: a task may be cancelled once it is woken, so
     /// it must not use up another reader's turn.
     pub(super) fn pause(&mut self, queue: &RawQueue, bell: Bell) -> Result<Pause, Stop> {
         let sleeper = match self.prepare(Some(Deadline::At(Instant::now())))? {

@@ -142,7 +142,8 @@ impl<T: Serialize, R: ReducerSet> PicklingQueue<T, R> {
         self.0.put_many(values, Deadline::Now)
     }
 
-    /// The same, after waiting for at most `timeout` in all. That may be `Duration::MAX`.
+    /// Like [`put_many`](Self::put_many), but waits for at most `timeout` in all, which may be
+    /// `Duration::MAX`.
     pub fn put_many_timeout(
         &self,
         values: impl IntoIterator<Item: Borrow<T>>,

@@ -21,7 +21,7 @@ pub(crate) fn at_once() -> Deadline {
 /// A message that no longer needs its value.
 pub(super) enum Encoded {
     Placed(MessageBatch),
-    /// Its large buffers are not all in the arena yet, which may be locked.
+    /// The message's large buffers are not all in the arena yet, which may be locked.
     Unplaced {
         pickle: Vec<u8>,
         buffers: Vec<Buffer>,
@@ -47,7 +47,7 @@ impl Encoded {
         Ok(Self::Unplaced { pickle, buffers, descriptors })
     }
 
-    /// Its batch. That fails with `Busy` while the arena is locked, and can be tried again.
+    /// The message's batch. This fails with `Busy` while the arena is locked, and can be tried again.
     pub(super) fn placed(&mut self, arena: &Arc<Arena>) -> Result<&mut MessageBatch, PutError> {
         match self {
             Self::Placed(batch) => Ok(batch),
@@ -60,7 +60,7 @@ impl Encoded {
                 if batch.is_bare() {
                     batch.seal(0);
                 }
-                // They are moved last, when no further try can need them.
+                // The descriptors are moved last, when no further try can need them.
                 let envelope = Envelope { descriptors: descriptors.len(), ..batch.envelopes[0] };
                 batch.envelopes[0] = envelope.checked()?;
                 batch.descriptors.extend(descriptors.drain(..));
@@ -71,7 +71,7 @@ impl Encoded {
     }
 }
 
-/// It is in the arena if that can be had at once, and then needs no second copy.
+/// The copy is in the arena if that can be had at once, and then needs no second copy.
 fn copy_of(bytes: &[u8], arena: &Arc<Arena>) -> Buffer {
     match arena.copy_in(bytes, at_once()) {
         Ok(lease) => Buffer::new(Storage::leased(lease)),

@@ -29,7 +29,7 @@ pub(super) trait SleepHost: Host {
         Ok(())
     }
 
-    /// For a bell that has hung up.
+    /// Why a bell has hung up.
     fn why_hung_up(&self, _bell: Bell) -> Stop {
         Stop::Disconnected
     }
@@ -48,11 +48,11 @@ pub(super) trait SleepHost: Host {
 /// How a sleeper listens to its bell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum WakeRule {
-    /// It wakes while the bell is rung, like all the others.
+    /// The sleeper wakes while the bell is rung, like all the others.
     WithAll,
     /// Each ring wakes one such sleeper, and the alarm wakes them all.
     InTurn,
-    /// It wakes at the next ring, even if the bell is drained before it has had a look. A writer
+    /// The sleeper wakes at the next ring, even if the bell is drained before it has looked. A writer
     /// for whom there is still no room drains it, and there may be room for a smaller message.
     ForNextRing,
 }
@@ -110,7 +110,7 @@ impl<'a, H: SleepHost> Wait<'a, H> {
         }
     }
 
-    /// For a thread that has other things to do.
+    /// Skips the spin, for a thread that has other things to do.
     pub(super) fn without_spinning(self) -> Self {
         Self { has_spun: true, ..self }
     }
@@ -180,7 +180,7 @@ impl<'a, H: SleepHost> Wait<'a, H> {
         if let Awaited::Room(weight) = self.awaited {
             let rule =
                 if host.has_byte_capacity() { WakeRule::ForNextRing } else { WakeRule::WithAll };
-            // Made first, so that it hears any ring that follows the draining.
+            // The listener is made first, so that it hears any ring that follows the draining.
             let sleeper = Sleeper { listener: host.listen(bell, rule), place: None };
             return Ok(host.silence_room(weight, turn)?.then_some(sleeper));
         }

@@ -39,7 +39,7 @@ const LEAF_BYTES: u64 = LEAF * PAGE;
 /// What an allocation waits for.
 #[derive(Clone, Copy)]
 pub(crate) enum WaitFor {
-    /// Only for the arena's lock.
+    /// The allocation waits only for the arena's lock.
     Lock(Deadline),
     /// Also for room under the limit.
     Room(Deadline),

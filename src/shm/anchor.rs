@@ -151,7 +151,7 @@ impl<S> Anchor<S> {
         self.arena().unclaim(lease.block(), Claim::new(self.lease.block(), ticket));
     }
 
-    /// The same, for a ticket that others may be [reading](Lease::take_if) as the head passes it.
+    /// Ends the claim of a ticket that others may be [reading](Lease::take_if) as the head passes it.
     pub(crate) fn expire(&self, lease: &Lease, ticket: u64) {
         // Whoever seizes the block after this sees where the head is. Whoever did so before is seen
         // by anyone who finds the claim gone.

@@ -57,7 +57,7 @@ impl Heap<'_> {
         Ok(())
     }
 
-    /// It may be repeated, and may follow any part of [`take_cells`](Self::take_cells).
+    /// This call may be repeated, and may follow any part of [`take_cells`](Self::take_cells).
     pub(super) fn free_cells(&self, start: u64, size: u64, now: u64) -> Result<(), MemoryError> {
         let (page, bits) = (start / PAGE, bits(start, size));
         let left = self.arena.cells_in_use(page)?.fetch_and(!bits, Release) & !bits;

@@ -176,7 +176,7 @@ impl Heap<'_> {
                         .into_iter()
                         .try_for_each(|link| self.free(link, arena.state(link)).map(drop))?;
                     if state.kind() == BlockKind::Anchor {
-                        // Its claims are void now.
+                        // The freed queue's claims are void now.
                         self.hurry_sweep();
                     }
                 }

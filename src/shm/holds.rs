@@ -70,9 +70,9 @@ pub(super) enum BlockKind {
     Free,
     /// Written by one holder, and shared only once it is frozen.
     Data,
-    /// Any holder may write it at any time.
+    /// Any holder may write the block at any time.
     Writable,
-    /// It starts with a queue's ledger.
+    /// The block starts with a queue's ledger.
     Anchor,
     /// A record with no memory, which lends its `claim` to another block.
     Link,

@@ -106,7 +106,7 @@ impl<W: Word> Ledger<W> {
         claim: Claim,
         is_alive: impl Fn(usize) -> bool,
     ) -> bool {
-        // Each is read before the one that takes over from it.
+        // The claimant is read before the tail and the tail before the head, as each takes over in turn.
         let claimant = self.claimant.0.load(Acquire).checked_sub(1);
         let is_claiming = claimant.is_some_and(|member| is_alive(member as usize));
         let (tail, head) = (self.tail.snapshot(), self.head.number());

@@ -47,7 +47,7 @@ pub(super) struct Membership {
 /// What only this process knows.
 #[derive(Default)]
 pub(super) struct Local {
-    /// Its place among the members, from its first lease on.
+    /// This process's place among the members, from its first lease on.
     number: Option<usize>,
     /// Keeps its lock.
     pin: Option<Pin>,
@@ -80,7 +80,7 @@ impl Member {
 
     /// Frees the place of a dead member whose bits are gone.
     pub(super) fn vacate(&self) {
-        // Only a lock can then prove it alive, so after a kill here it is found dead again.
+        // Only a lock can then prove the member alive, so after a kill here it is found dead again.
         self.id.store(self.id.load(Relaxed) & !BY_PID, Release);
         self.pid.store(0, Release);
         self.gone_after.store(0, Release);
@@ -135,7 +135,7 @@ impl Arena {
         Some(self.membership.token.load(Relaxed)).filter(|&token| token != 0)
     }
 
-    /// The same, for which an unrecorded process first takes a place.
+    /// Like [`own_token`](Self::own_token), but an unrecorded process first becomes a member.
     #[inline]
     pub(crate) fn token(&self, deadline: Deadline) -> Result<u64, MemoryError> {
         let enrol = || self.with_collection(deadline, || self.with_local(|it| self.enrolled(it)));

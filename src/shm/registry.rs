@@ -44,7 +44,7 @@ pub(crate) fn home() -> Result<Arc<Arena>, MemoryError> {
     usual_home()
 }
 
-/// The same, without the system call that checks its descriptor.
+/// Like [`home`], without the system call that checks the arena's descriptor.
 #[inline]
 fn usual_home() -> Result<Arc<Arena>, MemoryError> {
     watch_forks();
@@ -65,7 +65,7 @@ pub(crate) fn at_home<T>(
     work(&arena).or_else(|error| if arena.is_intact() { Err(error) } else { work(&home()?) })
 }
 
-/// That arena, unless there is none yet. Making one would keep the process from adopting another.
+/// The [`home`] arena, if there is one yet. Making one would keep the process from adopting another.
 pub(crate) fn existing_home() -> Option<Arc<Arena>> {
     let home = lock().home.clone();
     home.filter(|home| home.is_intact())

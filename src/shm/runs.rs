@@ -104,7 +104,7 @@ pub(super) fn mask(bits: Range<u64>) -> u64 {
 #[repr(C)]
 #[derive(Zeroable)]
 pub(super) struct Totals {
-    /// These two may be read without the lock.
+    /// `used` and `cached` may be read without the lock.
     pub used: AtomicU64,
     pub cached: AtomicU64,
     /// No piece from this one on has ever been used.

@@ -38,7 +38,7 @@ impl Arena {
         self.tidy_if_due_at(time::coarse_millis())
     }
 
-    /// The same, for a caller that has just read the coarse clock.
+    /// Like [`tidy_if_due`](Self::tidy_if_due), for a caller that has just read the coarse clock.
     #[inline]
     pub(crate) fn tidy_if_due_at(&self, now: u64) -> bool {
         self.is_tidying_due(now) && self.try_lock().is_some_and(|heap| heap.tidy())

@@ -27,7 +27,7 @@ impl<T> Limit<T> {
 
 fn are_shrunk() -> bool {
     const UNKNOWN: u8 = 2;
-    // Not a `OnceLock`, which a fork could copy while another thread has it locked.
+    // This is not a `OnceLock`, which a fork could copy while another thread has it locked.
     static ANSWER: AtomicU8 = AtomicU8::new(UNKNOWN);
     if ANSWER.load(Relaxed) == UNKNOWN {
         ANSWER.store(std::env::var_os("PICKLING_QUEUE_SHRINK_LIMITS").is_some().into(), Relaxed);

@@ -13,11 +13,11 @@ use crate::sys::time::Deadline;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ProcessStats {
-    /// Its process id.
+    /// The process's id.
     pub pid: u32,
     /// The bytes of its blocks. A block that several processes hold counts for each.
     pub bytes: u64,
-    /// Its blocks: one for each tensor's storage, and one for each queue.
+    /// The blocks that the process holds: one for each tensor's storage, and one for each queue.
     pub blocks: usize,
 }
 

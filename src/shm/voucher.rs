@@ -44,7 +44,7 @@ impl Voucher {
         self.0.into_descriptor().into_inner()
     }
 
-    /// Its descriptor, and then copies of `others`.
+    /// The voucher's descriptor, and then copies of `others`.
     pub(crate) fn followed_by(
         self,
         others: Vec<BorrowedFd<'_>>,

@@ -20,7 +20,7 @@ const SMALL: usize = 1 << 20;
 
 #[derive(Default)]
 pub(super) struct Windows {
-    /// Those that are still shared, with the piece that each shows.
+    /// The windows that are still shared, with the piece that each shows.
     current: Vec<(usize, Arc<Detachable>)>,
     retired: Vec<Weak<Detachable>>,
 }
@@ -49,7 +49,7 @@ impl Windows {
         }
         let (piece, heap) = (pieces::piece(FIRST_PIECE, index), arena.at.heap);
         let len = (heap + piece.end).min(arena.layout.len) - (heap + piece.start);
-        // Each is mapped twice, and under `ulimit -v` the program needs the room more.
+        // Each window is mapped twice, and under `ulimit -v` the program needs the room more.
         let windows = (self.current.len() + self.retired.len() + 1) as u64;
         if len.saturating_mul(2 * windows) > limits::address_space() / 8 {
             return None;

@@ -28,7 +28,7 @@ impl From<Closed> for io::Error {
 /// An owned descriptor that knows which file it stands for.
 #[derive(Debug)]
 pub struct Checked {
-    /// Only dropping or giving it up takes it.
+    /// The descriptor is taken only to be closed or given up.
     fd: Option<OwnedFd>,
     identity: FileIdentity,
 }

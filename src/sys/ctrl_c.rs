@@ -31,13 +31,13 @@ extern "C" fn on_ctrl_c(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_voi
     let errno = nix::Error::last_raw();
     // SAFETY: the kernel passes valid details.
     let info = unsafe { info.as_ref() };
-    // SAFETY: those of this signal have a sender, which is zero for the terminal.
+    // SAFETY: the details of this signal have a sender, which is zero for the terminal.
     let sender = info.map(|info| unsafe { info.si_pid() });
     let any_child = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
     if sender == Some(std::process::id() as i32) {
         ORIGINAL.get().into_iter().for_each(|original| original(signal));
     } else if waitid(Id::All, any_child).is_ok() {
-        // SAFETY: it installs no handler.
+        // SAFETY: the default action is no handler.
         let _ = unsafe { sigaction(Signal::SIGINT, &action(SigHandler::SigDfl)) };
         let _ = raise(Signal::SIGINT);
     }

@@ -27,13 +27,13 @@ impl Listener {
     pub(crate) fn for_next(fd: BorrowedFd<'_>) -> io::Result<Self> {
         let listener = Self::on(fd, EventFlags::ET)?;
         match listener.wait(Deadline::Now) {
-            // That edge would never come again.
+            // The hang-up's edge would never come again.
             Woken::HungUp => Self::on(fd, EventFlags::empty()),
             _ => Ok(listener),
         }
     }
 
-    /// Has it wake as well while `fd` is readable or hung up.
+    /// Has the listener wake as well while `fd` is readable or hung up.
     pub(crate) fn or_for(self, fd: BorrowedFd<'_>) -> io::Result<Self> {
         epoll::add(&self.0, fd, EventData::new_u64(0), EventFlags::IN)?;
         Ok(self)

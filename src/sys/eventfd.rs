@@ -11,6 +11,6 @@ pub(crate) fn open() -> io::Result<OwnedFd> {
 
 /// Wakes those who wait for its [next](super::epoll::Listener::for_next) write.
 pub(crate) fn ring(event: BorrowedFd<'_>) {
-    // It fails only after 2^64 calls.
+    // The write fails only after 2^64 calls.
     let _ = nix::unistd::write(event, &1u64.to_ne_bytes());
 }

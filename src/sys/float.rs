@@ -15,7 +15,7 @@ pub(crate) fn forget_overflow() {
     feclearexcept(OVERFLOW);
 }
 
-/// Whether there was one since [`forget_overflow`], by the time that `result` had been worked out.
+/// Whether a float overflowed between [`forget_overflow`] and the working out of `result`.
 pub(crate) fn has_overflowed_for<T>(result: &T) -> bool {
     std::hint::black_box(result);
     fetestexcept(OVERFLOW) != 0

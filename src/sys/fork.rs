@@ -49,9 +49,9 @@ pub(crate) fn watch<H: Hooks>() {
             GENERATION.fetch_add(1, Relaxed);
             H::child();
             for (fd, file) in HELD.take().iter_mut().flat_map(|held| held.drain(..)) {
-                // SAFETY: it is only asked what it stands for, which is harmless if it is closed.
+                // SAFETY: `fd` is only asked what it stands for, which is harmless if it is closed.
                 if checked::stands_for(&unsafe { BorrowedFd::borrow_raw(fd) }, file) {
-                    // SAFETY: its owner sees the new generation, and does not use or close it again.
+                    // SAFETY: `fd`'s owner sees the new generation, and does not touch it again.
                     unsafe { libc::close(fd) };
                 }
             }
@@ -124,7 +124,7 @@ impl<T: AsFd> Drop for Uninherited<T> {
             let mut list = uninherited();
             list.retain(|&(_, file)| file != self.identity);
             if self.get().is_ok() {
-                // SAFETY: it is not used again.
+                // SAFETY: the owner is not used again.
                 unsafe { ManuallyDrop::drop(&mut self.owner) };
             }
         }

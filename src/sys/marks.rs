@@ -22,7 +22,7 @@ const BASE: u64 = 1 << 62;
 pub(crate) struct Marker(Resource);
 
 impl Marker {
-    /// There is none if every limit that could carry a mark is in real use.
+    /// There is no marker if every limit that could carry a mark is in real use.
     pub(crate) fn new() -> Option<Self> {
         let is_free = |&carrier: &Resource| {
             getrlimit(carrier)
@@ -43,7 +43,7 @@ impl Marker {
 pub(crate) fn kill_marked(mark: u64) {
     let has_mark = |pid: u32| CARRIERS.iter().any(|&it| soft_limit(pid, it) == Some(BASE + mark));
     let mut known = HashSet::from([std::process::id()]);
-    // One may have forked between the listing and its death.
+    // A marked process may have forked between the listing and its death.
     loop {
         let found = Vec::from_iter(all_pids().filter(|&pid| has_mark(pid) && known.insert(pid)));
         if found.is_empty() {

@@ -22,7 +22,7 @@ type ClockLock = unsafe extern "C" fn(
     *const libc::timespec,
 ) -> libc::c_int;
 
-/// glibc has had it since 2.30. It is looked up at run time, so that a build also runs on 2.28.
+/// Looks up [`ClockLock`] at run time. glibc has had it since 2.30, and a build also runs on 2.28.
 fn clock_lock() -> Option<ClockLock> {
     const NOT_LOOKED_UP: *mut c_void = std::ptr::without_provenance_mut(1);
     // Unlike a `OnceLock`, this is never found half set by a forked child.
@@ -34,11 +34,11 @@ fn clock_lock() -> Option<ClockLock> {
         address = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"pthread_mutex_clocklock".as_ptr()) };
         ADDRESS.store(address, Relaxed);
     }
-    // SAFETY: it is null, or the address of a function of this type.
+    // SAFETY: `address` is null, or the address of a function of this type.
     unsafe { std::mem::transmute::<*mut c_void, Option<ClockLock>>(address) }
 }
 
-/// Without that function, a waiter sleeps this long between tries. `pthread_mutex_timedlock` would
+/// Without [`ClockLock`], a waiter sleeps this long between tries. `pthread_mutex_timedlock` would
 /// not do: it goes by the wall clock, so setting that back would lengthen a timeout.
 const RETRY_AFTER: Duration = Duration::from_micros(100);
 
@@ -87,12 +87,12 @@ impl RobustMutex {
         self.acquired(unsafe { libc::pthread_mutex_trylock(self.raw.get()) })
     }
 
-    /// Whether someone holds it, or died holding it. If not, all that holders have done can be seen.
+    /// Whether someone holds the lock, or died holding it. If not, all that holders did can be seen.
     pub(crate) fn is_held(&self) -> bool {
         self.futex_word() != 0
     }
 
-    /// The id of the thread that holds it, which may have let go by the time this returns.
+    /// The id of the thread that holds the lock, which may have let go by the time this returns.
     pub(crate) fn holder(&self) -> Option<u32> {
         Some(self.futex_word() & libc::FUTEX_TID_MASK).filter(|&thread| thread != 0)
     }

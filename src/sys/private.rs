@@ -22,7 +22,7 @@ pub struct PrivateBytes {
     len: usize,
 }
 
-// SAFETY: it owns its bytes as a `Box` would.
+// SAFETY: the value owns its bytes as a `Box` would.
 unsafe impl Send for PrivateBytes {}
 // SAFETY: as above.
 unsafe impl Sync for PrivateBytes {}
@@ -49,7 +49,7 @@ impl PrivateBytes {
         Some(Self { allocation, start: unsafe { allocation.add(lead) }, len })
     }
 
-    /// Its memory. Whoever writes through this must see to it that nobody reads meanwhile.
+    /// The bytes' address. Whoever writes through it must see to it that nobody reads meanwhile.
     #[inline]
     pub fn memory(&self) -> *mut [u8] {
         std::ptr::slice_from_raw_parts_mut(self.start.as_ptr(), self.len)

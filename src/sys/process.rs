@@ -54,7 +54,7 @@ pub(crate) fn inherited_socket(variable: &str) -> Option<OwnedFd> {
         return None;
     }
     fcntl(socket, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC)).ok()?;
-    // SAFETY: it came through `exec`, so it has no owner, and the flag just set shows it taken.
+    // SAFETY: the socket came through `exec`, so it has no owner, and the flag just set shows it taken.
     Some(unsafe { OwnedFd::from_raw_fd(socket.as_fd().as_raw_fd()) })
 }
 
@@ -161,7 +161,7 @@ pub(crate) fn outlast(signal: Signal) {
 
 /// Sets the name that `ps` and `top` show.
 pub(crate) fn set_name(name: &str) {
-    // Without one, a worker works all the same.
+    // Without a name, a worker works all the same.
     let _ = std::fs::write("/proc/self/comm", name);
 }
 

@@ -21,7 +21,7 @@ use super::watch;
 /// that is a mount point, and one in a folder that does not allow it.
 pub(crate) struct Replacement {
     pub file: File,
-    /// Nothing if `file` is the target itself.
+    /// The path to replace, or `None` if `file` is the target itself.
     target: Option<PathBuf>,
     interim: Option<PathBuf>,
 }
@@ -135,7 +135,7 @@ fn inherit(new: &File, old: &File) -> io::Result<()> {
             let _ = new.set_xattr(&name, &value);
         }
     }
-    // Apart, since a user who may not give a file away may still choose among their own groups.
+    // The group is set apart, since a user who may not give a file away may still choose its group.
     let _ = fchown(new, None, Some(was.gid()));
     let _ = fchown(new, Some(was.uid()), None);
     let (is, mut mode) = (new.metadata()?, was.mode());

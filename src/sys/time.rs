@@ -7,7 +7,7 @@ use rustix::time::Timespec;
 /// How long a call may wait.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Deadline {
-    /// Not for a message or for room. A lock is still given one second.
+    /// The call waits neither for a message nor for room. A lock is still given one second.
     Now,
     /// Until this instant.
     At(Instant),
@@ -68,7 +68,7 @@ pub fn now() -> Duration {
     Duration::from_nanos(nanos())
 }
 
-/// The same, as a number.
+/// [`now`], in nanoseconds.
 #[inline]
 pub(crate) fn nanos() -> u64 {
     read(libc::CLOCK_MONOTONIC)
@@ -90,7 +90,7 @@ pub(super) fn timespec(time: Duration) -> Timespec {
     time.try_into().unwrap_or(Timespec { tv_sec: i64::MAX, tv_nsec: 0 })
 }
 
-/// In nanoseconds. Each put reads two clocks, and nix's call is not inlined.
+/// Reads `clock`, in nanoseconds. Each put reads two clocks, and nix's call is not inlined.
 #[inline]
 fn read(clock: libc::clockid_t) -> u64 {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };

@@ -15,7 +15,7 @@ pub struct ElementType {
     pub numpy_code: Option<&'static str>,
     /// The `X` of `torch.XStorage`, if there is such a class.
     pub torch_class: Option<&'static str>,
-    /// Its variant, if a [`Tensor`](crate::Tensor) can hold it.
+    /// The type's variant, if a [`Tensor`](crate::Tensor) can hold it.
     pub dtype: Option<DType>,
 }
 

@@ -34,7 +34,7 @@ use crate::shm::Lease;
 #[derive(Clone)]
 pub struct SharedTensor {
     pub(super) layout: Layout,
-    /// Not frozen.
+    /// The storage is not frozen.
     pub(super) storage: Arc<Storage>,
 }
 

@@ -146,7 +146,7 @@ impl StorageMut {
 /// Storage with any number of holders. Either none of them writes it, or any may.
 pub(crate) struct Storage {
     backing: Backing,
-    /// Whether it has been found to hold only zeros and ones.
+    /// Whether the storage has been found to hold only zeros and ones.
     holds_bools: AtomicBool,
 }
 
@@ -231,7 +231,7 @@ impl Storage {
         StorageMut::copy_of(bytes).map(StorageMut::freeze)
     }
 
-    /// Its bytes as ordinary memory, copied unless they are that and have no other holder.
+    /// The storage's bytes as ordinary memory, copied unless they are that and have no other holder.
     #[cfg(feature = "files")]
     pub(crate) fn into_private(self: Arc<Self>) -> Result<PrivateBytes, MemoryError> {
         match self.thaw() {
@@ -241,7 +241,7 @@ impl Storage {
         }
     }
 
-    /// Its bytes as a block that all may write, copied unless they have no other holder.
+    /// The storage's bytes as a block that all may write, copied unless they have no other holder.
     #[cfg(feature = "files")]
     pub(crate) fn into_writable_block(self: Arc<Self>) -> Result<Lease, MemoryError> {
         self.thaw().or_else(|held| StorageMut::copy_of(held.bytes()))?.into_writable_block()

@@ -82,7 +82,7 @@ where
     incoming.map(Some).map_err(de::Error::custom)
 }
 
-/// Its tensor, `requires_grad`, its hooks, and perhaps its attributes.
+/// A parameter's tensor, `requires_grad`, its hooks, and perhaps its attributes.
 #[derive(Deserialize)]
 #[serde(bound = "D: Deserialize<'de> + AsRef<[u8]>")]
 struct Parameter<D>(Incoming<D>, IgnoredAny, IgnoredAny, #[serde(default)] IgnoredAny);

@@ -9,7 +9,7 @@ use crate::process::{catch, with_causes};
 /// What a worker sends for a step.
 #[derive(Serialize, Deserialize)]
 pub(super) struct MadeBatch<B> {
-    /// Nothing if no sample was good.
+    /// The batch, or `None` if no sample was good.
     pub batch: Option<Result<B, String>>,
     pub bad: Vec<BadSample>,
 }

@@ -9,7 +9,7 @@ use twox_hash::XxHash3_64;
 use crate::pickle::Error;
 use crate::tensor::with_elements_alone;
 
-/// It has 52 bits, so that it suits formats whose integers are floats.
+/// The checksum with `batch` added. It has 52 bits, to suit formats whose integers are floats.
 pub(super) fn after<B: Serialize>(batch: Option<&B>, so_far: u64) -> u64 {
     mix(so_far, with_elements_alone(|| sum(&batch))) >> 12
 }

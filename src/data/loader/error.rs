@@ -31,7 +31,7 @@ pub enum LoaderError {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct BadSample {
-    /// Its index in the dataset, or its place in its shard of a stream.
+    /// The sample's index in the dataset, or its place in its shard of a stream.
     pub index: usize,
     /// The shard, for a stream.
     pub shard: Option<usize>,

@@ -181,7 +181,7 @@ struct IndexedRun<'a, D: Dataset, R> {
     maker: BatchMaker<&'a mut DatasetCopy<D>, EpochJobs<'a, Job, Made<D>, R>>,
     schedule: Schedule,
     order: Order,
-    /// With no picks.
+    /// What all of the epoch's jobs share. Its `picks` are empty.
     job: Job,
     len: u64,
     options: Options,

@@ -122,7 +122,7 @@ impl<B> fmt::Debug for DataLoader<B> {
 #[must_use]
 pub struct Epoch<'a, B> {
     run: Option<Box<dyn Run<B> + 'a>>,
-    /// Why it could not begin.
+    /// Why the epoch could not begin.
     failure: Option<LoaderError>,
     record: &'a mut Record,
     began: Instant,
@@ -138,7 +138,7 @@ impl<B> Epoch<'_, B> {
         state
     }
 
-    /// How it has gone so far.
+    /// How the epoch has gone so far.
     pub fn report(&self) -> &Report {
         &self.record.report
     }

@@ -14,7 +14,7 @@ use crate::process::with_causes;
 pub(super) struct Pick(pub u64, u64);
 
 impl Pick {
-    /// Its random stream. A sample that a sampler draws twice has another each time.
+    /// The sample's random stream. A sample that a sampler draws twice has another each time.
     pub(super) fn rng(self, seed: u64, epoch: u64) -> Rng {
         Rng::of(seed, epoch, Purpose::Sample, [self.0, self.1])
     }

@@ -136,7 +136,7 @@ impl<'a, S: Source> ShardPass<'a, S> {
         ShardReply { made, is_last: self.is_over, repeats, sums: Some((before, self.sum)) }
     }
 
-    /// It reads on past the quota, which `drop_last` may have made less than the limit.
+    /// Whether the shard passes its limit. This reads past the quota, which `drop_last` may have lowered.
     fn is_too_long(&mut self) -> bool {
         let is_cut = self.spec.quota == Some(self.good) && self.ran_out_at.is_none();
         let Some(limit) = self.spec.limit.filter(|_| is_cut) else { return false };

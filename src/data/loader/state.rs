@@ -36,10 +36,11 @@ pub(super) enum EpochProgress {
         turn: usize,
         only_for: Option<Sharding>,
     },
-    /// One of those, that holds only for the stream or the sampler's order with this [`digest`]. It is
+    /// Progress that holds only for the stream or the sampler's order with this [`digest`]. It is
     /// a variant, and not a field, so that older states still read in formats with no names.
     Of { digest: u64, progress: Box<EpochProgress> },
-    /// A stream's, with the [checksum](super::checksum) of what each of one rank's workers has given.
+    /// A stream's progress, with the [checksum](super::checksum) of what each of one rank's workers has
+    /// given.
     Checked { rank: usize, sums: Vec<Option<u64>>, progress: Box<EpochProgress> },
 }
 
@@ -81,7 +82,7 @@ pub(super) fn digest(numbers: impl Iterator<Item = u64>) -> u64 {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename = "Seat")] // As stored states have it, in formats that keep the names of structs.
 pub(super) struct Sharding {
-    /// Unless any will do.
+    /// The one rank that the state suits, or `None` if any will do.
     pub rank: Option<usize>,
     pub ranks: usize,
     pub batch_size: usize,

@@ -85,7 +85,7 @@ pub(super) struct Shuffle<I: Iterator> {
     buffer: Vec<I::Item>,
     size: usize,
     number: u64,
-    /// Made once items have come, which shows on which side of the shard mark this is.
+    /// The generator is made once items have come, which shows on which side of the shard mark we are.
     rng: Option<Rng>,
 }
 

@@ -18,7 +18,7 @@ use crate::tensor::Tensor;
 pub(in crate::data) enum Holding {
     List,
     One,
-    /// It is a dict, and a sample is a row of the columns under these keys.
+    /// The value is a dict, and a sample is a row of the columns under these keys.
     Columns(Vec<String>),
 }
 

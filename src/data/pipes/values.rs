@@ -7,12 +7,12 @@ use crate::pickle::{Kind, Value};
 
 /// A map that [`entries`](super::TryPipe::entries) can flatten.
 pub trait IntoEntries {
-    /// Its keys.
+    /// The map's keys.
     type Key;
-    /// Its values.
+    /// The map's values.
     type Value;
 
-    /// Its entries, in an order that is the same in every process.
+    /// The map's entries, in an order that is the same in every process.
     fn into_entries(self) -> Result<Vec<(Self::Key, Self::Value)>>;
 }
 

@@ -92,7 +92,7 @@ impl Board {
         }
     }
 
-    /// Its memory, for a worker that is not sent it through serde.
+    /// The board's memory, for a worker that is not sent it through serde.
     pub(crate) fn lease(&self) -> Result<Lease, MemoryError> {
         self.words.lease().expect("a shared tensor of ours lies in the arena").duplicate()
     }

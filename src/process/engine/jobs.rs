@@ -16,7 +16,7 @@ const BACKLOG_BYTES: u64 = 1 << 20;
 
 /// What a driver keeps of a job until it is finished.
 pub(crate) trait Job {
-    /// Its message once more, after a worker has died with the first.
+    /// The job's message once more, after a worker has died with the first.
     fn encode_again(&self, queue: &RawQueue) -> Result<Tagged, String>;
 }
 
@@ -42,7 +42,7 @@ pub(crate) struct Failed<J> {
 pub(crate) enum Why {
     Cancelled,
     TimedOut(Duration),
-    /// Its message could not be put on the queue.
+    /// The job's message could not be put on the queue.
     Unsent(String),
     /// Workers keep failing to set up, and this is how the last one did.
     NoWorkers(String),
@@ -55,13 +55,13 @@ pub(crate) enum IfFull {
     /// The caller sees to it that the board has a slot for it. It is given back only if a lock
     /// stays taken until this deadline.
     GoOn(Deadline),
-    /// It is given back. So it is too if a lock stays taken until this deadline.
+    /// The job is given back. So it is too if a lock stays taken until this deadline.
     Refuse(Deadline),
 }
 
 /// Why a job was not sent.
 pub(crate) enum Unsubmitted<J> {
-    /// With `Full` or `Busy`. Another try may succeed.
+    /// The error is `Full` or `Busy`. Another try may succeed.
     Refused(J, PutError),
     Failed(Failed<J>),
 }
@@ -81,7 +81,7 @@ pub(crate) struct Jobs<J> {
     table: Mutex<Table<J>>,
     /// Signalled when jobs finish.
     room: Condvar,
-    /// The same for tasks. One is woken, and it wakes the next if room is left.
+    /// Notified when jobs finish. One task is woken, and it wakes the next if room is left.
     #[cfg(feature = "tokio")]
     pub room_for_tasks: tokio::sync::Notify,
     pub board: Board,
@@ -259,7 +259,7 @@ impl<J> Jobs<J> {
 
     /// Makes the supervisor give an [`Event::Woken`](super::Event::Woken) soon.
     pub(crate) fn wake_supervisor(&self) {
-        // It fails only if the socket is full, and so readable, or the supervisor is gone.
+        // The write fails only if the socket is full, and so readable, or the supervisor is gone.
         let _ = (&self.bell).write(&[0]);
     }
 
@@ -268,7 +268,7 @@ impl<J> Jobs<J> {
         if table.stage != Stage::Dropped {
             table.stage = stage;
         }
-        // Those who wait for room are now refused.
+        // Submitters who wait for room are now refused.
         self.unlock_with_room(table);
         self.wake_supervisor();
     }

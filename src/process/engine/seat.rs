@@ -31,7 +31,7 @@ pub(crate) fn forget_own_job() {
     OWN_JOB.store(0, Relaxed);
 }
 
-/// For a worker that is about to die.
+/// Kills the programs that this worker's job has started, as the worker is about to die.
 pub(crate) fn kill_programs_of_job() {
     if own_job().is_some() {
         marks::kill_marked(OWN_MARK.load(Relaxed));

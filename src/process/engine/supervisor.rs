@@ -36,7 +36,7 @@ fn kill_with_programs(worker: &impl Worker, board: &Board, seat: usize, has_job:
     }
 }
 
-/// The same, for a worker that is leaving its seat with whatever job it has claimed.
+/// Kills a worker that is leaving its seat, with the programs of whatever job it has claimed.
 fn retire<J>(worker: &impl Worker, jobs: &Jobs<J>, seat: usize) {
     kill_with_programs(worker, &jobs.board, seat, jobs.at_seat(seat, |_| ()).is_some());
 }
@@ -274,7 +274,7 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
                 if limits.is_none_or(|it| it.retries_timeouts) {
                     continue;
                 }
-                // Otherwise it was stopped just before its claim, and the job is not to blame.
+                // A worker with no claim was stopped just before its claim, and the job is not to blame.
                 let job = (board.holder(tag) == Some(seat)).then(|| table.remove(tag)).flatten();
                 let (pid, why) = (table.pids[seat], Why::TimedOut(timeout));
                 self.events.extend(job.map(|job| Event::Failed(Failed { job, pid, why })));

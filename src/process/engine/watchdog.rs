@@ -39,7 +39,7 @@ impl Watchdog {
         Self { watched: watched.into(), thread: WokenOnDrop(OnceLock::new()) }
     }
 
-    /// It is told how many jobs are unfinished, since it may not wait for their table.
+    /// Tells the watchdog how many jobs are unfinished, since it may not wait for their table.
     #[inline]
     pub(super) fn count(&self, unfinished: usize) {
         self.watched.unfinished.store(unfinished, Relaxed);

@@ -287,7 +287,7 @@ impl<R: ReducerSet> PoolBuilder<R> {
             let worker = (driver.start)(seat)?;
             driver.supervisor.started(seat, Ok(worker));
         }
-        // It decodes results, so it needs a stack as large as a main thread's.
+        // The driver decodes results, so it needs a stack as large as a main thread's.
         let thread = std::thread::Builder::new().name("pool".into()).stack_size(8 << 20);
         let driver = Some(thread.spawn(move || driver.run())?);
         let limits = JobLimits { retries, timeout, retries_timeouts: false };

@@ -31,7 +31,7 @@ impl<R> engine::Worker for Worker<R> {
     }
 
     fn kill(&self) {
-        // It fails only for a process that this one may not signal, which is none of its workers.
+        // A kill fails only for a process that we may not signal, which is none of our workers.
         let _ = self.0.kill();
     }
 }

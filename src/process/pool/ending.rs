@@ -15,9 +15,9 @@ pub enum ShutdownError {
     #[error("process {pid} did not finish dropping its state: {cause}")]
     #[non_exhaustive]
     Crashed {
-        /// Its process id.
+        /// The worker's process id.
         pid: u32,
-        /// How it ended.
+        /// How the worker ended.
         #[source]
         cause: Arc<JoinError>,
     },
@@ -52,7 +52,7 @@ impl PoolEnd {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Only the first error is kept, and none once it is over.
+    /// Only the first error is kept, and none once the pool has ended.
     pub(super) fn report(&self, error: ShutdownError) {
         let mut state = self.lock();
         if !state.is_over {
@@ -68,7 +68,7 @@ impl PoolEnd {
         self.changed_for_tasks.notify_waiters();
     }
 
-    /// Nothing if the deadline passes first.
+    /// How the pool ended, or `None` if the deadline passes first.
     pub(super) fn wait(&self, deadline: Deadline) -> Option<Result<(), ShutdownError>> {
         let longest = deadline.remaining().unwrap_or(Duration::MAX);
         let waited = self.changed.wait_timeout_while(self.lock(), longest, |it| !it.is_over);

@@ -19,7 +19,7 @@ struct Details<J> {
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Cause {
-    /// Its worker was killed or exited, on the first try and on each retry.
+    /// The job's worker was killed or exited, on the first try and on each retry.
     #[error("{last} (try {tries} of {tries})")]
     #[non_exhaustive]
     Died {
@@ -29,7 +29,7 @@ pub enum Cause {
         /// How often the job was started.
         tries: u32,
     },
-    /// Its code panicked. Such a job is not tried again.
+    /// The job's code panicked. Such a job is not tried again.
     #[error("it panicked at {location}: {message}")]
     #[non_exhaustive]
     Panicked {
@@ -38,22 +38,22 @@ pub enum Cause {
         /// `file:line:column`.
         location: String,
     },
-    /// It ran for this long, and its worker was killed. Such a job is not tried again.
+    /// The job ran for this long, and its worker was killed. Such a job is not tried again.
     #[error("it did not finish within {0:?}")]
     TimedOut(Duration),
-    /// It was cancelled, or the pool was dropped or shut down.
+    /// The job was cancelled, or the pool was dropped or shut down.
     #[error("it was cancelled")]
     Cancelled,
     /// The job could not be encoded here, or decoded by the worker.
     #[error("it did not reach its worker: {0}")]
     Job(String),
-    /// Its result could not be encoded by the worker, or decoded here.
+    /// The job's result could not be encoded by the worker, or decoded here.
     #[error("its result did not come back: {0}")]
     Result(String),
     /// Every worker kept failing to start or to set up. The pool tries again for later jobs.
     #[error("no worker could be set up: {0}")]
     Setup(String),
-    /// Its code returned an error. Such a job is not tried again, and its worker goes on.
+    /// The job's code returned an error. Such a job is not tried again, and its worker goes on.
     #[error("{0:#}")]
     Failed(#[source] RemoteError),
 }
@@ -99,7 +99,7 @@ impl<J> fmt::Display for JobError<J> {
     }
 }
 
-/// It leaves out the job, which may be large.
+/// The output leaves out the job, which may be large.
 impl<J> fmt::Debug for JobError<J> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Details { number, pid, cause, .. } = &*self.0;
@@ -109,7 +109,7 @@ impl<J> fmt::Debug for JobError<J> {
     }
 }
 
-/// Its source is the error that the job returned, or the way in which its worker died.
+/// The source is the error that the job returned, or the way in which its worker died.
 impl<J> std::error::Error for JobError<J> {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
         self.0.cause.source()

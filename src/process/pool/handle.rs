@@ -70,8 +70,8 @@ impl<J, O, R> JobHandle<J, O, R> {
         }))
     }
 
-    /// Gives this job a timeout of its own, in place of [the pool's](crate::pool::PoolBuilder::timeout). It
-    /// too counts from the job's start.
+    /// Gives this job a timeout of its own, in place of [the pool's](crate::pool::PoolBuilder::timeout).
+    /// It too counts from the job's start.
     pub fn with_timeout(self, timeout: Duration) -> Self {
         self.tag.into_iter().for_each(|tag| self.jobs.set_timeout(tag, timeout));
         self
@@ -117,7 +117,7 @@ impl<J, O, R> Future for JobHandle<J, O, R> {
         self: std::pin::Pin<&mut Self>,
         task: &mut std::task::Context<'_>,
     ) -> std::task::Poll<Self::Output> {
-        // First, so that an outcome which comes after the look finds the waker.
+        // The waker is stored first, so that an outcome which comes after the look finds it.
         self.awaiter.replace(Some(task.waker().clone()));
         self.outcome.try_recv().map_or(std::task::Poll::Pending, |(_, outcome)| outcome.into())
     }

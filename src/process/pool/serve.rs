@@ -41,7 +41,7 @@ impl<R: ReducerSet> WorkerArgs<R> {
         mut self,
         mut work: impl FnMut(J) -> Result<O, RemoteError>,
     ) -> Served {
-        // Its set-up may have been timed, and be just too late.
+        // The worker's set-up may have been timed, and be just too late.
         if !self.seat.release() {
             return Ok(());
         }
@@ -58,7 +58,7 @@ impl<R: ReducerSet> WorkerArgs<R> {
             let Some((tag, _)) = job.next_tag() else { continue };
             if self.seat.claim(tag) {
                 let outcome = catch(|| self.run(job, tag, &mut work)).unwrap_or_else(|panic| {
-                    // Its state may be half changed.
+                    // The worker's state may be half changed.
                     self.seat.jobs_left = 0;
                     Err(Failure::Panicked(panic))
                 });

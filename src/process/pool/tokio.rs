@@ -68,7 +68,7 @@ impl<J, O, R> Pool<J, O, R> {
 
     async fn ended(&self) -> Result<(), ShutdownError> {
         loop {
-            // Made first, so that it hears of an end that follows the look.
+            // The future is made first, so that it hears of an end that follows the look.
             let changed = self.end.changed_for_tasks.notified();
             match self.end.wait(Deadline::Now) {
                 Some(outcome) => return outcome,

@@ -85,7 +85,7 @@ impl Bells {
             None => listener.epoll.wait(until),
             Some(watch) => {
                 let woken = poll::wait([listener.epoll.as_fd(), watch.as_fd()], until);
-                // Or the same ring would wake it again.
+                // Consumes the ring, which would otherwise wake the sleeper again.
                 listener.epoll.wait(Deadline::Now);
                 woken
             }

@@ -87,7 +87,7 @@ impl<W: Word> SubscriberPlace<W> {
 #[derive(Clone, Copy)]
 pub(super) struct Turn {
     pub number: u64,
-    /// How many before it were dropped unread.
+    /// How many earlier messages were dropped unread.
     pub skipped: u64,
 }
 
@@ -96,7 +96,7 @@ pub(super) struct Turn {
 pub(super) enum Rest {
     /// Until the bell rings.
     Sleep,
-    /// Only for a while, since whoever should ring it may be killed.
+    /// Only for a while, since whoever should ring the bell may be killed.
     Nap,
 }
 
@@ -202,7 +202,7 @@ pub(super) trait Protocol: Host + Sized {
         place.owner.store(token, Release);
         crash::point("subscribe: joined");
         drop(guard);
-        // For whoever waits for subscribers.
+        // This ring wakes whoever waits for subscribers.
         let _ = self.ring(Bell::Room);
         Ok(Some(index))
     }

@@ -249,7 +249,7 @@ impl RawSubscriber {
     ) -> Result<(), GetError> {
         self.check_owner()?;
         let (common, sizes) = (&*self.common, (batch.bytes.len(), batch.leases.len()));
-        // It goes round again only if a whole put, or another thread's get, has come in between.
+        // The loop goes round again only if a whole put, or another thread's get, has come in between.
         loop {
             let turn = common.turn(self.place())?.ok_or(GetError::Empty)?;
             let read = common.slots.read(common, turn.number, batch, deadline);
@@ -279,13 +279,13 @@ impl RawSubscriber {
         Err(MemoryError::Incompatible(cause.into()))
     }
 
-    /// How many messages it could get now.
+    /// How many messages this subscriber could get now.
     #[inline]
     pub(crate) fn unread(&self) -> u64 {
         self.common.unread(self.place())
     }
 
-    /// How many messages its gets have skipped.
+    /// How many messages this subscriber's gets have skipped.
     pub(crate) fn missed(&self) -> u64 {
         self.missed.load(Relaxed)
     }

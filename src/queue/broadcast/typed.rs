@@ -181,7 +181,7 @@ impl<T, R> Subscriber<T, R> {
         self.raw.unread() as usize
     }
 
-    /// Whether it has read all that is kept. Publishers may change that at any moment.
+    /// Whether this subscriber has read all that is kept. Publishers may change that at any moment.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }

@@ -14,7 +14,7 @@ use crate::sys::time::Deadline;
 
 /// How long a death can go unnoticed by someone who does not watch the dead process.
 const NAP: Duration = Duration::from_millis(50);
-/// The same for what neither rings nor ends a process: a subscriber that calls `exec`, or a peer
+/// The nap for what neither rings nor ends a process: a subscriber that calls `exec`, or a peer
 /// that is stopped or killed just before it rings for a publisher.
 const LONG_NAP: Duration = Duration::from_secs(10);
 
@@ -22,7 +22,7 @@ const LONG_NAP: Duration = Duration::from_secs(10);
 pub(super) trait SleepHost: Host + Sized {
     type Listener;
 
-    /// It hears every ring from now on, and may hear an earlier one too.
+    /// A listener that hears every ring from now on, and may hear an earlier one too.
     fn listen(&self, bell: Bell) -> Self::Listener;
     fn sleep(&self, bell: Bell, sleeper: Sleeper<Self>) -> Woken;
     /// Whether every publisher is gone.
@@ -88,7 +88,7 @@ pub(super) enum Next<H: SleepHost> {
 /// The right to sleep once without missing a ring.
 pub(super) struct Sleeper<H: SleepHost> {
     pub listener: H::Listener,
-    /// It wakes as well when this turns readable.
+    /// The sleeper wakes as well when this descriptor turns readable.
     pub watch: Option<OwnedFd>,
     pub until: Deadline,
     rest: Rest,
@@ -172,7 +172,7 @@ impl<'a, H: SleepHost> Wait<'a, H> {
 
     fn ask_to_be_woken(&self) -> Next<H> {
         let (host, deadline) = (self.host, self.deadline);
-        // Made first, so that it hears any ring that follows the asking.
+        // The listener is made first, so that it hears any ring that follows the asking.
         let listener = host.listen(self.awaited.bell());
         let (rest, nap, watch) = match self.awaited {
             Awaited::Message(_) => (host.ask_for_message(), NAP, None),

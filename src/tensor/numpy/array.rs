@@ -29,7 +29,7 @@ pub(crate) enum ArrayMaker {
 pub(crate) struct Array<T, D, C> {
     pub dtype: T,
     pub data: D,
-    /// Nothing if its maker only makes plain arrays.
+    /// The array's class, or `None` if its maker only makes plain arrays.
     #[cfg_attr(not(feature = "files"), allow(dead_code))]
     pub class: Option<C>,
     pub shape: Shape,
@@ -38,13 +38,13 @@ pub(crate) struct Array<T, D, C> {
 
 /// Where an array's elements lie in its data.
 pub(crate) enum Arrangement {
-    /// They fill it, in row-major order.
+    /// The elements fill the data, in row-major order.
     C,
-    /// They fill it, in column-major order.
+    /// The elements fill the data, in column-major order.
     Fortran,
-    /// They fill it. The shape is that in memory, and these are the array's axes within it.
+    /// The elements fill the data. The shape is that in memory, and these are the array's axes within it.
     Permuted(Shape),
-    /// Both count bytes.
+    /// The offset and the strides count bytes.
     Strided { offset: usize, strides: Strides },
 }
 

@@ -25,7 +25,7 @@ pub(super) const STRING_DTYPE: &str = "_convert_to_stringdtype_kwargs";
 pub(crate) struct NumpyType {
     pub dtype: DType,
     pub is_big_endian: bool,
-    /// Whether it says more than that, such as metadata, or in words that we would not write. A
+    /// Whether the dtype says more than that, such as metadata, or in words that we would not write. A
     /// file's array of such a type is left in the form that it has.
     #[cfg_attr(not(feature = "files"), allow(dead_code))]
     pub is_unusual: bool,

@@ -8,7 +8,7 @@ use crate::pickle::{Error, Value};
 pub(crate) type AnyArray = Array<Value, Value, Value>;
 
 impl AnyArray {
-    /// Nothing if `object` has none of NumPy's forms, or has more to it, as a subclass may.
+    /// Gives `None` if `object` has none of NumPy's forms, or has more to it, as a subclass may.
     pub(crate) fn read(object: &Value) -> Option<(ArrayMaker, Result<Self, Error>)> {
         let (maker, args) = (ArrayMaker::named(object.name()?)?, object.args()?);
         let has_the_form = match (maker, object.state()) {
@@ -110,7 +110,7 @@ pub(crate) struct AnyDType {
 }
 
 impl AnyDType {
-    /// Nothing if `object` is not a call of `numpy.dtype` with a state.
+    /// Gives `None` if `object` is not a call of `numpy.dtype` with a state.
     pub(crate) fn read(object: &Value) -> Option<Result<Self, Error>> {
         (object.name() == Some(DTYPE) && object.state().is_some())
             .then(|| object.read_call(read_call).map(|(code, state)| Self { code, state }))
@@ -177,7 +177,7 @@ pub(crate) enum DTypeShape {
     Code(String),
     /// An array in each element: its dtype and its shape.
     Subarray(Value, Value),
-    /// With the bytes in an element.
+    /// The fields, and the bytes in an element.
     Record(Vec<Field>, usize),
 }
 
