@@ -11,8 +11,8 @@
 //! death belongs to. It keeps each job among its [`jobs`] until a result comes.
 //!
 //! The engine decodes nothing and starts no process. A *driver* does both, on a thread that asks the
-//! [`supervisor`] for one [`Event`] after another. Rust's `Pool` is one driver, and Python's
-//! `Executor` the other. A [`watchdog`] kills a worker that is stopped in the others' way.
+//! [`supervisor`] for one [`Event`] after another. Rust's `Pool` has one driver, and Python's
+//! pools and loader the other. A [`watchdog`] kills a worker that is stopped in the others' way.
 
 mod board;
 mod framing;
