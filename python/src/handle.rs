@@ -4,7 +4,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::{Arc, Mutex};
 
 use pickling_queue::__binding::{Sink, Voucher};
-use pickling_queue::NameError;
+use pickling_queue::channel::NameError;
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::{HeldBlock, Message, Messages};
 use crate::process::engine::{
-    self, BACKLOG, Death, Ending, Event, Failed, IfFull, Jobs, Stage, Supervisor, Tag, Tagged,
-    Terms, Unsubmitted, Why,
+    self, BACKLOG, Death, Ending, Event, Failed, IfFull, JobLimits, Jobs, Stage, Supervisor, Tag,
+    Tagged, Unsubmitted, Why,
 };
 use crate::queue::{MessageBatch, RawQueue};
 use crate::shm::MemoryError;
@@ -95,7 +95,7 @@ impl Pool {
         &self,
         number: u64,
         message: &mut Messages,
-        terms: Terms,
+        terms: JobLimits,
         deadline: Deadline,
     ) -> Option<Result<u64, Failed<KeptJob>>> {
         let mut kept = KeptJob { number, message: MessageBatch::default() };

@@ -12,13 +12,18 @@ use serde::{Deserialize, Serialize};
 use super::pipes::{Holding, flatten, samples};
 use super::{Collate, Pipe, Plan, Result, Source, TryPipe, list_files};
 
-/// A file, the range of its items to read, and the step between them.
-type Part = (usize, Range<usize>, usize);
+/// The items that one shard reads from one file.
+struct FilePart {
+    /// The file's index.
+    file: usize,
+    range: Range<usize>,
+    step: usize,
+}
 
 const PICKLES: [&str; 8] = ["pkl", "pickle", "pck", "p", "pt", "pth", "joblib", "jbl"];
-/// These may be the shards, or lie beside them with their means or their labels' names.
+/// Files of arrays may be the shards, or lie beside them with their means or their labels' names.
 const ARRAYS: [&str; 4] = ["npy", "npz", "safetensors", "mat"];
-/// These say what is in a folder, and hold no samples.
+/// Files with these extensions say what is in a folder, and hold no samples.
 const NOTES: [&str; 7] = ["md", "rst", "txt", "json", "yaml", "yml", "toml"];
 const COMPRESSORS: [&str; 10] =
     ["z", "zlib", "gz", "gzip", "bz2", "xz", "lzma", "lz4", "zst", "zstd"];
@@ -27,7 +32,7 @@ fn ends_in(path: &Path, extensions: &[&str]) -> bool {
     path.extension().is_some_and(|end| extensions.iter().any(|it| end.eq_ignore_ascii_case(it)))
 }
 
-/// Whether it ends so, with a compressor's extension after that or without.
+/// Whether `path` ends in one of `extensions`, with a compressor's after that or without.
 fn is_of(path: &Path, extensions: &[&str]) -> bool {
     ends_in(path, extensions)
         || (ends_in(path, &COMPRESSORS) && ends_in(&path.with_extension(""), extensions))
@@ -50,7 +55,7 @@ fn is_of(path: &Path, extensions: &[&str]) -> bool {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(bound = "")]
 pub struct PickledShards<T> {
-    /// Not `PathBuf`s, which serde takes only if they are UTF-8.
+    /// The paths are not `PathBuf`s, which serde takes only if they are UTF-8.
     files: Vec<OsString>,
     /// How many of each file's items are wanted, once that is known.
     counts: Option<Vec<usize>>,
@@ -103,11 +108,6 @@ impl<T> PickledShards<T> {
             return Err(io::Error::new(io::ErrorKind::NotFound, why));
         }
         Ok(Self::from_files(files))
-    }
-
-    /// The same as [`in_folder`](Self::in_folder), with an error that `?` cannot give to `anyhow`.
-    pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
-        Ok(Self::in_folder(folder)?)
     }
 
     /// Reads these files, whatever they are called.
@@ -179,14 +179,16 @@ impl<T> PickledShards<T> {
     }
 
     /// What one shard reads, if the files come in this order.
-    fn parts(&self, order: Vec<usize>, (index, shards): (usize, usize)) -> Vec<Part> {
+    fn parts(&self, order: Vec<usize>, (index, shards): (usize, usize)) -> Vec<FilePart> {
         let files = order.into_iter();
         let Some(counts) = &self.counts else {
             // With fewer files than shards, several shards split each file between them.
             let groups = shards.min(files.len()).max(1);
             let sharers = (shards - index % groups).div_ceil(groups);
             let own = files.skip(index % groups).step_by(groups).filter(|_| index < shards);
-            return own.map(|file| (file, index / groups..usize::MAX, sharers)).collect();
+            return own
+                .map(|file| FilePart { file, range: index / groups..usize::MAX, step: sharers })
+                .collect();
         };
         let total: usize = counts.iter().sum();
         // The longer parts come first, as they do when items are dealt out in turn.
@@ -196,7 +198,7 @@ impl<T> PickledShards<T> {
             let within = |edge: usize| edge.saturating_sub(before).min(counts[file]);
             let range = within(wanted.start)..within(wanted.end);
             before += counts[file];
-            (!range.is_empty()).then_some((file, range, 1))
+            (!range.is_empty()).then_some(FilePart { file, range, step: 1 })
         };
         files.filter_map(part).collect()
     }
@@ -215,10 +217,10 @@ impl<T: Collate + DeserializeOwned> Source for PickledShards<T> {
 
     fn stream(&self, plan: Plan) -> impl Iterator<Item = Result<T>> {
         let order = plan.as_whole(|| (0..self.files.len()).shuffle(&plan, usize::MAX).collect());
-        // Not before the first item, when it is known whether a later mark does the sharding.
+        // The shard is claimed at the first item, when it is known whether a later mark does the sharding.
         let lazy = plan.clone();
         let parts = std::iter::once_with(move || self.parts(order, lazy.claim_shard())).flatten();
-        let items = parts.flat_map(|(file, range, step)| {
+        let items = parts.flat_map(|FilePart { file, range, step }| {
             read(&self.files[file], &self.holding).take(range.end).skip(range.start).step_by(step)
         });
         items.shuffle(&plan, self.buffer)

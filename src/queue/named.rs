@@ -79,8 +79,9 @@ impl Published {
     ) -> Result<Self, NameError> {
         let (listener, is_withdrawn) = (Arc::new(listen(name)?), Arc::new(AtomicBool::new(false)));
         let theirs = (listener.clone(), is_withdrawn.clone());
-        let thread =
-            process::spawn_deaf_thread("queue name", move || serve(&theirs.0, &theirs.1, &export))?;
+        let thread = process::spawn_with_signals_blocked("queue name", move || {
+            serve(&theirs.0, &theirs.1, &export)
+        })?;
         let server = Mutex::new(Some(Server { listener, is_withdrawn, thread }));
         Ok(Self { generation: fork::generation(), server })
     }
@@ -203,7 +204,7 @@ fn await_answer(
     Ok(())
 }
 
-/// Both ends do this, and neither trusts the other to.
+/// Both ends greet and check their peer, and neither trusts the other to.
 fn greet(
     peer: &Stream,
     time: Duration,

@@ -6,9 +6,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::batch::MessageBatch;
-use super::ends::{Common, ForUsers, Origin, ReceiveEnd, SendEnd, State};
+use super::ends::{Common, Origin, ReceiveEnd, SendEnd};
+use super::host::{Bell, Host, Stop};
 use super::named::{self, Published};
-use super::protocol::{Bell, Host, Protocol, Reading, Stop, Writing};
+use super::protocol::{Protocol, Reading, Writing};
+use super::state::{ForUsers, State};
 use super::wait::{Blocking, SleepHost};
 use super::{GetError, NameError, PutError, Transport, log, segment};
 use crate::shm::{self, Anchor, Arena, MemoryError, Voucher};
@@ -78,13 +80,13 @@ impl RawQueue {
         self.voucher()?.followed_by(self.lend_descriptors()?)
     }
 
-    /// The first of those.
+    /// The first of the exported descriptors.
     pub(crate) fn voucher(&self) -> Result<Voucher, MemoryError> {
         self.common.anchor.export()
     }
 
-    /// All of those but the first, which the handle has anyway: the alarm, one end of the pipe, and
-    /// a socket for each end of the queue.
+    /// The exported descriptors after the first, which the handle has anyway: the alarm, one end of
+    /// the pipe, and a socket for each end of the queue.
     pub(crate) fn lend_descriptors(&self) -> io::Result<Vec<BorrowedFd<'_>>> {
         let pipe = self.send.as_ref().map_or(&self.common.pipe, |end| &end.pipe);
         let mut descriptors = vec![self.common.alarm()?, pipe.get()?];
@@ -203,7 +205,7 @@ impl RawQueue {
     /// The first step of each put.
     #[inline(always)]
     pub(super) fn expect_receivers(&self) -> Result<(), PutError> {
-        self.send_end().presence.claim(&self.common);
+        self.send_end().presence.claim(&self.common.anchor);
         if !self.is_hung_up(Bell::Room) {
             return Ok(());
         }

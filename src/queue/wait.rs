@@ -3,8 +3,9 @@
 //! A wait alternates two steps: [`Wait::prepare`] gets ready to sleep, and [`Wait::sleep`] sleeps
 //! once. They are apart so that Python can run its signal handlers in between.
 
-use super::crowd::Place;
-use super::protocol::{Bell, Host, Protocol, Reading, Stop, Writing};
+use super::crowd::SleeperPlace;
+use super::host::{Bell, Host, Stop};
+use super::protocol::{Protocol, Reading, Writing};
 use crate::sys::crash;
 use crate::sys::poll::Woken;
 use crate::sys::time::Deadline;
@@ -28,7 +29,7 @@ pub(super) trait SleepHost: Host {
         Ok(())
     }
 
-    /// For a bell that has hung up.
+    /// Why a bell has hung up.
     fn why_hung_up(&self, _bell: Bell) -> Stop {
         Stop::Disconnected
     }
@@ -47,11 +48,11 @@ pub(super) trait SleepHost: Host {
 /// How a sleeper listens to its bell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum WakeRule {
-    /// It wakes while the bell is rung, like all the others.
+    /// The sleeper wakes while the bell is rung, like all the others.
     WithAll,
     /// Each ring wakes one such sleeper, and the alarm wakes them all.
     InTurn,
-    /// It wakes at the next ring, even if the bell is drained before it has had a look. A writer
+    /// The sleeper wakes at the next ring, even if the bell is drained before it has looked. A writer
     /// for whom there is still no room drains it, and there may be room for a smaller message.
     ForNextRing,
 }
@@ -93,7 +94,7 @@ pub(super) enum Next<'a, H: SleepHost> {
 /// The right to sleep once without missing a ring.
 pub(super) struct Sleeper<'a, H: SleepHost> {
     pub listener: H::Listener,
-    place: Option<Place<'a, H>>,
+    place: Option<SleeperPlace<'a, H>>,
 }
 
 impl<'a, H: SleepHost> Wait<'a, H> {
@@ -109,7 +110,7 @@ impl<'a, H: SleepHost> Wait<'a, H> {
         }
     }
 
-    /// For a thread that has other things to do.
+    /// Skips the spin, for a thread that has other things to do.
     pub(super) fn without_spinning(self) -> Self {
         Self { has_spun: true, ..self }
     }
@@ -179,11 +180,11 @@ impl<'a, H: SleepHost> Wait<'a, H> {
         if let Awaited::Room(weight) = self.awaited {
             let rule =
                 if host.has_byte_capacity() { WakeRule::ForNextRing } else { WakeRule::WithAll };
-            // Made first, so that it hears any ring that follows the draining.
+            // The listener is made first, so that it hears any ring that follows the draining.
             let sleeper = Sleeper { listener: host.listen(bell, rule), place: None };
             return Ok(host.silence_room(weight, turn)?.then_some(sleeper));
         }
-        let take_place = || (self.awaited == Awaited::Message).then(|| Place::take(host))?;
+        let take_place = || (self.awaited == Awaited::Message).then(|| SleeperPlace::take(host))?;
         Ok(host.silence_messages_and(turn, take_place)?.map(|place| {
             let is_in_turn = place.as_ref().is_some_and(|place| place.is_in_turn);
             let rule = if is_in_turn { WakeRule::InTurn } else { WakeRule::WithAll };
@@ -205,7 +206,7 @@ impl<'a, H: SleepHost> Wait<'a, H> {
 
     /// Sleeps until another look is worth taking, or a signal arrives.
     pub(super) fn sleep(&mut self, sleeper: Sleeper<'a, H>) -> Result<Woken, Stop> {
-        if sleeper.place.as_ref().is_some_and(Place::is_inherited) {
+        if sleeper.place.as_ref().is_some_and(SleeperPlace::is_inherited) {
             return Ok(Woken::Ready);
         }
         crash::point("wait: about to sleep");

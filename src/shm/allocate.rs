@@ -8,23 +8,38 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
-use super::holds::{BlockId, Holds, Kind, Tables, TrustAllHolds};
+use super::holds::{BlockId, BlockKind, Holds, Tables, TrustAllHolds};
 use super::layout::PAGE;
 use super::runs::LEAF;
 use super::tuning::{REUSE_LOOKS, TICK_MILLIS};
-use super::{Arena, Exclusive, Lease, MemoryError, cells};
+use super::{Arena, Exclusive, Lease, MemoryError, cells, home};
 use crate::sys::time::{self, Deadline};
 use crate::sys::{fork, futex, mmap};
 
 /// A kill frees memory without a word, so a wait for room looks again this often.
 const ROOM_SLICE: Duration = Duration::from_millis(100);
 
+/// Sets how many bytes of shared memory this process and its peers may hold between them.
+///
+/// The limit starts as the value of `PICKLING_QUEUE_MEMORY_LIMIT`, or else as three quarters of
+/// the memory that the machine and the control group allow. Lowering it below what is in use takes
+/// nothing away, but makes allocations fail. Pages that are cached for reuse count too, and go back
+/// to the kernel when room is needed.
+pub fn set_memory_limit(bytes: u64) -> Result<(), MemoryError> {
+    let arena = home()?;
+    arena.notices().limit.store(bytes, Relaxed);
+    // If a peer has the lock, the next allocation does this.
+    arena.try_lock().inspect(|heap| heap.trim_to(bytes));
+    arena.announce_room();
+    Ok(())
+}
+
 const LEAF_BYTES: u64 = LEAF * PAGE;
 
 /// What an allocation waits for.
 #[derive(Clone, Copy)]
 pub(crate) enum WaitFor {
-    /// Only for the arena's lock.
+    /// The allocation waits only for the arena's lock.
     Lock(Deadline),
     /// Also for room under the limit.
     Room(Deadline),
@@ -82,11 +97,11 @@ impl Arena {
         self.suspects().take(REUSE_LOOKS.get()).filter(|&block| fits(block)).find_map(|block| {
             let old = self.examine(block, &TrustAllHolds)?;
             // The size is looked at again, now that it belongs to a known state.
-            if !matches!(old.kind(), Kind::Data | Kind::Writable) || !fits(block) {
+            if !matches!(old.kind(), BlockKind::Data | BlockKind::Writable) || !fits(block) {
                 return None;
             }
             let taken =
-                Exclusive::seize(self, block, len, old, old.becoming(Kind::Data)).ok()??;
+                Exclusive::seize(self, block, len, old, old.becoming(BlockKind::Data)).ok()??;
             self.clear_suspicion(block);
             Some(taken)
         })

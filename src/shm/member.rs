@@ -19,7 +19,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use super::holds::{
-    BlockId, Holds, Kind, State, TILE, Tables, UNRECORDED, UNRECORDED_FOR_GOOD, bit_of, group_of,
+    BlockId, BlockKind, Holds, State, TILE, Tables, UNRECORDED, UNRECORDED_FOR_GOOD, bit_of,
+    group_of,
 };
 use super::layout::Member;
 use super::registry::{self, Registry};
@@ -46,7 +47,7 @@ pub(super) struct Membership {
 /// What only this process knows.
 #[derive(Default)]
 pub(super) struct Local {
-    /// Its place among the members, from its first lease on.
+    /// This process's place among the members, from its first lease on.
     number: Option<usize>,
     /// Keeps its lock.
     pin: Option<Pin>,
@@ -79,7 +80,7 @@ impl Member {
 
     /// Frees the place of a dead member whose bits are gone.
     pub(super) fn vacate(&self) {
-        // Only a lock can then prove it alive, so after a kill here it is found dead again.
+        // Only a lock can then prove the member alive, so after a kill here it is found dead again.
         self.id.store(self.id.load(Relaxed) & !BY_PID, Release);
         self.pid.store(0, Release);
         self.gone_after.store(0, Release);
@@ -134,7 +135,7 @@ impl Arena {
         Some(self.membership.token.load(Relaxed)).filter(|&token| token != 0)
     }
 
-    /// The same, for which an unrecorded process first takes a place.
+    /// Like [`own_token`](Self::own_token), but an unrecorded process first becomes a member.
     #[inline]
     pub(crate) fn token(&self, deadline: Deadline) -> Result<u64, MemoryError> {
         let enrol = || self.with_collection(deadline, || self.with_local(|it| self.enrolled(it)));
@@ -259,7 +260,7 @@ impl Arena {
             let seized = self.seize(member, block, old, new);
             if seized {
                 local.set_count(block, count.saturating_add(1));
-                local.is_winding_down &= new.kind() != Kind::Data;
+                local.is_winding_down &= new.kind() != BlockKind::Data;
             } else if count == 0 {
                 self.leave(member, block);
                 // Our bit may have made a collector pass it over.
@@ -272,7 +273,7 @@ impl Arena {
     #[inline]
     pub(super) fn drop_lease(&self, block: BlockId) {
         // Read first, since the record may be someone else's afterwards.
-        let is_writable = self.state(block).kind() == Kind::Writable;
+        let is_writable = self.state(block).kind() == BlockKind::Writable;
         let gives_back = self.with_local(|local| {
             let count = local.count(block) - 1;
             local.set_count(block, count);

@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use bytemuck::Zeroable;
 
-use super::layout::{piece, piece_of};
+use super::pieces::{piece, piece_of};
 use crate::sys::crash;
 
 /// The units in a leaf.
@@ -104,7 +104,7 @@ pub(super) fn mask(bits: Range<u64>) -> u64 {
 #[repr(C)]
 #[derive(Zeroable)]
 pub(super) struct Totals {
-    /// These two may be read without the lock.
+    /// `used` and `cached` may be read without the lock.
     pub used: AtomicU64,
     pub cached: AtomicU64,
     /// No piece from this one on has ever been used.

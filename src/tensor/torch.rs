@@ -8,9 +8,9 @@ use serde::Deserialize;
 use serde::de::value::BytesDeserializer;
 use serde::de::{self, IgnoredAny, MapAccess};
 
+use super::incoming::Incoming;
 use super::layout::{Layout, Shape, Strides};
 use super::storage::Storage;
-use super::wire::Incoming;
 use super::{DType, TensorError};
 use crate::pickle::object::{self, ARGS, Called};
 use crate::pickle::{self, Attachment, Context, ReducerError, scope};
@@ -82,7 +82,7 @@ where
     incoming.map(Some).map_err(de::Error::custom)
 }
 
-/// Its tensor, `requires_grad`, its hooks, and perhaps its attributes.
+/// A parameter's tensor, `requires_grad`, its hooks, and perhaps its attributes.
 #[derive(Deserialize)]
 #[serde(bound = "D: Deserialize<'de> + AsRef<[u8]>")]
 struct Parameter<D>(Incoming<D>, IgnoredAny, IgnoredAny, #[serde(default)] IgnoredAny);

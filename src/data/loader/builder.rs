@@ -5,47 +5,14 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::engine::Engine;
 use super::indexed::Indexed;
-use super::state::Sharding;
+use super::options::Options;
 use super::streaming::Streaming;
-use super::{DataLoader, Engine, LoadError, Record, Report, State};
+use super::{DataLoader, LoaderError, Record, Report, State};
 use crate::data::{Collate, Dataset, Sampler, Source};
 use crate::pickle::{ReducerSet, Standard};
 use crate::process::{Pool, PoolBuilder, SpawnBuilder};
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Options {
-    pub batch_size: usize,
-    pub drop_last: bool,
-    pub workers: usize,
-    pub prefetch: usize,
-    pub keeps_workers: bool,
-    pub is_ordered: bool,
-    pub skips: bool,
-    pub is_evaluation: bool,
-    pub cuts_long_shards: bool,
-    pub rank: usize,
-    pub ranks: usize,
-}
-
-impl Options {
-    pub(super) fn in_flight(self) -> usize {
-        self.workers.saturating_mul(self.prefetch)
-    }
-
-    /// Whether a rank that took a step fewer would leave the others waiting for it.
-    pub(super) fn has_equal_steps(self) -> bool {
-        self.ranks > 1 && !self.is_evaluation
-    }
-
-    pub(super) fn seat(self) -> Sharding {
-        Sharding { rank: None, ranks: self.ranks, batch_size: self.batch_size }
-    }
-
-    pub(super) fn check(self, seat: Sharding) -> Result<(), String> {
-        seat.check(self.rank, self.ranks, self.batch_size)
-    }
-}
 
 /// Options for a new loader. [`DataLoader::builder`] makes one.
 #[must_use]
@@ -197,7 +164,7 @@ impl<R: ReducerSet> LoaderBuilder<R> {
     pub fn build<D: Dataset>(
         self,
         dataset: D,
-    ) -> Result<DataLoader<<D::Sample as Collate>::Batch>, LoadError> {
+    ) -> Result<DataLoader<<D::Sample as Collate>::Batch>, LoaderError> {
         Ok(self.assemble(Indexed::new(
             dataset,
             self.sampler.clone(),
@@ -211,24 +178,24 @@ impl<R: ReducerSet> LoaderBuilder<R> {
     pub fn build_streaming<S: Source>(
         self,
         source: S,
-    ) -> Result<DataLoader<<S::Sample as Collate>::Batch>, LoadError> {
+    ) -> Result<DataLoader<<S::Sample as Collate>::Batch>, LoaderError> {
         if self.sampler.is_some() {
-            return Err(LoadError::Options(
+            return Err(LoaderError::Options(
                 "a stream has no indices for a sampler to choose".into(),
             ));
         }
         Ok(self.assemble(Streaming::new(source, self.settle()?, self.pool.clone())?))
     }
 
-    fn settle(&self) -> Result<Options, LoadError> {
+    fn settle(&self) -> Result<Options, LoaderError> {
         let (rank, ranks) =
-            self.rank.map_or_else(rank_from_torchrun, Ok).map_err(LoadError::Options)?;
+            self.rank.map_or_else(rank_from_torchrun, Ok).map_err(LoaderError::Options)?;
         if rank >= ranks {
             let cause = format!("there is no rank {rank} among {ranks}; they count from zero");
-            return Err(LoadError::Options(cause));
+            return Err(LoaderError::Options(cause));
         }
         if self.options.batch_size == 0 {
-            return Err(LoadError::Options("a batch must have at least one sample".into()));
+            return Err(LoaderError::Options("a batch must have at least one sample".into()));
         }
         Ok(Options { rank, ranks, ..self.options })
     }

@@ -9,7 +9,7 @@ use crate::process::{JobError, SpawnError};
 /// A loader could not be built or resumed, or an epoch failed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-pub enum LoadError {
+pub enum LoaderError {
     /// A sample is bad, and bad samples are not skipped.
     #[error(transparent)]
     Sample(BadSample),
@@ -31,7 +31,7 @@ pub enum LoadError {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct BadSample {
-    /// Its index in the dataset, or its place in its shard of a stream.
+    /// The sample's index in the dataset, or its place in its shard of a stream.
     pub index: usize,
     /// The shard, for a stream.
     pub shard: Option<usize>,

@@ -2,6 +2,7 @@
 
 mod files;
 mod marks;
+mod nested;
 mod plan;
 mod samples;
 mod values;
@@ -14,9 +15,10 @@ use serde::de::DeserializeOwned;
 
 pub use files::{HasPath, PathPart, list_files};
 pub(super) use marks::ShardUnlessMarked;
+pub(super) use nested::flatten;
 pub use plan::Plan;
 pub(super) use samples::{Holding, samples};
-pub use values::Mapping;
+pub use values::IntoEntries;
 
 use super::Result;
 use crate::pickle::Value;
@@ -115,7 +117,7 @@ pub trait TryPipe<T>: Iterator<Item = Result<T>> + Sized {
     /// Flattens each map into its keys and values.
     fn entries(self) -> impl Iterator<Item = Result<(T::Key, T::Value)>>
     where
-        T: Mapping,
+        T: IntoEntries,
     {
         flatten(self.try_map(|map| Ok(map.into_entries()?.into_iter().map(Ok))))
     }
@@ -123,7 +125,7 @@ pub trait TryPipe<T>: Iterator<Item = Result<T>> + Sized {
     /// Flattens each map into its values.
     fn values(self) -> impl Iterator<Item = Result<T::Value>>
     where
-        T: Mapping,
+        T: IntoEntries,
     {
         self.entries().try_map(|(_, value)| Ok(value))
     }
@@ -178,13 +180,3 @@ pub trait TryPipe<T>: Iterator<Item = Result<T>> + Sized {
 }
 
 impl<T, I: Iterator<Item = Result<T>>> TryPipe<T> for I {}
-
-pub(super) fn flatten<T>(
-    streams: impl Iterator<Item = Result<impl Iterator<Item = Result<T>>>>,
-) -> impl Iterator<Item = Result<T>> {
-    streams.flat_map(|stream| {
-        let (items, error) =
-            stream.map_or_else(|error| (None, Some(error)), |all| (Some(all), None));
-        items.into_iter().flatten().chain(error.map(Err))
-    })
-}

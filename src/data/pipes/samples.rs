@@ -18,7 +18,7 @@ use crate::tensor::Tensor;
 pub(in crate::data) enum Holding {
     List,
     One,
-    /// It is a dict, and a sample is a row of the columns under these keys.
+    /// The value is a dict, and a sample is a row of the columns under these keys.
     Columns(Vec<String>),
 }
 
@@ -30,7 +30,7 @@ enum Part {
 #[cfg(feature = "files")]
 fn parts(file: File, path: &Path) -> impl Iterator<Item = Result<Part>> + use<> {
     let several = Several::open(file, path).map(|parts| parts.map(|part| Ok(part?)));
-    super::flatten(std::iter::once(several.map_err(Into::into)))
+    super::nested::flatten(std::iter::once(several.map_err(Into::into)))
 }
 
 #[cfg(not(feature = "files"))]

@@ -16,13 +16,13 @@ const BACKLOG_BYTES: u64 = 1 << 20;
 
 /// What a driver keeps of a job until it is finished.
 pub(crate) trait Job {
-    /// Its message once more, after a worker has died with the first.
+    /// The job's message once more, after a worker has died with the first.
     fn encode_again(&self, queue: &RawQueue) -> Result<Tagged, String>;
 }
 
 /// What a job is allowed.
 #[derive(Clone, Copy, Debug)]
-pub struct Terms {
+pub struct JobLimits {
     /// How often it is started again after its worker's death at any one place in it.
     pub retries: u32,
     /// How long each try may take, from when a worker claims it.
@@ -49,7 +49,7 @@ pub enum Why {
     Cancelled,
     /// Its worker was killed, having spent this long on it.
     TimedOut(Duration),
-    /// Its message could not be put on the queue.
+    /// The job's message could not be put on the queue.
     Unsent(String),
     /// Workers keep failing to set up, and this is how the last one did.
     NoWorkers(String),
@@ -62,13 +62,13 @@ pub(crate) enum IfFull {
     /// The caller sees to it that the board has a slot for it. It is given back only if a lock
     /// stays taken until this deadline.
     GoOn(Deadline),
-    /// It is given back. So it is too if a lock stays taken until this deadline.
+    /// The job is given back. So it is too if a lock stays taken until this deadline.
     Refuse(Deadline),
 }
 
 /// Why a job was not sent.
 pub(crate) enum Unsubmitted<J> {
-    /// With `Full` or `Busy`. Another try may succeed.
+    /// The error is `Full` or `Busy`. Another try may succeed.
     Refused(J, PutError),
     Failed(Failed<J>),
 }
@@ -83,12 +83,12 @@ pub(crate) enum Stage {
 }
 
 pub(crate) struct Jobs<J> {
-    /// The standard library's, since a forked child may make a pool of its own. parking_lot's locks
-    /// share a table that does not survive a fork.
+    /// Every lock of a pool is the standard library's, since a forked child may make a pool of its own.
+    /// parking_lot's locks all wait in one table, which a fork can leave locked even for new ones.
     table: Mutex<Table<J>>,
     /// Signalled when jobs finish.
     room: Condvar,
-    /// The same for tasks. One is woken, and it wakes the next if room is left.
+    /// Notified when jobs finish. One task is woken, and it wakes the next if room is left.
     #[cfg(feature = "tokio")]
     pub room_for_tasks: tokio::sync::Notify,
     pub board: Board,
@@ -96,7 +96,7 @@ pub(crate) struct Jobs<J> {
     /// A byte written here wakes the supervisor.
     bell: UnixStream,
     /// The least and the most that the backlog may be.
-    limits: (usize, usize),
+    backlog_bounds: (usize, usize),
     backlog: AtomicUsize,
     watchdog: Watchdog,
 }
@@ -109,8 +109,10 @@ pub(super) struct Table<J> {
     heaviest: u64,
     /// How many threads wait for room.
     waiters: usize,
-    /// How many jobs have a timeout, and a time that none of those is shorter than.
-    timed: (usize, Duration),
+    /// How many jobs have a timeout.
+    timed_jobs: usize,
+    /// While any job has a timeout, none is shorter than this.
+    timeout_floor: Duration,
     pub stage: Stage,
     /// For each seat, its worker.
     pub pids: Vec<Option<u32>>,
@@ -125,7 +127,7 @@ pub(super) struct Table<J> {
 pub(super) struct Entry<J> {
     pub job: J,
     pub tag: Tag,
-    pub terms: Terms,
+    pub limits: JobLimits,
     /// For each worker that has died with it, the place that it was at.
     pub deaths: Vec<Option<u64>>,
     /// No more messages than this were on the queue before it.
@@ -155,31 +157,32 @@ impl<J> Table<J> {
 
     /// No job that starts from now on can be overdue sooner than this.
     pub(super) fn shortest_timeout(&self) -> Option<Duration> {
-        (self.timed.0 > 0).then_some(self.timed.1)
+        (self.timed_jobs > 0).then_some(self.timeout_floor)
     }
 
     /// Takes a job out, unless it has finished already.
     pub(super) fn remove(&mut self, tag: Tag) -> Option<J> {
         let entry = self.slots.get_mut(tag.slot())?.take_if(|entry| entry.tag == tag)?;
         self.free.push(tag.slot());
-        self.timed.0 -= usize::from(entry.terms.timeout.is_some());
+        self.timed_jobs -= usize::from(entry.limits.timeout.is_some());
         Some(entry.job)
     }
 
     fn count_timed(&mut self, timeout: Duration) {
         let shortest = self.shortest_timeout().map_or(timeout, |it| it.min(timeout));
-        self.timed = (self.timed.0 + 1, shortest);
+        self.timed_jobs += 1;
+        self.timeout_floor = shortest;
     }
 
-    fn insert(&mut self, job: J, terms: Terms, after: u64) -> Tag {
+    fn insert(&mut self, job: J, limits: JobLimits, after: u64) -> Tag {
         let slot = self.free.pop().unwrap_or_else(|| {
             self.slots.push(None);
             self.slots.len() - 1
         });
-        terms.timeout.into_iter().for_each(|timeout| self.count_timed(timeout));
+        limits.timeout.into_iter().for_each(|timeout| self.count_timed(timeout));
         self.serial += 1;
         let tag = Tag::new(self.serial, slot);
-        self.slots[slot] = Some(Entry { job, tag, terms, deaths: Vec::new(), after });
+        self.slots[slot] = Some(Entry { job, tag, limits, deaths: Vec::new(), after });
         tag
     }
 }
@@ -189,7 +192,7 @@ impl<J> Jobs<J> {
         board: Board,
         (queue, results): (RawQueue, &RawQueue),
         bell: UnixStream,
-        limits: (usize, usize),
+        backlog_bounds: (usize, usize),
     ) -> Self {
         let table = Mutex::new(Table {
             slots: Vec::new(),
@@ -197,7 +200,8 @@ impl<J> Jobs<J> {
             serial: Tag::first_serial(),
             heaviest: BACKLOG_BYTES,
             waiters: 0,
-            timed: (0, Duration::ZERO),
+            timed_jobs: 0,
+            timeout_floor: Duration::ZERO,
             stage: Stage::Running,
             pids: vec![None; board.seats()],
             doomed: Vec::new(),
@@ -213,8 +217,8 @@ impl<J> Jobs<J> {
             board,
             queue,
             bell,
-            limits,
-            backlog: limits.0.into(),
+            backlog_bounds,
+            backlog: backlog_bounds.0.into(),
         }
     }
 
@@ -255,13 +259,14 @@ impl<J> Jobs<J> {
         let heaviest = weight.max(faded).max(1);
         if heaviest != std::mem::replace(&mut table.heaviest, heaviest) {
             let backlog = (BACKLOG_BYTES / heaviest) as usize;
-            self.backlog.store(backlog.clamp(self.limits.0, self.limits.1), Relaxed);
+            let (least, most) = self.backlog_bounds;
+            self.backlog.store(backlog.clamp(least, most), Relaxed);
         }
     }
 
     /// Makes the supervisor give an [`Event::Woken`](super::Event::Woken) soon.
     pub(crate) fn wake_supervisor(&self) {
-        // It fails only if the socket is full, and so readable, or the supervisor is gone.
+        // The write fails only if the socket is full, and so readable, or the supervisor is gone.
         let _ = (&self.bell).write(&[0]);
     }
 
@@ -270,7 +275,7 @@ impl<J> Jobs<J> {
         if table.stage != Stage::Dropped {
             table.stage = stage;
         }
-        // Those who wait for room are now refused.
+        // Submitters who wait for room are now refused.
         self.unlock_with_room(table);
         self.wake_supervisor();
     }
@@ -285,7 +290,7 @@ impl<J> Jobs<J> {
         &self,
         job: J,
         mut message: Tagged,
-        terms: Terms,
+        limits: JobLimits,
         if_full: IfFull,
     ) -> Result<Tag, Unsubmitted<J>> {
         let failed = |job, why| Err(Unsubmitted::Failed(Failed { job, pid: None, why }));
@@ -307,13 +312,13 @@ impl<J> Jobs<J> {
         }
         // An idle supervisor does not watch the clock, nor try again to set up a worker.
         let shortest = table.shortest_timeout();
-        let tag = table.insert(job, terms, self.queue.status().sent());
+        let tag = table.insert(job, limits, self.queue.status().sent());
         let is_news = shortest != table.shortest_timeout()
             || (table.unfinished() == 1 && table.pids.contains(&None));
         self.board.offer(tag);
         self.watchdog.count(table.unfinished());
         drop(table);
-        if terms.timeout.is_some() {
+        if limits.timeout.is_some() {
             self.watchdog.rouse();
         }
 
@@ -357,8 +362,8 @@ impl<J> Jobs<J> {
     pub(crate) fn set_timeout(&self, tag: Tag, timeout: Duration) {
         let mut table = self.lock();
         let Some(entry) = table.get_mut(tag) else { return };
-        let had_one = entry.terms.timeout.replace(timeout).is_some();
-        table.timed.0 -= usize::from(had_one);
+        let had_one = entry.limits.timeout.replace(timeout).is_some();
+        table.timed_jobs -= usize::from(had_one);
         table.count_timed(timeout);
         drop(table);
         self.watchdog.rouse();

@@ -39,7 +39,7 @@ impl Watchdog {
         Self { watched: watched.into(), thread: WokenOnDrop(OnceLock::new()) }
     }
 
-    /// It is told how many jobs are unfinished, since it may not wait for their table.
+    /// Tells the watchdog how many jobs are unfinished, since it may not wait for their table.
     #[inline]
     pub(super) fn count(&self, unfinished: usize) {
         self.watched.unfinished.store(unfinished, Relaxed);
@@ -50,7 +50,8 @@ impl Watchdog {
         let start = || {
             let watched = Arc::downgrade(&self.watched);
             // Without a thread, timeouts still end the jobs that workers have claimed.
-            let started = process::spawn_deaf_thread("pool watchdog", move || watch(&watched));
+            let started =
+                process::spawn_with_signals_blocked("pool watchdog", move || watch(&watched));
             started.ok().map(|handle| handle.thread().clone())
         };
         self.thread.0.get_or_init(start).iter().for_each(Thread::unpark);

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use crossbeam_utils::atomic::AtomicCell;
 
-use crate::queue::protocol::{Bell, Stop};
+use crate::queue::host::{Bell, Stop};
 use crate::sys::checked::Checked;
 use crate::sys::poll::{self, Woken};
 use crate::sys::time::Deadline;
@@ -85,7 +85,7 @@ impl Bells {
             None => listener.epoll.wait(until),
             Some(watch) => {
                 let woken = poll::wait([listener.epoll.as_fd(), watch.as_fd()], until);
-                // Or the same ring would wake it again.
+                // Consumes the ring, which would otherwise wake the sleeper again.
                 listener.epoll.wait(Deadline::Now);
                 woken
             }

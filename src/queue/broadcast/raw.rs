@@ -8,12 +8,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::bells::Bells;
 use super::common::{Common, PLACES, State, Waiter};
-use super::protocol::{Host, Place, Protocol};
-use super::slots::{Slots, Staged};
+use super::protocol::{Host, Protocol, SubscriberPlace};
+use super::slots::{SlotRing, Staged};
 use super::wait::{Awaited, Wait};
 use crate::queue::batch::MessageBatch;
+use crate::queue::host::{Bell, Stop};
 use crate::queue::named::{self, Published};
-use crate::queue::protocol::{Bell, Stop};
 use crate::queue::{GetError, NameError, Pause, PutError, Waiting};
 use crate::shm::{self, Anchor, Arena, Mark, MemoryError, Voucher};
 use crate::sys::checked::Checked;
@@ -43,7 +43,7 @@ impl RawBroadcast {
     /// The deadline is for the arena's lock.
     pub fn new(options: BroadcastOptions, deadline: Deadline) -> Result<Self, MemoryError> {
         let capacity = options.capacity.max(1);
-        let slots = Slots::new(&shm::home()?, capacity, deadline)?;
+        let slots = SlotRing::new(&shm::home()?, capacity, deadline)?;
         let anchor = Anchor::<State>::new(slots.lease(), deadline, |new| {
             let control = &mut new.state.control;
             control.capacity = (capacity as u64).into();
@@ -84,7 +84,7 @@ impl RawBroadcast {
         let [voucher, message, room, write_end] = descriptors.try_into().map_err(|_| refusal())?;
         let anchor = Anchor::<()>::import(voucher)?.cast().ok_or_else(refusal)?;
         let bells = Bells::new(message, room, pipe::read_end_of(&write_end)?.ok_or_else(refusal)?)?;
-        let slots = Slots::of(&anchor)?;
+        let slots = SlotRing::of(&anchor)?;
         Ok(Self::assemble(Common::new(anchor, slots, bells), write_end)?)
     }
 
@@ -227,7 +227,7 @@ pub struct RawSubscriber {
 
 impl RawSubscriber {
     #[inline]
-    fn place(&self) -> &Place<AtomicU64> {
+    fn place(&self) -> &SubscriberPlace<AtomicU64> {
         &self.common.places()[self.place]
     }
 
@@ -252,7 +252,7 @@ impl RawSubscriber {
     ) -> Result<(), GetError> {
         self.check_owner()?;
         let (common, sizes) = (&*self.common, (batch.bytes.len(), batch.leases.len()));
-        // It goes round again only if a whole put, or another thread's get, has come in between.
+        // The loop goes round again only if a whole put, or another thread's get, has come in between.
         loop {
             let turn = common.turn(self.place())?.ok_or(GetError::Empty)?;
             let read = common.slots.read(common, turn.number, batch, deadline);
@@ -282,13 +282,13 @@ impl RawSubscriber {
         Err(MemoryError::Incompatible(cause.into()))
     }
 
-    /// How many messages it could get now.
+    /// How many messages this subscriber could get now.
     #[inline]
     pub fn unread(&self) -> u64 {
         self.common.unread(self.place())
     }
 
-    /// How many messages its gets have skipped.
+    /// How many messages this subscriber's gets have skipped.
     pub fn missed(&self) -> u64 {
         self.missed.load(Relaxed)
     }
