@@ -10,7 +10,8 @@ moment: the others carry on, and its memory comes back.
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from . import _native, _stored
+from . import _native
+from . import _stored as _stored  # Importing it lets old pickles load.
 from ._contexts.context import Context, get_context
 from ._digests.canonical import dumps
 from ._digests.fingerprint import fingerprint
@@ -73,8 +74,6 @@ __all__ = [
 ]
 
 __version__: str = _native.VERSION
-
-_stored.add_stand_ins()
 
 if _TYPE_CHECKING:
     from ._loader.loader import DataLoader as DataLoader

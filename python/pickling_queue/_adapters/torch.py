@@ -17,7 +17,6 @@ from .._torch import DTYPES, rebuild, rebuild_lazy, rebuild_shared, rebuild_stor
 from . import REBUILDERS, SMALL_FORMS, MessageWriter
 
 _NAMES = {kind: name for name, kind in DTYPES.items()}
-_is_storage_shared: Any = UntypedStorage.is_shared
 _HAS_NAMES = getattr(Tensor, "has_names", None)
 
 
@@ -58,7 +57,7 @@ def _small_form(tensor: Tensor) -> tuple[Any, bytearray] | None:
     address = tensor.data_ptr()
     if (
         not address
-        or _is_storage_shared(tensor.untyped_storage())
+        or torch_private.is_shared(tensor.untyped_storage())
         or find_shared(address) is not None
     ):
         return None
@@ -173,7 +172,7 @@ def _row_major(shape: Sequence[int]) -> tuple[int, ...]:
 
 def _is_torch_shared(storage: UntypedStorage) -> bool:
     """Whether it has had `share_memory_`."""
-    return _is_storage_shared(storage) and torch_private.has_shared_file(storage)
+    return torch_private.is_shared(storage) and torch_private.has_shared_file(storage)
 
 
 def reduce_storage(storage: UntypedStorage, writer: MessageWriter) -> Any:

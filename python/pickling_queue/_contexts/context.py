@@ -16,7 +16,6 @@ from .._private import stdlib
 from .._processes import process
 from .._processes.spawn_arguments import Role
 from .._queues import event, pipe, queue, simple
-from .._stored import stored
 from . import standard_executor
 
 if TYPE_CHECKING:
@@ -26,7 +25,6 @@ if TYPE_CHECKING:
 NAME = "pickling_queue"
 
 
-@stored
 class Context(context.BaseContext):
     """A `multiprocessing` context whose queues, pipes, events, pools and processes are ours.
 
@@ -113,17 +111,14 @@ class Context(context.BaseContext):
         return type(self), (self._reducers,)
 
 
-@stored
 class ForkContext(Context, context.ForkContext):  # type: ignore[misc]
     _process = process.ForkProcess
 
 
-@stored
 class SpawnContext(Context, context.SpawnContext):  # type: ignore[misc]
     _process = process.SpawnProcess
 
 
-@stored
 class ForkServerContext(Context, context.ForkServerContext):  # type: ignore[misc]
     _process = process.ForkServerProcess
 
@@ -154,7 +149,6 @@ def _of(method: str | None, reducers: Reducers) -> Context:
     return ours(reducers)
 
 
-@stored
 def get_context(method: str | None = None, *, reducers: Table | None = None) -> Context:
     """Returns a new context, to give to a DataLoader or an executor, or to make queues and pools.
 

@@ -4,10 +4,8 @@ from typing import Any
 
 from .._files.storer import Storer
 from .._pickling.reducers import Table
-from .._stored import stored
 
 
-@stored
 def dumps(
     obj: object, *, canonical: bool = False, keep_order: bool = False, reducers: Table | None = None
 ) -> bytes:

@@ -14,7 +14,6 @@ from .._adapters import derives_from
 from .._errors import FileError
 from .._files.storer import store_plain
 from .._pickling.reducers import Table
-from .._stored import stored
 from . import code
 from .behaviour import dict_orders, release_behind
 from .canonical import CanonicalStorer
@@ -22,7 +21,6 @@ from .libraries import LIBRARY_TYPES, is_mark, unmarked
 from .origins import is_own, is_own_module
 
 
-@stored
 def fingerprint(obj: object, *, keep_order: bool = False, reducers: Table | None = None) -> str:
     """Returns a digest that equal values share, in any process, as 64 hexadecimal digits.
 
@@ -63,7 +61,6 @@ def fingerprint(obj: object, *, keep_order: bool = False, reducers: Table | None
         raise TypeError(message) from error
 
 
-@stored
 def described(kind: str) -> None:
     """Stands for something that is known by a description, which is its state."""
 

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
-from .._stored import stored
 
 
-@stored
 class Unknown:
     """An object that `load(inert=True)` did not make, since that would have run its class's code.
 
@@ -80,11 +78,9 @@ def full_name(entry: Any) -> str:
     return entry if isinstance(entry, str) else f"{entry.__module__}.{entry.__qualname__}"
 
 
-@stored
 def _blank(name: str) -> Unknown:
     return named(name)()
 
 
-@stored
 def _restore(unknown: Unknown, attributes: dict[str, Any]) -> None:
     vars(unknown).update(attributes)

@@ -4,10 +4,8 @@ import importlib.util
 
 from .._contexts.context import register_name
 from .._pickling.reducers import Reducers, Table
-from .._stored import stored
 
 
-@stored
 def install(*, reducers: Table | None = None, loader: bool = False) -> None:
     """Gives our context to every DataLoader that this process iterates over from now on.
 

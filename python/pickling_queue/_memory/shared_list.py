@@ -20,7 +20,6 @@ from .._pickling import handover
 from .._pickling.encoder import Encoder
 from .._pickling.options import EncoderOptions
 from .._pickling.placements import InPickle
-from .._stored import stored
 
 T = TypeVar("T")
 
@@ -32,7 +31,6 @@ def _text(item: str) -> bytes:
     return b"s" + item.encode(errors="surrogatepass")
 
 
-@stored
 class SharedList(Sequence[T]):
     """A read-only sequence that all processes read from one copy in shared memory.
 

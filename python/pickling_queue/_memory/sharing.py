@@ -7,7 +7,6 @@ from collections.abc import MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from .._adapters import derives_from
-from .._stored import stored
 
 if TYPE_CHECKING:
     import torch
@@ -20,7 +19,6 @@ T = TypeVar("T")
 def empty(shape: int | Sequence[int], dtype: torch.dtype) -> torch.Tensor: ...
 @overload
 def empty(shape: int | Sequence[int], dtype: DTypeLike = "float64") -> NDArray[Any]: ...
-@stored
 def empty(shape: int | Sequence[int], dtype: Any = "float64") -> Any:
     """Returns an array or a tensor in shared memory, with arbitrary contents.
 
@@ -51,7 +49,6 @@ def empty(shape: int | Sequence[int], dtype: Any = "float64") -> Any:
     return numpy_adapter.empty(shape, dtype)
 
 
-@stored
 def share(obj: T) -> T:
     """Returns an object whose arrays and tensors are in shared memory, like those of `empty`.
 

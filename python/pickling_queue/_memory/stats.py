@@ -6,7 +6,6 @@ import operator
 from dataclasses import dataclass
 
 from .. import _native
-from .._stored import stored
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,6 @@ class ArenaStats:
     queues: tuple[QueueStats, ...]
 
 
-@stored
 def stats() -> ArenaStats:
     """Says who holds the shared memory of this process and its peers, by process and by queue.
 
@@ -105,7 +103,6 @@ def stats() -> ArenaStats:
     )
 
 
-@stored
 def trim() -> int:
     """Gives the shared memory that nobody holds back to the kernel now, and returns its bytes.
 
@@ -124,7 +121,6 @@ def trim() -> int:
     return _native.trim()
 
 
-@stored
 def set_memory_limit(size: int, /) -> None:
     """Sets how many bytes of shared memory this process and its peers may hold between them.
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from pickle import PickleBuffer
 from typing import Any, TypeAlias
 
-from .._stored import stored
 
 Reducer: TypeAlias = Callable[[Any], Any]
 Table: TypeAlias = Mapping[Any, Reducer]
@@ -17,7 +16,6 @@ _BUILT_IN = (type(None), bool, int, float, str, bytes, bytearray, PickleBuffer)
 _BUILT_IN_CONTAINERS = (tuple, list, dict, set, frozenset)
 
 
-@stored
 class Reducers:
     """Reducers by exact type or by its name, laid over those of a `parent`."""
 

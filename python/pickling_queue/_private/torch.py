@@ -58,6 +58,8 @@ def apply_to_tensors(module: Any, function: Callable[[Tensor], Tensor]) -> Any:
 
 # Storages.
 
+#: torch's own method, which `_torch.sharing` goes on to wrap.
+is_shared = _torch("UntypedStorage.is_shared")
 #: The methods that move a storage into a file of torch's own.
 MOVES_TO_FILE = "_share_fd_cpu_", "_share_filename_cpu_"
 #: Exchanges the memory of two storages. An older torch lacks it.

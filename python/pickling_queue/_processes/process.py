@@ -10,7 +10,6 @@ from typing import Any, ClassVar, SupportsIndex
 
 from .._pickling.reducers import Reducers
 from .._private import stdlib
-from .._stored import stored
 from . import fork_arguments, spawn_arguments
 from .spawn_arguments import Role
 
@@ -18,7 +17,6 @@ from .spawn_arguments import Role
 UNKNOWN_EXIT = 256
 
 
-@stored
 class Process(BaseProcess):
     """What the three start methods have in common."""
 
@@ -64,7 +62,6 @@ class Process(BaseProcess):
             role.prepare(self)
 
 
-@stored
 class ForkProcess(Process, context.ForkProcess):
     @staticmethod
     def _Popen(process: Any) -> Any:
@@ -77,14 +74,12 @@ class ForkProcess(Process, context.ForkProcess):
             vars(process).pop("_rebuild", None)
 
 
-@stored
 class SpawnProcess(Process, context.SpawnProcess):
     @staticmethod
     def _Popen(process: Any) -> Any:
         return spawn_arguments.start(context.SpawnProcess._Popen, process)
 
 
-@stored
 class ForkServerProcess(Process, context.ForkServerProcess):
     @staticmethod
     def _Popen(process: Any) -> Any:

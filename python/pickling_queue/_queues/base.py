@@ -14,7 +14,6 @@ from .._native import Message, Tasks
 from .._pickling.decoder import decode
 from .._pickling.reducers import Reducers
 from .._signals import is_interrupt
-from .._stored import stored
 from . import interrupts
 from .deadline import deadline_of
 from .ends import Getter, Putter
@@ -24,7 +23,6 @@ from .stdlib import Reader, ReadLock, Writer
 T = TypeVar("T")
 
 
-@stored
 class Stats(NamedTuple):
     """What `Queue.stats` returns: a queue and its arena at about one moment.
 
@@ -50,7 +48,6 @@ class Stats(NamedTuple):
     recoveries: int
 
 
-@stored
 class BaseQueue(Putter[T], Getter[T]):
     """The base of `Queue`, `JoinableQueue` and `SimpleQueue`."""
 

@@ -11,11 +11,9 @@ from typing import Any, Self
 from .._adapters import MessageWriter
 from .._native import Block, Flag
 from .._pickling import handover
-from .._stored import stored
 from .deadline import deadline_of
 
 
-@stored
 class Event:
     """A `multiprocessing.Event` that has no lock, so that no kill can leave it locked.
 

@@ -10,7 +10,6 @@ from .._adapters import Tensors
 from .._errors import WorkerDied
 from .._native import Tasks
 from .._pickling.reducers import Reducers, Table
-from .._stored import stored
 from .base import BaseQueue, channel_of, checked
 from .deadline import deadline_of
 from .named import channel_named
@@ -18,7 +17,6 @@ from .named import channel_named
 T = TypeVar("T")
 
 
-@stored
 class Queue(BaseQueue[T]):
     """A `multiprocessing.Queue` that no kill can wedge, and that is quick with arrays and tensors.
 
@@ -190,7 +188,6 @@ class Queue(BaseQueue[T]):
         return self._channel.capacity() or 2**31 - 1
 
 
-@stored
 class JoinableQueue(Queue[T]):
     """A `Queue` with `task_done` and `join`.
 

@@ -6,7 +6,6 @@ from multiprocessing import context
 from typing import TypeVar
 
 from .._pickling.reducers import Table
-from .._stored import stored
 from .base import BaseQueue, channel_of
 
 T = TypeVar("T")
@@ -16,7 +15,6 @@ _SIMPLE_MESSAGES = 8192
 SIMPLE_BYTES = 16 << 20
 
 
-@stored
 class SimpleQueue(BaseQueue[T]):
     """A `multiprocessing.SimpleQueue`, with the strengths of `Queue`.
 
