@@ -31,7 +31,7 @@ pub use seat::{Seat, end_with_parent};
 pub use crate::{
     formats::load::FileSource,
     pickle::limits::{too_deep, too_many},
-    pickle::ops::{Container, Items, Op},
+    pickle::ops::{Container, Items, Lexer, Op},
     sys::watch::watching,
 };
 

@@ -6,11 +6,10 @@
 use std::collections::HashMap;
 use std::io::Read;
 
-use memchr::memmem;
-
 use super::arrays::{Dense, Form, Forms, View, identity};
 use super::error::{Error, Result, error};
 use super::input::{Budget, Input};
+use super::libraries::{JOBLIB_MODULES, Libraries, Names};
 use super::output::Pieces;
 use super::parts::{malformed, number, numbers};
 use super::plain;
@@ -20,7 +19,6 @@ use crate::tensor::Placement;
 use crate::tensor::numpy::ARRAY;
 use crate::tensor::numpy::values::{self, AnyDType};
 
-const MODULES: [&str; 2] = ["joblib.numpy_pickle", "sklearn.externals.joblib.numpy_pickle"];
 const WRAPPER: &str = "NumpyArrayWrapper";
 const ALIGNMENT: usize = 16;
 
@@ -34,43 +32,22 @@ pub(super) fn too_old() -> Error {
 pub(crate) struct Spliced {
     pub pickle: Piecewise,
     arrays: Vec<Value>,
-    mentions: Mentions,
-}
-
-/// Which libraries a pickle may name. Searching is far quicker than following its opcodes, and a
-/// mere string that is taken for a name only costs time.
-#[derive(Clone, Copy, Default)]
-struct Mentions {
-    numpy: bool,
-    joblib: bool,
-    /// Whether there may be tensors, or anything else of torch's.
-    torch: bool,
-    searched: usize,
-}
-
-impl Mentions {
-    /// Searches what has been added to `pickle`.
-    fn update(&mut self, pickle: &[u8]) {
-        // An opcode is gathered whole, so no name lies across the end of the last search.
-        let has = |name: &str| memmem::find(&pickle[self.searched..], name.as_bytes()).is_some();
-        self.numpy = self.numpy || has("numpy");
-        self.joblib = self.joblib || has(MODULES[0]);
-        self.torch = self.torch || has("torch.") || has("pickling_queue._torch");
-        // A run that is taken out shortens the pickle by less than this.
-        self.searched = pickle.len().saturating_sub(9).max(self.searched);
-    }
+    names: Names,
 }
 
 impl Spliced {
     /// A plain pickle is one with no arrays.
     pub(super) fn read(input: &mut Input<'_>) -> Result<Self> {
-        let Self { mut pickle, mut arrays, mut mentions } = Self::default();
-        let is_wrapper = |module: &str, name: &str| name == WRAPPER && MODULES.contains(&module);
+        let Self { mut pickle, mut arrays, mut names } = Self::default();
+        let is_wrapper =
+            |module: &str, name: &str| name == WRAPPER && JOBLIB_MODULES.contains(&module);
         loop {
-            let pause = pickle.gather(input)?;
-            mentions.update(pickle.bytes());
-            match pause {
-                Pause::Built if mentions.joblib => {
+            match pickle.gather(
+                input,
+                #[inline(always)]
+                |op| names.follow(op),
+            )? {
+                Pause::Built if names.include(Libraries::JOBLIB) => {
                     if let Some(state) = pickle.built(is_wrapper)? {
                         pickle.append_to_built(arrays.len() as u32);
                         arrays.push(read_array(input, &state)?);
@@ -78,11 +55,13 @@ impl Spliced {
                 }
                 Pause::Built => {}
                 // It is read into the memory that it will stay in. Mere bytes stay out of the arena.
-                Pause::Before(run) if mentions.numpy || Placement::is_private() => {
+                Pause::Before(run)
+                    if names.include(Libraries::NUMPY) || Placement::is_private() =>
+                {
                     pickle.take_run(run, input.storage((run.len, 1), None)?);
                 }
                 Pause::Before(run) => pickle.keep_run(run, input)?,
-                Pause::Ended => return Ok(Self { pickle, arrays, mentions }),
+                Pause::Ended => return Ok(Self { pickle, arrays, names }),
             }
         }
     }
@@ -90,13 +69,13 @@ impl Spliced {
     /// Whether normalising it would change nothing, but for NumPy's arrays if the caller `takes_arrays`
     /// as they are, and it has only the opcodes of today's Python.
     pub(crate) fn needs_no_change(&self, takes_arrays: bool) -> bool {
-        let has_arrays = self.mentions.numpy && self.pickle.has_names();
+        let has_arrays = self.names.include(Libraries::NUMPY);
         self.pickle.is_modern() && !self.needs_normalising() && (takes_arrays || !has_arrays)
     }
 
     /// Whether it may have tensors or joblib's arrays, which nothing reads as they are.
     pub(super) fn needs_normalising(&self) -> bool {
-        (self.mentions.joblib || self.mentions.torch) && self.pickle.has_names()
+        self.names.include(Libraries::JOBLIB) || self.names.include(Libraries::TORCH)
     }
 
     /// Its value, normalised.
@@ -190,7 +169,7 @@ fn wrap(view: &View, code: &str) -> Result<Value> {
         ("allow_mmap", true.into()),
         ("numpy_array_alignment_bytes", ALIGNMENT.into()),
     ]);
-    let wrapper = Value::instance(&format!("{}.{WRAPPER}", MODULES[0]), state);
+    let wrapper = Value::instance(&format!("{}.{WRAPPER}", JOBLIB_MODULES[0]), state);
     Ok(Value::object(WRAPPED, [wrapper, data.into()], None))
 }
 

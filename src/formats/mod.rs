@@ -19,6 +19,7 @@
 
 // Each group uses only those above it.
 mod error;
+mod libraries;
 mod parallel;
 
 mod input;

@@ -81,6 +81,11 @@ impl Error {
         Self::data("the pickle needs an out-of-band buffer that was not supplied")
     }
 
+    #[cold]
+    pub(super) fn trailing_bytes() -> Self {
+        Self::damaged("more bytes follow its end; Decoder::stream reads several pickles in a row")
+    }
+
     /// Places the error, unless something further in has done so.
     #[cold]
     pub(super) fn at(mut self, offset: usize) -> Self {

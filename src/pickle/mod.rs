@@ -36,7 +36,6 @@ pub(crate) mod int;
 pub(crate) mod limits;
 pub(crate) mod object;
 mod opcode;
-#[cfg(feature = "files")]
 pub(crate) mod ops;
 mod persistent;
 #[cfg(feature = "files")]

@@ -6,11 +6,12 @@
 use std::io::BufRead;
 
 use super::opcode::*;
+use super::ops::{Line, OldOp, Op};
 use super::read::tape::{Data, Id};
-use super::read::{self, Progress, Source, Tape};
+use super::read::{self, Checkpoint, Source, Tape};
 use super::scan::{self, End};
 use super::scope::{self, Reading};
-use super::{Buffer, Decoder, Error, Value, limits, ops, value};
+use super::{Buffer, Decoder, Error, Value, limits, value};
 
 /// A shorter run of bytes stays in the pickle.
 const LONG_RUN: usize = 64 << 10;
@@ -21,12 +22,12 @@ pub(crate) struct Piecewise {
     /// The runs that were [taken out](Self::take_run) of it.
     runs: Vec<Buffer>,
     tape: Tape,
-    progress: Progress,
+    checkpoint: Checkpoint,
     /// How many of its opcodes are not on the tape yet.
     unread: usize,
     /// Whether it names a class or a persistent id.
     has_names: bool,
-    /// Whether it has an opcode that [`ops`] lacks.
+    /// Whether the pickle has a persistent id, or an opcode that CPython no longer writes.
     has_old_opcodes: bool,
     is_whole: bool,
     /// How much of the limit on expansion the states at its pauses have used.
@@ -58,7 +59,7 @@ impl Piecewise {
     fn gathered(reader: &mut impl BufRead) -> Result<Self, Error> {
         let mut pickle = Self::default();
         loop {
-            match pickle.gather(reader)? {
+            match pickle.gather(reader, |_| {})? {
                 Pause::Built => {}
                 Pause::Before(run) => pickle.keep_run(run, reader)?,
                 Pause::Ended => return Ok(pickle),
@@ -71,20 +72,44 @@ impl Piecewise {
         Self::gathered(&mut pickle).is_ok_and(|all| !all.has_names)
     }
 
-    /// Reads on to the next pause.
-    pub(crate) fn gather(&mut self, reader: &mut impl BufRead) -> Result<Pause, Error> {
-        let end =
-            scan::copy_opcodes(reader, &mut self.pickle, Some(LONG_RUN), |code, argument| {
-                self.unread += 1;
-                self.has_old_opcodes |= !ops::is_modern(code);
-                match code {
-                    // A frame's length would count what has not been gathered yet.
-                    FRAME => argument.fill(0),
-                    GLOBAL | STACK_GLOBAL | INST | PERSID | BINPERSID => self.has_names = true,
-                    _ => {}
-                }
-                code == BUILD
-            })?;
+    /// Reads on to the next pause, and shows each operation to `follow`.
+    pub(crate) fn gather(
+        &mut self,
+        reader: &mut impl BufRead,
+        mut follow: impl FnMut(Op<'_>),
+    ) -> Result<Pause, Error> {
+        let end = loop {
+            let mut is_frame = false;
+            let end = scan::copy_opcodes(
+                reader,
+                &mut self.pickle,
+                Some(LONG_RUN),
+                #[inline(always)]
+                |op| {
+                    self.unread += 1;
+                    follow(op);
+                    match op {
+                        Op::Frame(_) => is_frame = true,
+                        Op::Global => self.has_names = true,
+                        Op::Some => self.has_old_opcodes = true,
+                        Op::Persistent
+                        | Op::Old(
+                            OldOp::Global(_) | OldOp::Inst(_) | OldOp::Line(Line::Persistent, _),
+                        ) => {
+                            (self.has_names, self.has_old_opcodes) = (true, true);
+                        }
+                        Op::Old(_) => self.has_old_opcodes = true,
+                        _ => {}
+                    }
+                    matches!(op, Op::Frame(_) | Op::Build)
+                },
+            )?;
+            if !is_frame {
+                break end;
+            }
+            // A frame's length would count what has not been gathered yet.
+            self.pickle.iter_mut().rev().take(8).for_each(|digit| *digit = 0);
+        };
         self.is_whole = end == End::Stop;
         Ok(match end {
             End::Paused => Pause::Built,
@@ -127,21 +152,12 @@ impl Piecewise {
         self.pickle.extend(number.to_le_bytes().into_iter().chain([APPEND]));
     }
 
-    /// What has been gathered so far.
-    pub(crate) fn bytes(&self) -> &[u8] {
-        &self.pickle
-    }
-
     /// Whether it has been gathered up to its `STOP`.
     pub(crate) fn is_whole(&self) -> bool {
         self.is_whole
     }
 
-    pub(crate) fn has_names(&self) -> bool {
-        self.has_names
-    }
-
-    /// Whether [`ops`] reads all of it.
+    /// Whether the pickle has only what CPython writes in protocols 4 and 5, and no persistent id.
     pub(crate) fn is_modern(&self) -> bool {
         !self.has_old_opcodes
     }
@@ -170,7 +186,7 @@ impl Piecewise {
 
     fn resume(&mut self) -> Result<Option<Id>, Error> {
         self.count_opcodes()?;
-        read::resume(&mut self.tape, &self.pickle, self.runs.len(), &mut self.progress)
+        read::resume(&mut self.tape, &self.pickle, self.runs.len(), &mut self.checkpoint)
     }
 
     fn value(&mut self, id: Id) -> Result<Value, Error> {

@@ -2,7 +2,8 @@
 
 use std::io::{self, BufRead, Read};
 
-use super::opcode::{self, Argument, BINBYTES, BINBYTES8, BYTEARRAY8, STOP};
+use super::opcode::{BINBYTES, BINBYTES8, BYTEARRAY8};
+use super::ops::{Fault, Lexer, Op};
 use crate::sys::private::NoMemory;
 
 /// Why [`copy_opcodes`] returned.
@@ -11,7 +12,7 @@ use crate::sys::private::NoMemory;
 pub(super) enum End {
     /// The pickle is whole.
     Stop,
-    /// The caller asked for it.
+    /// The caller asked for a pause.
     Paused,
     /// The last opcode that was copied is of a long run of bytes, none of which has been read.
     Run { code: u8, len: usize },
@@ -21,15 +22,15 @@ pub(super) enum End {
 
 /// Appends whole opcodes from `reader` to `pickle`.
 ///
-/// `pauses_after` is shown each opcode. If that has an argument of a fixed size, it may change it.
-/// A `bytes` or `bytearray` of `runs_from` bytes or more is left to the caller.
+/// `pauses_after` is shown each operation. A `bytes` or `bytearray` of `runs_from` bytes or more is
+/// left to the caller instead.
 pub(super) fn copy_opcodes(
     reader: &mut impl BufRead,
     pickle: &mut Vec<u8>,
     runs_from: Option<usize>,
-    mut pauses_after: impl FnMut(u8, &mut [u8]) -> bool,
+    mut pauses_after: impl FnMut(Op<'_>) -> bool,
 ) -> io::Result<End> {
-    // Where the next opcode starts, which may be past what has been copied.
+    // Where the first opcode starts that has not been copied whole.
     let (start, mut next) = (pickle.len(), pickle.len());
     loop {
         let copied = pickle.len();
@@ -42,19 +43,32 @@ pub(super) fn copy_opcodes(
         let part = &buffer[..buffer.len().min((copied - start).clamp(256, 64 << 10))];
         pickle.try_reserve(part.len()).map_err(|_| NoMemory((copied + part.len()) as u64))?;
         pickle.extend_from_slice(part);
-        let end = skip_opcodes(pickle, &mut next, runs_from, &mut pauses_after);
-        if end.is_some() {
-            pickle.truncate(next);
-        }
-        reader.consume(pickle.len() - copied);
-        if let Some(end) = end {
-            return Ok(end);
-        }
 
-        if let Some(missing) = next.checked_sub(pickle.len()) {
-            copy_bytes(reader, pickle, missing)?;
-        } else if matches!(opcode::argument(pickle[next]), Some(Argument::Lines(_))) {
-            reader.read_until(b'\n', pickle)?;
+        let mut lexer = Lexer::new(pickle, next);
+        let outcome = loop {
+            next = lexer.position;
+            match lexer.lex() {
+                Ok(Op::Stop) => break Ok(End::Stop),
+                Ok(op) if pauses_after(op) => break Ok(End::Paused),
+                Ok(_) => {}
+                Err(Fault::NoOpcode(_)) => break Ok(End::Lost),
+                Err(Fault::OpenRun(len))
+                    if runs_from.is_some_and(|from| len >= from as u64)
+                        && matches!(pickle[next], BINBYTES | BINBYTES8 | BYTEARRAY8) =>
+                {
+                    break Ok(End::Run { code: pickle[next], len: len as usize });
+                }
+                Err(fault) => break Err(fault),
+            }
+        };
+        let (position, left) = (lexer.position, lexer.rest().len());
+        pickle.truncate(if outcome.is_ok() { position } else { pickle.len() });
+        reader.consume(pickle.len() - copied);
+        match outcome {
+            Ok(end) => return Ok(end),
+            Err(Fault::OpenRun(len)) => copy_bytes(reader, pickle, len as usize - left)?,
+            Err(Fault::OpenLine) => reader.read_until(b'\n', pickle).map(drop)?,
+            Err(_) => {}
         }
     }
 }
@@ -63,25 +77,26 @@ pub(super) fn copy_opcodes(
 /// bytes. With it come the offsets at which those belong. `lens` are the buffers' lengths.
 #[cfg(feature = "files")]
 pub(crate) fn with_buffers_in_band(
-    mut pickle: &[u8],
+    pickle: &[u8],
     mut lens: impl Iterator<Item = usize>,
 ) -> Result<(Vec<u8>, Vec<usize>), super::Error> {
-    use opcode::{FRAME, NEXT_BUFFER, READONLY_BUFFER};
-
-    let (mut out, mut holes, mut last) = (Vec::with_capacity(pickle.len()), Vec::new(), STOP);
-    while copy_opcodes(&mut pickle, &mut out, None, |code, _| {
-        last = code;
-        matches!(code, FRAME | NEXT_BUFFER | READONLY_BUFFER)
-    })? == End::Paused
-    {
+    let (mut out, mut holes) = (Vec::with_capacity(pickle.len()), Vec::new());
+    let (mut lexer, mut copied) = (Lexer::new(pickle, 0), 0);
+    while lexer.position < pickle.len() {
+        let start = lexer.position;
         // A frame's length would be wrong, and frames may be left out.
-        out.truncate(out.len() - if last == FRAME { 9 } else { 1 });
-        if last == NEXT_BUFFER {
+        let op @ (Op::Frame(_) | Op::Buffer { .. } | Op::ReadOnly) = lexer.read()? else {
+            continue;
+        };
+        out.extend_from_slice(&pickle[copied..start]);
+        copied = lexer.position;
+        if let Op::Buffer { .. } = op {
             let len = lens.next().ok_or_else(super::Error::no_buffer)? as u64;
             out.extend([BYTEARRAY8].into_iter().chain(len.to_le_bytes()));
             holes.push(out.len());
         }
     }
+    out.extend_from_slice(&pickle[copied..]);
     Ok((out, holes))
 }
 
@@ -96,45 +111,4 @@ pub(super) fn copy_bytes(
         io::ErrorKind::OutOfMemory => NoMemory(wanted).into(),
         _ => error,
     })
-}
-
-/// Moves `next` over the opcodes whose length can be told. Returns nothing if more bytes are needed.
-fn skip_opcodes(
-    pickle: &mut [u8],
-    next: &mut usize,
-    runs_from: Option<usize>,
-    pauses_after: &mut impl FnMut(u8, &mut [u8]) -> bool,
-) -> Option<End> {
-    loop {
-        let (&mut code, rest) = pickle.get_mut(*next..)?.split_first_mut()?;
-        let (len, fixed) = match opcode::argument(code) {
-            None => {
-                *next += 1;
-                return Some(End::Lost);
-            }
-            Some(Argument::Fixed(size)) => (size.into(), rest.get_mut(..size.into())?),
-            Some(Argument::Counted(size)) => {
-                let digits = rest.get(..size.into())?.iter().rev();
-                let count = digits.fold(0, |count, &digit| count << 8 | usize::from(digit));
-                if runs_from.is_some_and(|from| count >= from)
-                    && matches!(code, BINBYTES | BINBYTES8 | BYTEARRAY8)
-                {
-                    *next += 1 + usize::from(size);
-                    return Some(End::Run { code, len: count });
-                }
-                (count.saturating_add(size.into()), &mut [][..])
-            }
-            Some(Argument::Lines(lines)) => {
-                let mut ends = rest.iter().enumerate().filter(|&(_, &byte)| byte == b'\n');
-                (ends.nth(usize::from(lines) - 1)?.0 + 1, &mut [][..])
-            }
-        };
-        *next = next.saturating_add(1).saturating_add(len);
-        if code == STOP {
-            return Some(End::Stop);
-        }
-        if pauses_after(code, fixed) {
-            return Some(End::Paused);
-        }
-    }
 }

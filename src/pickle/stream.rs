@@ -34,7 +34,7 @@ impl<'b, R: Read, T: DeserializeOwned> Stream<'b, R, T> {
         let value = self.decoder.from_slice(&self.pickle)?;
         self.offset = self.pickle.len();
         if whole && self.has_more()? {
-            return Err(super::read::trailing_bytes().at(self.offset));
+            return Err(Error::trailing_bytes().at(self.offset));
         }
         Ok(value)
     }
@@ -67,7 +67,7 @@ impl<'b, R: Read, T: DeserializeOwned> Stream<'b, R, T> {
     /// Copies opcodes up to `STOP`. Returns false if it stops short; decoding then says why.
     fn gather(&mut self) -> Result<bool, Error> {
         self.pickle.clear();
-        Ok(scan::copy_opcodes(&mut self.reader, &mut self.pickle, None, |_, _| false)? == End::Stop)
+        Ok(scan::copy_opcodes(&mut self.reader, &mut self.pickle, None, |_| false)? == End::Stop)
     }
 
     fn read_next(&mut self) -> Result<Option<T>, Error> {

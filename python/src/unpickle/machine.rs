@@ -1,6 +1,6 @@
 //! The stack machine.
 
-use pickling_queue::__binding::{Container, Items, Loaded, LoadedMemory, Op};
+use pickling_queue::__binding::{Container, Items, Lexer, Loaded, LoadedMemory, Op};
 use pyo3::prelude::*;
 use pyo3::types::{
     PyBool, PyByteArray, PyBytes, PyDict, PyFloat, PyFrozenSet, PyInt, PyList, PySet, PyString,
@@ -114,7 +114,9 @@ impl Machine {
         state.accept(result)?;
         for _ in 0..TURN {
             let start = self.position;
-            let op = Op::read(&self.pickle, &mut self.position).map_err(refused)?;
+            let mut lexer = Lexer::new(&self.pickle, start);
+            let op = lexer.read().map_err(refused)?;
+            self.position = lexer.position();
             if let Some(request) = state.run(py, op)? {
                 if matches!(state.awaited, Awaited::Rule(_)) {
                     self.position = start;
@@ -245,12 +247,19 @@ impl State {
                 (py.None().into_bound(py), (value,).into_pyobject(py)?)
             }
             Op::Stop => return Err(damaged("STOP comes before the value is complete")),
-            _ => {
+            Op::Pop | Op::PopMark => {
                 let is_value = matches!(op, Op::Pop) && self.stack.len() > self.floor;
                 let from = self.start_of(if is_value { Items::Last(1) } else { Items::Marked })?;
                 self.stack.truncate(from);
                 return Ok(None);
             }
+            Op::Protocol(_) | Op::Frame(_) | Op::ReadOnly | Op::Some => return Ok(None),
+            Op::Persistent => {
+                return Err(refused(
+                    "it has a persistent id, which stands for something outside it",
+                ));
+            }
+            _ => return Err(damaged("an opcode of an old protocol is unexpected")),
         }))
     }
 

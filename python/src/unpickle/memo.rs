@@ -3,7 +3,7 @@
 //! A pickler memoizes nearly every object, and few are ever fetched. Only those are kept, so that the
 //! tuple of a call's arguments is freed as soon as the call is made.
 
-use pickling_queue::__binding::Op;
+use pickling_queue::__binding::{Lexer, Op};
 use pickling_queue::pickle::Error;
 
 const UNFETCHED: u32 = u32::MAX;
@@ -25,9 +25,9 @@ impl<T> Default for Memo<T> {
 impl<T> Memo<T> {
     /// Looks through `pickle` for what is fetched.
     pub(super) fn of(pickle: &[u8]) -> Result<Self, Error> {
-        let (mut memo, mut position) = (Self::default(), 0);
+        let (mut memo, mut lexer) = (Self::default(), Lexer::new(pickle, 0));
         loop {
-            match Op::read(pickle, &mut position)? {
+            match lexer.read()? {
                 // Picklers number their entries with no gaps, so a higher number is never set.
                 Op::Get(number) if (number as usize) < pickle.len().max(1 << 20) => {
                     memo.expect(number as usize)

@@ -5,7 +5,7 @@
 
 use super::machine::Machine;
 use super::tape::{Chain, Container, Data, Id, Making, Object, Span, Tape};
-use crate::pickle::opcode::INST;
+use crate::pickle::ops::Name;
 use crate::pickle::{Error, limits};
 
 impl Tape {
@@ -44,16 +44,14 @@ impl Tape {
 const MAX_GLOBAL_NAME: usize = 1024;
 
 impl Machine<'_> {
-    pub(super) fn global_from_lines(&mut self) -> Result<Data, Error> {
-        let (module, name) = (self.input.line()?, self.input.line()?);
-        let module = self.add(Data::Str(Span::Input(module)))?;
-        let name = self.add(Data::Str(Span::Input(name)))?;
+    pub(super) fn global_named(&mut self, Name { module, name }: Name<'_>) -> Result<Data, Error> {
+        let (module, name) = (self.add_text(module)?, self.add_text(name)?);
         self.global(module, name)
     }
 
     pub(super) fn global(&mut self, module: Id, name: Id) -> Result<Data, Error> {
         let is_name = |id| {
-            let text = self.tape.text(self.input.bytes, id);
+            let text = self.tape.text(self.input, id);
             text.is_some_and(|text| text.len() <= MAX_GLOBAL_NAME && str::from_utf8(text).is_ok())
         };
         if !is_name(module) || !is_name(name) {
@@ -62,11 +60,11 @@ impl Machine<'_> {
         Ok(Data::Global(module, name))
     }
 
-    /// An instance of one of Python 2's old-style classes.
-    pub(super) fn instance(&mut self, code: u8) -> Result<Data, Error> {
+    /// An instance of one of Python 2's old-style classes, which is `named` or else on the stack.
+    pub(super) fn instance(&mut self, named: Option<Name<'_>>) -> Result<Data, Error> {
         let from = self.pop_mark()?;
-        let class = if code == INST {
-            self.global_from_lines().and_then(|class| self.add(class))?
+        let class = if let Some(name) = named {
+            self.global_named(name).and_then(|class| self.add(class))?
         } else if from < self.tape.stack.len() {
             self.tape.stack.remove(from)
         } else {
@@ -136,7 +134,7 @@ impl Machine<'_> {
 
     /// The value of a call, if it only spells bytes or a set.
     fn builtin(&mut self, class: Id, args: Id) -> Result<Option<Data>, Error> {
-        let wrap: fn(Span) -> Data = match self.tape.global(self.input.bytes, class) {
+        let wrap: fn(Span) -> Data = match self.tape.global(self.input, class) {
             Some(("builtins", "set")) => return self.set(Container::Set, args),
             Some(("builtins", "frozenset")) => return self.set(Container::FrozenSet, args),
             Some(("builtins", "bytes") | ("_codecs", "encode")) => Data::Bytes,
@@ -157,7 +155,7 @@ impl Machine<'_> {
     }
 
     fn latin1(&mut self, text: Id, encoding: Id) -> Result<Option<Span>, Error> {
-        let (tape, input) = (&*self.tape, self.input.bytes);
+        let (tape, input) = (&*self.tape, self.input);
         if !matches!(tape.text(input, encoding), Some(b"latin1" | b"latin-1")) {
             return Ok(None);
         }
@@ -184,7 +182,7 @@ impl Machine<'_> {
             _ => return Ok(None),
         };
         // As with text, a pickler makes one set from each list.
-        if self.tape.nodes.len() + chain.len as usize > 4 * self.input.bytes.len() {
+        if self.tape.nodes.len() + chain.len as usize > 4 * self.input.len() {
             return Err(Error::too_large());
         }
         limits::take_steps(2 * chain.len as usize)?;

@@ -28,8 +28,7 @@ impl Machine<'_> {
         };
         let pairs = Vec::from_iter(tape.items(pairs).map(|it| tape.resolve(it)));
         for pair in pairs.chunks_exact(2) {
-            let mark =
-                tape.tuple(pair[1]).and_then(|[mark, _, _]| tape.text(self.input.bytes, mark));
+            let mark = tape.tuple(pair[1]).and_then(|[mark, _, _]| tape.text(self.input, mark));
             if mark == Some(NOTE.as_bytes()) {
                 tape.notes.insert(pair[0], pair[1]);
             }

@@ -1,23 +1,23 @@
-//! The pickle machine. It records what the opcodes describe, and calls nothing.
+//! The pickle machine, which records what the opcodes describe, and calls nothing.
 
-use super::input::Input;
+use std::ops::Range;
+
 use super::tape::{Chain, Container, Data, Extent, Id, Making, Node, Span, Tape};
 use super::text;
-use crate::pickle::opcode::{self, *};
-use crate::pickle::{Error, ErrorKind, int};
+use crate::pickle::ops::{Items, Lexer, Line, OldOp, Op};
+use crate::pickle::{Error, ErrorKind, opcode};
 
-/// Runs `input` into an empty tape, and returns the node of its value. It came with this many
-/// out-of-band `buffers`.
+/// Runs `input` into an empty tape, and returns the node of its value. `buffers` is how many
+/// out-of-band buffers came with the input.
 pub(in crate::pickle) fn parse(tape: &mut Tape, input: &[u8], buffers: usize) -> Result<Id, Error> {
-    let (input, buffers) = (Input::new(input), 0..buffers as u32);
-    let mut machine = Machine { tape, input, at: 0, floor: 0, buffers, tells_bytearrays: false };
-    machine.run().map_err(|error| error.at(machine.at))
+    let mut machine = Machine::new(tape, input, 0..buffers as u32);
+    machine.run(&mut Lexer::new(input, 0)).map_err(|error| error.at(machine.at))
 }
 
 /// Where a machine had got to when its input ran out.
 #[cfg(feature = "files")]
 #[derive(Default)]
-pub(in crate::pickle) struct Progress {
+pub(in crate::pickle) struct Checkpoint {
     position: usize,
     floor: usize,
     crlf: bool,
@@ -26,178 +26,197 @@ pub(in crate::pickle) struct Progress {
 
 /// Runs what has been added to `input`. Returns nothing if that ends between two opcodes.
 ///
-/// The `buffers` are runs of bytes that were taken out of it. One that is not read-only was a
+/// The `buffers` are runs of bytes that were taken out of the input. One that is not read-only was a
 /// `bytearray`.
 #[cfg(feature = "files")]
 pub(in crate::pickle) fn resume(
     tape: &mut Tape,
     input: &[u8],
     buffers: usize,
-    progress: &mut Progress,
+    checkpoint: &mut Checkpoint,
 ) -> Result<Option<Id>, Error> {
-    let Progress { position, floor, crlf, next_buffer } = *progress;
-    let input = Input { bytes: input, position, crlf };
-    let buffers = next_buffer..buffers as u32;
-    let mut machine = Machine { tape, input, at: position, floor, buffers, tells_bytearrays: true };
-    let outcome = machine.run();
-    let (crlf, next_buffer) = (machine.input.crlf, machine.buffers.start);
-    *progress = Progress { position: machine.at, floor: machine.floor, crlf, next_buffer };
+    let Checkpoint { position, floor, crlf, next_buffer } = *checkpoint;
+    let mut lexer = Lexer { bytes: input, position, crlf };
+    let mut machine = Machine::new(tape, input, next_buffer..buffers as u32);
+    (machine.floor, machine.tells_bytearrays) = (floor, true);
+    let outcome = machine.run(&mut lexer);
+    let Machine { at, floor, buffers, .. } = machine;
+    *checkpoint = Checkpoint { position: at, floor, crlf: lexer.crlf, next_buffer: buffers.start };
     match outcome {
-        Err(_) if machine.at == machine.input.bytes.len() => Ok(None),
-        outcome => outcome.map(Some).map_err(|error| error.at(machine.at)),
+        Err(_) if at == input.len() => Ok(None),
+        outcome => outcome.map(Some).map_err(|error| error.at(at)),
     }
 }
 
 pub(super) struct Machine<'a> {
     pub tape: &'a mut Tape,
-    pub input: Input<'a>,
+    pub input: &'a [u8],
     /// The offset of the opcode being run.
     at: usize,
     /// The stack's height at the last mark. Nothing below that can be reached.
     floor: usize,
-    buffers: std::ops::Range<u32>,
+    buffers: Range<u32>,
     tells_bytearrays: bool,
 }
 
-impl Machine<'_> {
-    fn run(&mut self) -> Result<Id, Error> {
+impl<'a> Machine<'a> {
+    #[inline]
+    fn new(tape: &'a mut Tape, input: &'a [u8], buffers: Range<u32>) -> Self {
+        Self { tape, input, at: 0, floor: 0, buffers, tells_bytearrays: false }
+    }
+
+    fn run(&mut self, from: &mut Lexer<'_>) -> Result<Id, Error> {
+        // A lexer of its own can stay in registers.
+        let mut lexer = *from;
         loop {
-            self.at = self.input.position;
-            let [code] = self.input.array()?;
-            // These are most of what is ever read, so they are kept apart from the rest.
-            let data = match code {
-                NONE => Data::None(0),
-                NEWTRUE => Data::Bool(true),
-                NEWFALSE => Data::Bool(false),
-                BININT1 => Data::Int(self.input.unsigned::<1>()? as i64),
-                BININT2 => Data::Int(self.input.unsigned::<2>()? as i64),
-                BININT => Data::Int(i32::from_le_bytes(self.input.array()?).into()),
-                BINFLOAT => Data::Float(f64::from_be_bytes(self.input.array()?)),
-                SHORT_BINUNICODE => Data::Str(Span::Input(self.input.counted::<1>()?)),
-                SHORT_BINBYTES => Data::Bytes(Span::Input(self.input.counted::<1>()?)),
-                EMPTY_LIST => Data::Container(Container::List, Chain::default()),
-                EMPTY_DICT => Data::Container(Container::Dict, Chain::default()),
-                MARK => {
-                    self.tape.marks.push(self.floor);
-                    self.floor = self.tape.stack.len();
-                    continue;
+            self.at = lexer.position;
+            match lexer.read()? {
+                Op::Stop => return self.stop(lexer.position),
+                Op::Old(old) => {
+                    from.crlf = lexer.crlf;
+                    self.apply_old(old)?;
                 }
-                APPENDS | SETITEMS | ADDITEMS => {
-                    let from = self.pop_mark()?;
-                    self.extend(code, from)?;
-                    continue;
-                }
-                PROTO => match self.input.array()? {
-                    [0..=5] => continue,
-                    [newer] => return Err(Error::damaged(format_args!("no protocol {newer}"))),
-                },
-                STOP => return self.stop(),
-                _ => match self.step(code)? {
-                    Some(data) => data,
-                    None => continue,
-                },
-            };
-            self.push(data)?;
+                op => self.apply(op)?,
+            }
         }
     }
 
-    /// Runs one of the other opcodes, and returns what it pushes.
-    #[inline(never)]
-    fn step(&mut self, code: u8) -> Result<Option<Data>, Error> {
-        Ok(Some(match code {
-            BINUNICODE => Data::Str(Span::Input(self.input.counted::<4>()?)),
-            BINUNICODE8 => Data::Str(Span::Input(self.input.counted::<8>()?)),
-            SHORT_BINSTRING => Data::Legacy(Span::Input(self.input.counted::<1>()?)),
-            BINSTRING => Data::Legacy(Span::Input(self.input.counted::<4>()?)),
-            BINBYTES => Data::Bytes(Span::Input(self.input.counted::<4>()?)),
-            BINBYTES8 => Data::Bytes(Span::Input(self.input.counted::<8>()?)),
-            BYTEARRAY8 => Data::ByteArray(Span::Input(self.input.counted::<8>()?)),
-            LONG1 => self.input.counted::<1>().map(|digits| self.integer(digits))?,
-            LONG4 => self.input.counted::<4>().map(|digits| self.integer(digits))?,
-            INT | LONG | FLOAT | STRING | UNICODE | PERSID => self.value_from_line(code)?,
-            NEXT_BUFFER => {
-                let span = Span::Buffer(self.buffers.next().ok_or_else(Error::no_buffer)?);
-                match self.tells_bytearrays && self.input.rest().first() != Some(&READONLY_BUFFER) {
-                    true => Data::ByteArray(span),
-                    false => Data::Bytes(span),
-                }
-            }
+    #[inline(always)]
+    fn apply(&mut self, op: Op<'_>) -> Result<(), Error> {
+        match op {
+            Op::None => self.push(Data::None(0)),
+            Op::Bool(value) => self.push(Data::Bool(value)),
+            Op::Int(value) => self.push(Data::Int(value)),
+            Op::Float(value) => self.push(Data::Float(value)),
+            Op::Big(digits) => self.push_run(Data::Big, digits),
+            Op::Str(text) => self.push_run(Data::Str, text),
+            Op::Bytes(bytes) => self.push_run(Data::Bytes, bytes),
+            Op::ByteArray(bytes) => self.push_run(Data::ByteArray, bytes),
+            Op::Buffer { is_writable } => self.buffer(is_writable),
+            Op::ReadOnly => self.top().map(drop),
 
-            EMPTY_TUPLE => Data::Container(Container::Tuple, Chain::default()),
-            EMPTY_SET => Data::Container(Container::Set, Chain::default()),
-            TUPLE1 | TUPLE2 | TUPLE3 => {
-                let from = self.reach(usize::from(code - TUPLE1) + 1)?;
-                self.gather(Container::Tuple, from)?
+            Op::Empty(container) => self.push(Data::Container(container, Chain::default())),
+            Op::Gather(container, items) => self.push_gathered(container, items),
+            Op::Fill(container, items) => self.fill(container, items),
+            Op::Mark => {
+                self.tape.marks.push(self.floor);
+                self.floor = self.tape.stack.len();
+                Ok(())
             }
-            TUPLE => self.gather_marked(Container::Tuple)?,
-            LIST => self.gather_marked(Container::List)?,
-            DICT => self.gather_marked(Container::Dict)?,
-            FROZENSET => self.gather_marked(Container::FrozenSet)?,
-
-            BINGET => self.input.unsigned::<1>().and_then(|index| self.get(index))?,
-            LONG_BINGET => self.input.unsigned::<4>().and_then(|index| self.get(index))?,
-            GET => self.index_from_line().and_then(|index| self.get(index))?,
-            // How our writer marks a `Some` around `None`.
-            DUP if self.input.rest().first() == Some(&POP) => {
-                self.input.position += 1;
-                let top = self.top()?;
+            Op::Pop if self.tape.stack.len() > self.floor => {
+                self.pop().and_then(|[popped]| self.discard(popped))
+            }
+            Op::Pop | Op::PopMark => self.discard_marked(),
+            Op::Some => self.top().map(|top| {
                 if let Data::None(somes) = &mut self.tape.nodes[top as usize].data {
                     *somes = somes.saturating_add(1);
                 }
-                return Ok(None);
-            }
-            DUP => self.top().map(|top| self.refer_to(top))?,
-
-            GLOBAL => self.global_from_lines()?,
-            STACK_GLOBAL => self.pop().and_then(|[module, name]| self.global(module, name))?,
-            REDUCE => self.pop().and_then(|[class, args]| self.reduce(class, args))?,
-            NEWOBJ => self.pop().and_then(|[c, args]| self.object(Making::New, c, args, None))?,
-            NEWOBJ_EX => {
-                let [class, args, kwargs] = self.pop()?;
-                self.object(Making::New, class, args, Some(kwargs))?
-            }
-            INST | OBJ => self.instance(code)?,
-            BINPERSID => self.pop().map(|[id]| Data::Persistent(id))?,
-            _ => return self.change(code).map(|()| None),
-        }))
-    }
-
-    /// Runs an opcode that pushes nothing.
-    fn change(&mut self, code: u8) -> Result<(), Error> {
-        match code {
-            MEMOIZE => self.put((self.tape.memo.len() + self.tape.sparse_memo.len()) as u64),
-            BINPUT => self.input.unsigned::<1>().and_then(|index| self.put(index)),
-            LONG_BINPUT => self.input.unsigned::<4>().and_then(|index| self.put(index)),
-            PUT => self.index_from_line().and_then(|index| self.put(index)),
-            APPEND => self.reach(1).and_then(|from| self.extend(APPENDS, from)),
-            SETITEM => self.reach(2).and_then(|from| self.extend(SETITEMS, from)),
-            BUILD => self.pop().and_then(|[state]| self.build(state)),
-            POP if self.tape.stack.len() > self.floor => {
-                self.pop().and_then(|[it]| self.discard(it))
-            }
-            POP | POP_MARK => self.pop_mark().map(|from| {
-                self.tape.stack.split_off(from).into_iter().for_each(|it| self.take_notes(it));
             }),
-            FRAME => self.input.length::<8>().map(drop),
-            READONLY_BUFFER => self.top().map(drop),
-            EXT1 | EXT2 | EXT4 => Err(Error::data(
-                "the pickle uses a copyreg extension code, which names nothing here",
-            )),
-            _ => Err(Error::damaged(format_args!("{code:#04x} is not an opcode"))),
+            Op::Put(None) => self.put((self.tape.memo.len() + self.tape.sparse_memo.len()) as u64),
+            Op::Put(Some(index)) => self.put(index.into()),
+            Op::Get(index) => self.get(index.into()),
+
+            Op::Global => self.combine(|this, [module, name]| this.global(module, name)),
+            Op::Reduce => self.combine(|this, [class, args]| this.reduce(class, args)),
+            Op::New { has_keywords: false } => {
+                self.combine(|this, [class, args]| this.object(Making::New, class, args, None))
+            }
+            Op::New { has_keywords: true } => self.combine(|this, [class, args, kwargs]| {
+                this.object(Making::New, class, args, Some(kwargs))
+            }),
+            Op::Persistent => self.combine(|_, [id]| Ok(Data::Persistent(id))),
+            Op::Build => self.pop().and_then(|[state]| self.build(state)),
+            Op::Protocol(_) | Op::Frame(_) | Op::Stop => Ok(()),
+            Op::Old(old) => self.apply_old(old),
         }
     }
 
+    #[inline(never)]
+    fn apply_old(&mut self, op: OldOp<'_>) -> Result<(), Error> {
+        let data = match op {
+            OldOp::Line(Line::Get, line) => return self.get(text::number(line)?),
+            OldOp::Line(Line::Put, line) => return self.put(text::number(line)?),
+            OldOp::Line(Line::Int, b"00") => Data::Bool(false),
+            OldOp::Line(Line::Int, b"01") => Data::Bool(true),
+            OldOp::Line(Line::Int | Line::Long, line) => {
+                self.decimal(line.strip_suffix(b"L").unwrap_or(line))?
+            }
+            OldOp::Line(Line::Float, line) => Data::Float(text::number(line)?),
+            OldOp::Line(Line::String, line) => {
+                Data::Legacy(self.convert(|out| text::unquote(line, out))?)
+            }
+            OldOp::Line(Line::Unicode, line) => {
+                Data::Str(self.convert(|out| text::unescape_unicode(line, out))?)
+            }
+            OldOp::Line(Line::Persistent, line) => Data::Persistent(self.add_text(line)?),
+            OldOp::Str(bytes) => Data::Legacy(self.span(bytes)),
+            OldOp::Gather(container) => return self.push_gathered(container, Items::Marked),
+            OldOp::Dup => self.top().map(|top| self.refer_to(top))?,
+            OldOp::Global(name) => self.global_named(name)?,
+            OldOp::Inst(class) => self.instance(Some(class))?,
+            OldOp::Obj => self.instance(None)?,
+            OldOp::Extension => {
+                let message = "the pickle uses a copyreg extension code, which names nothing here";
+                return Err(Error::data(message));
+            }
+        };
+        self.push(data)
+    }
+
+    /// The pickle ends at the offset `end`.
     #[inline]
-    fn stop(&mut self) -> Result<Id, Error> {
+    fn stop(&mut self, end: usize) -> Result<Id, Error> {
         let root = self.top()?;
         if self.tape.stack.len() > 1 || !self.tape.marks.is_empty() {
             return Err(self.misuse("comes before the value is complete"));
         }
         // An editor or `print` may have left a line end.
-        match self.input.rest().iter().position(|byte| !byte.is_ascii_whitespace()) {
-            Some(gap) => Err(super::trailing_bytes().at(self.input.position + gap)),
+        match self.input[end..].iter().position(|byte| !byte.is_ascii_whitespace()) {
+            Some(gap) => Err(Error::trailing_bytes().at(end + gap)),
             None => Ok(root),
         }
+    }
+
+    /// Where `bytes`, which are a part of the input, lie in it.
+    #[inline(always)]
+    fn span(&mut self, bytes: &[u8]) -> Span {
+        let start = bytes.as_ptr().addr() - self.input.as_ptr().addr();
+        Span::Input(Extent { start, end: start + bytes.len() })
+    }
+
+    #[inline(always)]
+    fn push_run(&mut self, wrap: impl FnOnce(Span) -> Data, bytes: &[u8]) -> Result<(), Error> {
+        let span = self.span(bytes);
+        self.push(wrap(span))
+    }
+
+    pub(super) fn add_text(&mut self, text: &[u8]) -> Result<Id, Error> {
+        let span = self.span(text);
+        self.add(Data::Str(span))
+    }
+
+    #[inline(never)]
+    fn buffer(&mut self, is_writable: bool) -> Result<(), Error> {
+        let span = Span::Buffer(self.buffers.next().ok_or_else(Error::no_buffer)?);
+        let is_bytearray = is_writable && self.tells_bytearrays;
+        self.push(if is_bytearray { Data::ByteArray(span) } else { Data::Bytes(span) })
+    }
+
+    /// Replaces the top `N` values of the stack with what `make` makes of them.
+    #[inline(never)]
+    fn combine<const N: usize>(
+        &mut self,
+        make: impl FnOnce(&mut Self, [Id; N]) -> Result<Data, Error>,
+    ) -> Result<(), Error> {
+        let parts = self.pop()?;
+        make(self, parts).and_then(|data| self.push(data))
+    }
+
+    #[inline(never)]
+    fn discard_marked(&mut self) -> Result<(), Error> {
+        let from = self.pop_mark()?;
+        self.tape.stack.split_off(from).into_iter().for_each(|it| self.take_notes(it));
+        Ok(())
     }
 
     #[inline]
@@ -271,29 +290,36 @@ impl Machine<'_> {
         Ok(Data::Container(container, chain))
     }
 
-    fn gather_marked(&mut self, container: Container) -> Result<Data, Error> {
-        self.pop_mark().and_then(|from| self.gather(container, from))
+    /// Where `items` start on the stack. Their mark is removed.
+    #[inline]
+    fn start_of(&mut self, items: Items) -> Result<usize, Error> {
+        if let Items::Last(count) = items { self.reach(count.into()) } else { self.pop_mark() }
     }
 
-    /// Moves the stack's values, starting at `from`, into the container below them.
-    #[inline]
-    fn extend(&mut self, code: u8, from: usize) -> Result<(), Error> {
+    #[inline(never)]
+    fn push_gathered(&mut self, container: Container, items: Items) -> Result<(), Error> {
+        let from = self.start_of(items)?;
+        self.gather(container, from).and_then(|data| self.push(data))
+    }
+
+    /// Moves `items` into the value below them, as into a container of the kind `wanted`.
+    #[inline(always)]
+    fn fill(&mut self, wanted: Container, items: Items) -> Result<(), Error> {
+        let from = self.start_of(items)?;
         if from <= self.floor {
             return Err(self.misuse("has nothing to add to"));
         }
         let target = self.tape.resolve(self.tape.stack[from - 1]) as usize;
-        match (code, self.tape.nodes[target].data) {
-            (APPENDS, Data::Container(container @ Container::List, chain))
-            | (SETITEMS, Data::Container(container @ Container::Dict, chain))
-            | (ADDITEMS, Data::Container(container @ Container::Set, chain)) => {
-                let chain = self.link(chain, from, code == SETITEMS)?;
+        match (wanted, self.tape.nodes[target].data) {
+            (_, Data::Container(container, chain)) if container == wanted => {
+                let chain = self.link(chain, from, wanted == Container::Dict)?;
                 self.tape.nodes[target].data = Data::Container(container, chain);
             }
-            (SETITEMS, Data::Object(index)) => {
+            (Container::Dict, Data::Object(index)) => {
                 let chain = self.link(self.tape.objects[index as usize].entries, from, true)?;
                 self.tape.objects[index as usize].entries = chain;
             }
-            (APPENDS, Data::Object(index)) => {
+            (Container::List, Data::Object(index)) => {
                 let chain = self.link(self.tape.objects[index as usize].items, from, false)?;
                 self.tape.objects[index as usize].items = chain;
             }
@@ -315,9 +341,12 @@ impl Machine<'_> {
         Ok(())
     }
 
-    fn get(&mut self, index: u64) -> Result<Data, Error> {
+    fn get(&mut self, index: u64) -> Result<(), Error> {
         match self.tape.memo.get(index as usize).or_else(|| self.tape.sparse_memo.get(&index)) {
-            Some(&target) => Ok(self.refer_to(target)),
+            Some(&target) => {
+                let data = self.refer_to(target);
+                self.push(data)
+            }
             None => Err(self.misuse(&format!(
                 "asks for memo entry {index}, which was never set, as when one Pickler writes \
                  several values with no clear_memo between them"
@@ -332,35 +361,9 @@ impl Machine<'_> {
         Data::Ref(target)
     }
 
-    fn integer(&self, digits: Extent) -> Data {
-        int::to_i64(self.input.get(digits)).map_or(Data::Big(Span::Input(digits)), Data::Int)
-    }
-
-    fn index_from_line(&mut self) -> Result<u64, Error> {
-        self.input.line().and_then(|line| text::number(self.input.get(line)))
-    }
-
-    fn value_from_line(&mut self, code: u8) -> Result<Data, Error> {
-        let extent = if code == UNICODE { self.input.text_line()? } else { self.input.line()? };
-        let line = self.input.get(extent);
-        Ok(match (code, line) {
-            (INT, b"00") => Data::Bool(false),
-            (INT, b"01") => Data::Bool(true),
-            (INT | LONG, _) => {
-                let digits = line.strip_suffix(b"L").unwrap_or(line);
-                match text::number(digits) {
-                    Ok(small) => Data::Int(small),
-                    Err(_) => {
-                        Data::Big(self.convert(|out| {
-                            text::big_integer(digits).map(|bytes| out.extend(bytes))
-                        })?)
-                    }
-                }
-            }
-            (FLOAT, _) => Data::Float(text::number(line)?),
-            (STRING, _) => Data::Legacy(self.convert(|out| text::unquote(line, out))?),
-            (UNICODE, _) => Data::Str(self.convert(|out| text::unescape_unicode(line, out))?),
-            _ => Data::Persistent(self.add(Data::Str(Span::Input(extent)))?),
+    fn decimal(&mut self, digits: &[u8]) -> Result<Data, Error> {
+        text::number(digits).map(Data::Int).or_else(|_| {
+            self.convert(|out| text::big_integer(digits).map(|it| out.extend(it))).map(Data::Big)
         })
     }
 
@@ -377,7 +380,7 @@ impl Machine<'_> {
     /// An error that names the opcode being run.
     #[cold]
     pub(super) fn misuse(&self, problem: &str) -> Error {
-        let name = opcode::name(self.input.bytes[self.at]).unwrap_or("an opcode");
+        let name = self.input.get(self.at).copied().and_then(opcode::name).unwrap_or("an opcode");
         Error::damaged(format_args!("{name} {problem}"))
     }
 }

@@ -12,7 +12,6 @@ mod cursor;
 mod de;
 mod direct;
 mod fields;
-pub(super) mod input;
 mod instances;
 mod machine;
 mod parts;
@@ -31,11 +30,5 @@ pub(super) use cursor::{ITEM_COST, Source};
 pub(crate) use direct::read_plain;
 pub(super) use machine::parse;
 #[cfg(feature = "files")]
-pub(super) use machine::{Progress, resume};
+pub(super) use machine::{Checkpoint, resume};
 pub(super) use tape::Tape;
-
-use super::Error;
-
-pub(super) fn trailing_bytes() -> Error {
-    Error::damaged("more bytes follow its end; Decoder::stream reads several pickles in a row")
-}

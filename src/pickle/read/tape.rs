@@ -4,6 +4,8 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
 
+pub(crate) use crate::pickle::ops::Container;
+
 pub(in crate::pickle) type Id = u32;
 
 #[derive(Clone, Copy)]
@@ -41,17 +43,6 @@ pub(in crate::pickle) enum Data {
     Persistent(Id),
     /// Another mention of a node, which is never itself a reference.
     Ref(Id),
-}
-
-/// One of Python's built-in containers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub enum Container {
-    List,
-    Tuple,
-    Set,
-    FrozenSet,
-    Dict,
 }
 
 /// Where a run of bytes lies.
