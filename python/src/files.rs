@@ -1,12 +1,11 @@
 //! Saving, loading and fingerprints.
 
-use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
-use std::rc::Rc;
+use std::sync::mpsc;
 
-use pickling_queue::__binding::{self as core, ArraysIn, FileSource, Holding, Loaded};
+use pickling_queue::__binding::{self as core, ArraysIn, FileSource, Holding, Loaded, Watch};
 use pickling_queue::MemoryError;
 use pickling_queue::formats::{self, Canonical, Compression, ErrorKind, Format, Loader, Saver};
 use pyo3::exceptions::{PyOSError, PyValueError};
@@ -74,41 +73,39 @@ const COMPRESSORS: [(&str, Compression); 8] = [
 fn watched<T: Send>(
     py: Python<'_>,
     progress: Option<&Py<PyAny>>,
-    work: impl FnOnce() -> T + Send,
+    work: impl FnOnce(Watch) -> T + Send,
 ) -> PyResult<T> {
     let progress = progress.map(|progress| progress.clone_ref(py));
-    py.detach(|| {
-        let failure = Rc::new(Cell::new(None));
-        let raised = failure.clone();
-        let report = move |done: u64| {
-            let outcome = Python::try_attach(|py| {
-                py.check_signals()?;
-                progress.iter().try_for_each(|progress| progress.call1(py, (done,)).map(drop))
-            });
-            let Some(Err(error)) = outcome else { return ControlFlow::Continue(()) };
-            raised.set(Some(error));
-            ControlFlow::Break(())
-        };
-        let outcome = core::watching(Box::new(report), work);
-        failure.take().map_or(Ok(outcome), Err)
-    })
+    let (raised, failure) = mpsc::channel();
+    let report = move |done: u64| {
+        let outcome = Python::try_attach(|py| {
+            py.check_signals()?;
+            progress.iter().try_for_each(|progress| progress.call1(py, (done,)).map(drop))
+        });
+        let Some(Err(error)) = outcome else { return ControlFlow::Continue(()) };
+        let _ = raised.send(error);
+        ControlFlow::Break(())
+    };
+    let outcome = py.detach(|| work(Watch::new(Box::new(report))));
+    failure.try_recv().map_or(Ok(outcome), Err)
 }
 
 /// Has `read` read a path, or a stream through the package's `Parts`.
 fn reading<T: Send>(
     source: &Bound<'_, PyAny>,
     progress: Option<&Py<PyAny>>,
-    read: impl Fn(FileSource<'_>) -> Result<T, formats::Error> + Sync,
+    read: impl Fn(FileSource<'_>, Watch) -> Result<T, formats::Error> + Sync,
 ) -> PyResult<T> {
     let py = source.py();
     if !source.is_instance_of::<PyString>() {
         let (mut reader, len) = (Reader::new(source), source.getattr("left")?.extract()?);
-        let outcome = watched(py, progress, || read(FileSource::Next(&mut reader, len)));
+        let outcome =
+            watched(py, progress, |watch| read(FileSource::Next(&mut reader, len), watch));
         return reader.finish(py).and(outcome)?.map_err(raise);
     }
     let path: PathBuf = source.extract()?;
     loop {
-        match watched(py, progress, || read(FileSource::Path(&path)))? {
+        match watched(py, progress, |watch| read(FileSource::Path(&path), watch))? {
             Err(error) if matches!(error.memory_error(), Some(MemoryError::Busy)) => {
                 py.check_signals()?;
             }
@@ -147,7 +144,7 @@ pub(crate) fn load(
     if let Some(format) = format {
         loader = loader.format(choose("format", format, &FORMATS)?);
     }
-    let load = |source: FileSource<'_>| Loaded::new(loader, source, arrays);
+    let load = |source: FileSource<'_>, watch| Loaded::new(loader, source, arrays, watch);
     Machine::new(py, reading(source, progress.as_ref(), load)?)
 }
 
@@ -222,22 +219,27 @@ impl Pickled {
         let (py, saver) = (target.py(), options.map_or(Ok(Saver::new()), Saving::saver)?);
         if !target.is_callable() {
             let path: PathBuf = target.extract()?;
-            return watched(py, progress.as_ref(), || self.0.save(saver, &path, &metadata))?
-                .map_err(raise);
+            return watched(py, progress.as_ref(), |watch| {
+                self.0.save(saver, &path, &metadata, watch)
+            })?
+            .map_err(raise);
         }
         let mut stream = Writer { write: target.as_unbound(), failure: None };
-        let saved =
-            watched(py, progress.as_ref(), || self.0.save_to(saver, &mut stream, &metadata))?;
+        let saved = watched(py, progress.as_ref(), |watch| {
+            self.0.save_to(saver, &mut stream, &metadata, watch)
+        })?;
         stream.failure.map_or(saved.map_err(raise), Err)
     }
 
     fn fingerprint(&self, py: Python<'_>, keeps_order: bool) -> PyResult<String> {
         let options = Canonical::new().keep_order(keeps_order);
-        Ok(watched(py, None, || self.0.fingerprint(options))?.map_err(raise)?.to_string())
+        Ok(watched(py, None, |watch| self.0.fingerprint(options, watch))?
+            .map_err(raise)?
+            .to_string())
     }
 
     fn canonical(&self, py: Python<'_>, keeps_order: bool) -> PyResult<Vec<u8>> {
         let options = Canonical::new().keep_order(keeps_order);
-        watched(py, None, || self.0.canonical(options))?.map_err(raise)
+        watched(py, None, |watch| self.0.canonical(options, watch))?.map_err(raise)
     }
 }

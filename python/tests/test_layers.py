@@ -28,7 +28,7 @@ def test_python_imports_go_downward():
 
 
 RUST = "sys", "pickle shm", "tensor", "queue", "process", "formats", "data fingerprint", "binding"
-FORMATS = "error libraries parallel", "input output parts", "archive compress", "arrays"
+FORMATS = "error libraries parallel", "env", "input output parts", "archive compress", "arrays"
 FORMATS += (
     "categories flo mat npy safetensors torch",
     "plain",

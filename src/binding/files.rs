@@ -10,8 +10,9 @@ use crate::formats::arrays::identity;
 use crate::formats::load::FileSource;
 use crate::formats::output::{Pieces, WriteJob};
 use crate::formats::safetensors::Metadata;
-use crate::formats::{Error, Loader, Result, Saver};
+use crate::formats::{Env, Error, Loader, Result, Saver};
 use crate::pickle::{Buffer, Decoder, Value};
+use crate::sys::watch::Watch;
 use crate::tensor::Placement;
 
 /// Bytes that Python owns. They must stay as they are while they are held.
@@ -36,9 +37,13 @@ pub struct Pickled {
     holding: Holding,
 }
 
+fn private(watch: Watch) -> Env {
+    Env::new(Placement::Private, watch)
+}
+
 /// The metadata of a safetensors file.
-pub fn metadata_in(source: FileSource<'_>) -> Result<Metadata, Error> {
-    Loader::new().metadata(source)
+pub fn metadata_in(source: FileSource<'_>, watch: Watch) -> Result<Metadata, Error> {
+    Loader::new().metadata(source, &private(watch))
 }
 
 impl Pickled {
@@ -55,9 +60,15 @@ impl Pickled {
     }
 
     /// Saves it, with NumPy's arrays kept apart from torch's tensors.
-    pub fn save(&self, mut saver: Saver, path: &Path, metadata: &Metadata) -> Result<(), Error> {
+    pub fn save(
+        &self,
+        mut saver: Saver,
+        path: &Path,
+        metadata: &Metadata,
+        watch: Watch,
+    ) -> Result<(), Error> {
         saver.keeps_arrays = true;
-        Placement::Private.apply(|| saver.save_with(path, |saver| self.prepare(saver, metadata)))
+        saver.save_with(path, &private(watch), |saver, env| self.prepare(saver, metadata, env))
     }
 
     /// Like [`save`](Self::save), to a stream.
@@ -66,12 +77,13 @@ impl Pickled {
         mut saver: Saver,
         out: &mut dyn Write,
         metadata: &Metadata,
+        watch: Watch,
     ) -> Result<(), Error> {
         saver.keeps_arrays = true;
-        Placement::Private.apply(|| saver.save_to_with(out, |saver| self.prepare(saver, metadata)))
+        saver.save_to_with(out, &private(watch), |saver, env| self.prepare(saver, metadata, env))
     }
 
-    fn prepare(&self, saver: Saver, metadata: &Metadata) -> Result<WriteJob> {
+    fn prepare(&self, saver: Saver, metadata: &Metadata, env: &Env) -> Result<WriteJob> {
         // Arrays on the same memory are written once, which takes a new pickle.
         let mut seen = HashSet::new();
         let is_final = self.holding != Holding::Anything
@@ -79,7 +91,7 @@ impl Pickled {
             && saver.takes_pickles(self.holding == Holding::PlainArrays)
             && self.buffers.iter().all(|buffer| seen.insert(identity(buffer)));
         if !is_final {
-            saver.prepare_value(&self.value()?, metadata)
+            saver.prepare_value(&self.value(env)?, metadata, env)
         } else if self.buffers.is_empty() {
             let pickle = self.pickle.clone();
             Ok(Box::new(move |out| out.write_all(&pickle)))
@@ -89,19 +101,21 @@ impl Pickled {
         }
     }
 
-    fn value(&self) -> Result<Value> {
-        Ok(Decoder::new().buffers(&self.buffers).from_slice(&self.pickle)?)
+    fn value(&self, env: &Env) -> Result<Value> {
+        Ok(Decoder::new().within(&env.limits).buffers(&self.buffers).from_slice(&self.pickle)?)
     }
 
     /// Its fingerprint.
     #[cfg(feature = "fingerprint")]
-    pub fn fingerprint(&self, options: Canonical) -> Result<Fingerprint, Error> {
-        Placement::Private.apply(|| options.digest(|| self.value()))
+    pub fn fingerprint(&self, options: Canonical, watch: Watch) -> Result<Fingerprint, Error> {
+        let env = &private(watch);
+        options.digest(&self.value(env)?, env)
     }
 
     /// Its canonical pickle.
     #[cfg(feature = "fingerprint")]
-    pub fn canonical(&self, options: Canonical) -> Result<Vec<u8>, Error> {
-        Placement::Private.apply(|| options.pickle(|| self.value()))
+    pub fn canonical(&self, options: Canonical, watch: Watch) -> Result<Vec<u8>, Error> {
+        let env = &private(watch);
+        options.pickle(&self.value(env)?, env)
     }
 }

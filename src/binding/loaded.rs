@@ -8,9 +8,10 @@ use std::sync::Arc;
 
 use super::{HeldBlock, OwnMemory};
 use crate::formats::load::FileSource;
-use crate::formats::{Contents, Error, Loader, Result};
+use crate::formats::{Contents, Env, Error, Loader, Result};
 use crate::pickle::limits::Limits;
 use crate::pickle::{self, Buffer, Encoder, OutOfBand, Value};
+use crate::sys::watch::Watch;
 use crate::tensor::{Placement, SHARED_FROM, Storage, views_its_buffer};
 
 /// A loaded file.
@@ -53,31 +54,36 @@ pub enum LoadedMemory {
 
 impl Loaded {
     /// Loads a file.
-    pub fn new(loader: Loader, source: FileSource<'_>, arrays: ArraysIn) -> Result<Self, Error> {
+    pub fn new(
+        loader: Loader,
+        source: FileSource<'_>,
+        arrays: ArraysIn,
+        watch: Watch,
+    ) -> Result<Self, Error> {
         let shares = arrays == ArraysIn::Arena;
-        let finish = |contents: Contents<'_>| match contents {
-            Contents::Pickle(first, _) if first.needs_no_change(arrays == ArraysIn::AnyForm) => {
+        let finish = |contents: Contents, env: &Env| match contents {
+            Contents::Pickle(first) if first.needs_no_change(arrays == ArraysIn::AnyForm) => {
                 let (pickle, runs) = first.pickle.into_parts();
                 let order = Vec::from_iter(0..runs.len());
-                Ok(Self { is_verbatim: true, ..Self::of_parts(pickle, runs, order, shares)? })
+                Ok(Self { is_verbatim: true, ..Self::of_parts(pickle, runs, order, env)? })
             }
             contents => {
                 // On its own, so that the value from before is dropped and holds no buffer.
-                let value = contents.into_value()?.modernise()?;
-                Self::of_value(value, shares)
+                let value = contents.into_value(env)?.modernise(&env.limits)?;
+                Self::of_value(value, env)
             }
         };
         let placement = if shares { Placement::ArenaOrBusy } else { Placement::Private };
-        placement.apply(|| loader.open(source, finish))
+        loader.open(source, &Env::new(placement, watch), finish)
     }
 
-    fn of_value(value: Value, shares: bool) -> Result<Self> {
+    fn of_value(value: Value, env: &Env) -> Result<Self> {
         let (mut pickle, mut order) = (Vec::new(), Vec::new());
         // By address. The clones keep an address from being used again.
         let (mut buffers, mut places) = (Vec::<Buffer>::new(), HashMap::new());
         let mut failure = None;
         let place = &mut |bytes: &[u8], owner: Option<&Buffer>| {
-            let copy = || match Storage::copy_of(bytes) {
+            let copy = || match Storage::copy_of(bytes, env.placement) {
                 Ok(copy) => Ok(Buffer::new(copy)),
                 Err(error) => Err(pickle::Error::data(failure.insert(error))),
             };
@@ -90,10 +96,11 @@ impl Loaded {
         };
         let out_of_band =
             Some(OutOfBand { threshold: SHARED_FROM, keeps_type: true, views_its_buffer, place });
-        let encoded = Encoder::new().encode(&value, &mut pickle, out_of_band, None);
+        let encoded =
+            Encoder::new().encode_within(&value, &mut pickle, out_of_band, None, &env.limits);
         encoded.map_err(|error| failure.map_or_else(|| Error::from(error), Error::from))?;
         drop(value);
-        Self::of_parts(pickle, buffers, order, shares)
+        Self::of_parts(pickle, buffers, order, env)
     }
 
     /// Each buffer is taken over if it lies where the current placement wants it, and else copied.
@@ -101,23 +108,23 @@ impl Loaded {
         pickle: Vec<u8>,
         buffers: Vec<Buffer>,
         order: Vec<usize>,
-        shares: bool,
+        env: &Env,
     ) -> Result<Self> {
-        let memories = buffers.into_iter().map(|buffer| take_over(buffer, shares));
+        let memories = buffers.into_iter().map(|buffer| take_over(buffer, env));
         let memories = memories.collect::<Result<_>>()?;
-        let Limits { size, depth, .. } = Limits::current().expect("a file is being loaded");
+        let Limits { size, depth, .. } = env.limits;
         Ok(Self { pickle, memories, order, is_verbatim: false, max_size: size, max_depth: depth })
     }
 }
 
-fn take_over(buffer: Buffer, shares: bool) -> Result<LoadedMemory> {
+fn take_over(buffer: Buffer, env: &Env) -> Result<LoadedMemory> {
     let storage: Arc<Storage> = match buffer.downcast() {
         Some(storage) => storage,
-        None => Storage::copy_of(&buffer)?,
+        None => Storage::copy_of(&buffer, env.placement)?,
     };
     drop(buffer);
-    Ok(if shares {
-        LoadedMemory::Shared(HeldBlock(storage.into_writable_block()?))
+    Ok(if env.placement != Placement::Private {
+        LoadedMemory::Shared(HeldBlock(storage.into_writable_block(env.placement)?))
     } else {
         LoadedMemory::Own(storage.into_private()?.into())
     })

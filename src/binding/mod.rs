@@ -32,7 +32,7 @@ pub use crate::{
     formats::load::FileSource,
     pickle::limits::{too_deep, too_many},
     pickle::ops::{Container, Items, Lexer, Op},
-    sys::watch::watching,
+    sys::watch::Watch,
 };
 
 pub use crate::process::engine::{Death, Terms};

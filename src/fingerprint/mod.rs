@@ -10,8 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::formats::arrays::Form;
 use crate::formats::output::Pieces;
 use crate::formats::torch::{Normaliser, Subclass};
-use crate::formats::{Error, Result, plain};
-use crate::pickle::limits::Limits;
+use crate::formats::{Env, Error, Result, plain};
 use crate::pickle::{Encoder, ReducerSet, Value};
 
 /// A digest that equal values share, in any process and in every release.
@@ -84,39 +83,38 @@ impl Canonical {
 
     /// Like [`fingerprint`].
     pub fn fingerprint<T: Serialize + ?Sized>(self, value: &T) -> Result<Fingerprint, Error> {
-        self.digest(|| Ok(self.encoder.telling_sets().to_value(value)?))
+        let env = &Env::default();
+        self.digest(&self.encoder.telling_sets().to_value_within(value, &env.limits)?, env)
     }
 
     /// A pickle that has the same bytes for equal values, and that `pickle.loads` reads. What is
     /// shared is written in full each time, unless it closes a cycle.
     pub fn to_vec<T: Serialize + ?Sized>(self, value: &T) -> Result<Vec<u8>, Error> {
-        self.pickle(|| Ok(self.encoder.telling_sets().to_value(value)?))
+        let env = &Env::default();
+        self.pickle(&self.encoder.telling_sets().to_value_within(value, &env.limits)?, env)
     }
 
-    pub(crate) fn digest(self, value: impl FnOnce() -> Result<Value>) -> Result<Fingerprint> {
-        Limits::new(None, u64::MAX)
-            .apply(|| Ok(Fingerprint(summary::digest(&compact(&value()?)?, self.keeps_order)?)))
+    pub(crate) fn digest(self, value: &Value, env: &Env) -> Result<Fingerprint> {
+        Ok(Fingerprint(summary::digest(&compact(value, env)?, self.keeps_order, &env.limits)?))
     }
 
-    pub(crate) fn pickle(self, value: impl FnOnce() -> Result<Value>) -> Result<Vec<u8>> {
-        Limits::new(None, u64::MAX).apply(|| {
-            let sorted = sorted::sorted(&compact(&value()?)?, self.keeps_order)?;
-            Ok(Pieces::new(&plain::lower(&sorted)?, 5)?.to_vec())
-        })
+    pub(crate) fn pickle(self, value: &Value, env: &Env) -> Result<Vec<u8>> {
+        let sorted = sorted::sorted(&compact(value, env)?, self.keeps_order, &env.limits)?;
+        Ok(Pieces::new(&plain::lower(&sorted, env)?, 5, env)?.to_vec())
     }
 }
 
 /// Gives each array and tensor one layout, and nothing but its own elements.
-fn compact(value: &Value) -> Result<Value> {
-    let (normal, mut normaliser) = (Normaliser::saving().run(value)?, Normaliser::saving());
-    normal.rewrite(&mut |object| {
+fn compact(value: &Value, env: &Env) -> Result<Value> {
+    let (normal, mut normaliser) = (Normaliser::saving(env).run(value)?, Normaliser::saving(env));
+    normal.rewrite(&env.limits, &mut |object| {
         Ok(match normaliser.forms.form(object)? {
-            Some(Form::Array(view)) => Some(view.compact()?.to_array()),
+            Some(Form::Array(view)) => Some(view.compact(env)?.to_array()),
             Some(Form::Tensor(view, requires_grad)) => {
-                Some(view.compact()?.to_tensor(requires_grad))
+                Some(view.compact(env)?.to_tensor(requires_grad))
             }
             _ => match Subclass::of(object, &mut normaliser)? {
-                Some(subclass) => Some(subclass.on(&subclass.view.compact()?)),
+                Some(subclass) => Some(subclass.on(&subclass.view.compact(env)?)),
                 None => None,
             },
         })

@@ -2,15 +2,16 @@
 
 use super::summary::{Order, Summariser, groups, is_module_state, one_nan, order_of};
 use crate::pickle::graph::{Index, Node, NodeRef};
-use crate::pickle::{Error, ErrorKind, Value, limits};
+use crate::pickle::limits::Limits;
+use crate::pickle::{Error, ErrorKind, Value};
 
 /// How many parts a canonical form may have, with 256 bytes counting as one. A value that is
 /// shared stands there in full each time.
 const MAX_PARTS: usize = 1 << 26;
 
 /// A value that shares nothing except to close a cycle, with its dicts and sets sorted.
-pub(super) fn sorted(value: &Value, keeps_order: bool) -> Result<Value, Error> {
-    let summariser = Summariser::new(keeps_order);
+pub(super) fn sorted(value: &Value, keeps_order: bool, limits: &Limits) -> Result<Value, Error> {
+    let summariser = Summariser::new(keeps_order, limits);
     let mut sorter = Sorter { summariser, nodes: Vec::new(), indices: Vec::new() };
     // Measured first, so that an endless one is refused before it takes any memory.
     if sorter.summariser.summarise(value.view(), Order::Free)?.parts > MAX_PARTS {
@@ -22,14 +23,14 @@ pub(super) fn sorted(value: &Value, keeps_order: bool) -> Result<Value, Error> {
     Ok(Value::of_nodes(sorter.nodes, index))
 }
 
-struct Sorter {
-    summariser: Summariser,
+struct Sorter<'a> {
+    summariser: Summariser<'a>,
     nodes: Vec<Node>,
     /// The copy of each value on the summariser's path.
     indices: Vec<Index>,
 }
 
-impl Sorter {
+impl Sorter<'_> {
     fn copy(&mut self, view: NodeRef<'_>, order: Order) -> Result<Index, Error> {
         let (path, index) = (&mut self.summariser.path, self.nodes.len() as Index);
         let groups = groups(view, self.summariser.keeps_order || order == Order::Kept);
@@ -62,7 +63,8 @@ impl Sorter {
             for place in places {
                 let (part, order) =
                     (view.child(group[place]), order_of(view, group, place, is_module));
-                edges.push(limits::deeper(self.indices.len() - 1, || self.copy(part, order))?);
+                let limits = self.summariser.limits;
+                edges.push(limits.deeper(self.indices.len() - 1, || self.copy(part, order))?);
             }
         }
         // The groups are in the order in which a node lists its edges.

@@ -9,7 +9,8 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use crate::pickle::graph::{Container, Identity, Index, Making, Node, NodeRef};
-use crate::pickle::{Error, ErrorKind, Value, int, limits};
+use crate::pickle::limits::Limits;
+use crate::pickle::{Error, ErrorKind, Value, int};
 
 const LONGEST_SUMMARY: usize = 64;
 
@@ -18,8 +19,8 @@ const LONGEST_SUMMARY: usize = 64;
 const MAX_REVISITS: usize = 1 << 24;
 
 /// Sorts no dict if `keeps_order`.
-pub(super) fn digest(value: &Value, keeps_order: bool) -> Result<[u8; 32], Error> {
-    let mut summariser = Summariser::new(keeps_order);
+pub(super) fn digest(value: &Value, keeps_order: bool, limits: &Limits) -> Result<[u8; 32], Error> {
+    let mut summariser = Summariser::new(keeps_order, limits);
     summariser.summarise(value.view(), Order::Free)?;
     Ok(blake3::derive_key("pickling-queue fingerprint 1", &summariser.out))
 }
@@ -51,8 +52,8 @@ impl Reach {
     }
 }
 
-#[derive(Default)]
-pub(super) struct Summariser {
+pub(super) struct Summariser<'a> {
+    pub limits: &'a Limits,
     pub keeps_order: bool,
     pub out: Vec<u8>,
     /// The values around the one at hand, outermost first.
@@ -62,9 +63,10 @@ pub(super) struct Summariser {
     revisits: usize,
 }
 
-impl Summariser {
-    pub(super) fn new(keeps_order: bool) -> Self {
-        Self { keeps_order, ..Self::default() }
+impl<'a> Summariser<'a> {
+    pub(super) fn new(keeps_order: bool, limits: &'a Limits) -> Self {
+        let (out, path, hashes, cyclic) = Default::default();
+        Self { limits, keeps_order, out, path, hashes, cyclic, revisits: 0 }
     }
 
     fn head(&mut self, tag: u8, len: usize) {
@@ -127,7 +129,7 @@ impl Summariser {
         }
         self.path.push(identity);
         let mut reach = Reach::of(1);
-        limits::deeper(depth, || {
+        self.limits.deeper(depth, || {
             for (tag, group, sorted_by) in groups(view, self.keeps_order || order == Order::Kept) {
                 self.head(tag, group.len());
                 reach.add(self.group(view, group, sorted_by)?.0);

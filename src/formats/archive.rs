@@ -6,8 +6,9 @@ use zip::result::ZipError;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
+use super::env::Budget;
 use super::error::{Error, Result, error};
-use super::input::{Budget, Input, SeekableReader, Whole};
+use super::input::{Input, SeekableReader, Whole};
 use super::output::Snapshots;
 
 impl From<ZipError> for Error {
@@ -108,11 +109,11 @@ pub(super) struct Entry<'a> {
 impl Entry<'_> {
     /// What `read` makes of the contents, which it must take to their end.
     pub(super) fn read<T>(&self, read: impl FnOnce(&mut Input<'_>) -> Result<T>) -> Result<T> {
-        let stored = self.stored.min(self.whole.len().saturating_sub(self.start));
+        let stored = self.stored.min(self.whole.len.saturating_sub(self.start));
         let mut input = if self.is_deflated {
             let inflated =
                 flate2::bufread::DeflateDecoder::new(self.whole.part(self.start, stored));
-            Budget::new(self.len).cap(self.checked(inflated))
+            Input::capped(self.checked(inflated), &Budget::new(self.len), self.whole.watch)
         } else {
             Input::exactly(
                 self.checked(self.whole.reader(self.start, stored)),

@@ -2,14 +2,15 @@
 
 use encoding_rs::UTF_8;
 
+use super::env::Env;
 use super::error::{Result, error};
-use crate::pickle::{Value, limits};
+use crate::pickle::Value;
 
 /// A name that stands alone takes about as much memory as this many values of a pickle.
 const NAME_STEPS: usize = 6;
 
 /// A list with a string for each row of one name, and a tuple for each row of several.
-pub(super) fn read(bytes: &[u8]) -> Result<Value> {
+pub(super) fn read(bytes: &[u8], env: &Env) -> Result<Value> {
     // A byte-order mark takes the place of UTF-8.
     let (text, encoding, is_malformed) = UTF_8.decode(bytes);
     if is_malformed || text.contains('\0') {
@@ -21,7 +22,7 @@ pub(super) fn read(bytes: &[u8]) -> Result<Value> {
     for row in reader.has_headers(false).flexible(true).from_reader(text.as_bytes()).into_records()
     {
         let row = row.map_err(|cause| error!(Damaged, "{cause}"))?;
-        limits::take_steps(NAME_STEPS * row.len())?;
+        env.limits.take_steps(NAME_STEPS * row.len())?;
         if let Some(open) = row.iter().find_map(|name| name.split_once('\n')) {
             return Err(error!(Damaged, "the quote before {:?} is not closed on its line", open.0));
         }

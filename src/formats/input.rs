@@ -1,16 +1,16 @@
-//! A file's contents, and the limit on what they may expand to.
+//! A file's contents, read at any place or in order.
 
-use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::sync::Mutex;
 
+use super::env::{Budget, Env, too_large};
 use super::error::{Result, error};
 use super::parallel::in_parallel;
 use crate::pickle::Buffer;
 use crate::sys::private::vec_with_room;
-use crate::sys::watch::Watched;
+use crate::sys::watch::Watch;
 use crate::tensor::{ElementType, Placement, Storage};
 
 pub(super) const BUFFER: usize = 64 << 10;
@@ -22,29 +22,37 @@ pub(super) type Swapped = Option<&'static ElementType>;
 
 /// Bytes that can be read at any place, by any thread.
 #[derive(Clone, Copy)]
-pub(super) enum Whole<'a> {
-    File(&'a File, u64),
+pub(super) struct Whole<'a> {
+    medium: Medium<'a>,
+    pub len: u64,
+    pub watch: &'a Watch,
+}
+
+#[derive(Clone, Copy)]
+enum Medium<'a> {
+    File(&'a File),
     Bytes(&'a [u8]),
 }
 
 impl<'a> Whole<'a> {
-    pub(super) fn len(self) -> u64 {
-        match self {
-            Self::File(_, len) => len,
-            Self::Bytes(bytes) => bytes.len() as u64,
-        }
+    pub(super) fn file(file: &'a File, len: u64, env: &'a Env) -> Self {
+        Self { medium: Medium::File(file), len, watch: env.watch() }
+    }
+
+    pub(super) fn bytes(bytes: &'a [u8], env: &'a Env) -> Self {
+        Self { medium: Medium::Bytes(bytes), len: bytes.len() as u64, watch: env.watch() }
     }
 
     pub(super) fn cursor(self, position: u64) -> BufReader<SeekableReader<'a>> {
         BufReader::with_capacity(
-            BUFFER.min(self.len() as usize + 1),
+            BUFFER.min(self.len as usize + 1),
             SeekableReader { whole: self, position },
         )
     }
 
     /// The `len` bytes from `start`, or as many as there are.
     pub(super) fn part(self, start: u64, len: u64) -> Input<'a> {
-        let left = len.min(self.len().saturating_sub(start));
+        let left = len.min(self.len.saturating_sub(start));
         Input {
             origin: Some((self, start + left)),
             ..Input::exactly(self.reader(start, left), left)
@@ -53,14 +61,14 @@ impl<'a> Whole<'a> {
 
     /// The same, unbuffered.
     pub(super) fn reader(self, start: u64, len: u64) -> impl Read + 'a {
-        Watched::new(SeekableReader { whole: self, position: start }).take(len)
+        self.watch.counted(SeekableReader { whole: self, position: start }).take(len)
     }
 
     /// Reads into `out` on all cores, which share the cost of its page faults.
     fn read_in_parallel(self, start: u64, out: &mut [u8], swapped: Swapped) -> Result<()> {
         let starts = (start..).step_by(PARALLEL_PART);
         let parts = Vec::from_iter(starts.zip(out.chunks_mut(PARALLEL_PART).map(Mutex::new)));
-        let outcomes = in_parallel(&parts, |(start, part)| {
+        let outcomes = in_parallel(&parts, self.watch, |(start, part)| {
             let part = &mut **part.lock().expect("one thread takes each part");
             fill(&mut self.reader(*start, u64::MAX), part, swapped)
         });
@@ -81,14 +89,14 @@ pub(super) struct SeekableReader<'a> {
 
 impl Read for SeekableReader<'_> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        let read = match self.whole {
-            Whole::File(file, _) => loop {
+        let read = match self.whole.medium {
+            Medium::File(file) => loop {
                 match file.read_at(out, self.position.min(i64::MAX as u64 / 2)) {
                     Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                     read => break read?,
                 }
             },
-            Whole::Bytes(bytes) => {
+            Medium::Bytes(bytes) => {
                 bytes.get(self.position as usize..).unwrap_or_default().read(out)?
             }
         };
@@ -101,45 +109,11 @@ impl Seek for SeekableReader<'_> {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
         let position = match to {
             SeekFrom::Start(position) => Some(position),
-            SeekFrom::End(by) => self.whole.len().checked_add_signed(by),
+            SeekFrom::End(by) => self.whole.len.checked_add_signed(by),
             SeekFrom::Current(by) => self.position.checked_add_signed(by),
         };
         self.position = position.ok_or(io::ErrorKind::UnexpectedEof)?;
         Ok(self.position)
-    }
-}
-
-/// How many more bytes a file may turn into.
-pub(crate) struct Budget {
-    limit: u64,
-    left: Cell<u64>,
-}
-
-fn too_large(limit: u64) -> io::Error {
-    let message =
-        format!("it expands past the limit of {limit} bytes; raise max_size if that is right");
-    io::Error::new(io::ErrorKind::FileTooLarge, message)
-}
-
-impl Budget {
-    pub(super) fn new(limit: u64) -> Self {
-        Self { limit, left: limit.into() }
-    }
-
-    pub(super) fn spend(&self, bytes: u64) -> Result<()> {
-        self.left.set(self.left.get().checked_sub(bytes).ok_or_else(|| too_large(self.limit))?);
-        Ok(())
-    }
-
-    /// Fails if so many bytes are more than is left.
-    pub(super) fn allows(&self, bytes: u64) -> Result<()> {
-        if bytes > self.left.get() { Err(too_large(self.limit).into()) } else { Ok(()) }
-    }
-
-    /// What `reader` gives, up to what is left.
-    pub(super) fn cap<'a>(&self, reader: impl Read + 'a) -> Input<'a> {
-        let reader = Box::new(BufReader::with_capacity(BUFFER, Watched::uncounted(reader)));
-        Input { reader, left: self.left.get(), limit: Some(self.limit), origin: None }
     }
 }
 
@@ -161,11 +135,22 @@ impl<'a> Input<'a> {
         Self { reader, left: len, limit: None, origin: None }
     }
 
+    /// What `reader` gives, up to what is left of `budget`.
+    pub(super) fn capped(reader: impl Read + 'a, budget: &Budget, watch: &Watch) -> Self {
+        let reader = Box::new(BufReader::with_capacity(BUFFER, watch.uncounted(reader)));
+        Self { reader, left: budget.left(), limit: Some(budget.limit), origin: None }
+    }
+
     /// What `reader` gives, with no reading ahead. It has `len` bytes, and may give `limit`.
-    pub(super) fn stream(reader: impl BufRead + 'a, len: Option<u64>, limit: Option<u64>) -> Self {
+    pub(super) fn stream(
+        reader: impl BufRead + 'a,
+        len: Option<u64>,
+        limit: Option<u64>,
+        watch: &Watch,
+    ) -> Self {
         let limit = limit.filter(|&limit| len.is_none_or(|len| limit < len));
         let left = limit.or(len).unwrap_or(u64::MAX);
-        Self { reader: Box::new(Watched::new(reader)), left, limit, origin: None }
+        Self { reader: Box::new(watch.counted(reader)), left, limit, origin: None }
     }
 
     /// The most that can still come.
@@ -199,6 +184,7 @@ impl<'a> Input<'a> {
         &mut self,
         (count, size): (usize, usize),
         swapped: Swapped,
+        env: &Env,
     ) -> Result<Buffer> {
         let (len, left) = (count as u128 * size as u128, self.left);
         match self.limit {
@@ -211,13 +197,18 @@ impl<'a> Input<'a> {
                 ));
             }
         }
-        match self.origin.filter(|_| Placement::is_private() && len >= 2 * PARALLEL_PART as u128) {
+        let is_parallel = env.placement == Placement::Private && len >= 2 * PARALLEL_PART as u128;
+        match self.origin.filter(|_| is_parallel) {
             Some((whole, end)) => {
                 let (start, len) = (end - left, len as u64);
                 *self = whole.part(start + len, left - len);
-                Storage::filled(len as usize, |out| whole.read_in_parallel(start, out, swapped))
+                Storage::filled(len as usize, env.placement, |out| {
+                    whole.read_in_parallel(start, out, swapped)
+                })
             }
-            None => Storage::streamed(len as usize, |part| fill(self, part, swapped)),
+            None => {
+                Storage::streamed(len as usize, env.placement, |part| fill(self, part, swapped))
+            }
         }
     }
 
@@ -252,7 +243,7 @@ impl<'a> Input<'a> {
 
     /// Starts its limit afresh. It must have one.
     pub(super) fn limit_to(&mut self, budget: &Budget) {
-        (self.left, self.limit) = (budget.left.get(), Some(budget.limit));
+        (self.left, self.limit) = (budget.left(), Some(budget.limit));
     }
 }
 

@@ -7,8 +7,9 @@ use std::collections::HashMap;
 use std::io::Read;
 
 use super::arrays::{Dense, Form, Forms, View, identity};
+use super::env::Env;
 use super::error::{Error, Result, error};
-use super::input::{Budget, Input};
+use super::input::Input;
 use super::libraries::{JOBLIB_MODULES, Libraries, Names};
 use super::output::Pieces;
 use super::parts::{malformed, number, numbers};
@@ -37,7 +38,7 @@ pub(crate) struct Spliced {
 
 impl Spliced {
     /// A plain pickle is one with no arrays.
-    pub(super) fn read(input: &mut Input<'_>) -> Result<Self> {
+    pub(super) fn read(input: &mut Input<'_>, env: &Env) -> Result<Self> {
         let Self { mut pickle, mut arrays, mut names } = Self::default();
         let is_wrapper =
             |module: &str, name: &str| name == WRAPPER && JOBLIB_MODULES.contains(&module);
@@ -48,17 +49,17 @@ impl Spliced {
                 |op| names.follow(op),
             )? {
                 Pause::Built if names.include(Libraries::JOBLIB) => {
-                    if let Some(state) = pickle.built(is_wrapper)? {
+                    if let Some(state) = pickle.built(is_wrapper, &env.limits)? {
                         pickle.append_to_built(arrays.len() as u32);
-                        arrays.push(read_array(input, &state)?);
+                        arrays.push(read_array(input, &state, env)?);
                     }
                 }
                 Pause::Built => {}
                 // It is read into the memory that it will stay in. Mere bytes stay out of the arena.
                 Pause::Before(run)
-                    if names.include(Libraries::NUMPY) || Placement::is_private() =>
+                    if names.include(Libraries::NUMPY) || env.placement == Placement::Private =>
                 {
-                    pickle.take_run(run, input.storage((run.len, 1), None)?);
+                    pickle.take_run(run, input.storage((run.len, 1), None, env)?);
                 }
                 Pause::Before(run) => pickle.keep_run(run, input)?,
                 Pause::Ended => return Ok(Self { pickle, arrays, names }),
@@ -79,15 +80,15 @@ impl Spliced {
     }
 
     /// Its value, normalised.
-    pub(super) fn finish(self, budget: &Budget) -> Result<Value> {
-        assemble(&self.pickle.finish()?, &self.arrays, budget)
+    pub(super) fn finish(self, env: &Env) -> Result<Value> {
+        assemble(&self.pickle.finish(&env.limits)?, &self.arrays, env)
     }
 }
 
 /// Puts each of `arrays` in its wrapper's place, and normalises the rest.
-fn assemble(value: &Value, arrays: &[Value], budget: &Budget) -> Result<Value> {
-    let mut normaliser = Normaliser::loading(budget, None);
-    value.rewrite(&mut |object| {
+fn assemble(value: &Value, arrays: &[Value], env: &Env) -> Result<Value> {
+    let mut normaliser = Normaliser::loading(env, None);
+    value.rewrite(&env.limits, &mut |object| {
         let class = object.name().and_then(|name| name.rsplit_once('.'));
         match class.filter(|(module, _)| module.contains("joblib.numpy_pickle")) {
             Some((_, WRAPPER)) => {
@@ -101,13 +102,13 @@ fn assemble(value: &Value, arrays: &[Value], budget: &Budget) -> Result<Value> {
     })
 }
 
-fn read_array(input: &mut Input<'_>, state: &Value) -> Result<Value> {
+fn read_array(input: &mut Input<'_>, state: &Value, env: &Env) -> Result<Value> {
     let field = |name| state.get(name).ok_or_else(|| malformed(WRAPPER));
     let (class, shape, dtype) = (field("subclass")?, field("shape")?, field("dtype")?);
-    if AnyDType::has_objects(&dtype) {
-        return Ok(Piecewise::read(input)?);
+    if AnyDType::has_objects(&dtype, &env.limits) {
+        return Ok(Piecewise::read(input, &env.limits)?);
     }
-    let size = AnyDType::read(&dtype).and_then(|dtype| dtype.ok()?.size());
+    let size = AnyDType::read(&dtype, &env.limits).and_then(|dtype| dtype.ok()?.size());
     let size =
         size.ok_or_else(|| error!(Unsupported, "an array has a dtype whose size is unknown"))?;
     if state.get("numpy_array_alignment_bytes").is_some_and(|bytes| bytes.kind() != Kind::None) {
@@ -120,7 +121,7 @@ fn read_array(input: &mut Input<'_>, state: &Value) -> Result<Value> {
     // What was mapped from a file is an ordinary array once it is loaded.
     let is_mapped = class.name().is_some_and(|name| name.ends_with(".memmap"));
     let class = if is_mapped { Value::global(ARRAY) } else { class };
-    Dense { class, dtype, size, shape: lengths, is_fortran }.read(input)
+    Dense { class, dtype, size, shape: lengths, is_fortran }.read(input, env)
 }
 
 /// While a file is written, an array is this call, of its wrapper and its data. It is not a name
@@ -128,22 +129,22 @@ fn read_array(input: &mut Input<'_>, state: &Value) -> Result<Value> {
 const WRAPPED: &str = "(joblib).wrapped";
 
 /// Pickles a normalised value, with each array's data spliced in after its wrapper.
-pub(super) fn prepare(value: &Value, protocol: u8) -> Result<Pieces> {
-    let (mut forms, mut uses) = (Forms::saving(), HashMap::<_, usize>::new());
+pub(super) fn prepare(value: &Value, protocol: u8, env: &Env) -> Result<Pieces> {
+    let (mut forms, mut uses) = (Forms::saving(env), HashMap::<_, usize>::new());
     for object in value.objects() {
         if let Some(Form::Array(view)) = forms.form(&object)? {
             *uses.entry(identity(&view.data)).or_default() += 1;
         }
     }
     // A wrapper cannot share a storage with another, and has no bfloat16.
-    let lowered = plain::lower_with(value, |view| {
+    let lowered = plain::lower_with(value, env, |view| {
         let code = view.element.numpy_code.filter(|_| uses.get(&identity(&view.data)) == Some(&1));
-        code.map(|code| wrap(view, code)).transpose()
+        code.map(|code| wrap(view, code, env)).transpose()
     })?;
 
     let wrapper_of = |it: &Value| it.args().filter(|_| it.name() == Some(WRAPPED))?.item(0);
     let (pickle, holes) =
-        Encoder::new().protocol(protocol).to_pieces(&lowered, Some(wrapper_of))?;
+        Encoder::new().protocol(protocol).to_pieces(&lowered, Some(wrapper_of), &env.limits)?;
     let (mut inserts, mut inserted) = (Vec::new(), 0);
     for (at, hole) in holes {
         let parts = match hole {
@@ -159,8 +160,8 @@ pub(super) fn prepare(value: &Value, protocol: u8) -> Result<Pieces> {
     Ok(Pieces { pickle, inserts })
 }
 
-fn wrap(view: &View, code: &str) -> Result<Value> {
-    let (data, is_fortran) = view.in_either_order()?;
+fn wrap(view: &View, code: &str, env: &Env) -> Result<Value> {
+    let (data, is_fortran) = view.in_either_order(env)?;
     let state = Value::dict([
         ("subclass", Value::global(ARRAY)),
         ("shape", Value::tuple(view.shape.iter().copied())),

@@ -9,15 +9,14 @@ use serde::de::DeserializeOwned;
 
 use super::archive::Archive;
 use super::compress::Compression;
+use super::env::Env;
 use super::error::{Error, ErrorKind, Result, error};
 use super::format::{Format, HEAD, SHORT_HEAD};
-use super::input::{Budget, Input, Whole};
+use super::input::{Input, Whole};
 use super::joblib::Spliced;
 use super::torch::Normaliser;
 use super::{categories, flo, mat, npy, safetensors, torch};
-use crate::pickle::limits::Limits;
 use crate::pickle::{Decoder, ReducerSet, Value};
-use crate::sys::watch::{self, Watched};
 
 /// By default, a file may expand to this many bytes, and to `FACTOR` times its size on top.
 const FLOOR: u64 = 4 << 30;
@@ -36,7 +35,7 @@ pub fn load<T: DeserializeOwned>(path: impl AsRef<Path>) -> Result<T, Error> {
 
 /// Reads the metadata of a safetensors file, and none of its tensors.
 pub fn metadata_in(path: impl AsRef<Path>) -> Result<BTreeMap<String, String>, Error> {
-    Loader::new().metadata(FileSource::Path(path.as_ref()))
+    Loader::new().metadata(FileSource::Path(path.as_ref()), &Env::default())
 }
 
 /// Options for [`load`].
@@ -62,9 +61,9 @@ pub enum FileSource<'a> {
 }
 
 /// What a file holds.
-pub(crate) enum Contents<'a> {
+pub(crate) enum Contents {
     /// One pickle, which has been gathered but not decoded.
-    Pickle(Box<Spliced>, &'a Budget),
+    Pickle(Box<Spliced>),
     Value(Value),
 }
 
@@ -106,7 +105,7 @@ impl Loader {
 
     /// Like [`load`].
     pub fn load<T: DeserializeOwned>(self, path: impl AsRef<Path>) -> Result<T, Error> {
-        self.open(FileSource::Path(path.as_ref()), |contents| contents.decode(self.decoder))
+        self.load_source(FileSource::Path(path.as_ref()))
     }
 
     /// Reads all of `reader` into memory, and loads that. The reader needs no buffering.
@@ -125,8 +124,7 @@ impl Loader {
         self,
         mut reader: impl BufRead,
     ) -> Result<Option<T>, Error> {
-        let source = FileSource::Next(&mut reader, None);
-        match self.open(source, |contents| contents.decode(self.decoder)) {
+        match self.load_source(FileSource::Next(&mut reader, None)) {
             Err(error) if error.kind() == ErrorKind::Ended => Ok(None),
             outcome => outcome.map(Some),
         }
@@ -134,18 +132,25 @@ impl Loader {
 
     /// Loads a file that is in memory.
     pub fn load_bytes<T: DeserializeOwned>(self, bytes: &[u8]) -> Result<T, Error> {
-        self.open(FileSource::Bytes(bytes), |contents| contents.decode(self.decoder))
+        self.load_source(FileSource::Bytes(bytes))
     }
 
-    /// Reads a file, and has `finish` make something of it under the same limits.
+    fn load_source<T: DeserializeOwned>(self, source: FileSource<'_>) -> Result<T> {
+        self.open(source, &Env::default(), |contents, env| contents.decode(self.decoder, env))
+    }
+
+    /// Reads a file, and has `finish` make something of it. Both are held to this loader's limits, in
+    /// place of those of `env`.
     pub(crate) fn open<T>(
         self,
         source: FileSource<'_>,
-        finish: impl FnOnce(Contents<'_>) -> Result<T>,
+        env: &Env,
+        finish: impl FnOnce(Contents, &Env) -> Result<T>,
     ) -> Result<T> {
         match source {
-            FileSource::Next(reader, len) => self.read_next(reader, len, finish),
-            _ => self.with_whole(source, |whole, named| self.read_whole(whole, named, finish)),
+            FileSource::Next(reader, len) => self.read_next(reader, len, env, finish),
+            _ => self
+                .with_whole(source, env, |whole, named| self.read_whole(whole, named, env, finish)),
         }
     }
 
@@ -153,56 +158,61 @@ impl Loader {
     fn with_whole<T>(
         self,
         source: FileSource<'_>,
+        env: &Env,
         read: impl FnOnce(Whole<'_>, Option<Format>) -> Result<T>,
     ) -> Result<T> {
         let path = match source {
-            FileSource::Bytes(bytes) => return read(Whole::Bytes(bytes), None),
-            FileSource::Next(reader, _) => return read(Whole::Bytes(&self.rest_of(reader)?), None),
+            FileSource::Bytes(bytes) => return read(Whole::bytes(bytes, env), None),
+            FileSource::Next(reader, _) => {
+                return read(Whole::bytes(&self.rest_of(reader, env)?, env), None);
+            }
             FileSource::Path(path) => path,
         };
         let read_file = || {
-            let file = watch::open(path, OFlag::O_RDONLY).map_err(Error::of_stream)?;
+            let file = env.watch().open(path, OFlag::O_RDONLY).map_err(Error::of_stream)?;
             let (about, named) =
                 (file.metadata().map_err(Error::of_stream)?, Format::of_name(path).0);
             match about.is_file() {
-                true => read(Whole::File(&file, about.len()), named),
-                false => read(Whole::Bytes(&self.rest_of(file)?), named),
+                true => read(Whole::file(&file, about.len(), env), named),
+                false => read(Whole::bytes(&self.rest_of(file, env)?, env), named),
             }
         };
         read_file().map_err(|error| error.in_file(path))
     }
 
-    fn rest_of(self, reader: impl Read) -> Result<Vec<u8>> {
+    fn rest_of(self, reader: impl Read, env: &Env) -> Result<Vec<u8>> {
         // One byte too many is enough to fail on.
         let most = self.max_size.map_or(u64::MAX, |size| size.saturating_add(1));
         let mut bytes = Vec::new();
-        Watched::new(reader).take(most).read_to_end(&mut bytes).map_err(Error::of_stream)?;
+        env.watch().counted(reader).take(most).read_to_end(&mut bytes).map_err(Error::of_stream)?;
         Ok(bytes)
     }
 
-    /// Those for a file of `len` bytes.
-    fn limits(self, len: u64) -> (Budget, Limits) {
+    /// `env`, with the budget and the limits for a file of `len` bytes.
+    fn limit(self, env: &Env, len: u64) -> Env {
         let objects = len.saturating_mul(OBJECT_FACTOR).saturating_add(FLOOR);
-        let budget = self.max_size.map_or_else(|| default_budget(len), Budget::new);
-        (budget, Limits::new(self.max_depth, self.max_size.unwrap_or(objects)))
+        let budget = self.max_size.unwrap_or(default_budget(len));
+        env.limited(budget, self.max_depth, self.max_size.unwrap_or(objects))
     }
 
     pub(super) fn read_whole<T>(
         self,
         whole: Whole<'_>,
         named: Option<Format>,
-        finish: impl FnOnce(Contents<'_>) -> Result<T>,
+        env: &Env,
+        finish: impl FnOnce(Contents, &Env) -> Result<T>,
     ) -> Result<T> {
-        let (budget, limits) = self.limits(whole.len());
-        limits.apply(|| finish(self.read(whole, named, &budget)?))
+        let env = &self.limit(env, whole.len);
+        finish(self.read(whole, named, env)?, env)
     }
 
-    /// It takes no byte past the value's end, and so never waits for one.
+    /// Takes no byte past the value's end, and so never waits for one.
     fn read_next<T>(
         self,
         reader: &mut dyn BufRead,
         len: Option<u64>,
-        finish: impl FnOnce(Contents<'_>) -> Result<T>,
+        env: &Env,
+        finish: impl FnOnce(Contents, &Env) -> Result<T>,
     ) -> Result<T> {
         // No pickle ends before its first full stop, and nothing else is as short as this.
         let mut head = Vec::new();
@@ -213,31 +223,30 @@ impl Loader {
         });
         let reader = head.as_slice().chain(reader);
         let Some(format) = format else {
-            let rest = self.rest_of(reader)?;
+            let rest = self.rest_of(reader, env)?;
             if rest.trim_ascii().is_empty() && self.format != Some(Format::Categories) {
                 return Err(error!(Ended, "it is empty, or has been read to its end"));
             }
-            return self.read_whole(Whole::Bytes(&rest), None, finish);
+            return self.read_whole(Whole::bytes(&rest, env), None, env, finish);
         };
 
-        let mut input = Input::stream(reader, len, self.max_size);
-        let (budget, limits) = self.limits(len.unwrap_or(0));
-        let left = input.left();
-        let contents = limits.apply(|| match format {
-            Format::Npy => read_npy(&mut input, &budget).map(Contents::Value),
-            _ => read_pickles(&mut input, &budget),
-        })?;
-        let (budget, limits) = self.limits(left - input.left());
-        limits.apply(|| match contents {
-            Contents::Pickle(pickle, _) => finish(Contents::Pickle(pickle, &budget)),
-            value => finish(value),
-        })
+        let mut input = Input::stream(reader, len, self.max_size, env.watch());
+        let (env, left) = (&self.limit(env, len.unwrap_or(0)), input.left());
+        let contents = match format {
+            Format::Npy => Contents::Value(read_npy(&mut input, env)?),
+            _ => read_pickles(&mut input, env)?,
+        };
+        finish(contents, &self.limit(env, left - input.left()))
     }
 
     /// The metadata of a safetensors file.
-    pub(crate) fn metadata(self, source: FileSource<'_>) -> Result<BTreeMap<String, String>> {
-        self.with_whole(source, |whole, _| {
-            let (mut input, head, _) = unwrap(whole, &self.limits(whole.len()).0)?;
+    pub(crate) fn metadata(
+        self,
+        source: FileSource<'_>,
+        env: &Env,
+    ) -> Result<BTreeMap<String, String>> {
+        self.with_whole(source, env, |whole, _| {
+            let (mut input, head, _) = unwrap(whole, &self.limit(env, whole.len))?;
             if !safetensors::is_safetensors(&head) {
                 return Err(error!(Unsupported, "it is not safetensors, which alone has metadata"));
             }
@@ -245,14 +254,9 @@ impl Loader {
         })
     }
 
-    fn read<'a>(
-        self,
-        whole: Whole<'_>,
-        named: Option<Format>,
-        budget: &'a Budget,
-    ) -> Result<Contents<'a>> {
-        budget.allows(whole.len())?;
-        let (mut input, head, compression) = unwrap(whole, budget)?;
+    fn read(self, whole: Whole<'_>, named: Option<Format>, env: &Env) -> Result<Contents> {
+        env.budget.allows(whole.len)?;
+        let (mut input, head, compression) = unwrap(whole, env)?;
         let is_text = self.format.or(named) == Some(Format::Categories);
         let format = match self.format {
             Some(format) => format,
@@ -266,92 +270,93 @@ impl Loader {
                     .unwrap_or(Format::Pickle)
             }
         };
-        let at_any_place = |read: &dyn Fn(Whole<'_>, &Budget) -> Result<Value>,
+        let at_any_place = |read: &dyn Fn(Whole<'_>, &Env) -> Result<Value>,
                             input: &mut Input<'_>| {
             match compression {
-                Compression::None => read(whole, budget),
-                _ => read(Whole::Bytes(&input.rest()?), budget),
+                Compression::None => read(whole, env),
+                _ => read(Whole::bytes(&input.rest()?, env), env),
             }
         };
         Ok(Contents::Value(match format {
             Format::Pickle | Format::Joblib => {
-                let contents = read_pickles(&mut input, budget)?;
+                let contents = read_pickles(&mut input, env)?;
                 return input.end().map(|()| contents);
             }
             Format::Torch | Format::Npz => {
-                at_any_place(&|whole, budget| self.read_zip(whole, budget), &mut input)?
+                at_any_place(&|whole, env| self.read_zip(whole, env), &mut input)?
             }
             Format::TorchTar => at_any_place(&torch::tar::read, &mut input)?,
             Format::Safetensors => at_any_place(&safetensors::read, &mut input)?,
-            Format::Npy => read_npy(&mut input, budget).and_then(|it| input.end().map(|()| it))?,
-            Format::Flo => flo::read(&mut input)?,
-            Format::Mat => mat::read(&input.rest()?, budget)?,
-            Format::Categories => categories::read(&input.rest()?)?,
+            Format::Npy => read_npy(&mut input, env).and_then(|it| input.end().map(|()| it))?,
+            Format::Flo => flo::read(&mut input, env)?,
+            Format::Mat => mat::read(&input.rest()?, env)?,
+            Format::Categories => categories::read(&input.rest()?, env)?,
         }))
     }
 
-    fn read_zip(self, whole: Whole<'_>, budget: &Budget) -> Result<Value> {
+    fn read_zip(self, whole: Whole<'_>, env: &Env) -> Result<Value> {
         let archive = Archive::open(whole, !self.ignores_checksums)?;
         if npy::is_npz(&archive) {
-            return Normaliser::loading(budget, None).run(&npy::read_npz(archive, budget)?);
+            return Normaliser::loading(env, None).run(&npy::read_npz(archive, env)?);
         }
-        torch::zip::read(archive, budget)
+        torch::zip::read(archive, env)
     }
 }
 
 /// For a file of `len` bytes.
-pub(super) fn default_budget(len: u64) -> Budget {
-    Budget::new(len.saturating_mul(FACTOR).saturating_add(FLOOR))
+pub(super) fn default_budget(len: u64) -> u64 {
+    len.saturating_mul(FACTOR).saturating_add(FLOOR)
 }
 
 /// What lies under the file's compressor, and the first bytes of that.
-fn unwrap<'a>(whole: Whole<'a>, budget: &Budget) -> Result<(Input<'a>, Vec<u8>, Compression)> {
+fn unwrap<'a>(whole: Whole<'a>, env: &Env) -> Result<(Input<'a>, Vec<u8>, Compression)> {
     let mut input = whole.part(0, u64::MAX);
     let head = input.peek(HEAD)?;
     let compression = Compression::of_content(&head);
     if compression == Compression::None || safetensors::is_safetensors(&head) {
         return Ok((input, head, Compression::None));
     }
-    let mut input = budget.cap(compression.reader(input)?);
+    let mut input = Input::capped(compression.reader(input)?, &env.budget, env.watch());
     let head = input.peek(HEAD)?;
     Ok((input, head, compression))
 }
 
-fn read_npy(input: &mut Input<'_>, budget: &Budget) -> Result<Value> {
-    Normaliser::loading(budget, None).run(&npy::read(input)?)
+fn read_npy(input: &mut Input<'_>, env: &Env) -> Result<Value> {
+    Normaliser::loading(env, None).run(&npy::read(input, env)?)
 }
 
 /// One pickle, with joblib's arrays or without, or the several of torch's legacy stream.
-fn read_pickles<'a>(input: &mut Input<'_>, budget: &'a Budget) -> Result<Contents<'a>> {
-    let first = Spliced::read(input)?;
+fn read_pickles(input: &mut Input<'_>, env: &Env) -> Result<Contents> {
+    let first = Spliced::read(input, env)?;
     let is_legacy = first.pickle.plain().is_some_and(torch::legacy::is_magic);
     Ok(if is_legacy && !input.peek(1)?.is_empty() {
-        Contents::Value(torch::legacy::read(input, budget)?)
+        Contents::Value(torch::legacy::read(input, env)?)
     } else if first.pickle.is_whole() {
-        Contents::Pickle(first.into(), budget)
+        Contents::Pickle(first.into())
     } else {
         // The decoder says what is wrong with it.
-        Contents::Value(first.finish(budget)?)
+        Contents::Value(first.finish(env)?)
     })
 }
 
-impl Contents<'_> {
+impl Contents {
     /// Like `decode::<Value>`, without the copy that a trip through serde would make.
-    pub(crate) fn into_value(self) -> Result<Value> {
+    pub(crate) fn into_value(self, env: &Env) -> Result<Value> {
         match self {
-            Self::Pickle(pickle, budget) => pickle.finish(budget),
+            Self::Pickle(pickle) => pickle.finish(env),
             Self::Value(value) => Ok(value),
         }
     }
 
-    fn decode<T: DeserializeOwned>(mut self, decoder: Decoder<'_>) -> Result<T> {
+    fn decode<T: DeserializeOwned>(mut self, decoder: Decoder<'_>, env: &Env) -> Result<T> {
+        let decoder = decoder.within(&env.limits);
         // Built-in data can be read straight into any type.
-        if let Self::Pickle(first, _) = &mut self {
-            first.pickle.count_opcodes()?;
+        if let Self::Pickle(first) = &mut self {
+            first.pickle.count_opcodes(&env.limits)?;
             if let Some(plain) = first.pickle.plain() {
                 return Ok(decoder.from_slice(plain)?);
             }
         }
-        Ok(decoder.from_value(self.into_value()?)?)
+        Ok(decoder.from_value(self.into_value(env)?)?)
     }
 }

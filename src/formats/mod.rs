@@ -22,6 +22,8 @@ mod error;
 mod libraries;
 mod parallel;
 
+mod env;
+
 mod input;
 pub(crate) mod output;
 mod parts;
@@ -50,6 +52,7 @@ mod save;
 pub(crate) mod several;
 
 pub use compress::Compression;
+pub(crate) use env::Env;
 pub(crate) use error::Result;
 pub use error::{Error, ErrorKind};
 pub use format::Format;

@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 
+use super::env::Env;
 use super::error::Result;
 use crate::pickle::{Buffer, Encoder, Hole, Value, with_buffers_in_band};
 
@@ -43,8 +44,9 @@ pub(crate) struct Pieces {
 }
 
 impl Pieces {
-    pub(crate) fn new(value: &Value, protocol: u8) -> Result<Self> {
-        let (pickle, holes) = Encoder::new().protocol(protocol).to_pieces(value, None)?;
+    pub(crate) fn new(value: &Value, protocol: u8, env: &Env) -> Result<Self> {
+        let (pickle, holes) =
+            Encoder::new().protocol(protocol).to_pieces(value, None, &env.limits)?;
         let inserts = holes.into_iter().filter_map(|(at, hole)| match hole {
             Hole::Bytes(bytes) => Some((at, bytes)),
             Hole::AfterStandIn(_) => None,

@@ -11,8 +11,9 @@ use struson::serde::JsonReaderDeserializer;
 use struson::writer::{JsonStreamWriter, JsonWriter};
 
 use super::arrays::{Form, Forms, View, element_named, named};
+use super::env::Env;
 use super::error::{Result, error};
-use super::input::{Budget, Input, Whole};
+use super::input::{Input, Whole};
 use super::output::WriteJob;
 use super::parallel::in_parallel;
 use crate::pickle::Value;
@@ -142,15 +143,16 @@ pub(super) fn read_metadata(input: &mut Input<'_>) -> Result<Metadata> {
 }
 
 /// A dict of torch's tensors, or of arrays if the file says that it is NumPy's.
-pub(super) fn read(whole: Whole<'_>, budget: &Budget) -> Result<Value> {
+pub(super) fn read(whole: Whole<'_>, env: &Env) -> Result<Value> {
     let (Header { metadata, tensors }, start) = Header::read(&mut whole.part(0, u64::MAX))?;
-    budget.spend(tensors.len() as u64 * TENSOR_COST)?;
-    check_coverage(&tensors, whole.len() - start)?;
+    env.budget.spend(tensors.len() as u64 * TENSOR_COST)?;
+    check_coverage(&tensors, whole.len - start)?;
     let is_numpy = metadata.get(LIBRARY).is_some_and(|library| library == "np");
     let read = |Description { dtype, shape, data_offsets: [from, to] }: &Description| {
         let name = DTYPES.iter().find(|(code, _)| code == dtype).map_or(&**dtype, |known| known.1);
         let element = element_named(name)?;
-        let data = whole.part(start + from, to - from).storage(((to - from) as usize, 1), None)?;
+        let data =
+            whole.part(start + from, to - from).storage(((to - from) as usize, 1), None, env)?;
         let mut shape = shape.clone();
         match shape.last_mut() {
             _ if dtype != HALF_BYTES => {}
@@ -164,7 +166,7 @@ pub(super) fn read(whole: Whole<'_>, budget: &Budget) -> Result<Value> {
             view.to_tensor(false)
         })
     };
-    let entries = in_parallel(&tensors, |(name, tensor)| {
+    let entries = in_parallel(&tensors, env.watch(), |(name, tensor)| {
         let value: Result<Value> = read(tensor);
         Ok((name.clone(), value.map_err(|error| error.within(format_args!("tensor {name:?}")))?))
     });
@@ -198,8 +200,13 @@ fn code_of(element: &ElementType) -> Option<&'static str> {
 }
 
 /// If it `keeps_arrays`, a dict of nothing but NumPy's arrays is marked as such.
-pub(super) fn prepare(value: &Value, keeps_arrays: bool, metadata: &Metadata) -> Result<WriteJob> {
-    let (mut forms, mut is_numpy) = (Forms::saving(), keeps_arrays);
+pub(super) fn prepare(
+    value: &Value,
+    keeps_arrays: bool,
+    metadata: &Metadata,
+    env: &Env,
+) -> Result<WriteJob> {
+    let (mut forms, mut is_numpy) = (Forms::saving(env), keeps_arrays);
     let (mut tensors, mut views) = (Vec::new(), Vec::new());
     for (name, value) in named(value)? {
         let form = forms.array_or_tensor(&value)?.filter(|_| name != METADATA);
@@ -232,7 +239,7 @@ pub(super) fn prepare(value: &Value, keeps_arrays: bool, metadata: &Metadata) ->
     if json.len() as u64 > MAX_HEADER {
         return Err(error!(Data, "its header would have {} bytes, which is too many", json.len()));
     }
-    let parts = order.into_iter().map(|place| Ok(views[place].compact()?.data));
+    let parts = order.into_iter().map(|place| Ok(views[place].compact(env)?.data));
     let parts = parts.collect::<Result<Vec<_>>>()?;
     Ok(Box::new(move |out| {
         out.write_all(&(json.len() as u64).to_le_bytes())?;

@@ -7,6 +7,7 @@ use std::path::Path;
 use serde::Serialize;
 
 use super::compress::Compression;
+use super::env::Env;
 use super::error::{Error, ErrorKind, Result, error};
 use super::format::{Format, foreign_extension};
 use super::input::BUFFER;
@@ -14,10 +15,9 @@ use super::output::{Pieces, WriteJob};
 use super::safetensors::Metadata;
 use super::torch::Normaliser;
 use super::{joblib, npy, plain, safetensors, torch};
-use crate::pickle::limits::Limits;
 use crate::pickle::{Decoder, Encoder, Piecewise, ReducerSet, Value};
 use crate::sys::replace::{self, Replacement};
-use crate::sys::watch::Watched;
+use crate::sys::watch::Watch;
 use crate::tensor::SHARED_FROM;
 
 /// Writes `value` in the format that the extension names. After a kill or a full disk, the path
@@ -110,7 +110,9 @@ impl Saver {
         value: &T,
         metadata: &BTreeMap<String, String>,
     ) -> Result<(), Error> {
-        self.save_with(path.as_ref(), |saver| saver.prepare(value, metadata))
+        self.save_with(path.as_ref(), &Env::default(), |saver, env| {
+            saver.prepare(value, metadata, env)
+        })
     }
 
     /// Writes to a stream, which needs no buffering. Unless told, it is a plain pickle. If `value`
@@ -120,13 +122,16 @@ impl Saver {
         mut writer: impl Write,
         value: &T,
     ) -> Result<(), Error> {
-        self.save_to_with(&mut writer, |saver| saver.prepare(value, &Metadata::new()))
+        self.save_to_with(&mut writer, &Env::default(), |saver, env| {
+            saver.prepare(value, &Metadata::new(), env)
+        })
     }
 
     pub(crate) fn save_with(
         self,
         path: &Path,
-        prepare: impl Fn(Self) -> Result<WriteJob>,
+        env: &Env,
+        prepare: impl Fn(Self, &Env) -> Result<WriteJob>,
     ) -> Result<()> {
         let (named, compression) = Format::of_name(path);
         let format = self.format.or(named).or(compression.map(|_| Format::Joblib));
@@ -137,19 +142,19 @@ impl Saver {
                 return Err(error!(Unsupported, ".{extension} files are not written; {advice}"));
             }
             let arrays_only = named.and_then(Format::arrays_only).filter(|_| self.format.is_none());
-            let job = saver.prepared_by(&prepare).map_err(|error| match arrays_only {
+            let job = saver.prepared_by(env, &prepare).map_err(|error| match arrays_only {
                 Some(extension) if error.kind() == ErrorKind::Data => {
                     error!(Data, "a .{extension} file cannot hold the value: {error}; {advice}")
                 }
                 _ => error,
             })?;
-            let mut new = Replacement::new(path).map_err(Error::of_stream)?;
+            let mut new = Replacement::new(path, env.watch()).map_err(Error::of_stream)?;
             if new.overwrites() {
-                let len = saver.measure(saver.prepared_by(&prepare)?)?;
+                let len = saver.measure(saver.prepared_by(env, &prepare)?, env.watch())?;
                 replace::reserve(&new.file, len).map_err(Error::of_stream)?;
             }
-            saver.write(&mut new.file, job)?;
-            new.commit(self.syncs).map_err(Error::of_stream)
+            saver.write(&mut new.file, job, env.watch())?;
+            new.commit(self.syncs, env.watch()).map_err(Error::of_stream)
         };
         save().map_err(|error: Error| error.in_file(path))
     }
@@ -157,43 +162,54 @@ impl Saver {
     pub(crate) fn save_to_with(
         self,
         out: &mut dyn Write,
-        prepare: impl Fn(Self) -> Result<WriteJob>,
+        env: &Env,
+        prepare: impl Fn(Self, &Env) -> Result<WriteJob>,
     ) -> Result<()> {
-        self.write(out, self.prepared_by(prepare)?)
+        self.write(out, self.prepared_by(env, prepare)?, env.watch())
     }
 
     /// All that can fail before a byte is written.
-    fn prepared_by(self, prepare: impl Fn(Self) -> Result<WriteJob>) -> Result<WriteJob> {
+    fn prepared_by(
+        self,
+        env: &Env,
+        prepare: impl Fn(Self, &Env) -> Result<WriteJob>,
+    ) -> Result<WriteJob> {
         let (compression, level) = self.compressor();
         compression.check(level)?;
-        Limits::new(self.max_depth, u64::MAX).apply(|| prepare(self))
+        prepare(self, &env.limited(u64::MAX, self.max_depth, u64::MAX))
     }
 
     fn compressor(self) -> (Compression, u32) {
         (self.compression.unwrap_or(Compression::None), self.level.unwrap_or(3))
     }
 
-    fn write(self, out: &mut dyn Write, job: WriteJob) -> Result<()> {
+    fn write(self, out: &mut dyn Write, job: WriteJob, watch: &Watch) -> Result<()> {
         let (compression, level) = self.compressor();
-        let mut out = BufWriter::with_capacity(BUFFER, Watched::uncounted(out));
-        compression.write(level, &mut out, |out| job(&mut Watched::new(out)))?;
+        let mut out = BufWriter::with_capacity(BUFFER, watch.uncounted(out));
+        compression.write(level, &mut out, watch, |out| job(&mut watch.counted(out)))?;
         out.flush().map_err(Error::of_stream)
     }
 
     /// How many bytes [`write`](Self::write) would give.
-    fn measure(self, job: WriteJob) -> Result<u64> {
+    fn measure(self, job: WriteJob, watch: &Watch) -> Result<u64> {
         let ((compression, level), mut counter) = (self.compressor(), Counter(0));
-        compression.write(level, &mut Watched::uncounted(&mut counter), job)?;
+        compression.write(level, &mut watch.uncounted(&mut counter), watch, job)?;
         Ok(counter.0)
     }
 
-    fn prepare<T: Serialize + ?Sized>(self, value: &T, metadata: &Metadata) -> Result<WriteJob> {
-        let (pickle, buffers) = self.encoder.to_vec_with_buffers(value, SHARED_FROM)?;
+    fn prepare<T: Serialize + ?Sized>(
+        self,
+        value: &T,
+        metadata: &Metadata,
+        env: &Env,
+    ) -> Result<WriteJob> {
+        let (pickle, buffers) = self.encoder.to_parts(value, SHARED_FROM, &env.limits)?;
         let is_plain = buffers.is_empty() && metadata.is_empty();
         if is_plain && self.takes_pickles(false) && has_no_arrays(&pickle) {
             return Ok(Box::new(move |out| out.write_all(&pickle)));
         }
-        self.prepare_value(&Decoder::new().buffers(&buffers).from_slice(&pickle)?, metadata)
+        let value = Decoder::new().within(&env.limits).buffers(&buffers).from_slice(&pickle)?;
+        self.prepare_value(&value, metadata, env)
     }
 
     /// Whether a pickle of protocol 5 with no tensors can be written as it is.
@@ -205,21 +221,26 @@ impl Saver {
             }
     }
 
-    pub(crate) fn prepare_value(self, value: &Value, metadata: &Metadata) -> Result<WriteJob> {
-        let value = Normaliser::saving().run(value)?;
+    pub(crate) fn prepare_value(
+        self,
+        value: &Value,
+        metadata: &Metadata,
+        env: &Env,
+    ) -> Result<WriteJob> {
+        let value = Normaliser::saving(env).run(value)?;
         let for_torch = self.protocol.unwrap_or(2);
         match self.format.unwrap_or(Format::Pickle) {
-            Format::Safetensors => safetensors::prepare(&value, self.keeps_arrays, metadata),
+            Format::Safetensors => safetensors::prepare(&value, self.keeps_arrays, metadata, env),
             _ if !metadata.is_empty() => Err(error!(Unsupported, "only safetensors has metadata")),
-            Format::Npy => npy::prepare(&value),
-            Format::Npz => npy::prepare_npz(&value),
-            Format::Torch => torch::zip::prepare(&value, for_torch, self.keeps_arrays),
-            Format::TorchTar => torch::tar::prepare(&value, for_torch, self.keeps_arrays),
+            Format::Npy => npy::prepare(&value, env),
+            Format::Npz => npy::prepare_npz(&value, env),
+            Format::Torch => torch::zip::prepare(&value, for_torch, self.keeps_arrays, env),
+            Format::TorchTar => torch::tar::prepare(&value, for_torch, self.keeps_arrays, env),
             format @ (Format::Pickle | Format::Joblib) => {
                 let protocol = self.protocol.unwrap_or(5);
                 let pieces = match format {
-                    Format::Joblib => joblib::prepare(&value, protocol)?,
-                    _ => Pieces::new(&plain::lower(&value)?, protocol)?,
+                    Format::Joblib => joblib::prepare(&value, protocol, env)?,
+                    _ => Pieces::new(&plain::lower(&value, env)?, protocol, env)?,
                 };
                 Ok(Box::new(move |out| pieces.write(out)))
             }

@@ -4,13 +4,13 @@ use std::fs::File;
 use std::path::Path;
 
 use super::compress::Compression;
+use super::env::Env;
 use super::error::{Error, Result};
 use super::format::{Format, HEAD};
-use super::input::{Budget, Input, Whole};
+use super::input::{Input, Whole};
 use super::joblib::Spliced;
 use super::load::{Contents, Loader, default_budget};
 use super::{safetensors, torch};
-use crate::pickle::limits::Limits;
 use crate::pickle::{Buffer, Value};
 
 /// One of a file's values.
@@ -36,19 +36,22 @@ impl Several {
         let about = file.metadata().map_err(Error::of_stream)?;
         let again = file.try_clone().map_err(Error::of_stream)?;
         // Only each pickle is in memory, so only each has a limit.
-        let mut input = Budget::new(u64::MAX).cap(again);
+        let env = &Env::default();
+        let mut input = Input::capped(again, &env.budget, env.watch());
         let mut head = input.peek(HEAD)?;
         let compression = Compression::of_content(&head);
         if compression != Compression::None && !safetensors::is_safetensors(&head) {
-            input = Budget::new(u64::MAX).cap(compression.reader(input)?);
+            input = Input::capped(compression.reader(input)?, &env.budget, env.watch());
             head = input.peek(HEAD)?;
         }
         let named = Format::of_name(path).0;
         let source = if named == Some(Format::Categories) || Format::of_content(&head)?.is_some() {
-            let value = |contents: Contents<'_>| contents.into_value();
+            let read = |whole: Whole<'_>| {
+                Loader::new().read_whole(whole, named, env, Contents::into_value)
+            };
             Source::Other(match about.is_file() {
-                true => Loader::new().read_whole(Whole::File(&file, about.len()), named, value)?,
-                false => Loader::new().read_whole(Whole::Bytes(&input.rest()?), named, value)?,
+                true => read(Whole::file(&file, about.len(), env))?,
+                false => read(Whole::bytes(&input.rest()?, env))?,
             })
         } else {
             Source::Pickles(input, about.len())
@@ -65,19 +68,18 @@ impl Several {
         if !input.skip_blanks()? {
             return Ok(None);
         }
-        let budget = default_budget(len);
-        input.limit_to(&budget);
-        let part = Limits::new(None, u64::MAX).apply(|| -> Result<Part> {
-            let next = Spliced::read(&mut input)?;
-            if next.pickle.plain().is_some_and(torch::legacy::is_magic) && input.skip_blanks()? {
-                return torch::legacy::read(&mut input, &budget).map(Part::Value);
-            }
-            if next.needs_normalising() || !next.pickle.is_whole() {
-                return next.finish(&budget).map(Part::Value);
-            }
+        let env = &Env::default().limited(default_budget(len), None, u64::MAX);
+        input.limit_to(&env.budget);
+        let next = Spliced::read(&mut input, env)?;
+        let is_legacy = next.pickle.plain().is_some_and(torch::legacy::is_magic);
+        let part = if is_legacy && input.skip_blanks()? {
+            Part::Value(torch::legacy::read(&mut input, env)?)
+        } else if next.needs_normalising() || !next.pickle.is_whole() {
+            Part::Value(next.finish(env)?)
+        } else {
             let (pickle, buffers) = next.pickle.into_parts();
-            Ok(Part::Pickle(pickle, buffers))
-        })?;
+            Part::Pickle(pickle, buffers)
+        };
         self.source = Some(Source::Pickles(input, len));
         Ok(Some(part))
     }

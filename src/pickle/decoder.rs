@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::encoder::UNCOPIED_FROM;
+use super::limits::Limits;
 use super::read::{self, Source, Tape};
 use super::reducers::Table;
 use super::scope::{self, Extras, Reading, Scope};
@@ -23,12 +24,18 @@ pub struct Decoder<'b> {
     table: &'static Table,
     buffers: &'b [Buffer],
     max_expansion: Option<u64>,
+    limits: &'b Limits,
 }
 
 impl Default for Decoder<'_> {
     #[inline]
     fn default() -> Self {
-        Self { table: Table::of::<Standard>(), buffers: &[], max_expansion: None }
+        Self {
+            table: Table::of::<Standard>(),
+            buffers: &[],
+            max_expansion: None,
+            limits: Limits::no_file(),
+        }
     }
 }
 
@@ -61,6 +68,11 @@ impl<'b> Decoder<'b> {
         Self { max_expansion: Some(bytes), ..self }
     }
 
+    /// Holds each [`Value`] that is read to a file's limits.
+    pub(crate) fn within(self, limits: &'b Limits) -> Self {
+        Self { limits, ..self }
+    }
+
     /// Like [`from_slice`](super::from_slice).
     #[inline]
     pub fn from_slice<T: Deserialize<'b>>(self, input: &'b [u8]) -> Result<T, Error> {
@@ -79,7 +91,7 @@ impl<'b> Decoder<'b> {
 
     /// Like [`from_value`](super::from_value).
     pub fn from_value<T: DeserializeOwned>(self, value: Value) -> Result<T, Error> {
-        let (pickle, buffers) = Encoder::new().to_vec_with_buffers(&value, UNCOPIED_FROM)?;
+        let (pickle, buffers) = Encoder::new().to_parts(&value, UNCOPIED_FROM, self.limits)?;
         let decoder = Decoder { buffers: &buffers, ..self };
         decoder.from_slice(&pickle).map_err(|error| error.map_offset(|_| None))
     }
@@ -92,7 +104,7 @@ impl<'b> Decoder<'b> {
         descriptors: Option<Vec<OwnedFd>>,
     ) -> Result<T, Error> {
         let mut tape = Tape::borrow();
-        let root = read::parse(&mut tape, input, self.buffers.len())?;
+        let root = read::parse(&mut tape, input, self.buffers.len(), self.limits)?;
         let stable = [scope::key(input), scope::key(tape.scratch())];
         let reading = Reading { stable, allowance: self.allowance(input) }.begin();
         let scope = Scope::enter(
@@ -100,7 +112,7 @@ impl<'b> Decoder<'b> {
             descriptors.is_some(),
             self.extras(descriptors.unwrap_or_default()),
         );
-        let value = Source::new(&tape, input, self.buffers).deserialize(root)?;
+        let value = Source::new(&tape, input, self.buffers, self.limits).deserialize(root)?;
         if let Some(extras) = scope.take_extras() {
             drop((scope, reading));
             context::run_steps(extras.steps)?;

@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 
 use serde::Serialize;
 
+use super::limits::Limits;
 use super::reducers::Table;
 use super::scope::Scope;
 use super::write::{OutOfBand, Pickler};
@@ -70,8 +71,16 @@ impl Encoder {
 
     /// Like [`to_value`](super::to_value).
     pub fn to_value<T: Serialize + ?Sized>(self, value: &T) -> Result<Value, Error> {
-        let (pickle, buffers) = self.protocol(5).to_vec_with_buffers(value, UNCOPIED_FROM)?;
-        Decoder::new().buffers(&buffers).from_slice(&pickle)
+        self.to_value_within(value, Limits::no_file())
+    }
+
+    pub(crate) fn to_value_within<T: Serialize + ?Sized>(
+        self,
+        value: &T,
+        limits: &Limits,
+    ) -> Result<Value, Error> {
+        let (pickle, buffers) = self.protocol(5).to_parts(value, UNCOPIED_FROM, limits)?;
+        Decoder::new().within(limits).buffers(&buffers).from_slice(&pickle)
     }
 
     /// Pickles `value`, but leaves out each run of at least `threshold` bytes, such as a tensor's
@@ -80,6 +89,15 @@ impl Encoder {
         self,
         value: &T,
         threshold: usize,
+    ) -> Result<(Vec<u8>, Vec<Buffer>), Error> {
+        self.to_parts(value, threshold, Limits::no_file())
+    }
+
+    pub(crate) fn to_parts<T: Serialize + ?Sized>(
+        self,
+        value: &T,
+        threshold: usize,
+        limits: &Limits,
     ) -> Result<(Vec<u8>, Vec<Buffer>), Error> {
         let (mut pickle, mut buffers) = (Vec::new(), Vec::new());
         let mut place = |bytes: &[u8], owner: Option<&Buffer>| {
@@ -94,7 +112,7 @@ impl Encoder {
             views_its_buffer: |_, _| false,
             place: &mut place,
         };
-        self.encode(value, &mut pickle, Some(out_of_band), None)?;
+        self.encode_within(value, &mut pickle, Some(out_of_band), None, limits)?;
         Ok((pickle, buffers))
     }
 
@@ -110,10 +128,11 @@ impl Encoder {
         self,
         value: &Value,
         stand_in: Option<super::write::StandIn>,
+        limits: &Limits,
     ) -> Result<(Vec<u8>, super::write::Holes), Error> {
         let (_scope, mut pickle) = (Scope::enter(self.table, false, None), Vec::new());
-        let holes =
-            Pickler::new(&mut pickle, self.protocol, None).dump_with_holes(value, stand_in)?;
+        let holes = Pickler::new(&mut pickle, self.protocol, None, limits)
+            .dump_with_holes(value, stand_in)?;
         Ok((pickle, holes))
     }
 
@@ -126,8 +145,21 @@ impl Encoder {
         out_of_band: Option<OutOfBand<'_>>,
         descriptors: Option<&mut Vec<OwnedFd>>,
     ) -> Result<(), Error> {
+        self.encode_within(value, out, out_of_band, descriptors, Limits::no_file())
+    }
+
+    #[inline(always)]
+    pub(crate) fn encode_within<T: Serialize + ?Sized>(
+        self,
+        value: &T,
+        out: &mut Vec<u8>,
+        out_of_band: Option<OutOfBand<'_>>,
+        descriptors: Option<&mut Vec<OwnedFd>>,
+        limits: &Limits,
+    ) -> Result<(), Error> {
         let scope = Scope::enter(self.table, descriptors.is_some(), None);
-        let mut pickler = Pickler::new(out, self.protocol, out_of_band.map(OutOfBand::shorten));
+        let mut pickler =
+            Pickler::new(out, self.protocol, out_of_band.map(OutOfBand::shorten), limits);
         pickler.tells_sets = self.tells_sets;
         pickler.dump(value)?;
         drop(pickler);

@@ -87,20 +87,32 @@ pub const MAX_DEPTH: usize = 512;
 
 /// Without files, every value has the limit of a Rust type.
 #[cfg(not(feature = "files"))]
-mod limits {
+pub(crate) mod limits {
     use super::{Error, MAX_DEPTH};
 
-    pub(super) fn take_steps(_: usize) -> Result<(), Error> {
-        Ok(())
-    }
+    #[derive(Debug)]
+    pub(crate) struct Limits;
 
-    pub(super) fn note_steps(_: usize) {}
+    impl Limits {
+        pub(super) fn no_file() -> &'static Self {
+            &Self
+        }
 
-    pub(super) fn deeper<T>(
-        depth: usize,
-        work: impl FnOnce() -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        if depth >= MAX_DEPTH { Err(Error::too_deep()) } else { work() }
+        pub(super) fn take_steps(&self, _: usize) -> Result<(), Error> {
+            Ok(())
+        }
+
+        pub(super) fn check_depth(&self, depth: usize) -> Result<(), Error> {
+            if depth >= MAX_DEPTH { Err(Error::too_deep()) } else { Ok(()) }
+        }
+
+        pub(super) fn deeper<T>(
+            &self,
+            depth: usize,
+            work: impl FnOnce() -> Result<T, Error>,
+        ) -> Result<T, Error> {
+            self.check_depth(depth).and_then(|()| work())
+        }
     }
 }
 

@@ -5,13 +5,14 @@
 
 use std::io::BufRead;
 
+use super::limits::Limits;
 use super::opcode::*;
 use super::ops::{Line, OldOp, Op};
 use super::read::tape::{Data, Id};
 use super::read::{self, Checkpoint, Source, Tape};
 use super::scan::{self, End};
 use super::scope::{self, Reading};
-use super::{Buffer, Decoder, Error, Value, limits, value};
+use super::{Buffer, Decoder, Error, Value, value};
 
 /// A shorter run of bytes stays in the pickle.
 const LONG_RUN: usize = 64 << 10;
@@ -52,8 +53,8 @@ pub(crate) struct Run {
 
 impl Piecewise {
     /// The next pickle of `reader`.
-    pub(crate) fn read(reader: &mut impl BufRead) -> Result<Value, Error> {
-        Self::gathered(reader)?.finish()
+    pub(crate) fn read(reader: &mut impl BufRead, limits: &Limits) -> Result<Value, Error> {
+        Self::gathered(reader)?.finish(limits)
     }
 
     fn gathered(reader: &mut impl BufRead) -> Result<Self, Error> {
@@ -135,15 +136,16 @@ impl Piecewise {
     pub(crate) fn built(
         &mut self,
         is_wanted: impl Fn(&str, &str) -> bool,
+        limits: &Limits,
     ) -> Result<Option<Value>, Error> {
-        self.resume()?;
+        self.resume(limits)?;
         let Some(Data::Object(index)) = self.tape.top().map(|top| self.tape.data(top)) else {
             return Ok(None);
         };
         let object = self.tape.objects[index as usize];
         let is_wanted =
             self.tape.global(&self.pickle, object.class).is_some_and(|(m, n)| is_wanted(m, n));
-        object.state.filter(|_| is_wanted).map(|state| self.value(state)).transpose()
+        object.state.filter(|_| is_wanted).map(|state| self.value(state, limits)).transpose()
     }
 
     /// Appends `number` to the object that was just built, by which it can be told later.
@@ -167,9 +169,9 @@ impl Piecewise {
         (!self.has_names && self.runs.is_empty()).then_some(&self.pickle)
     }
 
-    /// Counts its opcodes against the [`limits`]. On the tape, each is about two steps' worth.
-    pub(crate) fn count_opcodes(&mut self) -> Result<(), Error> {
-        limits::take_steps(2 * std::mem::take(&mut self.unread))
+    /// Counts its opcodes against the `limits`. On the tape, each is about two steps' worth.
+    pub(crate) fn count_opcodes(&mut self, limits: &Limits) -> Result<(), Error> {
+        limits.take_steps(2 * std::mem::take(&mut self.unread))
     }
 
     /// The pickle and its out-of-band buffers.
@@ -177,22 +179,22 @@ impl Piecewise {
         (self.pickle, self.runs)
     }
 
-    pub(crate) fn finish(mut self) -> Result<Value, Error> {
-        let root = self.resume()?;
+    pub(crate) fn finish(mut self, limits: &Limits) -> Result<Value, Error> {
+        let root = self.resume(limits)?;
         let cut_short = || Error::truncated("the input ends too soon").at(self.pickle.len());
         let root = root.ok_or_else(cut_short)?;
-        self.value(root)
+        self.value(root, limits)
     }
 
-    fn resume(&mut self) -> Result<Option<Id>, Error> {
-        self.count_opcodes()?;
-        read::resume(&mut self.tape, &self.pickle, self.runs.len(), &mut self.checkpoint)
+    fn resume(&mut self, limits: &Limits) -> Result<Option<Id>, Error> {
+        self.count_opcodes(limits)?;
+        read::resume(&mut self.tape, &self.pickle, self.runs.len(), &mut self.checkpoint, limits)
     }
 
-    fn value(&mut self, id: Id) -> Result<Value, Error> {
+    fn value(&mut self, id: Id, limits: &Limits) -> Result<Value, Error> {
         let allowance = Decoder::new().allowance(&self.pickle).saturating_sub(self.spent);
         let _reading = Reading { stable: [(0, 0); 2], allowance }.begin();
-        let source = Source::new(&self.tape, &self.pickle, &self.runs);
+        let source = Source::new(&self.tape, &self.pickle, &self.runs, limits);
         let value = value::read(&source, id, 0);
         self.spent += allowance - scope::allowance_left();
         value

@@ -12,7 +12,7 @@ use nix::fcntl::{AT_FDCWD, AtFlags, FallocateFlags, OFlag, fallocate};
 use nix::unistd::linkat;
 use xattr::FileExt;
 
-use super::watch;
+use super::watch::Watch;
 
 /// A file that has no name while it is written, so that a kill leaves nothing of it. Where the file
 /// system cannot do that, it has a hidden name beside its target.
@@ -27,9 +27,9 @@ pub(crate) struct Replacement {
 }
 
 impl Replacement {
-    pub(crate) fn new(path: &Path) -> io::Result<Self> {
+    pub(crate) fn new(path: &Path, watch: &Watch) -> io::Result<Self> {
         let in_place = || {
-            let file = watch::open(path, OFlag::O_WRONLY | OFlag::O_CREAT)?;
+            let file = watch.open(path, OFlag::O_WRONLY | OFlag::O_CREAT)?;
             Ok(Self { file, target: None, interim: None })
         };
         let old = match fs::metadata(path) {
@@ -60,10 +60,10 @@ impl Replacement {
     }
 
     /// With `syncs`, the file and its name are on the disk when this returns.
-    pub(crate) fn commit(mut self, syncs: bool) -> io::Result<()> {
+    pub(crate) fn commit(mut self, syncs: bool, watch: &Watch) -> io::Result<()> {
         let Some(target) = self.target.take() else { return finish_in_place(&self.file, syncs) };
         flush(&self.file, syncs)?;
-        watch::report_now()?;
+        watch.report_now()?;
         let own = PathBuf::from(format!("/proc/self/fd/{}", self.file.as_raw_fd()));
         let link =
             |name: &Path| Ok(linkat(AT_FDCWD, &own, AT_FDCWD, name, AtFlags::AT_SYMLINK_FOLLOW)?);

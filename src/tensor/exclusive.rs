@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::layout::Layout;
-use super::storage::{StorageMut, UNHURRIED};
+use super::storage::{Placement, StorageMut, UNHURRIED};
 use super::view::{debug_as_shape, shape_methods};
 use super::{DType, Element, SharedTensor, Storage, Tensor, TensorError, element};
 use crate::shm::{self, WaitFor};
@@ -76,12 +76,12 @@ impl TensorMut {
         shape: &[usize],
     ) -> Result<Self, TensorError> {
         let layout = Layout::row_major(dtype, shape)?.filling(valid.len())?;
-        Ok(Self::new(layout, StorageMut::copy_of(valid)?))
+        Ok(Self::new(layout, StorageMut::copy_of(valid, Placement::Arena)?))
     }
 
     fn unfilled(dtype: DType, shape: &[usize], wait: WaitFor) -> Result<Self, TensorError> {
         let layout = Layout::row_major(dtype, shape)?;
-        let mut storage = StorageMut::new(layout.byte_len(), wait)?;
+        let mut storage = StorageMut::new(layout.byte_len(), Placement::Arena, wait)?;
         if dtype == DType::Bool {
             storage.bytes_mut().fill(0);
         }
@@ -95,7 +95,7 @@ impl TensorMut {
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<Self, TensorError> {
         let layout = Layout::row_major(dtype, shape)?;
-        let mut storage = StorageMut::new(layout.byte_len(), UNHURRIED)?;
+        let mut storage = StorageMut::new(layout.byte_len(), Placement::Arena, UNHURRIED)?;
         fill(storage.bytes_mut());
         element::validate(dtype, storage.bytes())?;
         Ok(Self::new(layout, storage))

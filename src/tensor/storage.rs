@@ -1,6 +1,5 @@
 //! The bytes under a tensor: on the heap if few, in the arena if many.
 
-use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -17,8 +16,8 @@ pub const SHARED_FROM: usize = 8 << 10;
 
 pub(super) const UNHURRIED: WaitFor = WaitFor::Lock(Deadline::Never);
 
-/// Where a thread puts the large storage that it makes.
-#[derive(Clone, Copy, Debug)]
+/// Where large storage is put.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(not(feature = "files"), allow(dead_code, reason = "only Python's files choose"))]
 pub(crate) enum Placement {
     /// In the arena.
@@ -29,40 +28,11 @@ pub(crate) enum Placement {
     Private,
 }
 
-thread_local! {
-    static PLACEMENT: Cell<Placement> = const { Cell::new(Placement::Arena) };
-}
-
 impl Placement {
-    #[inline]
-    pub(crate) fn current() -> Self {
-        PLACEMENT.get()
-    }
-
-    #[cfg(feature = "files")]
-    pub(crate) fn is_private() -> bool {
-        matches!(Self::current(), Self::Private)
-    }
-
-    /// Runs `work` with this placement.
-    #[cfg(feature = "files")]
-    pub(crate) fn apply<T>(self, work: impl FnOnce() -> T) -> T {
-        struct Restore(Placement);
-
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                PLACEMENT.set(self.0);
-            }
-        }
-
-        let _restore = Restore(PLACEMENT.replace(self));
-        work()
-    }
-
     /// What an allocation of `len` bytes in the arena waits for, if that is where they go.
     #[inline]
-    fn in_arena(len: usize, wait: WaitFor) -> Option<WaitFor> {
-        match (len >= SHARED_FROM).then(Self::current)? {
+    fn in_arena(self, len: usize, wait: WaitFor) -> Option<WaitFor> {
+        match (len >= SHARED_FROM).then_some(self)? {
             Self::Arena => Some(wait),
             Self::ArenaOrBusy => Some(WaitFor::Lock(Deadline::Now)),
             Self::Private => None,
@@ -88,15 +58,19 @@ pub(super) enum StorageMut {
 
 impl StorageMut {
     /// `len` bytes, which are zeros on the heap and leftovers in the arena.
-    pub(super) fn new(len: usize, wait: WaitFor) -> Result<Self, MemoryError> {
-        match Placement::in_arena(len, wait) {
+    pub(super) fn new(
+        len: usize,
+        placement: Placement,
+        wait: WaitFor,
+    ) -> Result<Self, MemoryError> {
+        match placement.in_arena(len, wait) {
             Some(wait) => shm::at_home(|arena| arena.allocate(len, wait)).map(Self::Arena),
             None => private_zeros(len).map(Self::Heap),
         }
     }
 
-    pub(super) fn copy_of(bytes: &[u8]) -> Result<Self, MemoryError> {
-        let mut storage = Self::new(bytes.len(), UNHURRIED)?;
+    pub(super) fn copy_of(bytes: &[u8], placement: Placement) -> Result<Self, MemoryError> {
+        let mut storage = Self::new(bytes.len(), placement, UNHURRIED)?;
         storage.bytes_mut().copy_from_slice(bytes);
         Ok(storage)
     }
@@ -119,8 +93,8 @@ impl StorageMut {
 
     pub(super) fn freeze(self) -> Arc<Storage> {
         Storage::new(match self {
-            Self::Heap(heap) => Place::Heap(heap),
-            Self::Arena(block) => Place::Arena(block.freeze()),
+            Self::Heap(heap) => Backing::Heap(heap),
+            Self::Arena(block) => Backing::Arena(block.freeze()),
         })
     }
 
@@ -145,12 +119,12 @@ impl StorageMut {
 
 /// Storage with any number of holders. Either none of them writes it, or any may.
 pub(crate) struct Storage {
-    place: Place,
+    backing: Backing,
     /// Whether it has been found to hold only zeros and ones.
     holds_bools: AtomicBool,
 }
 
-enum Place {
+enum Backing {
     Heap(PrivateBytes),
     Arena(Lease),
     #[cfg(feature = "named-segments")]
@@ -160,20 +134,21 @@ enum Place {
 }
 
 impl Storage {
-    fn new(place: Place) -> Arc<Self> {
-        Arc::new(Self { place, holds_bools: AtomicBool::new(false) })
+    fn new(backing: Backing) -> Arc<Self> {
+        Arc::new(Self { backing, holds_bools: AtomicBool::new(false) })
     }
 
     pub(crate) fn leased(lease: Lease) -> Arc<Self> {
-        Self::new(Place::Arena(lease))
+        Self::new(Backing::Arena(lease))
     }
 
     /// `len` bytes, which `fill` writes.
     pub(crate) fn filled<E: From<MemoryError>>(
         len: usize,
+        placement: Placement,
         fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
     ) -> Result<Buffer, E> {
-        let mut storage = StorageMut::new(len, UNHURRIED)?;
+        let mut storage = StorageMut::new(len, placement, UNHURRIED)?;
         fill(storage.bytes_mut())?;
         Ok(Buffer::new(storage.freeze()))
     }
@@ -183,13 +158,14 @@ impl Storage {
     #[cfg(feature = "files")]
     pub(crate) fn streamed<E: From<MemoryError>>(
         len: usize,
+        placement: Placement,
         mut fill: impl FnMut(&mut [u8]) -> Result<(), E>,
     ) -> Result<Buffer, E> {
         /// Small enough to stay in the processor's cache, and a multiple of any element's size.
         const PART: usize = 512 << 10;
 
-        let Some(wait) = Placement::in_arena(len, UNHURRIED) else {
-            return Self::filled(len, |bytes| bytes.chunks_mut(PART).try_for_each(fill));
+        let Some(wait) = placement.in_arena(len, UNHURRIED) else {
+            return Self::filled(len, placement, |bytes| bytes.chunks_mut(PART).try_for_each(fill));
         };
         let mut block = shm::at_home(|arena| arena.reserve(len, wait))?;
         block.fill_in_parts(PART, &mut fill)?;
@@ -198,17 +174,17 @@ impl Storage {
 
     #[cfg(feature = "named-segments")]
     pub(super) fn named(segment: super::segment::Segment) -> Arc<Self> {
-        Self::new(Place::Named(segment))
+        Self::new(Backing::Named(segment))
     }
 
     pub(super) fn forked() -> Arc<Self> {
-        Self::new(Place::Forked)
+        Self::new(Backing::Forked)
     }
 
     /// The bytes, if this process may read them.
     #[inline]
     pub(super) fn readable(&self) -> Result<&[u8], TensorError> {
-        if matches!(self.place, Place::Forked) {
+        if matches!(self.backing, Backing::Forked) {
             Err(TensorError::Forked)
         } else {
             Ok(self.bytes())
@@ -223,12 +199,12 @@ impl Storage {
     }
 
     pub(crate) fn lease(&self) -> Option<&Lease> {
-        if let Place::Arena(lease) = &self.place { Some(lease) } else { None }
+        if let Backing::Arena(lease) = &self.backing { Some(lease) } else { None }
     }
 
     #[cfg(feature = "files")]
-    pub(crate) fn copy_of(bytes: &[u8]) -> Result<Arc<Self>, MemoryError> {
-        StorageMut::copy_of(bytes).map(StorageMut::freeze)
+    pub(crate) fn copy_of(bytes: &[u8], placement: Placement) -> Result<Arc<Self>, MemoryError> {
+        StorageMut::copy_of(bytes, placement).map(StorageMut::freeze)
     }
 
     /// Its bytes as ordinary memory, copied unless they are that and have no other holder.
@@ -243,8 +219,13 @@ impl Storage {
 
     /// Its bytes as a block that all may write, copied unless they have no other holder.
     #[cfg(feature = "files")]
-    pub(crate) fn into_writable_block(self: Arc<Self>) -> Result<Lease, MemoryError> {
-        self.thaw().or_else(|held| StorageMut::copy_of(held.bytes()))?.into_writable_block()
+    pub(crate) fn into_writable_block(
+        self: Arc<Self>,
+        placement: Placement,
+    ) -> Result<Lease, MemoryError> {
+        self.thaw()
+            .or_else(|held| StorageMut::copy_of(held.bytes(), placement))?
+            .into_writable_block()
     }
 
     /// How many bytes there are, found without a look at them.
@@ -255,10 +236,10 @@ impl Storage {
 
     /// Where the bytes start. They may be written through it unless they are frozen.
     pub(super) fn as_ptr(&self) -> *mut u8 {
-        match &self.place {
-            Place::Arena(lease) => lease.as_ptr(),
+        match &self.backing {
+            Backing::Arena(lease) => lease.as_ptr(),
             #[cfg(feature = "named-segments")]
-            Place::Named(segment) => segment.as_ptr(),
+            Backing::Named(segment) => segment.as_ptr(),
             _ => self.bytes().as_ptr().cast_mut(),
         }
     }
@@ -274,9 +255,9 @@ impl Storage {
 
     /// Takes the storage for writing, if nobody in any process holds it too.
     pub(super) fn thaw(self: Arc<Self>) -> Result<StorageMut, Arc<Self>> {
-        match Arc::try_unwrap(self)?.place {
-            Place::Heap(heap) => Ok(StorageMut::Heap(heap)),
-            Place::Arena(lease) => {
+        match Arc::try_unwrap(self)?.backing {
+            Backing::Heap(heap) => Ok(StorageMut::Heap(heap)),
+            Backing::Arena(lease) => {
                 lease.into_exclusive().map(StorageMut::Arena).map_err(Self::leased)
             }
             other => Err(Self::new(other)),
@@ -287,21 +268,21 @@ impl Storage {
 impl Memory for Storage {
     #[inline]
     fn bytes(&self) -> &[u8] {
-        match &self.place {
-            Place::Heap(heap) => heap.bytes(),
-            Place::Arena(lease) => lease.bytes(),
+        match &self.backing {
+            Backing::Heap(heap) => heap.bytes(),
+            Backing::Arena(lease) => lease.bytes(),
             #[cfg(feature = "named-segments")]
-            Place::Named(segment) => segment.bytes(),
-            Place::Forked => &[],
+            Backing::Named(segment) => segment.bytes(),
+            Backing::Forked => &[],
         }
     }
 
     fn is_frozen(&self) -> bool {
-        match &self.place {
-            Place::Heap(_) | Place::Forked => true,
-            Place::Arena(lease) => !lease.is_writable(),
+        match &self.backing {
+            Backing::Heap(_) | Backing::Forked => true,
+            Backing::Arena(lease) => !lease.is_writable(),
             #[cfg(feature = "named-segments")]
-            Place::Named(_) => false,
+            Backing::Named(_) => false,
         }
     }
 }
@@ -325,7 +306,7 @@ impl<'de> Deserialize<'de> for Received {
                 return Ok(Self(known));
             }
             scope::spend(bytes.len() as u64)?;
-            let copy = StorageMut::copy_of(bytes)?.freeze();
+            let copy = StorageMut::copy_of(bytes, Placement::Arena)?.freeze();
             scope::remember(bytes, || Buffer::new(copy.clone()));
             Ok::<_, ReducerError>(Self(copy))
         })

@@ -9,6 +9,7 @@ use serde::de::value::BytesDeserializer;
 use serde::de::{self, IgnoredAny, MapAccess};
 
 use super::layout::{Layout, Shape, Strides};
+use super::storage::Placement;
 use super::storage::Storage;
 use super::wire::Incoming;
 use super::{DType, TensorError};
@@ -119,8 +120,9 @@ impl FromTorch<SharedFile> {
             _ => (offset, 1 + shape.iter().zip(&strides).map(reach).sum::<usize>()),
         };
         let (start, len) = ((first * dtype.size()) as u64, count * dtype.size());
-        let part =
-            Storage::filled(len, |out| Ok::<_, ReducerError>(file.read_exact_at(out, start)?))?;
+        let part = Storage::filled(len, Placement::Arena, |out| {
+            Ok::<_, ReducerError>(file.read_exact_at(out, start)?)
+        })?;
         scope::lend(&part);
         let layout = Layout::strided(dtype, &shape, &strides, 0, len)?;
         let data = D::deserialize(BytesDeserializer::<pickle::Error>::new(&part))?;

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::{View, element_named};
+use crate::formats::env::Env;
 use crate::formats::error::{Error, Result, error};
 use crate::formats::parts::{malformed, number, numbers, parts};
 use crate::pickle::{Buffer, Value};
@@ -11,7 +12,8 @@ use crate::tensor::numpy::{ARRAY, Array, NumpyType};
 use crate::tensor::{ElementType, FROM_TORCH, Storage, TORCH_STORAGE};
 
 /// Recognises the three forms, and gives each run of bytes in them one buffer.
-pub(crate) struct Forms {
+pub(crate) struct Forms<'a> {
+    pub env: &'a Env,
     /// Whether data goes to shared memory, rather than staying where it is.
     is_loading: bool,
     /// The buffer for each run of bytes, by its address, its length, and how it was swapped.
@@ -33,13 +35,13 @@ impl Form {
     }
 }
 
-impl Forms {
-    pub(crate) fn loading() -> Self {
-        Self { is_loading: true, buffers: HashMap::new() }
+impl<'a> Forms<'a> {
+    pub(crate) fn loading(env: &'a Env) -> Self {
+        Self { env, is_loading: true, buffers: HashMap::new() }
     }
 
-    pub(crate) fn saving() -> Self {
-        Self { is_loading: false, ..Self::loading() }
+    pub(crate) fn saving(env: &'a Env) -> Self {
+        Self { is_loading: false, ..Self::loading(env) }
     }
 
     /// What `object` is, if it has one of the forms already.
@@ -61,9 +63,10 @@ impl Forms {
             return View::dense(element, vec![data.len() / element.size], false, data)
                 .map(|all| Some(Form::Storage(all)));
         }
-        let Some((_, array)) = AnyArray::read(object) else { return Ok(None) };
+        let Some((_, array)) = AnyArray::read(object, &self.env.limits) else { return Ok(None) };
         let Array { dtype, data, shape, arrangement, .. } = array.map_err(|_| malformed(name))?;
-        let Some(plain) = NumpyType::read(&dtype).filter(|it| !it.is_big_endian) else {
+        let Some(plain) = NumpyType::read(&dtype, &self.env.limits).filter(|it| !it.is_big_endian)
+        else {
             return Ok(None);
         };
         let view = View::arranged(plain.dtype, &shape, &arrangement, self.buffer(&data, None)?)?;
@@ -109,7 +112,7 @@ impl Forms {
             Ok::<_, Error>(())
         };
         let buffer = if self.is_loading {
-            Storage::filled(raw.len(), fill)?
+            Storage::filled(raw.len(), self.env.placement, fill)?
         } else {
             let mut copy = vec![0; raw.len()];
             fill(&mut copy).map(|()| copy.into())?

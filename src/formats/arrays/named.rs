@@ -20,7 +20,7 @@ pub(crate) fn named(value: &Value) -> Result<Vec<(String, Value)>> {
     value.entries().map(entry).collect()
 }
 
-impl Forms {
+impl Forms<'_> {
     /// Like [`form`](Self::form), but a parameter counts as its tensor, and a storage as nothing.
     pub(crate) fn array_or_tensor(&mut self, value: &Value) -> Result<Option<Form>> {
         let is_parameter = value.name() == Some("torch._utils._rebuild_parameter");

@@ -6,26 +6,30 @@
 use super::{Forms, View};
 use crate::formats::error::{Result, error};
 use crate::formats::parts::malformed;
-use crate::pickle::{Kind, Value, limits};
+use crate::pickle::limits::STEP_COST;
+use crate::pickle::{Kind, Value};
 use crate::tensor::numpy::values::{self, AnyArray};
 use crate::tensor::numpy::{ARRAY, Arrangement, Array, ArrayMaker, NumpyType};
 
-impl Forms {
+impl Forms<'_> {
     /// What is to stand for `object`, if it is an array in a form that NumPy writes.
     pub(crate) fn normalise_numpy(&mut self, object: &Value) -> Result<Option<Value>> {
-        let Some((maker, array)) = AnyArray::read(object).filter(|it| it.0 != ArrayMaker::Ndarray)
+        let limits = &self.env.limits;
+        let Some((maker, array)) =
+            AnyArray::read(object, limits).filter(|it| it.0 != ArrayMaker::Ndarray)
         else {
             return Ok(None);
         };
         let Array { dtype, data, class, shape, arrangement } =
             array.map_err(|_| malformed(object.name().unwrap_or_default()))?;
         // Text is copied to become bytes, for each array that it is the data of.
-        limits::take_steps(data.as_str().map_or(0, str::len) / limits::STEP_COST)?;
+        limits.take_steps(data.as_str().map_or(0, str::len) / STEP_COST)?;
         if maker == ArrayMaker::Scalar {
             return Ok(Some(values::scalar(dtype, data)));
         }
         let class = class.unwrap_or_else(|| Value::global(ARRAY));
-        if let Some(plain) = NumpyType::read(&dtype).filter(|_| class.name() == Some(ARRAY)) {
+        if let Some(plain) = NumpyType::read(&dtype, limits).filter(|_| class.name() == Some(ARRAY))
+        {
             let data =
                 self.buffer(&data, plain.is_big_endian.then(|| plain.dtype.element_type()))?;
             return Ok(Some(View::arranged(plain.dtype, &shape, &arrangement, data)?.to_array()));

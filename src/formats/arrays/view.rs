@@ -1,5 +1,6 @@
 //! Elements at strides in a buffer, and the calls that stand for them.
 
+use crate::formats::env::Env;
 use crate::formats::error::{Error, Result, error};
 use crate::pickle::{Buffer, Value};
 use crate::tensor::numpy::{ARRAY, Arrangement, NumpyType};
@@ -98,20 +99,20 @@ impl View {
     }
 
     /// The same elements in row-major order with nothing else, copied if need be.
-    pub(crate) fn compact(&self) -> Result<Self> {
+    pub(crate) fn compact(&self, env: &Env) -> Result<Self> {
         let gather = |out: &mut [u8]| Ok::<_, Error>(self.raw().gather(&self.data, out)?);
         let data = if self.is_dense(false) {
             self.data.clone()
         } else {
-            Storage::filled(self.byte_len(), gather)?
+            Storage::filled(self.byte_len(), env.placement, gather)?
         };
         Self::dense(self.element, self.shape.clone(), false, data)
     }
 
     /// Its elements with no gaps, copied if need be, and whether they are in column-major order.
-    pub(crate) fn in_either_order(&self) -> Result<(Buffer, bool)> {
+    pub(crate) fn in_either_order(&self, env: &Env) -> Result<(Buffer, bool)> {
         let is_fortran = !self.is_dense(false) && self.is_dense(true);
-        Ok((if is_fortran { self.data.clone() } else { self.compact()?.data }, is_fortran))
+        Ok((if is_fortran { self.data.clone() } else { self.compact(env)?.data }, is_fortran))
     }
 
     pub(crate) fn to_array(&self) -> Value {

@@ -8,7 +8,7 @@ use std::io::{self, Write};
 use flate2::{Compress, Compression, FlushCompress};
 
 use crate::formats::parallel::in_parallel;
-use crate::sys::watch;
+use crate::sys::watch::Watch;
 
 const BLOCK: usize = 1 << 20;
 const BLOCKS_AT_ONCE: usize = 32;
@@ -23,6 +23,7 @@ pub(super) struct Deflater<'a> {
     out: &'a mut dyn Write,
     wrapper: Wrapper,
     level: Compression,
+    watch: &'a Watch,
     /// The blocks that are gathered, to be deflated side by side.
     pending: Vec<u8>,
     adler: simd_adler32::Adler32,
@@ -30,14 +31,19 @@ pub(super) struct Deflater<'a> {
 }
 
 impl<'a> Deflater<'a> {
-    pub(super) fn new(out: &'a mut dyn Write, wrapper: Wrapper, level: u32) -> io::Result<Self> {
+    pub(super) fn new(
+        out: &'a mut dyn Write,
+        wrapper: Wrapper,
+        level: u32,
+        watch: &'a Watch,
+    ) -> io::Result<Self> {
         out.write_all(match wrapper {
             Wrapper::Zlib => &[0x78, 0x5e],
             // Deflate, with no name, no time and no known system.
             Wrapper::Gzip => &[0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff],
         })?;
         let (pending, adler, crc) = Default::default();
-        Ok(Self { out, wrapper, level: Compression::new(level), pending, adler, crc })
+        Ok(Self { out, wrapper, level: Compression::new(level), watch, pending, adler, crc })
     }
 
     fn emit(&mut self) -> io::Result<()> {
@@ -46,8 +52,11 @@ impl<'a> Deflater<'a> {
             Wrapper::Zlib => self.adler.write(bytes),
             Wrapper::Gzip => self.crc.update(bytes),
         }
-        let (blocks, level) = (Vec::from_iter(bytes.chunks(BLOCK)), self.level);
-        let packed = in_parallel(&blocks, |block| deflate(block, level));
+        let (blocks, level, watch) = (Vec::from_iter(bytes.chunks(BLOCK)), self.level, self.watch);
+        let packed = in_parallel(&blocks, watch, |block| {
+            watch.advance(0)?;
+            deflate(block, level)
+        });
         self.pending.clear();
         packed.into_iter().try_for_each(|block| self.out.write_all(&block?))
     }
@@ -82,7 +91,6 @@ impl Write for Deflater<'_> {
 }
 
 fn deflate(block: &[u8], level: Compression) -> io::Result<Vec<u8>> {
-    watch::advance(0)?;
     // More than the worst case, so that one call does it all.
     let mut packed = Vec::with_capacity(block.len() + block.len() / 4 + 64);
     Compress::new(level, false).compress_vec(block, &mut packed, FlushCompress::Sync)?;

@@ -11,6 +11,7 @@ use lz4_flex::frame::FrameDecoder;
 use self::deflate::{Deflater, Wrapper};
 use super::error::{Error, Result, error};
 use super::output::Snapshots;
+use crate::sys::watch::Watch;
 
 /// A compressor around a whole file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -117,6 +118,7 @@ impl Compression {
         self,
         level: u32,
         out: &mut dyn Write,
+        watch: &Watch,
         write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> Result<()> {
         macro_rules! through {
@@ -129,8 +131,8 @@ impl Compression {
         let run = || {
             match self {
                 Self::None => write(out)?,
-                Self::Zlib => through!(Deflater::new(out, Wrapper::Zlib, level)?),
-                Self::Gzip => through!(Deflater::new(out, Wrapper::Gzip, level)?),
+                Self::Zlib => through!(Deflater::new(out, Wrapper::Zlib, level, watch)?),
+                Self::Gzip => through!(Deflater::new(out, Wrapper::Gzip, level, watch)?),
                 Self::Bz2 => {
                     through!(bzip2::write::BzEncoder::new(out, bzip2::Compression::new(level)))
                 }

@@ -10,8 +10,8 @@ use std::collections::HashMap;
 
 use self::numbers::Numbers;
 use super::arrays::{View, element_named};
+use super::env::Env;
 use super::error::{Result, error};
-use super::input::Budget;
 use crate::pickle::Value;
 
 /// What one list, string or dict counts for, against the limit.
@@ -21,17 +21,17 @@ pub(super) fn is_mat(head: &[u8]) -> bool {
     v5::order(head).is_some() || v4::Header::read(head).is_ok()
 }
 
-pub(super) fn read(bytes: &[u8], budget: &Budget) -> Result<Value> {
+pub(super) fn read(bytes: &[u8], env: &Env) -> Result<Value> {
     match v5::order(bytes) {
         Some((_, 0x0200)) => {
             let advice = "read it with an HDF5 library, or save it again with save(name, '-v7')";
             Err(error!(Unsupported, "it is a MATLAB 7.3 file, which is HDF5; {advice}"))
         }
-        Some((is_big, _)) => v5::read(&bytes[v5::HEADER..], is_big, budget),
+        Some((is_big, _)) => v5::read(&bytes[v5::HEADER..], is_big, env),
         None if bytes.starts_with(b"MATLAB") => {
             Err(error!(Damaged, "it is cut short in its header"))
         }
-        None => v4::read(bytes, budget),
+        None => v4::read(bytes, env),
     }
 }
 
@@ -53,7 +53,7 @@ fn array(
     shape: Vec<usize>,
     real: Numbers<'_>,
     imaginary: Option<Numbers<'_>>,
-    budget: &Budget,
+    env: &Env,
 ) -> Result<View> {
     let (class, part) = match (class, imaginary) {
         (class, None) => (class, class),
@@ -64,12 +64,12 @@ fn array(
     if real.len() != count || imaginary.is_some_and(|imaginary| imaginary.len() != count) {
         return Err(error!(Damaged, "a matrix of shape {shape:?} has {} numbers", real.len()));
     }
-    budget.spend((count * element.size) as u64)?;
-    View::dense(element, shape, true, numbers::convert(element_named(part)?, real, imaginary)?)
+    env.budget.spend((count * element.size) as u64)?;
+    View::dense(element, shape, true, numbers::convert(element_named(part)?, real, imaginary, env)?)
 }
 
 /// Nested lists of `item(place)`, where places count in MATLAB's column-major order.
-fn nest(shape: &[usize], item: &mut dyn FnMut(usize) -> Value, budget: &Budget) -> Result<Value> {
+fn nest(shape: &[usize], item: &mut dyn FnMut(usize) -> Value, env: &Env) -> Result<Value> {
     fn level(
         shape: &[usize],
         (first, stride): (usize, usize),
@@ -81,7 +81,7 @@ fn nest(shape: &[usize], item: &mut dyn FnMut(usize) -> Value, budget: &Budget) 
         )
     }
     (1..=shape.len()).try_for_each(|axes| {
-        budget.spend((count_of(&shape[..axes])? as u64).saturating_mul(ITEM_COST))
+        env.budget.spend((count_of(&shape[..axes])? as u64).saturating_mul(ITEM_COST))
     })?;
     Ok(level(shape, (0, 1), item))
 }
@@ -108,7 +108,13 @@ fn variables(all: Vec<(String, Value)>) -> Value {
 }
 
 /// `scipy.sparse.csc_matrix((data, rows, starts), shape)`.
-fn sparse(shape: [usize; 2], data: &View, rows: &[i64], starts: &[i64]) -> Result<Value> {
+fn sparse(
+    shape: [usize; 2],
+    data: &View,
+    rows: &[i64],
+    starts: &[i64],
+    env: &Env,
+) -> Result<Value> {
     let is_sound = starts.len() - 1 == shape[1]
         && starts.is_sorted()
         && (starts[0], starts[shape[1]]) == (0, rows.len() as i64)
@@ -120,8 +126,13 @@ fn sparse(shape: [usize; 2], data: &View, rows: &[i64], starts: &[i64]) -> Resul
         let long = element_named("int64")?;
         let stored = Numbers { element: long, bytes: bytemuck::cast_slice(indices), is_big: false };
         Ok::<_, super::Error>(
-            View::dense(long, vec![indices.len()], false, numbers::convert(long, stored, None)?)?
-                .to_array(),
+            View::dense(
+                long,
+                vec![indices.len()],
+                false,
+                numbers::convert(long, stored, None, env)?,
+            )?
+            .to_array(),
         )
     };
     let parts = Value::tuple([data.to_array(), indices(rows)?, indices(starts)?]);

@@ -1,5 +1,6 @@
 //! Numbers as they are stored, which is often in a narrower type than their class.
 
+use crate::formats::env::Env;
 use crate::formats::error::{Error, Result};
 use crate::pickle::Buffer;
 use crate::tensor::{ElementType, Storage};
@@ -73,9 +74,10 @@ pub(super) fn convert(
     to: &ElementType,
     real: Numbers<'_>,
     imaginary: Option<Numbers<'_>>,
+    env: &Env,
 ) -> Result<Buffer> {
     let parts = 1 + imaginary.iter().len();
-    Storage::filled(real.len() * parts * to.size, |out| {
+    Storage::filled(real.len() * parts * to.size, env.placement, |out| {
         if parts == 1 && real.element == to {
             out.copy_from_slice(&real.bytes[..out.len()]);
             if real.is_big {

@@ -1,12 +1,12 @@
 //! Arrays of characters, as strings.
 
 use super::{count_of, nest};
+use crate::formats::env::Env;
 use crate::formats::error::{Result, error};
-use crate::formats::input::Budget;
 use crate::pickle::Value;
 
 /// A string if it is one row, and otherwise lists of them. `units` are UTF-16, or whole characters.
-pub(super) fn text(shape: &[usize], units: &[u32], budget: &Budget) -> Result<Value> {
+pub(super) fn text(shape: &[usize], units: &[u32], env: &Env) -> Result<Value> {
     let last = shape.len().saturating_sub(1);
     // MATLAB writes some empty strings with a shape that says otherwise.
     if units.is_empty() && count_of(&shape[..last])? <= 1 {
@@ -25,7 +25,7 @@ pub(super) fn text(shape: &[usize], units: &[u32], budget: &Budget) -> Result<Va
         rows = Some(Rows::along(1, shape, units)?).filter(Rows::are_whole).unwrap_or(rows);
     }
     let mut row = |place| Value::from_utf16(&rows.get(place));
-    if rows.count == 1 { Ok(row(0)) } else { nest(&rows.shape, &mut row, budget) }
+    if rows.count == 1 { Ok(row(0)) } else { nest(&rows.shape, &mut row, env) }
 }
 
 pub(super) fn utf8(bytes: &[u8]) -> Result<&str> {

@@ -4,8 +4,8 @@ use super::numbers::{Number, Numbers};
 use super::text::{text, utf8};
 use super::{array, count_of, sparse, take};
 use crate::formats::arrays::element_named;
+use crate::formats::env::Env;
 use crate::formats::error::{Result, error};
-use crate::formats::input::Budget;
 use crate::pickle::Value;
 use crate::tensor::ElementType;
 
@@ -55,7 +55,7 @@ impl Header {
     }
 }
 
-pub(super) fn read(mut bytes: &[u8], budget: &Budget) -> Result<Value> {
+pub(super) fn read(mut bytes: &[u8], env: &Env) -> Result<Value> {
     let mut variables = Vec::new();
     while !bytes.is_empty() {
         let Header { is_big, element, kind, shape, is_complex, name } = Header::read(bytes)?;
@@ -66,13 +66,11 @@ pub(super) fn read(mut bytes: &[u8], budget: &Budget) -> Result<Value> {
             let mut part = || take(&mut bytes, len).map(|bytes| Numbers { element, bytes, is_big });
             let (real, imaginary) = (part()?, is_complex.then(part).transpose()?);
             match kind {
-                TEXT => text(
-                    &shape,
-                    &Vec::from_iter(real.iter().map(|unit| unit.whole() as u32)),
-                    budget,
-                ),
-                SPARSE => triplets(shape, real, budget),
-                _ => Ok(array(element.name, shape.into(), real, imaginary, budget)?.to_array()),
+                TEXT => {
+                    text(&shape, &Vec::from_iter(real.iter().map(|unit| unit.whole() as u32)), env)
+                }
+                SPARSE => triplets(shape, real, env),
+                _ => Ok(array(element.name, shape.into(), real, imaginary, env)?.to_array()),
             }
         };
         variables.push((
@@ -84,7 +82,7 @@ pub(super) fn read(mut bytes: &[u8], budget: &Budget) -> Result<Value> {
 }
 
 /// Each row is an entry's row and column, from one, and its value. The last row is the shape.
-fn triplets([rows, columns]: [usize; 2], table: Numbers<'_>, budget: &Budget) -> Result<Value> {
+fn triplets([rows, columns]: [usize; 2], table: Numbers<'_>, env: &Env) -> Result<Value> {
     let bad = || error!(Damaged, "a sparse matrix's table is not sound");
     let (table, count): (Vec<Number>, _) =
         (table.iter().collect(), rows.checked_sub(1).ok_or_else(bad)?);
@@ -94,7 +92,7 @@ fn triplets([rows, columns]: [usize; 2], table: Numbers<'_>, budget: &Budget) ->
     }
     let length = |axis: usize| usize::try_from(table[axis][count].index()).map_err(|_| bad());
     let shape = [length(0)?, length(1)?];
-    budget.spend((shape[1] as u64).saturating_mul(16))?;
+    env.budget.spend((shape[1] as u64).saturating_mul(16))?;
 
     let place = |entry: usize| [1, 0].map(|axis| table[axis][entry].index().saturating_sub(1));
     let mut entries: Vec<usize> = (0..count).collect();
@@ -109,6 +107,12 @@ fn triplets([rows, columns]: [usize; 2], table: Numbers<'_>, budget: &Budget) ->
         bytes: bytemuck::cast_slice(part),
         is_big: false,
     });
-    let data = array("float64", vec![count], parts.next().ok_or_else(bad)?, parts.next(), budget)?;
-    sparse(shape, &data, &Vec::from_iter(entries.iter().map(|&entry| place(entry)[1])), &starts)
+    let data = array("float64", vec![count], parts.next().ok_or_else(bad)?, parts.next(), env)?;
+    sparse(
+        shape,
+        &data,
+        &Vec::from_iter(entries.iter().map(|&entry| place(entry)[1])),
+        &starts,
+        env,
+    )
 }

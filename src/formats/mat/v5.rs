@@ -4,12 +4,15 @@
 //! may lie in the tag itself. A matrix is an element made of others: its flags, its shape, its name,
 //! and what its class has.
 
+use flate2::bufread::ZlibDecoder;
+
 use super::numbers::{Number, Numbers};
 use super::text::{text, utf8};
 use super::{ITEM_COST, array, count_of, distinct, nest, sparse, take};
 use crate::formats::arrays::element_named;
+use crate::formats::env::Env;
 use crate::formats::error::{Result, error};
-use crate::formats::input::Budget;
+use crate::formats::input::Input;
 use crate::pickle::Value;
 use crate::tensor::DType;
 
@@ -53,14 +56,15 @@ pub(super) fn order(head: &[u8]) -> Option<(bool, u16)> {
     (is_text && matches!(order.1, 0x0100 | 0x0200)).then_some(order)
 }
 
-pub(super) fn read(bytes: &[u8], is_big: bool, budget: &Budget) -> Result<Value> {
-    let (mut file, mut variables) = (Elements { bytes, is_big, budget, depth: 0 }, Vec::new());
+pub(super) fn read(bytes: &[u8], is_big: bool, env: &Env) -> Result<Value> {
+    let (mut file, mut variables) = (Elements { bytes, is_big, env, depth: 0 }, Vec::new());
     while !file.bytes.is_empty() {
         let (name, value) = match { file }.next()? {
             (COMPRESSED, packed) => {
                 file.next()?;
-                let bytes = budget.cap(flate2::bufread::ZlibDecoder::new(packed)).rest()?;
-                budget.spend(bytes.len() as u64)?;
+                let bytes =
+                    Input::capped(ZlibDecoder::new(packed), &env.budget, env.watch()).rest()?;
+                env.budget.spend(bytes.len() as u64)?;
                 Elements { bytes: &bytes, ..file }.matrix()?
             }
             _ => file.matrix()?,
@@ -76,7 +80,7 @@ pub(super) fn read(bytes: &[u8], is_big: bool, budget: &Budget) -> Result<Value>
 struct Elements<'a> {
     bytes: &'a [u8],
     is_big: bool,
-    budget: &'a Budget,
+    env: &'a Env,
     depth: usize,
 }
 
@@ -121,12 +125,12 @@ impl<'a> Elements<'a> {
         let (MATRIX, bytes) = self.next()? else {
             return Err(error!(Damaged, "a matrix is due, and none is there"));
         };
-        self.budget.spend(ITEM_COST)?;
+        self.env.budget.spend(ITEM_COST)?;
         if bytes.is_empty() {
             let nothing = Numbers { element: DType::U8.element_type(), bytes, is_big: false };
             return Ok((
                 String::new(),
-                array("float64", vec![0, 0], nothing, None, self.budget)?.to_array(),
+                array("float64", vec![0, 0], nothing, None, self.env)?.to_array(),
             ));
         }
         if self.depth == MAX_MATRIX_DEPTH {
@@ -152,7 +156,7 @@ impl<'a> Elements<'a> {
                 let cells = (0..count_of(&shape)?)
                     .map(|_| Ok(self.matrix()?.1))
                     .collect::<Result<Vec<_>>>()?;
-                nest(&shape, &mut |place| cells[place].clone(), self.budget)
+                nest(&shape, &mut |place| cells[place].clone(), self.env)
             }
             STRUCT => self.structs(&shape),
             OBJECT => {
@@ -172,7 +176,7 @@ impl<'a> Elements<'a> {
                     }
                     _ => self.numbers()?.iter().map(|unit| unit.whole() as u32).collect(),
                 };
-                text(&shape, &units, self.budget)
+                text(&shape, &units, self.env)
             }
             SPARSE => self.sparse(flags, &shape),
             FUNCTION => {
@@ -192,7 +196,7 @@ impl<'a> Elements<'a> {
                     shape,
                     real,
                     imaginary,
-                    self.budget,
+                    self.env,
                 )?
                 .to_array())
             }
@@ -208,15 +212,15 @@ impl<'a> Elements<'a> {
         let (width, count) = (self.lengths()?[0].max(1), count_of(shape)?);
         let (_, names) = self.next()?;
         // Each struct has its own copy of them.
-        self.budget.spend(count.saturating_mul(names.len()) as u64)?;
-        self.budget.spend((names.len() / width) as u64 * ITEM_COST)?;
+        self.env.budget.spend(count.saturating_mul(names.len()) as u64)?;
+        self.env.budget.spend((names.len() / width) as u64 * ITEM_COST)?;
         let names =
             distinct(names.chunks(width).map(name_in).collect::<Result<Vec<_>>>()?.into_iter());
         let fields = (0..count.saturating_mul(names.len()))
             .map(|_| Ok(self.matrix()?.1))
             .collect::<Result<Vec<_>>>()?;
         let mut one = |place: usize| Value::dict(names.iter().zip(&fields[place * names.len()..]));
-        if count == 1 { Ok(one(0)) } else { nest(shape, &mut one, self.budget) }
+        if count == 1 { Ok(one(0)) } else { nest(shape, &mut one, self.env) }
     }
 
     fn sparse(&mut self, flags: i128, shape: &[usize]) -> Result<Value> {
@@ -233,9 +237,9 @@ impl<'a> Elements<'a> {
             if flags & LOGICAL == 0 { "float64" } else { "bool" },
             imaginary.map(|part| part.first(count)),
         );
-        let data = array(class, vec![count], real.first(count), imaginary, self.budget)?;
+        let data = array(class, vec![count], real.first(count), imaginary, self.env)?;
         let rows: Vec<i64> = rows.first(count).iter().map(Number::index).collect();
-        sparse(shape.try_into().map_err(|_| bad())?, &data, &rows, &starts)
+        sparse(shape.try_into().map_err(|_| bad())?, &data, &rows, &starts, self.env)
     }
 }
 

@@ -13,12 +13,13 @@ use encoding_rs::mem::decode_latin1;
 
 use super::archive::{self, Archive};
 use super::arrays::{Dense, Forms, named};
+use super::env::Env;
 use super::error::{Result, error};
-use super::input::{Budget, Input};
+use super::input::Input;
 use super::output::WriteJob;
 use super::parallel::in_parallel;
 use super::parts::numbers;
-use crate::pickle::{Buffer, Piecewise, Value, limits};
+use crate::pickle::{Buffer, Piecewise, Value};
 use crate::tensor::numpy::values::AnyArray;
 use crate::tensor::numpy::{ARRAY, Arrangement, Array};
 
@@ -31,7 +32,7 @@ const ARRAY_COST: u64 = 1024;
 const ALIGNMENT: usize = 64;
 
 /// Nothing if the elements hold objects, so that a pickle of the array follows.
-fn read_header(input: &mut Input<'_>) -> Result<Option<Dense>> {
+fn read_header(input: &mut Input<'_>, env: &Env) -> Result<Option<Dense>> {
     let (magic, [version, _]) = (input.array()?, input.array()?);
     let len = match (&magic, version) {
         (MAGIC, 1) => u16::from_le_bytes(input.array()?).into(),
@@ -43,7 +44,7 @@ fn read_header(input: &mut Input<'_>) -> Result<Option<Dense>> {
         return Err(error!(Limit, "its header has {len} bytes, and {MAX_HEADER} are allowed"));
     }
     // Each part of it becomes several values.
-    limits::take_steps(4 * len)?;
+    env.limits.take_steps(4 * len)?;
     let mut bytes = vec![0; len];
     input.read_exact(&mut bytes)?;
     let text = match version {
@@ -62,10 +63,10 @@ fn read_header(input: &mut Input<'_>) -> Result<Option<Dense>> {
 }
 
 /// The array, which is yet to be normalised.
-pub(super) fn read(input: &mut Input<'_>) -> Result<Value> {
-    match read_header(input)? {
-        Some(array) => array.read(input),
-        None => Ok(Piecewise::read(input)?),
+pub(super) fn read(input: &mut Input<'_>, env: &Env) -> Result<Value> {
+    match read_header(input, env)? {
+        Some(array) => array.read(input, env),
+        None => Ok(Piecewise::read(input, &env.limits)?),
     }
 }
 
@@ -77,32 +78,34 @@ pub(super) fn is_npz(archive: &Archive<'_>) -> bool {
 }
 
 /// A dict of the arrays, which are yet to be normalised. Any other file in it is bytes, as in NumPy.
-pub(super) fn read_npz(mut archive: Archive<'_>, budget: &Budget) -> Result<Value> {
+pub(super) fn read_npz(mut archive: Archive<'_>, env: &Env) -> Result<Value> {
     let mut entries = Vec::new();
     for name in archive.names().into_iter().filter(|name| !name.ends_with('/')) {
-        budget.spend(ARRAY_COST)?;
-        entries.extend(archive.find(name, budget)?);
+        env.budget.spend(ARRAY_COST)?;
+        entries.extend(archive.find(name, &env.budget)?);
     }
-    let read = |input: &mut Input<'_>| read(input).and_then(|array| input.end().map(|()| array));
-    let values = in_parallel(&entries, |entry| match entry.name.strip_suffix(".npy") {
-        Some(name) => Ok((name.to_owned(), entry.read(read)?)),
-        None => Ok((entry.name.clone(), Value::bytes(entry.read(|input| input.rest())?))),
-    });
+    let read =
+        |input: &mut Input<'_>| read(input, env).and_then(|array| input.end().map(|()| array));
+    let values =
+        in_parallel(&entries, env.watch(), |entry| match entry.name.strip_suffix(".npy") {
+            Some(name) => Ok((name.to_owned(), entry.read(read)?)),
+            None => Ok((entry.name.clone(), Value::bytes(entry.read(|input| input.rest())?))),
+        });
     Ok(Value::dict(values.into_iter().collect::<Result<Vec<_>>>()?))
 }
 
-pub(super) fn prepare(value: &Value) -> Result<WriteJob> {
-    let (header, data) = lay_out(value, "it")?;
+pub(super) fn prepare(value: &Value, env: &Env) -> Result<WriteJob> {
+    let (header, data) = lay_out(value, "it", env)?;
     Ok(Box::new(move |out| out.write_all(&header).and_then(|()| out.write_all(&data))))
 }
 
-pub(super) fn prepare_npz(value: &Value) -> Result<WriteJob> {
+pub(super) fn prepare_npz(value: &Value, env: &Env) -> Result<WriteJob> {
     let entry = |(name, value): (String, Value)| {
         // Python's zipfile cuts a name at this, and no zip has a longer one.
         if name.contains('\0') || name.len() > 65_000 {
             return Err(error!(Data, "one of its keys cannot be a file's name"));
         }
-        Ok((format!("{name}.npy"), lay_out(&value, &format!("{name:?}"))?))
+        Ok((format!("{name}.npy"), lay_out(&value, &format!("{name:?}"), env)?))
     };
     let entries = named(value)?.into_iter().map(entry).collect::<Result<Vec<_>>>()?;
     Ok(Box::new(move |out| {
@@ -115,8 +118,8 @@ pub(super) fn prepare_npz(value: &Value) -> Result<WriteJob> {
 }
 
 /// The start of a file for a normal value, and its elements. An error calls the value `it`.
-fn lay_out(value: &Value, it: &str) -> Result<(Vec<u8>, Buffer)> {
-    let mut forms = Forms::saving();
+fn lay_out(value: &Value, it: &str, env: &Env) -> Result<(Vec<u8>, Buffer)> {
+    let mut forms = Forms::saving(env);
     let (descr, shape, (data, is_fortran)) = if let Some(form) = forms.array_or_tensor(value)? {
         let view = form.into_view();
         let unknown =
@@ -124,10 +127,10 @@ fn lay_out(value: &Value, it: &str) -> Result<(Vec<u8>, Buffer)> {
         (
             view.element.numpy_code.ok_or_else(unknown)?.into(),
             view.shape.clone(),
-            view.in_either_order()?,
+            view.in_either_order(env)?,
         )
     } else if let Some((_, Ok(Array { dtype, data, class: Some(class), shape, arrangement }))) =
-        AnyArray::read(value)
+        AnyArray::read(value, &env.limits)
         && class.name().is_some_and(|name| name == ARRAY || name.ends_with(".memmap"))
     {
         let descr = descr::write(&dtype)

@@ -10,8 +10,9 @@ use super::lower::storage_class;
 use super::normaliser::{Normaliser, Stored};
 use super::{storage_element, window};
 use crate::formats::arrays::View;
+use crate::formats::env::Env;
 use crate::formats::error::{Result, error};
-use crate::formats::input::{Budget, Input};
+use crate::formats::input::Input;
 use crate::formats::parts::{malformed, number, parts};
 use crate::pickle::{self, Buffer, Encoder, Kind, Piecewise, Value};
 use crate::tensor::ElementType;
@@ -89,8 +90,8 @@ impl Id {
 }
 
 /// All that follows the magic.
-fn read_parts(input: &mut Input<'_>) -> Result<(Value, HashMap<String, Buffer>)> {
-    let version = Piecewise::read(input)?;
+fn read_parts(input: &mut Input<'_>, env: &Env) -> Result<(Value, HashMap<String, Buffer>)> {
+    let version = Piecewise::read(input, &env.limits)?;
     if version.as_i64() != Some(VERSION) {
         return Err(error!(
             Unsupported,
@@ -98,15 +99,17 @@ fn read_parts(input: &mut Input<'_>) -> Result<(Value, HashMap<String, Buffer>)>
         ));
     }
     // The elements are little-endian whatever this says.
-    let _about = Piecewise::read(input)?;
-    let (object, keys) = (Piecewise::read(input)?, Piecewise::read(input)?);
+    let _about = Piecewise::read(input, &env.limits)?;
+    let (object, keys) =
+        (Piecewise::read(input, &env.limits)?, Piecewise::read(input, &env.limits)?);
     let named = Id::storages_in(&object)?.into_iter().map(|(key, element, _)| (key, element));
     let (elements, mut data): (HashMap<_, _>, _) = (named.collect(), HashMap::new());
     for key in keys.items() {
         let known = key_of(&key).and_then(|key| elements.get_key_value(&key));
         let (key, element) =
             known.ok_or_else(|| error!(Damaged, "it lists a storage that nothing uses"))?;
-        let storage = input.count().and_then(|count| input.storage((count, element.size), None));
+        let storage =
+            input.count().and_then(|count| input.storage((count, element.size), None, env));
         data.insert(
             key.clone(),
             storage.map_err(|error| error.within(format_args!("storage {key}")))?,
@@ -115,18 +118,18 @@ fn read_parts(input: &mut Input<'_>) -> Result<(Value, HashMap<String, Buffer>)>
     Ok((object, data))
 }
 
-pub(in crate::formats) fn read(input: &mut Input<'_>, budget: &Budget) -> Result<Value> {
-    let (object, data) = read_parts(input)?;
-    Normaliser::loading(budget, Some(&|id| Id::resolve(id, &data))).run(&object)
+pub(in crate::formats) fn read(input: &mut Input<'_>, env: &Env) -> Result<Value> {
+    let (object, data) = read_parts(input, env)?;
+    Normaliser::loading(env, Some(&|id| Id::resolve(id, &data))).run(&object)
 }
 
 /// A whole stream whose object is one storage.
-pub(super) fn read_blob(input: &mut Input<'_>) -> Result<View> {
+pub(super) fn read_blob(input: &mut Input<'_>, env: &Env) -> Result<View> {
     let bad = || error!(Damaged, "a storage's bytes are not one of torch's streams");
-    if Piecewise::read(input)?.as_i128() != Some(MAGIC) {
+    if Piecewise::read(input, &env.limits)?.as_i128() != Some(MAGIC) {
         return Err(bad());
     }
-    let (object, data) = read_parts(input)?;
+    let (object, data) = read_parts(input, env)?;
     match Id::resolve(&object.persistent_id().ok_or_else(bad)?, &data)? {
         Stored::Storage(view) => Ok(view),
         _ => Err(bad()),

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use super::{FROM_BYTES, Normaliser, Subclass, legacy, no_hooks};
 use crate::formats::arrays::{Form, View, WritableArrays, identity};
+use crate::formats::env::Env;
 use crate::formats::error::{Result, error};
 use crate::pickle::Value;
 use crate::tensor::{DType, ElementType};
@@ -21,7 +22,8 @@ pub(in crate::formats) enum Storages {
 /// A buffer's identity, and the dtype that it is seen as.
 type Typed = ((usize, usize), &'static str);
 
-pub(in crate::formats) struct Lowering {
+pub(in crate::formats) struct Lowering<'a> {
+    env: &'a Env,
     place: Storages,
     /// Each one's key is its place here. In a tar, it is twice that.
     pub(super) storages: Vec<View>,
@@ -37,9 +39,9 @@ pub(super) fn storage_class(element: &ElementType) -> Value {
     }
 }
 
-impl Lowering {
-    pub(in crate::formats) fn new(place: Storages) -> Self {
-        Self { place, storages: Vec::new(), tensors: Vec::new(), known: HashMap::new() }
+impl<'a> Lowering<'a> {
+    pub(in crate::formats) fn new(place: Storages, env: &'a Env) -> Self {
+        Self { env, place, storages: Vec::new(), tensors: Vec::new(), known: HashMap::new() }
     }
 
     /// Lowers all of a normal value, for one of torch's files.
@@ -54,8 +56,9 @@ impl Lowering {
             let advice = "save a .pkl, or use an enum in place of the outer Option";
             return Err(error!(Data, "torch's files cannot tell Some(None) from None; {advice}"));
         }
-        let (mut normaliser, mut arrays) = (Normaliser::saving(), WritableArrays::default());
-        value.rewrite(&mut |object| match normaliser.forms.form(object)? {
+        let (mut normaliser, mut arrays) =
+            (Normaliser::saving(self.env), WritableArrays::default());
+        value.rewrite(&self.env.limits, &mut |object| match normaliser.forms.form(object)? {
             Some(Form::Array(view)) if keeps_arrays => Ok(Some(arrays.lower(&view))),
             form => self.lower(form, object, &mut normaliser),
         })
@@ -78,7 +81,7 @@ impl Lowering {
             }
         };
         if self.place == Storages::Tar && !requires_grad && view.element.torch_class.is_some() {
-            let view = forwards(&view)?;
+            let view = forwards(&view, self.env)?;
             let (storage, _) = self.storage(&view)?;
             self.tensors.push((view, storage));
             return Ok(Some(Value::persistent((2 * self.tensors.len() - 1).to_string())));
@@ -88,7 +91,7 @@ impl Lowering {
     }
 
     fn call(&mut self, view: &View, requires_grad: bool) -> Result<(&'static str, Vec<Value>)> {
-        let view = forwards(view)?;
+        let view = forwards(view, self.env)?;
         let [shape, _, _, offset, strides, requires_grad] = view.to_arguments(requires_grad);
         let mut args =
             vec![self.storage(&view)?.1, offset, shape, strides, requires_grad, no_hooks()];
@@ -130,6 +133,6 @@ impl Lowering {
 }
 
 /// torch has no negative strides.
-fn forwards(view: &View) -> Result<View> {
-    if view.strides.iter().any(|&stride| stride < 0) { view.compact() } else { Ok(view.clone()) }
+fn forwards(view: &View, env: &Env) -> Result<View> {
+    if view.strides.iter().any(|&stride| stride < 0) { view.compact(env) } else { Ok(view.clone()) }
 }

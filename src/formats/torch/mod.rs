@@ -13,6 +13,7 @@ use std::collections::hash_map::Entry;
 
 use self::normaliser::Stored;
 use super::arrays::{Form, View, element_named};
+use super::env::Env;
 use super::error::{Result, error};
 use super::input::Whole;
 use super::parts::{malformed, number, numbers, parts};
@@ -95,8 +96,9 @@ fn normalise(normaliser: &mut Normaliser<'_>, object: &Value) -> Result<Option<V
     match stored(normaliser, object)? {
         Some(Stored::Class(class)) => return Ok(Some(class)),
         Some(Stored::Storage(view) | Stored::Tensor(view)) => {
-            normaliser.spend(if view.is_dense(false) { 0 } else { view.byte_len() })?;
-            return Ok(Some(view.compact()?.to_storage()));
+            let env = normaliser.forms.env;
+            env.budget.spend(if view.is_dense(false) { 0 } else { view.byte_len() as u64 })?;
+            return Ok(Some(view.compact(env)?.to_storage()));
         }
         None => {}
     }
@@ -136,12 +138,13 @@ fn stored(normaliser: &mut Normaliser<'_>, object: &Value) -> Result<Option<Stor
     let Some(args) = object.args().filter(|_| object.name() == Some(FROM_BYTES)) else {
         return Ok(None);
     };
+    let env = normaliser.forms.env;
     let blob = args.item(0).unwrap_or_default();
     let bytes = blob.as_bytes().ok_or_else(|| malformed(FROM_BYTES))?;
     let (_, storage) = match normaliser.blobs.entry(bytes.as_ptr().addr()) {
         Entry::Occupied(known) => known.into_mut(),
         Entry::Vacant(new) => {
-            let storage = legacy::read_blob(&mut Whole::Bytes(bytes).part(0, u64::MAX))?;
+            let storage = legacy::read_blob(&mut Whole::bytes(bytes, env).part(0, u64::MAX), env)?;
             new.insert((blob.clone(), storage))
         }
     };
@@ -196,10 +199,13 @@ fn rebuild(
         Some((numbers(&arg(2))?, numbers(&arg(3))?, number::<usize>(&arg(1))?.checked_add(start)?))
     };
     let mut view = View::new(element, layout().ok_or_else(|| malformed(name))?, storage.data)?;
-    let is_set = |flag| arg(flags_at).get(flag).and_then(|flag| flag.as_bool()) == Some(true);
+    let (env, flags) = (normaliser.forms.env, arg(flags_at));
+    // Each look at the flags is a linear search, and every tensor may share one large dict of them.
+    env.limits.note_steps(flags.entries().len() / 4);
+    let is_set = |flag| flags.get(flag).and_then(|flag| flag.as_bool()) == Some(true);
     if is_set("conj") || is_set("neg") {
-        normaliser.spend(view.data.len())?;
-        view = flip_signs(view, [is_set("neg"), is_set("neg") != is_set("conj")])?;
+        env.budget.spend(view.data.len() as u64)?;
+        view = flip_signs(view, [is_set("neg"), is_set("neg") != is_set("conj")], env)?;
     }
     Ok(Some((view, arg(4).as_bool() == Some(true))))
 }
@@ -222,8 +228,8 @@ fn from_device(normaliser: &mut Normaliser<'_>, name: &str, args: &Value) -> Res
         (Some(DType::F32), Some(DType::BF16)) => {
             let strides = view.strides.iter().map(|stride| stride.wrapping_mul(2)).collect();
             let halves = View::new(element, (view.shape, strides, 2 * view.offset + 1), view.data)?;
-            normaliser.spend(halves.byte_len())?;
-            halves.compact()?
+            normaliser.forms.env.budget.spend(halves.byte_len() as u64)?;
+            halves.compact(normaliser.forms.env)?
         }
         _ => return Err(malformed(name)),
     };
@@ -231,12 +237,12 @@ fn from_device(normaliser: &mut Normaliser<'_>, name: &str, args: &Value) -> Res
 }
 
 /// Does what torch has only noted: negates the real parts, the imaginary ones, or both.
-fn flip_signs(view: View, flips: [bool; 2]) -> Result<View> {
+fn flip_signs(view: View, flips: [bool; 2], env: &Env) -> Result<View> {
     let (element, name) = (view.element, view.element.name);
     if !name.contains("float") && !name.contains("complex") {
         return Err(error!(Unsupported, "a tensor of {name} is marked as negated"));
     }
-    let data = Storage::filled(view.data.len(), |out| {
+    let data = Storage::filled(view.data.len(), env.placement, |out| {
         out.copy_from_slice(&view.data);
         let flips = flips.into_iter().take(element.size / element.number_size()).cycle();
         for (number, flips) in out.chunks_exact_mut(element.number_size()).zip(flips) {

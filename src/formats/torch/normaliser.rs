@@ -5,8 +5,8 @@
 use std::collections::HashMap;
 
 use crate::formats::arrays::{Form, Forms, View};
+use crate::formats::env::Env;
 use crate::formats::error::Result;
-use crate::formats::input::Budget;
 use crate::pickle::Value;
 
 /// What a persistent id stands for.
@@ -21,9 +21,7 @@ pub(crate) enum Stored {
 pub(crate) type Resolve<'a> = &'a dyn Fn(&Value) -> Result<Stored>;
 
 pub(crate) struct Normaliser<'a> {
-    pub forms: Forms,
-    /// Nothing if the value is the program's own, so that it may expand without limit.
-    budget: Option<&'a Budget>,
+    pub forms: Forms<'a>,
     /// Nothing if persistent ids are to stay as they are.
     pub(super) resolve: Option<Resolve<'a>>,
     /// The storage in each blob, by its address.
@@ -31,21 +29,16 @@ pub(crate) struct Normaliser<'a> {
 }
 
 impl<'a> Normaliser<'a> {
-    pub(in crate::formats) fn loading(budget: &'a Budget, resolve: Option<Resolve<'a>>) -> Self {
-        Self { forms: Forms::loading(), budget: Some(budget), resolve, blobs: HashMap::new() }
+    pub(in crate::formats) fn loading(env: &'a Env, resolve: Option<Resolve<'a>>) -> Self {
+        Self { forms: Forms::loading(env), resolve, blobs: HashMap::new() }
     }
 
-    pub(crate) fn saving() -> Self {
-        Self { forms: Forms::saving(), budget: None, resolve: None, blobs: HashMap::new() }
-    }
-
-    /// Counts a copy against what the file may expand to.
-    pub(super) fn spend(&self, bytes: usize) -> Result<()> {
-        self.budget.map_or(Ok(()), |budget| budget.spend(bytes as u64))
+    pub(crate) fn saving(env: &'a Env) -> Self {
+        Self { forms: Forms::saving(env), resolve: None, blobs: HashMap::new() }
     }
 
     pub(crate) fn run(mut self, value: &Value) -> Result<Value> {
-        value.rewrite(&mut |object| self.replace(object))
+        value.rewrite(&self.forms.env.limits, &mut |object| self.replace(object))
     }
 
     pub(crate) fn replace(&mut self, object: &Value) -> Result<Option<Value>> {
@@ -56,7 +49,8 @@ impl<'a> Normaliser<'a> {
             None if object.name().is_some_and(|name| name.starts_with("numpy")) => {
                 self.forms.normalise_numpy(object)?
             }
-            None => super::normalise(self, object)?.or_else(|| object.as_modern_ordered_dict()),
+            None => super::normalise(self, object)?
+                .or_else(|| object.as_modern_ordered_dict(&self.forms.env.limits)),
         })
     }
 }

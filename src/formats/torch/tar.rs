@@ -15,15 +15,16 @@ use super::lower::storage_class;
 use super::normaliser::{Normaliser, Stored};
 use super::{Lowering, Storages, element_of, storage_element, window};
 use crate::formats::arrays::View;
+use crate::formats::env::Env;
 use crate::formats::error::{Result, error};
-use crate::formats::input::{Budget, Input, Whole};
+use crate::formats::input::{Input, Whole};
 use crate::formats::output::{Pieces, WriteJob};
 use crate::formats::parts::{malformed, number, parts};
 use crate::pickle::{Buffer, Encoder, Kind, Piecewise, Value};
 
 type Table = HashMap<String, Stored>;
 
-pub(in crate::formats) fn read(whole: Whole<'_>, budget: &Budget) -> Result<Value> {
+pub(in crate::formats) fn read(whole: Whole<'_>, env: &Env) -> Result<Value> {
     let (mut archive, mut members) = (tar::Archive::new(whole.cursor(0)), HashMap::new());
     for member in archive.entries_with_seek()? {
         let member = member?;
@@ -38,21 +39,23 @@ pub(in crate::formats) fn read(whole: Whole<'_>, budget: &Budget) -> Result<Valu
         read(&mut whole.part(start, len))
             .map_err(|error| error.within(format_args!("its member {name}")))
     };
-    let pickle = &mut |input: &mut Input<'_>| Ok(Piecewise::read(input)?);
+    let pickle = &mut |input: &mut Input<'_>| Ok(Piecewise::read(input, &env.limits)?);
     let about =
         if members.contains_key("sys_info") { with("sys_info", pickle)? } else { Value::none() };
     let is_big = about.get("little_endian") == Some(false.into());
 
     let mut table = Table::new();
     with("storages", &mut |input| {
-        read_storages(input, is_big, &mut table).map(|()| Value::none())
+        read_storages(input, is_big, &mut table, env).map(|()| Value::none())
     })?;
-    with("tensors", &mut |input| read_tensors(input, is_big, &mut table).map(|()| Value::none()))?;
+    with("tensors", &mut |input| {
+        read_tensors(input, is_big, &mut table, env).map(|()| Value::none())
+    })?;
     let resolve = |id: &Value| match id.item(0) {
         Some(class) if class.kind() == Kind::Global => Ok(Stored::Class(class)),
         _ => lookup(&table, id).cloned(),
     };
-    Normaliser::loading(budget, Some(&resolve)).run(&with("pickle", pickle)?)
+    Normaliser::loading(env, Some(&resolve)).run(&with("pickle", pickle)?)
 }
 
 fn lookup<'a>(table: &'a Table, key: &Value) -> Result<&'a Stored> {
@@ -72,10 +75,13 @@ fn storage<'a>(table: &'a Table, key: &Value) -> Result<&'a View> {
 fn each_header(
     input: &mut Input<'_>,
     table: &mut Table,
+    env: &Env,
     mut read: impl FnMut(&mut Input<'_>, &Value, &Table) -> Result<Stored>,
 ) -> Result<()> {
-    for _ in 0..number::<u64>(&Piecewise::read(input)?).ok_or_else(|| malformed("the count"))? {
-        let header = Piecewise::read(input)?;
+    for _ in 0..number::<u64>(&Piecewise::read(input, &env.limits)?)
+        .ok_or_else(|| malformed("the count"))?
+    {
+        let header = Piecewise::read(input, &env.limits)?;
         let key = header.item(0).as_ref().and_then(key_of).ok_or_else(|| malformed("a header"))?;
         table.insert(key, read(input, &header, table)?);
     }
@@ -89,19 +95,19 @@ fn long(input: &mut Input<'_>, is_big: bool) -> Result<usize> {
     i64::from_be_bytes(input.array()?).try_into().map_err(|_| malformed("a count"))
 }
 
-fn read_storages(input: &mut Input<'_>, is_big: bool, table: &mut Table) -> Result<()> {
-    each_header(input, table, |input, header, _| {
+fn read_storages(input: &mut Input<'_>, is_big: bool, table: &mut Table, env: &Env) -> Result<()> {
+    each_header(input, table, env, |input, header, _| {
         // Revision 3 has the location before the class, and little-endian elements on any machine.
         let (class, is_swapped) =
             (header.items().last().unwrap_or_default(), is_big && header.items().len() == 2);
         let (element, count) = (storage_element(&class)?, long(input, is_big)?);
-        let data = input.storage((count, element.size), is_swapped.then_some(element))?;
+        let data = input.storage((count, element.size), is_swapped.then_some(element), env)?;
         View::dense(element, vec![count], false, data).map(Stored::Storage)
     })?;
     if input.peek(1)?.is_empty() {
         return Ok(());
     }
-    for row in Piecewise::read(input)?.items() {
+    for row in Piecewise::read(input, &env.limits)?.items() {
         let read = || {
             parts(&row).and_then(|[key, root, start, count]| {
                 Some((key_of(&key)?, root, number(&start)?, number(&count)?))
@@ -113,8 +119,8 @@ fn read_storages(input: &mut Input<'_>, is_big: bool, table: &mut Table) -> Resu
     Ok(())
 }
 
-fn read_tensors(input: &mut Input<'_>, is_big: bool, table: &mut Table) -> Result<()> {
-    each_header(input, table, |input, header, table| {
+fn read_tensors(input: &mut Input<'_>, is_big: bool, table: &mut Table, env: &Env) -> Result<()> {
+    each_header(input, table, env, |input, header, table| {
         let [_, second, third] = parts(header).ok_or_else(|| malformed("a header"))?;
         let (class, key) =
             if second.kind() == Kind::Global { (second, third) } else { (third, second) };
@@ -143,9 +149,10 @@ pub(in crate::formats) fn prepare(
     value: &Value,
     protocol: u8,
     keeps_arrays: bool,
+    env: &Env,
 ) -> Result<WriteJob> {
-    let mut lowering = Lowering::new(Storages::Tar);
-    let object = Pieces::new(&lowering.run(value, keeps_arrays)?, protocol)?.to_vec();
+    let mut lowering = Lowering::new(Storages::Tar, env);
+    let object = Pieces::new(&lowering.run(value, keeps_arrays)?, protocol, env)?.to_vec();
     let pickle = |value: Value| Encoder::new().protocol(protocol).to_vec(&value);
 
     let mut tensors = pickle(lowering.tensors.len().into())?;
@@ -169,7 +176,7 @@ pub(in crate::formats) fn prepare(
         let mut header =
             pickle(Value::tuple([(2 * place).into(), "cpu".into(), storage_class(view.element)]))?;
         header.extend(view.shape[0].to_le_bytes());
-        storages.extend([header.into(), view.compact()?.data]);
+        storages.extend([header.into(), view.compact(env)?.data]);
     }
     storages.push(pickle(Value::list::<Value>([]))?.into());
 

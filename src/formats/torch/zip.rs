@@ -5,14 +5,14 @@ use std::collections::HashMap;
 use super::legacy::Id;
 use super::{Lowering, Normaliser, Storages, element_of_dtype};
 use crate::formats::archive::{self, Archive};
+use crate::formats::env::Env;
 use crate::formats::error::{Result, error};
-use crate::formats::input::Budget;
 use crate::formats::output::{Pieces, WriteJob};
 use crate::formats::parallel::in_parallel;
 use crate::pickle::{Piecewise, Value};
 use crate::tensor::ElementType;
 
-pub(in crate::formats) fn read(mut archive: Archive<'_>, budget: &Budget) -> Result<Value> {
+pub(in crate::formats) fn read(mut archive: Archive<'_>, env: &Env) -> Result<Value> {
     let names = archive.names();
     let folders = names.iter().filter_map(|name| name.strip_suffix("data.pkl"));
     let folder =
@@ -20,7 +20,7 @@ pub(in crate::formats) fn read(mut archive: Archive<'_>, budget: &Budget) -> Res
     let folder = folder.ok_or_else(|| {
         error!(Unsupported, "it is a zip with no data.pkl, and so not one of torch's")
     })?;
-    let mut find = |name: &str| archive.find(format!("{folder}{name}"), budget);
+    let mut find = |name: &str| archive.find(format!("{folder}{name}"), &env.budget);
     if find("constants.pkl")?.is_some() {
         let advice = "convert it with torch.save(torch.jit.load(old).state_dict(), new)";
         return Err(error!(Unsupported, "it is TorchScript, which is code; {advice}"));
@@ -33,7 +33,7 @@ pub(in crate::formats) fn read(mut archive: Archive<'_>, budget: &Budget) -> Res
     };
     let lacks = |name: &str| error!(Damaged, "it lacks {name}");
     let pickle = find("data.pkl")?.ok_or_else(|| lacks("data.pkl"))?;
-    let object = pickle.read(|input| Ok(Piecewise::read(input)?))?;
+    let object = pickle.read(|input| Ok(Piecewise::read(input, &env.limits)?))?;
 
     let mut entries = Vec::new();
     let untyped = if is_big { untyped_elements(&object) } else { HashMap::new() };
@@ -48,11 +48,14 @@ pub(in crate::formats) fn read(mut archive: Archive<'_>, budget: &Budget) -> Res
         }
         entries.push((entry, is_big.then(|| untyped.get(&key).copied().unwrap_or(element)), key));
     }
-    let storages = in_parallel(&entries, |(entry, swapped, key)| {
-        Ok((key.clone(), entry.read(|input| input.storage((entry.len as usize, 1), *swapped))?))
+    let storages = in_parallel(&entries, env.watch(), |(entry, swapped, key)| {
+        Ok((
+            key.clone(),
+            entry.read(|input| input.storage((entry.len as usize, 1), *swapped, env))?,
+        ))
     });
     let data = storages.into_iter().collect::<Result<_>>()?;
-    Normaliser::loading(budget, Some(&|id| Id::resolve(id, &data))).run(&object)
+    Normaliser::loading(env, Some(&|id| Id::resolve(id, &data))).run(&object)
 }
 
 /// What the untyped storages hold, which only their tensors say.
@@ -72,11 +75,13 @@ pub(in crate::formats) fn prepare(
     value: &Value,
     protocol: u8,
     keeps_arrays: bool,
+    env: &Env,
 ) -> Result<WriteJob> {
-    let mut lowering = Lowering::new(Storages::Zip);
-    let pickle = Pieces::new(&lowering.run(value, keeps_arrays)?, protocol)?.to_vec();
+    let mut lowering = Lowering::new(Storages::Zip, env);
+    let pickle = Pieces::new(&lowering.run(value, keeps_arrays)?, protocol, env)?.to_vec();
+    let storages = lowering.storages;
     Ok(Box::new(move |out| {
-        let storages = lowering.storages.iter().enumerate();
+        let storages = storages.iter().enumerate();
         let entries = [("data.pkl".into(), &pickle[..]), ("byteorder".into(), b"little")]
             .into_iter()
             .chain(storages.map(|(key, it)| (format!("data/{key}"), &it.data[..it.byte_len()])))

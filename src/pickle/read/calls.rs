@@ -5,8 +5,8 @@
 
 use super::machine::Machine;
 use super::tape::{Chain, Container, Data, Id, Making, Object, Span, Tape};
+use crate::pickle::Error;
 use crate::pickle::ops::Name;
-use crate::pickle::{Error, limits};
 
 impl Tape {
     /// The bytes of a text node, which never lie in a buffer.
@@ -185,7 +185,7 @@ impl Machine<'_> {
         if self.tape.nodes.len() + chain.len as usize > 4 * self.input.len() {
             return Err(Error::too_large());
         }
-        limits::take_steps(2 * chain.len as usize)?;
+        self.limits.take_steps(2 * chain.len as usize)?;
         let from = self.tape.stack.len();
         for item in self.tape.items(chain).collect::<Vec<_>>() {
             let item = self.refer_to(item);

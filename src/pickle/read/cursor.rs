@@ -5,6 +5,7 @@ use serde::de::{self, Deserialize, DeserializeSeed, Unexpected, Visitor};
 use super::instances::Wanted;
 use super::tape::{Chain, Container, Data, Id, Object, Span, Tape};
 use super::untyped::Untyped;
+use crate::pickle::limits::Limits;
 use crate::pickle::{Buffer, Error, MAX_DEPTH, int, scope};
 
 /// What one item counts for, against the limit on expansion.
@@ -18,13 +19,19 @@ pub(in crate::pickle) struct Source<'t, 'de> {
     pub tape: &'t Tape,
     pub input: &'de [u8],
     pub buffers: &'de [Buffer],
+    pub limits: &'t Limits,
     pub(super) untyped: Untyped,
 }
 
 impl<'t, 'de> Source<'t, 'de> {
     #[inline]
-    pub(in crate::pickle) fn new(tape: &'t Tape, input: &'de [u8], buffers: &'de [Buffer]) -> Self {
-        Self { tape, input, buffers, untyped: Untyped::default() }
+    pub(in crate::pickle) fn new(
+        tape: &'t Tape,
+        input: &'de [u8],
+        buffers: &'de [Buffer],
+        limits: &'t Limits,
+    ) -> Self {
+        Self { tape, input, buffers, limits, untyped: Untyped::default() }
     }
 
     #[inline]

@@ -4,13 +4,19 @@ use std::ops::Range;
 
 use super::tape::{Chain, Container, Data, Extent, Id, Making, Node, Span, Tape};
 use super::text;
+use crate::pickle::limits::Limits;
 use crate::pickle::ops::{Items, Lexer, Line, OldOp, Op};
 use crate::pickle::{Error, ErrorKind, opcode};
 
 /// Runs `input` into an empty tape, and returns the node of its value. `buffers` is how many
 /// out-of-band buffers came with the input.
-pub(in crate::pickle) fn parse(tape: &mut Tape, input: &[u8], buffers: usize) -> Result<Id, Error> {
-    let mut machine = Machine::new(tape, input, 0..buffers as u32);
+pub(in crate::pickle) fn parse(
+    tape: &mut Tape,
+    input: &[u8],
+    buffers: usize,
+    limits: &Limits,
+) -> Result<Id, Error> {
+    let mut machine = Machine::new(tape, input, 0..buffers as u32, limits);
     machine.run(&mut Lexer::new(input, 0)).map_err(|error| error.at(machine.at))
 }
 
@@ -34,10 +40,11 @@ pub(in crate::pickle) fn resume(
     input: &[u8],
     buffers: usize,
     checkpoint: &mut Checkpoint,
+    limits: &Limits,
 ) -> Result<Option<Id>, Error> {
     let Checkpoint { position, floor, crlf, next_buffer } = *checkpoint;
     let mut lexer = Lexer { bytes: input, position, crlf };
-    let mut machine = Machine::new(tape, input, next_buffer..buffers as u32);
+    let mut machine = Machine::new(tape, input, next_buffer..buffers as u32, limits);
     (machine.floor, machine.tells_bytearrays) = (floor, true);
     let outcome = machine.run(&mut lexer);
     let Machine { at, floor, buffers, .. } = machine;
@@ -51,6 +58,7 @@ pub(in crate::pickle) fn resume(
 pub(super) struct Machine<'a> {
     pub tape: &'a mut Tape,
     pub input: &'a [u8],
+    pub limits: &'a Limits,
     /// The offset of the opcode being run.
     at: usize,
     /// The stack's height at the last mark. Nothing below that can be reached.
@@ -61,8 +69,8 @@ pub(super) struct Machine<'a> {
 
 impl<'a> Machine<'a> {
     #[inline]
-    fn new(tape: &'a mut Tape, input: &'a [u8], buffers: Range<u32>) -> Self {
-        Self { tape, input, at: 0, floor: 0, buffers, tells_bytearrays: false }
+    fn new(tape: &'a mut Tape, input: &'a [u8], buffers: Range<u32>, limits: &'a Limits) -> Self {
+        Self { tape, input, limits, at: 0, floor: 0, buffers, tells_bytearrays: false }
     }
 
     fn run(&mut self, from: &mut Lexer<'_>) -> Result<Id, Error> {

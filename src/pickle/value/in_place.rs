@@ -10,46 +10,50 @@ use serde::de::{self, DeserializeOwned, Deserializer, IntoDeserializer, Visitor}
 use serde::forward_to_deserialize_any;
 
 use super::{Kind, Value};
+use crate::pickle::limits::{Limits, STEP_COST};
 use crate::pickle::object::{ARGS, CLASS, PARCEL, STATE};
 use crate::pickle::reducers::Table;
 use crate::pickle::scope::{self, Parcel, Scope};
-use crate::pickle::{Error, Standard, limits};
+use crate::pickle::{Error, Standard};
 
 /// An object's parts, under the keys of [`object`](crate::pickle::object).
-type Parts = MapDeserializer<'static, std::vec::IntoIter<(&'static str, InPlace)>, Error>;
+type Parts<'a> = MapDeserializer<'static, std::vec::IntoIter<(&'static str, InPlace<'a>)>, Error>;
 
 impl Value {
-    pub(crate) fn read_in_place<T: DeserializeOwned>(&self) -> Result<T, Error> {
+    pub(crate) fn read_in_place<T: DeserializeOwned>(&self, limits: &Limits) -> Result<T, Error> {
         let _scope = Scope::enter(Table::of::<Standard>(), false, None);
-        T::deserialize(InPlace(self.clone(), 0))
+        T::deserialize(InPlace { value: self.clone(), depth: 0, limits })
     }
 
     /// Gives `read` an object's arguments, and then its state.
-    pub(crate) fn read_call<T>(&self, read: impl FnOnce(Parts) -> T) -> T {
+    pub(crate) fn read_call<T>(&self, limits: &Limits, read: impl FnOnce(Parts<'_>) -> T) -> T {
         let _scope = Scope::enter(Table::of::<Standard>(), false, None);
-        read(InPlace(self.clone(), 0).parts(None))
+        read(InPlace { value: self.clone(), depth: 0, limits }.parts(None))
     }
 }
 
-/// A value, and how deep it lies.
-pub(crate) struct InPlace(Value, u8);
+pub(crate) struct InPlace<'a> {
+    value: Value,
+    depth: u8,
+    limits: &'a Limits,
+}
 
 /// Enough for any type that is read this way. A recursive one ends here, and not the stack.
 const DEEPEST: u8 = 16;
 
-impl InPlace {
-    fn parts(&self, class: Option<Value>) -> Parts {
-        let parts = [(CLASS, class), (ARGS, self.0.args()), (STATE, self.0.state())];
+impl<'a> InPlace<'a> {
+    fn parts(&self, class: Option<Value>) -> Parts<'a> {
+        let parts = [(CLASS, class), (ARGS, self.value.args()), (STATE, self.value.state())];
         let present = parts.into_iter().filter_map(|(key, part)| Some((key, self.inner(part?))));
         MapDeserializer::new(Vec::from_iter(present).into_iter())
     }
 
     fn inner(&self, part: Value) -> Self {
-        Self(part, self.1 + 1)
+        Self { value: part, depth: self.depth + 1, limits: self.limits }
     }
 }
 
-impl IntoDeserializer<'_, Error> for InPlace {
+impl IntoDeserializer<'_, Error> for InPlace<'_> {
     type Deserializer = Self;
 
     fn into_deserializer(self) -> Self {
@@ -57,22 +61,22 @@ impl IntoDeserializer<'_, Error> for InPlace {
     }
 }
 
-impl<'de> Deserializer<'de> for InPlace {
+impl<'de> Deserializer<'de> for InPlace<'_> {
     type Error = Error;
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        let value = &self.0;
-        if self.1 > DEEPEST {
+        let value = &self.value;
+        if self.depth > DEEPEST {
             Err(Error::too_deep())
         } else if let Some(flag) = value.as_bool() {
             visitor.visit_bool(flag)
         } else if let Some(number) = value.as_i64() {
             visitor.visit_i64(number)
         } else if let Some(text) = value.as_str().or(value.view().global()) {
-            limits::note_steps(text.len() / limits::STEP_COST);
+            self.limits.note_steps(text.len() / STEP_COST);
             visitor.visit_str(text)
         } else if matches!(value.kind(), Kind::List | Kind::Tuple) {
-            limits::note_steps(value.items().len() / 4);
+            self.limits.note_steps(value.items().len() / 4);
             SeqDeserializer::new(value.items().map(|it| self.inner(it))).deserialize_any(visitor)
         } else if value.kind() == Kind::Object {
             visitor.visit_map(self.parts(value.class()))
@@ -83,7 +87,11 @@ impl<'de> Deserializer<'de> for InPlace {
     }
 
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        if self.0.kind() == Kind::None { visitor.visit_none() } else { visitor.visit_some(self) }
+        if self.value.kind() == Kind::None {
+            visitor.visit_none()
+        } else {
+            visitor.visit_some(self)
+        }
     }
 
     fn deserialize_newtype_struct<V: Visitor<'de>>(
@@ -94,7 +102,7 @@ impl<'de> Deserializer<'de> for InPlace {
         if name != PARCEL {
             return visitor.visit_newtype_struct(self);
         }
-        scope::send(Parcel::Value(self.0));
+        scope::send(Parcel::Value(self.value));
         visitor.visit_unit()
     }
 
@@ -104,7 +112,7 @@ impl<'de> Deserializer<'de> for InPlace {
         _: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, Error> {
-        visitor.visit_enum(self.0.as_str().unwrap_or_default().into_deserializer())
+        visitor.visit_enum(self.value.as_str().unwrap_or_default().into_deserializer())
     }
 
     fn deserialize_ignored_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {

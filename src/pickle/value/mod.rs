@@ -24,7 +24,7 @@ pub(super) use read::read;
 pub(super) use write::write;
 
 use self::graph::{Graph, Index, Node, NodeRef, Object};
-use super::{int, limits};
+use super::int;
 
 /// Anything that a pickle can hold. It is immutable, and cheap to clone.
 ///
@@ -183,7 +183,6 @@ impl Value {
     /// The value under `key` in [`entries`](Self::entries), found by a linear search.
     pub fn get(&self, key: impl Into<Self>) -> Option<Self> {
         let (key, view) = (key.into(), self.view());
-        limits::note_steps(view.entries().len() / 8);
         // As in Python, the last of several equal keys counts.
         let entry = view.entries().rchunks_exact(2).find(|pair| view.child(pair[0]) == key.view());
         entry.map(|pair| self.child(pair[1]))

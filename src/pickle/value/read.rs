@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::{Graph, Index, Node, Object, Value};
 use crate::pickle::read::tape::{self, Chain, Data, Id, Span};
 use crate::pickle::read::{ITEM_COST, Source};
-use crate::pickle::{Buffer, Error, limits};
+use crate::pickle::{Buffer, Error};
 
 /// Copies out the node `root`, which lies at `depth`, and all that it reaches.
 pub(in crate::pickle) fn read(
@@ -50,15 +50,16 @@ impl<'a> Reader<'a> {
         }
         self.nodes.push(Node::None);
         let node = match from.data {
-            Data::Container(container, chain) => limits::deeper(depth, || {
+            Data::Container(container, chain) => self.source.limits.deeper(depth, || {
                 self.chain(chain, depth + 1).map(|items| Node::Container(container, items))
             }),
-            Data::Object(object) => limits::deeper(depth, || {
+            Data::Object(object) => self.source.limits.deeper(depth, || {
                 self.object(&self.source.tape.objects[object as usize], depth + 1)
             }),
-            Data::Persistent(inner) => {
-                limits::deeper(depth, || self.copy(inner, depth + 1).map(Node::Persistent))
-            }
+            Data::Persistent(inner) => self
+                .source
+                .limits
+                .deeper(depth, || self.copy(inner, depth + 1).map(Node::Persistent)),
             _ => self.leaf(id),
         };
         self.nodes[index as usize] = node.map_err(|error| error.at(from.at))?;
@@ -69,7 +70,7 @@ impl<'a> Reader<'a> {
         self.source.spend(u64::from(chain.len) * ITEM_COST)?;
         let mut items = Vec::with_capacity(chain.len as usize);
         for item in self.source.tape.items(chain) {
-            limits::take_steps(1)?;
+            self.source.limits.take_steps(1)?;
             items.push(self.copy(item, depth)?);
         }
         Ok(items.into())

@@ -4,9 +4,10 @@ use std::collections::HashMap;
 
 use super::build::Builder;
 use super::{Index, Kind, Node, NodeRef, Object, Value};
+use crate::pickle::limits::Limits;
 use crate::pickle::read::tape::Making;
 use crate::pickle::write::Identity;
-use crate::pickle::{Buffer, Error, limits};
+use crate::pickle::{Buffer, Error};
 
 /// Shorter text and bytes are copied wherever they occur, which is quicker than looking them up.
 const LOOKED_UP_FROM: usize = 32;
@@ -20,22 +21,26 @@ type Replace<'a, E> = dyn FnMut(&Value) -> Result<Option<Value>, E> + 'a;
 impl Value {
     /// A copy in which `replace` has had its say on each object and persistent id, from the top
     /// down. The parts of a replacement are offered to it too. What was shared stays shared.
-    pub(crate) fn rewrite<E: From<Error>>(&self, replace: &mut Replace<'_, E>) -> Result<Self, E> {
+    pub(crate) fn rewrite<E: From<Error>>(
+        &self,
+        limits: &Limits,
+        replace: &mut Replace<'_, E>,
+    ) -> Result<Self, E> {
         let is_open =
             |node: &Node| matches!(node, Node::Object(_) | Node::Persistent(_) | Node::Link(_));
         if self.graph.0.iter().any(is_open) {
-            self.copy_with(replace, false)
+            self.copy_with(limits, replace, false)
         } else {
             Ok(self.clone())
         }
     }
 
     /// The same value, with Python 2's strings as `str` or `bytes`.
-    pub(crate) fn modernise(&self) -> Result<Self, Error> {
+    pub(crate) fn modernise(&self, limits: &Limits) -> Result<Self, Error> {
         let is_old =
             |node: &Node| matches!(node, Node::LegacyStr(_) | Node::LegacyBytes(_) | Node::Link(_));
         if self.graph.0.iter().any(is_old) {
-            self.copy_with(&mut |_| Ok(None), true)
+            self.copy_with(limits, &mut |_| Ok(None), true)
         } else {
             Ok(self.clone())
         }
@@ -43,11 +48,12 @@ impl Value {
 
     fn copy_with<E: From<Error>>(
         &self,
+        limits: &Limits,
         replace: &mut Replace<'_, E>,
         is_modern: bool,
     ) -> Result<Self, E> {
         let (nodes, known, kept) = Default::default();
-        let mut copier = Copier { nodes, known, kept, replace, is_modern };
+        let mut copier = Copier { nodes, known, kept, limits, replace, is_modern };
         let index = copier.copy(self.view(), 0)?;
         Ok(Self::of_nodes(copier.nodes, index))
     }
@@ -75,10 +81,10 @@ impl Value {
     }
 
     /// An `OrderedDict` of Python 2, which has a list of pairs as its argument, in today's form.
-    pub(crate) fn as_modern_ordered_dict(&self) -> Option<Self> {
+    pub(crate) fn as_modern_ordered_dict(&self, limits: &Limits) -> Option<Self> {
         let args = self.args().filter(|_| self.name() == Some("collections.OrderedDict"))?;
         let (pairs, mut builder) = (args.item(0)?, Builder::default());
-        limits::note_steps(pairs.items().len());
+        limits.note_steps(pairs.items().len());
         let is_list = args.items().len() == 1 && pairs.kind() == Kind::List;
         if !is_list || self.entries().len() > 0 || pairs.items().any(|pair| pair.items().len() != 2)
         {
@@ -115,13 +121,15 @@ struct Copier<'a, 'b, E> {
     known: HashMap<Identity, Index>,
     /// The replacements, whose addresses must not be used again.
     kept: Vec<Value>,
+    limits: &'a Limits,
     replace: &'a mut Replace<'b, E>,
     is_modern: bool,
 }
 
 impl<E: From<Error>> Copier<'_, '_, E> {
     fn copy(&mut self, view: NodeRef<'_>, depth: usize) -> Result<Index, E> {
-        limits::take_steps(1)?;
+        let limits = self.limits;
+        limits.take_steps(1)?;
         let index = self.nodes.len() as Index;
         let is_shared = match view.node() {
             Node::Container(..) | Node::Object(_) | Node::Persistent(_) | Node::ByteArray(_) => {
@@ -142,14 +150,14 @@ impl<E: From<Error>> Copier<'_, '_, E> {
             if known != index {
                 return Ok(known);
             }
-            limits::take_steps(REPLACEMENT_STEPS)?;
+            limits.take_steps(REPLACEMENT_STEPS)?;
             self.kept.push(replacement.clone());
         }
 
         self.nodes.push(Node::None);
         let view = replacement.as_ref().map_or(view, Value::view);
         let mut copy = || view.node().map(|child| self.copy(view.child(child), depth + 1));
-        let node = if view.holds_others() { limits::deeper(depth, copy)? } else { copy()? };
+        let node = if view.holds_others() { limits.deeper(depth, copy)? } else { copy()? };
         self.nodes[index as usize] = if self.is_modern { node.modern() } else { node };
         Ok(index)
     }

@@ -1,10 +1,10 @@
 //! From a value to opcodes, with what is shared written once.
 
 use super::{Index, Node, NodeRef, Object, Value};
+use crate::pickle::Error;
 use crate::pickle::opcode::*;
 use crate::pickle::read::tape::{Container, Making};
 use crate::pickle::write::{Hole, Pickler};
-use crate::pickle::{Error, limits};
 
 /// Shorter text and bytes are written again wherever they occur.
 const MEMOIZED_FROM: usize = 8;
@@ -226,7 +226,7 @@ fn add(
 
 fn each(pickler: &mut Pickler<'_>, view: NodeRef<'_>, items: &[Index]) -> Result<(), Error> {
     for &item in items {
-        limits::take_steps(1)?;
+        pickler.limits.take_steps(1)?;
         any(pickler, view.child(item))?;
     }
     Ok(())

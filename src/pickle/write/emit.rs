@@ -3,7 +3,7 @@
 use super::{Hole, Identity, Pickler};
 use crate::pickle::opcode::*;
 use crate::pickle::scope::{self, Parcel};
-use crate::pickle::{Buffer, Error, limits};
+use crate::pickle::{Buffer, Error};
 
 /// From this size, a buffer is not copied into a pickle that may have holes.
 const HOLE_FROM: usize = 64 << 10;
@@ -152,7 +152,7 @@ impl Pickler<'_> {
         let mut text = String::with_capacity(bytes.len());
         for part in bytes.chunks(HOLE_FROM) {
             // Steps let Ctrl-C end the save of a large array.
-            limits::take_steps(part.len() >> 8)?;
+            self.limits.take_steps(part.len() >> 8)?;
             text.extend(part.iter().copied().map(char::from));
         }
         self.text(text.as_bytes())?;

@@ -13,10 +13,11 @@ use std::ops::Range;
 use serde::Serialize;
 
 use self::output::Output;
+use super::limits::Limits;
 use super::opcode::{PROTO, STOP};
 use super::rare::Rare;
 use super::scope::Parcel;
-use super::{Buffer, Error, MAX_DEPTH, Value, limits};
+use super::{Buffer, Error, MAX_DEPTH, Value};
 
 /// Takes bytes that are left out of a pickle, and the buffer that owns them if there is one.
 pub(crate) type Place<'a> = dyn FnMut(&[u8], Option<&Buffer>) -> Result<(), Error> + 'a;
@@ -48,6 +49,7 @@ pub(super) struct Pickler<'a> {
     out: Output<'a>,
     protocol: u8,
     out_of_band: Option<OutOfBand<'a>>,
+    pub limits: &'a Limits,
     depth: usize,
     /// Inside a dict's key, where Python needs everything to be hashable.
     in_key: bool,
@@ -96,11 +98,13 @@ impl<'a> Pickler<'a> {
         out: &'a mut Vec<u8>,
         protocol: u8,
         out_of_band: Option<OutOfBand<'a>>,
+        limits: &'a Limits,
     ) -> Self {
         Self {
             out: Output::new(out),
             protocol,
             out_of_band,
+            limits,
             depth: 0,
             in_key: false,
             tells_sets: false,
@@ -146,7 +150,7 @@ impl<'a> Pickler<'a> {
         write: impl FnOnce(&mut Self) -> Result<(), Error>,
     ) -> Result<(), Error> {
         self.depth += 1;
-        limits::deeper(self.depth - 1, || write(self))?;
+        self.limits.deeper(self.depth - 1, || write(self))?;
         self.depth -= 1;
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 use super::dtype::{DTYPE, DTypeState, STRING_DTYPE, read_call};
 use super::{Array, ArrayMaker, NumpyType};
+use crate::pickle::limits::Limits;
 use crate::pickle::{Error, Value};
 
 /// An array of any dtype and class.
@@ -9,14 +10,17 @@ pub(crate) type AnyArray = Array<Value, Value, Value>;
 
 impl AnyArray {
     /// Nothing if `object` has none of NumPy's forms, or has more to it, as a subclass may.
-    pub(crate) fn read(object: &Value) -> Option<(ArrayMaker, Result<Self, Error>)> {
+    pub(crate) fn read(
+        object: &Value,
+        limits: &Limits,
+    ) -> Option<(ArrayMaker, Result<Self, Error>)> {
         let (maker, args) = (ArrayMaker::named(object.name()?)?, object.args()?);
         let has_the_form = match (maker, object.state()) {
             (ArrayMaker::Ndarray, state) => args.items().len() == 5 && state.is_none(),
             (ArrayMaker::Reconstruct, state) => state?.items().len() == 5,
             (ArrayMaker::FromBuffer | ArrayMaker::Scalar, _) => true,
         };
-        has_the_form.then(|| (maker, object.read_call(|parts| maker.read(parts))))
+        has_the_form.then(|| (maker, object.read_call(limits, |parts| maker.read(parts))))
     }
 }
 
@@ -53,7 +57,9 @@ pub(crate) fn dtype_call(code: &str) -> Value {
 /// Writes a dtype for any code. That of numbers or bools stays a string, as in a tensor's form.
 pub(crate) fn dtype_of_code(code: &str) -> Value {
     let as_call = || Value::object(DTYPE, [code], None);
-    Some(Value::from(code)).filter(|code| NumpyType::read(code).is_some()).unwrap_or_else(as_call)
+    Some(Value::from(code))
+        .filter(|code| NumpyType::read(code, Limits::no_file()).is_some())
+        .unwrap_or_else(as_call)
 }
 
 fn as_object(dtype: Value) -> Value {
@@ -89,8 +95,8 @@ fn dtype_with_state(code: &str, order: &str, parts: [Value; 3], numbers: [i64; 3
 
 impl NumpyType {
     /// Nothing unless `dtype` is one of numbers or bools, and says no more than that.
-    pub(crate) fn read(dtype: &Value) -> Option<Self> {
-        dtype.read_in_place::<Self>().ok().filter(|found| !found.is_unusual)
+    pub(crate) fn read(dtype: &Value, limits: &Limits) -> Option<Self> {
+        dtype.read_in_place::<Self>(limits).ok().filter(|found| !found.is_unusual)
     }
 
     /// As it stands in a tensor's form.
@@ -111,18 +117,21 @@ pub(crate) struct AnyDType {
 
 impl AnyDType {
     /// Nothing if `object` is not a call of `numpy.dtype` with a state.
-    pub(crate) fn read(object: &Value) -> Option<Result<Self, Error>> {
-        (object.name() == Some(DTYPE) && object.state().is_some())
-            .then(|| object.read_call(read_call).map(|(code, state)| Self { code, state }))
+    pub(crate) fn read(object: &Value, limits: &Limits) -> Option<Result<Self, Error>> {
+        (object.name() == Some(DTYPE) && object.state().is_some()).then(|| {
+            object
+                .read_call(limits, |parts| read_call(parts))
+                .map(|(code, state)| Self { code, state })
+        })
     }
 
     /// Whether its elements hold Python objects, as those of NumPy's variable strings also do.
-    pub(crate) fn has_objects(dtype: &Value) -> bool {
+    pub(crate) fn has_objects(dtype: &Value, limits: &Limits) -> bool {
         const HAS_OBJECT: i64 = 1;
         let is_object =
             |it: Self| it.state.flags & HAS_OBJECT != 0 || it.code_text().starts_with('O');
         dtype.name().is_some_and(|name| name.ends_with(STRING_DTYPE))
-            || Self::read(dtype).is_some_and(|read| read.is_ok_and(is_object))
+            || Self::read(dtype, limits).is_some_and(|read| read.is_ok_and(is_object))
     }
 
     fn code_text(&self) -> &str {
@@ -139,7 +148,7 @@ impl AnyDType {
         if dtype.name() == Some(DTYPE) && dtype.state().is_none() {
             return Some(DTypeShape::Code(dtype.args()?.item(0)?.as_str()?.into()));
         }
-        let read = Self::read(dtype)?.ok()?;
+        let read = Self::read(dtype, Limits::no_file())?.ok()?;
         let (DTypeState { order, subarray, names, .. }, code) = (&read.state, read.code_text());
         let mut metadata = read.state.metadata.clone().unwrap_or_default();
         let shape = match (names, subarray, metadata.item(1)) {
