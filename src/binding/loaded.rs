@@ -1,16 +1,17 @@
-//! A loaded file on its way to Python: one pickle, and the memory of its large arrays.
+//! A loaded file on its way to Python: the operations that make it, and the memory of its large arrays.
 //!
 //! A pickle that today's Python wrote is handed on as it is. Anything else is read as a value, in
-//! which each array and tensor has one form, and that is pickled.
+//! which each array and tensor has one form, and Python's machine walks that.
 
-use std::collections::HashMap;
+use std::fmt;
 use std::sync::Arc;
 
 use super::{HeldBlock, OwnMemory};
 use crate::formats::load::FileSource;
 use crate::formats::{Contents, Env, Error, Loader, Result};
 use crate::pickle::limits::Limits;
-use crate::pickle::{self, Buffer, Encoder, OutOfBand, Value};
+use crate::pickle::ops::{Lexer, Op};
+use crate::pickle::{self, Buffer, Value, Walk};
 use crate::sys::watch::Watch;
 use crate::tensor::{Placement, SHARED_FROM, Storage, views_its_buffer};
 
@@ -18,13 +19,13 @@ use crate::tensor::{Placement, SHARED_FROM, Storage, views_its_buffer};
 #[derive(Debug)]
 pub struct Loaded {
     /// All but its large buffers.
-    pub pickle: Vec<u8>,
-    /// Those buffers, which nobody else holds.
+    pub program: Program,
+    /// The number of each entry that the program fetches from its memo.
+    pub fetched: Vec<u32>,
+    /// The large buffers, which nobody else holds.
     pub memories: Vec<LoadedMemory>,
-    /// For each buffer that the pickle asks for, which of them it is.
+    /// For each buffer that the program asks for, which of them it is.
     pub order: Vec<usize>,
-    /// Whether each buffer stands for a `bytes` or a `bytearray` of the file, and not for itself.
-    pub is_verbatim: bool,
     /// How many bytes its objects may take.
     pub max_size: u64,
     /// How deep they may nest.
@@ -52,6 +53,34 @@ pub enum LoadedMemory {
     Shared(HeldBlock),
 }
 
+/// The operations that make a file's objects.
+#[derive(Debug)]
+pub enum Program {
+    /// The file's own pickle. Each buffer stands for a `bytes` or a `bytearray` of it.
+    Pickle(Vec<u8>),
+    /// The file's value. Each buffer stands for itself.
+    Value(ValueOps),
+}
+
+/// The operations of a value that has been found to be within its file's limits.
+pub struct ValueOps {
+    walk: Walk,
+    no_limits: Limits,
+}
+
+impl fmt::Debug for ValueOps {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ValueOps").finish_non_exhaustive()
+    }
+}
+
+impl ValueOps {
+    /// The next operation.
+    pub fn read(&mut self) -> Result<Op<'_>, pickle::Error> {
+        self.walk.read(&self.no_limits)
+    }
+}
+
 impl Loaded {
     /// Loads a file.
     pub fn new(
@@ -60,61 +89,61 @@ impl Loaded {
         arrays: ArraysIn,
         watch: Watch,
     ) -> Result<Self, Error> {
-        let shares = arrays == ArraysIn::Arena;
-        let finish = |contents: Contents, env: &Env| match contents {
+        let placement =
+            if arrays == ArraysIn::Arena { Placement::ArenaOrBusy } else { Placement::Private };
+        loader.open(source, &Env::new(placement, watch), |contents, env| match contents {
             Contents::Pickle(first) if first.needs_no_change(arrays == ArraysIn::AnyForm) => {
                 let (pickle, runs) = first.pickle.into_parts();
+                let (mut lexer, mut fetched) = (Lexer::new(&pickle, 0), Vec::new());
+                while look_ahead(lexer.read()?, &mut fetched)? {}
                 let order = Vec::from_iter(0..runs.len());
-                Ok(Self { is_verbatim: true, ..Self::of_parts(pickle, runs, order, env)? })
+                Self::of_parts(Program::Pickle(pickle), fetched, runs, order, env)
             }
             contents => {
                 // On its own, so that the value from before is dropped and holds no buffer.
                 let value = contents.into_value(env)?.modernise(&env.limits)?;
                 Self::of_value(value, env)
             }
-        };
-        let placement = if shares { Placement::ArenaOrBusy } else { Placement::Private };
-        loader.open(source, &Env::new(placement, watch), finish)
+        })
     }
 
     fn of_value(value: Value, env: &Env) -> Result<Self> {
-        let (mut pickle, mut order) = (Vec::new(), Vec::new());
-        // By address. The clones keep an address from being used again.
-        let (mut buffers, mut places) = (Vec::<Buffer>::new(), HashMap::new());
-        let mut failure = None;
-        let place = &mut |bytes: &[u8], owner: Option<&Buffer>| {
-            let copy = || match Storage::copy_of(bytes, env.placement) {
-                Ok(copy) => Ok(Buffer::new(copy)),
-                Err(error) => Err(pickle::Error::data(failure.insert(error))),
-            };
-            let buffer = owner.cloned().map_or_else(copy, Ok)?;
-            order.push(*places.entry(buffer.as_ptr().addr()).or_insert_with(|| {
-                buffers.push(buffer);
-                buffers.len() - 1
-            }));
-            Ok(())
-        };
-        let out_of_band =
-            Some(OutOfBand { threshold: SHARED_FROM, keeps_type: true, views_its_buffer, place });
-        let encoded =
-            Encoder::new().encode_within(&value, &mut pickle, out_of_band, None, &env.limits);
-        encoded.map_err(|error| failure.map_or_else(|| Error::from(error), Error::from))?;
-        drop(value);
-        Self::of_parts(pickle, buffers, order, env)
+        let (value, runs) = value.detach(SHARED_FROM, views_its_buffer);
+        let new_walk = || Walk::new(value.clone(), |run| run.is_detached());
+        let (mut trial, mut fetched) = (new_walk(), Vec::new());
+        while look_ahead(trial.read(&env.limits)?, &mut fetched)? {}
+        let order = trial.buffers.iter().filter_map(Buffer::detached).collect();
+        let no_limits = Limits::new(Some(usize::MAX), u64::MAX, Watch::default());
+        let program = Program::Value(ValueOps { walk: new_walk(), no_limits });
+        Self::of_parts(program, fetched, runs, order, env)
     }
 
-    /// Each buffer is taken over if it lies where the current placement wants it, and else copied.
+    /// Each run is taken over if it lies where the placement wants it, and else copied.
     fn of_parts(
-        pickle: Vec<u8>,
-        buffers: Vec<Buffer>,
+        program: Program,
+        fetched: Vec<u32>,
+        runs: Vec<Buffer>,
         order: Vec<usize>,
         env: &Env,
     ) -> Result<Self> {
-        let memories = buffers.into_iter().map(|buffer| take_over(buffer, env));
-        let memories = memories.collect::<Result<_>>()?;
-        let Limits { size, depth, .. } = env.limits;
-        Ok(Self { pickle, memories, order, is_verbatim: false, max_size: size, max_depth: depth })
+        let memories = runs.into_iter().map(|run| take_over(run, env)).collect::<Result<_>>()?;
+        let Limits { size: max_size, depth: max_depth, .. } = env.limits;
+        Ok(Self { program, fetched, memories, order, max_size, max_depth })
     }
+}
+
+/// Notes what `op` fetches, or refuses it before any object is made. Returns whether more follow.
+#[inline(always)]
+fn look_ahead(op: Op<'_>, fetched: &mut Vec<u32>) -> Result<bool, pickle::Error> {
+    match op {
+        Op::Get(number) => fetched.push(number),
+        Op::Persistent => {
+            let message = "it has a persistent id, which stands for something outside it";
+            return Err(pickle::Error::data(message));
+        }
+        _ => {}
+    }
+    Ok(!matches!(op, Op::Stop))
 }
 
 fn take_over(buffer: Buffer, env: &Env) -> Result<LoadedMemory> {

@@ -22,7 +22,7 @@ pub use channel::Channel;
 #[cfg(feature = "files")]
 pub use files::{Holding, Pickled, PythonBytes, metadata_in};
 #[cfg(feature = "files")]
-pub use loaded::{ArraysIn, Loaded, LoadedMemory};
+pub use loaded::{ArraysIn, Loaded, LoadedMemory, Program};
 pub use messages::{Message, Messages, Pickle, Readers};
 pub use pool::{JobFailure, Pool, PoolEvent, Results};
 pub use seat::{Seat, end_with_parent};

@@ -11,6 +11,9 @@ use serde::{Serialize, Serializer};
 use super::object::{BUFFER, Dual, PARCEL};
 use super::scope::{self, Parcel};
 
+/// Going to and from a [`Value`](super::Value) shares buffers of this size rather than copying them.
+pub(super) const UNCOPIED_FROM: usize = 1024;
+
 /// What a [`Buffer`] can be a handle on.
 pub(crate) trait Memory: Any + Send + Sync {
     fn bytes(&self) -> &[u8];
@@ -56,6 +59,11 @@ impl Buffer {
 
     pub(crate) fn downcast<T: Memory>(&self) -> Option<Arc<T>> {
         (self.0.clone() as Arc<dyn Any + Send + Sync>).downcast().ok()
+    }
+
+    /// What tells this buffer and its clones from any other.
+    pub(super) fn address(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
     }
 
     pub(crate) fn is_frozen(&self) -> bool {

@@ -6,16 +6,14 @@ use std::os::fd::OwnedFd;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::encoder::UNCOPIED_FROM;
+use super::buffer::UNCOPIED_FROM;
 use super::limits::Limits;
+use super::read::tape::Id;
 use super::read::{self, Source, Tape};
 use super::reducers::Table;
-use super::scope::{self, Extras, Reading, Scope};
-use super::{Buffer, Encoder, Error, ReducerSet, Standard, Stream, Value, context};
-
-/// Any pickle may expand to this many bytes, and to [`EXPANSION_FACTOR`] times its size on top.
-pub(super) const EXPANSION_FLOOR: u64 = 64 << 20;
-pub(super) const EXPANSION_FACTOR: u64 = 64;
+use super::scope::{self, EXPANSION_FACTOR, EXPANSION_FLOOR, Extras, Reading, Scope};
+use super::value::Walk;
+use super::{Buffer, Error, ReducerSet, Standard, Stream, Value, context};
 
 /// Reads pickles with a chosen reducer table, out-of-band buffers or limit.
 #[derive(Clone, Copy, Debug)]
@@ -91,9 +89,15 @@ impl<'b> Decoder<'b> {
 
     /// Like [`from_value`](super::from_value).
     pub fn from_value<T: DeserializeOwned>(self, value: Value) -> Result<T, Error> {
-        let (pickle, buffers) = Encoder::new().to_parts(&value, UNCOPIED_FROM, self.limits)?;
-        let decoder = Decoder { buffers: &buffers, ..self };
-        decoder.from_slice(&pickle).map_err(|error| error.map_offset(|_| None))
+        let mut walk =
+            Walk::new(value, |run| run.raw().is_some_and(|it| it.len() >= UNCOPIED_FROM));
+        let mut tape = Tape::borrow();
+        let outcome =
+            read::parse_value(&mut tape, &mut walk, self.limits).and_then(|(root, size)| {
+                let decoder = Decoder { buffers: &walk.buffers, ..self };
+                decoder.deserialize(&tape, root, tape.scratch(), decoder.allowance(size), None)
+            });
+        outcome.map_err(|error| error.map_offset(|_| None))
     }
 
     /// Reads a pickle. Reducers may take descriptors if it came with a list of them.
@@ -105,14 +109,26 @@ impl<'b> Decoder<'b> {
     ) -> Result<T, Error> {
         let mut tape = Tape::borrow();
         let root = read::parse(&mut tape, input, self.buffers.len(), self.limits)?;
+        self.deserialize(&tape, root, input, self.allowance(input.len()), descriptors)
+    }
+
+    #[inline(always)]
+    fn deserialize<T: Deserialize<'b>>(
+        self,
+        tape: &Tape,
+        root: Id,
+        input: &'b [u8],
+        allowance: u64,
+        descriptors: Option<Vec<OwnedFd>>,
+    ) -> Result<T, Error> {
         let stable = [scope::key(input), scope::key(tape.scratch())];
-        let reading = Reading { stable, allowance: self.allowance(input) }.begin();
+        let reading = Reading { stable, allowance }.begin();
         let scope = Scope::enter(
             self.table,
             descriptors.is_some(),
             self.extras(descriptors.unwrap_or_default()),
         );
-        let value = Source::new(&tape, input, self.buffers, self.limits).deserialize(root)?;
+        let value = Source::new(tape, input, self.buffers, self.limits).deserialize(root)?;
         if let Some(extras) = scope.take_extras() {
             drop((scope, reading));
             context::run_steps(extras.steps)?;
@@ -120,10 +136,11 @@ impl<'b> Decoder<'b> {
         Ok(value)
     }
 
+    /// What a pickle of `len` bytes may expand to.
     #[inline]
-    pub(super) fn allowance(&self, input: &[u8]) -> u64 {
+    pub(super) fn allowance(&self, len: usize) -> u64 {
         self.max_expansion.unwrap_or_else(|| {
-            let size = self.buffers.iter().fold(input.len() as u64, |sum, b| sum + b.len() as u64);
+            let size = self.buffers.iter().fold(len as u64, |sum, b| sum + b.len() as u64);
             size.saturating_mul(EXPANSION_FACTOR).saturating_add(EXPANSION_FLOOR)
         })
     }

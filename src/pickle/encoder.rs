@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 
 use serde::Serialize;
 
+use super::buffer::UNCOPIED_FROM;
 use super::limits::Limits;
 use super::reducers::Table;
 use super::scope::Scope;
@@ -149,7 +150,7 @@ impl Encoder {
     }
 
     #[inline(always)]
-    pub(crate) fn encode_within<T: Serialize + ?Sized>(
+    fn encode_within<T: Serialize + ?Sized>(
         self,
         value: &T,
         out: &mut Vec<u8>,
@@ -171,6 +172,3 @@ impl Encoder {
         context::run_steps(extras.steps)
     }
 }
-
-/// Going to and from a [`Value`] shares buffers of this size rather than copying them.
-pub(super) const UNCOPIED_FROM: usize = 1024;

@@ -72,6 +72,8 @@ pub use reducers::{ReducerError, ReducerSet, Reducers, Standard};
 #[cfg(feature = "files")]
 pub(crate) use scan::with_buffers_in_band;
 pub use stream::Stream;
+#[cfg(feature = "files")]
+pub(crate) use value::Walk;
 #[cfg(feature = "fingerprint")]
 pub(crate) use value::graph;
 pub use value::{Kind, Value};

@@ -192,7 +192,7 @@ impl Piecewise {
     }
 
     fn value(&mut self, id: Id, limits: &Limits) -> Result<Value, Error> {
-        let allowance = Decoder::new().allowance(&self.pickle).saturating_sub(self.spent);
+        let allowance = Decoder::new().allowance(self.pickle.len()).saturating_sub(self.spent);
         let _reading = Reading { stable: [(0, 0); 2], allowance }.begin();
         let source = Source::new(&self.tape, &self.pickle, &self.runs, limits);
         let value = value::read(&source, id, 0);

@@ -13,6 +13,10 @@ use super::rare::Rare;
 use super::reducers::Table;
 use super::{Buffer, Error, ReducerError, Value};
 
+/// Any pickle may expand to this many bytes, and to [`EXPANSION_FACTOR`] times its size on top.
+pub(super) const EXPANSION_FLOOR: u64 = 64 << 20;
+pub(super) const EXPANSION_FACTOR: u64 = 64;
+
 pub(super) type Step = Box<dyn FnOnce() -> Result<(), ReducerError>>;
 
 /// The part of a scope that most pickles never need.
@@ -212,7 +216,7 @@ pub(crate) fn remember(bytes: &[u8], buffer: impl FnOnce() -> Buffer) {
 /// Treats `buffer` as one that came with the pickle being read.
 pub(crate) fn lend(buffer: &Buffer) {
     if let Some(reading) = READING.get() {
-        let more = (buffer.len() as u64).saturating_mul(super::decoder::EXPANSION_FACTOR);
+        let more = (buffer.len() as u64).saturating_mul(EXPANSION_FACTOR);
         READING.set(Some(Reading { allowance: reading.allowance.saturating_add(more), ..reading }));
         with_extras(|extras| extras.buffers.insert(key(buffer), buffer.clone()));
     }

@@ -1,6 +1,6 @@
 //! The stack machine.
 
-use pickling_queue::__binding::{Container, Items, Lexer, Loaded, LoadedMemory, Op};
+use pickling_queue::__binding::{Container, Items, Lexer, Loaded, LoadedMemory, Op, Program};
 use pyo3::prelude::*;
 use pyo3::types::{
     PyBool, PyByteArray, PyBytes, PyDict, PyFloat, PyFrozenSet, PyInt, PyList, PySet, PyString,
@@ -22,20 +22,30 @@ const SHORT_KEY: usize = 256;
 /// An object on the stack, or in the memo.
 struct Slot {
     object: Py<PyAny>,
-    kind: Kind,
+    role: Role,
     /// How deep the file nests it. What is only referred to counts for nothing.
     depth: u32,
     /// Its place in the memo, if it has one.
     place: Option<u32>,
 }
 
+/// What the machine may do with an object.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Kind {
-    /// Its hash is quick, and few others can have the same.
+enum Role {
+    /// The hash is quick, and few other objects can have the same.
     SimpleKey,
-    /// A call has made it, and this rule may fill it and give it a state.
+    /// A call has made the object, and this rule may fill it and give it a state.
     Made(RuleId),
     Other,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Call {
+    Function,
+    /// Of a class's `__new__`.
+    New {
+        has_keywords: bool,
+    },
 }
 
 /// What is to be done with the result of a request.
@@ -43,17 +53,18 @@ enum Kind {
 enum Awaited {
     #[default]
     Nothing,
-    /// It is pushed.
-    Object(Kind, u32),
-    /// It takes the place of the top object, which has been given its state.
+    /// The result is pushed.
+    Object(Role, u32),
+    /// The result takes the place of the top object, which has been given its state.
     Built,
-    /// It is the rule for this callable.
+    /// The result is the rule for this callable.
     Rule(Py<PyAny>),
 }
 
 #[pyclass(module = "pickling_queue._native")]
 pub(crate) struct Machine {
-    pickle: Vec<u8>,
+    program: Program,
+    /// Where the next opcode lies, if the program is a pickle.
     position: usize,
     state: State,
 }
@@ -68,20 +79,27 @@ struct State {
     memo: Memo<Slot>,
     rules: Rules,
     awaited: Awaited,
+    /// The call that is waiting for its rule.
+    postponed: Option<Call>,
     allowance: Allowance,
     hooks: Option<Hooks>,
 }
 
 impl Machine {
     pub(crate) fn new(py: Python<'_>, loaded: Loaded) -> PyResult<Self> {
-        let Loaded { pickle, memories, order, is_verbatim, max_size, max_depth } = loaded;
+        let Loaded { program, fetched, memories, order, max_size, max_depth } = loaded;
+        let (is_verbatim, memo) = match &program {
+            // Picklers number their entries with no gaps, so a higher number is never set.
+            Program::Pickle(pickle) => (true, Memo::of(fetched, pickle.len().max(1 << 20))),
+            Program::Value(_) => (false, Memo::of(fetched, usize::MAX)),
+        };
         let block = |memory| match memory {
             LoadedMemory::Own(own) => Py::new(py, Block::own(own)),
             LoadedMemory::Shared(block) => Py::new(py, Block::received(py, block, true)?),
         };
         let blocks = memories.into_iter().map(block).collect::<PyResult<Vec<_>>>()?;
         let buffers = Vec::from_iter(order.into_iter().map(|index| blocks[index].clone_ref(py)));
-        let (stack, marks, memo, rules, awaited) = Default::default();
+        let (stack, marks, rules, awaited) = Default::default();
         let (buffers, allowance) = (buffers.into_iter(), Allowance::new(max_size, max_depth));
         let state = State {
             buffers,
@@ -92,19 +110,18 @@ impl Machine {
             memo,
             rules,
             awaited,
+            postponed: None,
             allowance,
             hooks: None,
         };
-        Ok(Self { pickle, position: 0, state })
+        Ok(Self { program, position: 0, state })
     }
 }
 
 #[pymethods]
 impl Machine {
-    fn start(&mut self, py: Python<'_>, hooks: Hooks) -> PyResult<()> {
-        self.state.memo = py.detach(|| Memo::of(&self.pickle)).map_err(refused)?;
+    fn start(&mut self, hooks: Hooks) {
         self.state.hooks = Some(hooks);
-        Ok(())
     }
 
     /// Takes the result of the last request, and runs to the next. At the end, that has no function,
@@ -112,16 +129,26 @@ impl Machine {
     fn resume<'py>(&mut self, result: Bound<'py, PyAny>) -> PyResult<Request<'py>> {
         let (py, state) = (result.py(), &mut self.state);
         state.accept(result)?;
-        for _ in 0..TURN {
-            let start = self.position;
-            let mut lexer = Lexer::new(&self.pickle, start);
-            let op = lexer.read().map_err(refused)?;
-            self.position = lexer.position();
-            if let Some(request) = state.run(py, op)? {
-                if matches!(state.awaited, Awaited::Rule(_)) {
-                    self.position = start;
+        if let Some(call) = state.postponed.take() {
+            return state.call(py, call);
+        }
+        match &mut self.program {
+            Program::Pickle(pickle) => {
+                let mut lexer = Lexer::new(pickle, self.position);
+                for _ in 0..TURN {
+                    if let Some(request) = state.run(py, lexer.read().map_err(refused)?)? {
+                        self.position = lexer.position();
+                        return Ok(request);
+                    }
                 }
-                return Ok(request);
+                self.position = lexer.position();
+            }
+            Program::Value(ops) => {
+                for _ in 0..TURN {
+                    if let Some(request) = state.run(py, ops.read().map_err(refused)?)? {
+                        return Ok(request);
+                    }
+                }
             }
         }
         Ok((py.get_type::<PyTuple>().into_any(), PyTuple::empty(py)))
@@ -156,7 +183,8 @@ impl Machine {
     /// Lets go of all that it holds.
     fn close(&mut self) {
         let state = &mut self.state;
-        (self.pickle, state.buffers, state.stack, state.marks, state.floor) = Default::default();
+        (self.program, self.position, state.postponed) = (Program::Pickle(Vec::new()), 0, None);
+        (state.buffers, state.stack, state.marks, state.floor) = Default::default();
         (state.memo, state.rules, state.awaited, state.hooks) = Default::default();
     }
 }
@@ -170,25 +198,25 @@ impl State {
     #[inline(always)]
     fn run<'py>(&mut self, py: Python<'py>, op: Op<'_>) -> PyResult<Option<Request<'py>>> {
         let short =
-            |bytes: &[u8]| if bytes.len() < SHORT_KEY { Kind::SimpleKey } else { Kind::Other };
-        let (object, kind, cost) = match op {
-            Op::None => (py.None().into_bound(py), Kind::SimpleKey, 0),
-            Op::Bool(value) => (PyBool::new(py, value).to_owned().into_any(), Kind::SimpleKey, 0),
-            Op::Int(value) => (PyInt::new(py, value).into_any(), Kind::SimpleKey, cost::NUMBER),
-            Op::Float(value) => (PyFloat::new(py, value).into_any(), Kind::SimpleKey, cost::NUMBER),
+            |bytes: &[u8]| if bytes.len() < SHORT_KEY { Role::SimpleKey } else { Role::Other };
+        let (object, role, cost) = match op {
+            Op::None => (py.None().into_bound(py), Role::SimpleKey, 0),
+            Op::Bool(value) => (PyBool::new(py, value).to_owned().into_any(), Role::SimpleKey, 0),
+            Op::Int(value) => (PyInt::new(py, value).into_any(), Role::SimpleKey, cost::NUMBER),
+            Op::Float(value) => (PyFloat::new(py, value).into_any(), Role::SimpleKey, cost::NUMBER),
             Op::Str(bytes) => (text(py, bytes)?, short(bytes), cost::SEQUENCE),
             Op::Bytes(bytes) => (PyBytes::new(py, bytes).into_any(), short(bytes), cost::SEQUENCE),
             Op::ByteArray(bytes) => {
-                (PyByteArray::new(py, bytes).into_any(), Kind::Other, cost::SEQUENCE)
+                (PyByteArray::new(py, bytes).into_any(), Role::Other, cost::SEQUENCE)
             }
-            Op::Big(digits) => (big_integer(py, digits)?, Kind::Other, cost::NUMBER),
+            Op::Big(digits) => (big_integer(py, digits)?, Role::Other, cost::NUMBER),
             Op::Empty(container) => {
                 let (object, cost) = match container {
                     Container::List => (PyList::empty(py).into_any(), cost::SEQUENCE),
                     Container::Dict => (PyDict::new(py).into_any(), cost::OBJECT),
                     _ => (PySet::empty(py)?.into_any(), cost::OBJECT),
                 };
-                return self.push(object, Kind::Other, 1, cost).map(|()| None);
+                return self.push(object, Role::Other, 1, cost).map(|()| None);
             }
             Op::Get(number) => {
                 let known = self.memo.get(number).ok_or_else(|| {
@@ -197,7 +225,7 @@ impl State {
                          clear_memo between them",
                     )
                 })?;
-                (known.object.bind(py).clone(), known.kind, 0)
+                (known.object.bind(py).clone(), known.role, 0)
             }
             Op::Put(number) => {
                 let top = self.reach(1)?;
@@ -215,17 +243,17 @@ impl State {
             Op::Fill(container, items) => return self.fill(py, container, items),
             _ => return self.run_rare(py, op),
         };
-        self.push(object, kind, 0, cost).map(|()| None)
+        self.push(object, role, 0, cost).map(|()| None)
     }
 
     fn run_rare<'py>(&mut self, py: Python<'py>, op: Op<'_>) -> PyResult<Option<Request<'py>>> {
         Ok(Some(match op {
-            Op::Reduce => self.call(py, None)?,
-            Op::New { has_keywords } => self.call(py, Some(has_keywords))?,
+            Op::Reduce => self.call(py, Call::Function)?,
+            Op::New { has_keywords } => self.call(py, Call::New { has_keywords })?,
             Op::Build => self.build(py)?,
             Op::Global => {
                 let names = self.take(py, self.reach(2)?)?.0;
-                self.awaited = Awaited::Object(Kind::Other, 0);
+                self.awaited = Awaited::Object(Role::Other, 0);
                 (self.hooks()?.find.bind(py).clone(), names)
             }
             Op::Buffer { is_writable } => {
@@ -233,13 +261,13 @@ impl State {
                     self.buffers.next().ok_or_else(|| damaged("it lacks an out-of-band buffer"))?;
                 if !self.is_verbatim {
                     return self
-                        .push(block.into_bound(py).into_any(), Kind::Other, 0, 0)
+                        .push(block.into_bound(py).into_any(), Role::Other, 0, 0)
                         .map(|()| None);
                 }
                 let user = self.floor.checked_sub(1).map(|below| &self.stack[below].object);
                 let place = self.stack.len() - self.floor;
                 let arguments = (block, is_writable, user, place).into_pyobject(py)?;
-                self.awaited = Awaited::Object(Kind::Other, 0);
+                self.awaited = Awaited::Object(Role::Other, 0);
                 (self.hooks()?.convert.bind(py).clone(), arguments)
             }
             Op::Stop if self.stack.len() == 1 && self.marks.is_empty() => {
@@ -254,11 +282,6 @@ impl State {
                 return Ok(None);
             }
             Op::Protocol(_) | Op::Frame(_) | Op::ReadOnly | Op::Some => return Ok(None),
-            Op::Persistent => {
-                return Err(refused(
-                    "it has a persistent id, which stands for something outside it",
-                ));
-            }
             _ => return Err(damaged("an opcode of an old protocol is unexpected")),
         }))
     }
@@ -271,12 +294,12 @@ impl State {
     fn push(
         &mut self,
         object: Bound<'_, PyAny>,
-        kind: Kind,
+        role: Role,
         depth: u32,
         cost: u64,
     ) -> PyResult<()> {
         self.allowance.spend(cost + cost::REFERENCE)?;
-        self.stack.push(Slot { object: object.unbind(), kind, depth, place: None });
+        self.stack.push(Slot { object: object.unbind(), role, depth, place: None });
         Ok(())
     }
 
@@ -315,14 +338,14 @@ impl State {
     /// Puts a value of the stack in its place in the memo. Only an open rule may go on filling it
     /// when it is fetched, as a pickler does for an object whose arguments lead back to it.
     fn remember(&mut self, py: Python<'_>, at: usize) -> PyResult<()> {
-        let Slot { ref object, kind, place, .. } = self.stack[at];
-        let kind = match kind {
-            Kind::Made(rule) if !self.rules.get(rule, self.hooks()?).is_open => Kind::Other,
-            kind => kind,
+        let Slot { ref object, role, place, .. } = self.stack[at];
+        let role = match role {
+            Role::Made(rule) if !self.rules.get(rule, self.hooks()?).is_open => Role::Other,
+            role => role,
         };
         if let Some(place) = place {
             self.memo
-                .set(place, Slot { object: object.clone_ref(py), kind, depth: 0, place: None });
+                .set(place, Slot { object: object.clone_ref(py), role, depth: 0, place: None });
         }
         Ok(())
     }
@@ -338,17 +361,17 @@ impl State {
         let is_set = container == Container::FrozenSet;
         let keys = &self.stack[from..];
         let is_simple = !is_set
-            || (keys.len() < KEYS_IN_A_RUN && keys.iter().all(|it| it.kind == Kind::SimpleKey));
+            || (keys.len() < KEYS_IN_A_RUN && keys.iter().all(|it| it.role == Role::SimpleKey));
         let (tuple, depth) = self.take(py, from)?;
         if !is_simple {
-            self.awaited = Awaited::Object(Kind::Other, depth);
+            self.awaited = Awaited::Object(Role::Other, depth);
             return Ok(Some((self.hooks()?.freeze.bind(py).clone(), (tuple,).into_pyobject(py)?)));
         }
         let (object, cost) = match is_set {
             true => (PyFrozenSet::new(py, tuple)?.into_any(), cost::OBJECT),
             false => (tuple.into_any(), cost::SEQUENCE),
         };
-        self.push(object, Kind::Other, depth, cost).map(|()| None)
+        self.push(object, Role::Other, depth, cost).map(|()| None)
     }
 
     #[inline]
@@ -366,37 +389,36 @@ impl State {
         let depth = self.depth_around(from)?;
         let slot = &mut self.stack[from - 1];
         slot.depth = slot.depth.max(depth);
-        let (target, kind) = (slot.object.bind(py).clone(), slot.kind);
+        let (target, role) = (slot.object.bind(py).clone(), slot.role);
         let is_built_in = match container {
             Container::List => target.is_exact_instance_of::<PyList>(),
             Container::Dict => target.is_exact_instance_of::<PyDict>(),
             _ => target.is_exact_instance_of::<PySet>(),
         };
         let is_simple = container == Container::List
-            || self.stack[from..].iter().step_by(per_key).all(|it| it.kind == Kind::SimpleKey);
-        let function = match (kind, container) {
+            || self.stack[from..].iter().step_by(per_key).all(|it| it.role == Role::SimpleKey);
+        let function = match (role, container) {
             _ if is_built_in && is_simple => {
                 let items = self.stack.drain(from..).map(|it| it.object.into_bound(py));
                 return add(&mut self.allowance, &target, container, items).map(|()| None);
             }
             _ if is_built_in => &self.hooks()?.fill,
-            (Kind::Made(rule), Container::List) => &self.rules.get(rule, self.hooks()?).extend,
-            (Kind::Made(rule), Container::Dict) => &self.rules.get(rule, self.hooks()?).update,
+            (Role::Made(rule), Container::List) => &self.rules.get(rule, self.hooks()?).extend,
+            (Role::Made(rule), Container::Dict) => &self.rules.get(rule, self.hooks()?).update,
             _ => return Err(damaged("an opcode adds to the wrong kind of value")),
         };
         let function = function.bind(py).clone();
         Ok(Some((function, (target, self.take(py, from)?.0).into_pyobject(py)?)))
     }
 
-    /// A call, or with `has_keywords`, a class's `__new__`.
-    fn call<'py>(&mut self, py: Python<'py>, has_keywords: Option<bool>) -> PyResult<Request<'py>> {
-        let from = self.reach(if has_keywords == Some(true) { 3 } else { 2 })?;
+    fn call<'py>(&mut self, py: Python<'py>, call: Call) -> PyResult<Request<'py>> {
+        let from = self.reach(if call == (Call::New { has_keywords: true }) { 3 } else { 2 })?;
         let callable = &self.stack[from].object;
         let Some(id) = self.rules.find(callable) else {
-            self.awaited = Awaited::Rule(callable.clone_ref(py));
+            (self.awaited, self.postponed) = (Awaited::Rule(callable.clone_ref(py)), Some(call));
             return Ok((self.hooks()?.rule_for.bind(py).clone(), (callable,).into_pyobject(py)?));
         };
-        self.awaited = Awaited::Object(Kind::Made(id), self.depth_around(from)?);
+        self.awaited = Awaited::Object(Role::Made(id), self.depth_around(from)?);
         let wrong = |_| damaged("a call needs a tuple of arguments, and keywords as a dict");
         let mut parts = self.stack.drain(from..).map(|it| it.object.into_bound(py));
         let (arguments, keywords) = (parts.nth(1).expect("it was reached"), parts.next());
@@ -408,9 +430,11 @@ impl State {
         let count = arguments.len() + keywords.as_ref().map_or(0, |it| 8 * it.len());
         self.allowance.spend(8 * count as u64)?;
         let rule = self.rules.get(id, self.hooks()?);
-        Ok(match has_keywords {
-            None => (rule.call.bind(py).clone(), arguments),
-            Some(_) => (rule.new.bind(py).clone(), (arguments, keywords).into_pyobject(py)?),
+        Ok(match call {
+            Call::Function => (rule.call.bind(py).clone(), arguments),
+            Call::New { .. } => {
+                (rule.new.bind(py).clone(), (arguments, keywords).into_pyobject(py)?)
+            }
         })
     }
 
@@ -419,7 +443,7 @@ impl State {
         let (depth, state) =
             (self.depth_around(at + 1)?, self.stack.pop().expect("it was reached"));
         let slot = &mut self.stack[at];
-        let Kind::Made(rule) = slot.kind else {
+        let Role::Made(rule) = slot.role else {
             return Err(damaged("BUILD sets the state of something that no call has just made"));
         };
         (slot.depth, self.awaited) = (slot.depth.max(depth), Awaited::Built);
@@ -432,13 +456,13 @@ impl State {
         match std::mem::take(&mut self.awaited) {
             Awaited::Nothing => {}
             Awaited::Rule(callable) => self.rules.add(callable, result.extract()?),
-            Awaited::Object(kind, depth) => {
+            Awaited::Object(role, depth) => {
                 // Any rule leaves an object inert if what it is made of is.
-                let is_inert = matches!(kind, Kind::Made(_))
+                let is_inert = matches!(role, Role::Made(_))
                     && result.get_type().is_subclass(self.hooks()?.inert_class.bind(py))?;
                 self.push(
                     result,
-                    if is_inert { Kind::Made(INERT) } else { kind },
+                    if is_inert { Role::Made(INERT) } else { role },
                     depth,
                     cost::OBJECT,
                 )?;
@@ -448,10 +472,10 @@ impl State {
                 let slot = &mut self.stack[top];
                 std::mem::replace(&mut slot.object, result.unbind()).drop_ref(py);
                 // A second state would free memory that the first has given out.
-                if let Kind::Made(rule) = slot.kind
+                if let Role::Made(rule) = slot.role
                     && !self.rules.get(rule, self.hooks()?).is_open
                 {
-                    self.stack[top].kind = Kind::Other;
+                    self.stack[top].role = Role::Other;
                 }
                 self.remember(py, top)?;
             }

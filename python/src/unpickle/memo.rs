@@ -3,9 +3,6 @@
 //! A pickler memoizes nearly every object, and few are ever fetched. Only those are kept, so that the
 //! tuple of a call's arguments is freed as soon as the call is made.
 
-use pickling_queue::__binding::{Lexer, Op};
-use pickling_queue::pickle::Error;
-
 const UNFETCHED: u32 = u32::MAX;
 
 pub(super) struct Memo<T> {
@@ -23,19 +20,11 @@ impl<T> Default for Memo<T> {
 }
 
 impl<T> Memo<T> {
-    /// Looks through `pickle` for what is fetched.
-    pub(super) fn of(pickle: &[u8]) -> Result<Self, Error> {
-        let (mut memo, mut lexer) = (Self::default(), Lexer::new(pickle, 0));
-        loop {
-            match lexer.read()? {
-                // Picklers number their entries with no gaps, so a higher number is never set.
-                Op::Get(number) if (number as usize) < pickle.len().max(1 << 20) => {
-                    memo.expect(number as usize)
-                }
-                Op::Stop => return Ok(memo),
-                _ => {}
-            }
-        }
+    /// For a program that fetches the entries of these numbers, none of which is set at `limit` or above.
+    pub(super) fn of(fetched: Vec<u32>, limit: usize) -> Self {
+        let (mut memo, numbers) = (Self::default(), fetched.into_iter().map(|it| it as usize));
+        numbers.filter(|&number| number < limit).for_each(|number| memo.expect(number));
+        memo
     }
 
     #[inline]

@@ -1,4 +1,4 @@
-//! Making Python's objects of a file's pickle.
+//! Making Python's objects of a file's pickle or value.
 //!
 //! The [`Machine`] makes built-in data itself. For anything else it stops with a *request*: a function
 //! and its arguments. `_files/unpickler.py` makes that call, and resumes it with the result.

@@ -161,7 +161,7 @@ impl Machine<'_> {
         }
         let Some(text) = tape.text(input, text) else { return Ok(None) };
         // A pickler converts each text once, so more than this is one text converted over and over.
-        if tape.scratch.len() + text.len() > 8 * input.len() {
+        if tape.scratch.len() + text.len() > 8 * self.size {
             return Err(Error::too_large());
         }
         let bytes: Option<Vec<u8>> = str::from_utf8(text)
@@ -182,7 +182,7 @@ impl Machine<'_> {
             _ => return Ok(None),
         };
         // As with text, a pickler makes one set from each list.
-        if self.tape.nodes.len() + chain.len as usize > 4 * self.input.len() {
+        if self.tape.nodes.len() + chain.len as usize > 4 * self.size {
             return Err(Error::too_large());
         }
         self.limits.take_steps(2 * chain.len as usize)?;

@@ -45,6 +45,10 @@ impl<'t, 'de> Source<'t, 'de> {
         match span {
             Span::Input(extent) => Some(&self.input[extent.start..extent.end]),
             Span::Buffer(index) => Some(&self.buffers[index as usize]),
+            // A value has no pickle, and is read with the scratch space as its input.
+            Span::Scratch(extent) if std::ptr::eq(self.input, self.tape.scratch()) => {
+                Some(&self.input[extent.start..extent.end])
+            }
             Span::Scratch(_) => None,
         }
     }

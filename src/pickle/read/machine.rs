@@ -6,6 +6,7 @@ use super::tape::{Chain, Container, Data, Extent, Id, Making, Node, Span, Tape};
 use super::text;
 use crate::pickle::limits::Limits;
 use crate::pickle::ops::{Items, Lexer, Line, OldOp, Op};
+use crate::pickle::value::Walk;
 use crate::pickle::{Error, ErrorKind, opcode};
 
 /// Runs `input` into an empty tape, and returns the node of its value. `buffers` is how many
@@ -18,6 +19,24 @@ pub(in crate::pickle) fn parse(
 ) -> Result<Id, Error> {
     let mut machine = Machine::new(tape, input, 0..buffers as u32, limits);
     machine.run(&mut Lexer::new(input, 0)).map_err(|error| error.at(machine.at))
+}
+
+/// Runs the operations of a value into an empty tape, whose scratch space gets all its text and
+/// bytes. Returns the node of the value, and about how long a pickle of it would be.
+pub(in crate::pickle) fn parse_value(
+    tape: &mut Tape,
+    walk: &mut Walk,
+    limits: &Limits,
+) -> Result<(Id, usize), Error> {
+    let mut machine = Machine::new(tape, &[], 0..u32::MAX, limits);
+    machine.tells_bytearrays = true;
+    loop {
+        machine.size += 1;
+        match walk.read(limits)? {
+            Op::Stop => return Ok((machine.top()?, machine.size)),
+            op => machine.apply(op)?,
+        }
+    }
 }
 
 /// Where a machine had got to when its input ran out.
@@ -59,6 +78,8 @@ pub(super) struct Machine<'a> {
     pub tape: &'a mut Tape,
     pub input: &'a [u8],
     pub limits: &'a Limits,
+    /// How long the pickle is, which limits what its calls may expand to.
+    pub size: usize,
     /// The offset of the opcode being run.
     at: usize,
     /// The stack's height at the last mark. Nothing below that can be reached.
@@ -70,7 +91,16 @@ pub(super) struct Machine<'a> {
 impl<'a> Machine<'a> {
     #[inline]
     fn new(tape: &'a mut Tape, input: &'a [u8], buffers: Range<u32>, limits: &'a Limits) -> Self {
-        Self { tape, input, limits, at: 0, floor: 0, buffers, tells_bytearrays: false }
+        Self {
+            tape,
+            input,
+            limits,
+            size: input.len(),
+            at: 0,
+            floor: 0,
+            buffers,
+            tells_bytearrays: false,
+        }
     }
 
     fn run(&mut self, from: &mut Lexer<'_>) -> Result<Id, Error> {
@@ -185,11 +215,23 @@ impl<'a> Machine<'a> {
         }
     }
 
-    /// Where `bytes`, which are a part of the input, lie in it.
+    /// Where `bytes` lie in the input. If they are no part of it, they are copied.
     #[inline(always)]
     fn span(&mut self, bytes: &[u8]) -> Span {
-        let start = bytes.as_ptr().addr() - self.input.as_ptr().addr();
-        Span::Input(Extent { start, end: start + bytes.len() })
+        match bytes.as_ptr().addr().wrapping_sub(self.input.as_ptr().addr()) {
+            start if start < self.input.len() => {
+                Span::Input(Extent { start, end: start + bytes.len() })
+            }
+            _ => self.copy(bytes),
+        }
+    }
+
+    #[inline(never)]
+    fn copy(&mut self, bytes: &[u8]) -> Span {
+        let start = self.tape.scratch.len();
+        self.tape.scratch.extend_from_slice(bytes);
+        self.size += bytes.len();
+        Span::Scratch(Extent { start, end: start + bytes.len() })
     }
 
     #[inline(always)]

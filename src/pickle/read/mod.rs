@@ -28,7 +28,7 @@ mod untyped;
 pub(crate) use arrays::{Arrays, Elements, ReadArrays, Scalar};
 pub(super) use cursor::{ITEM_COST, Source};
 pub(crate) use direct::read_plain;
-pub(super) use machine::parse;
 #[cfg(feature = "files")]
 pub(super) use machine::{Checkpoint, resume};
+pub(super) use machine::{parse, parse_value};
 pub(super) use tape::Tape;

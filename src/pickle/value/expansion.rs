@@ -4,8 +4,8 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 
 use super::NodeRef;
-use crate::pickle::decoder::{EXPANSION_FACTOR, EXPANSION_FLOOR};
 use crate::pickle::read::ITEM_COST;
+use crate::pickle::scope::{EXPANSION_FACTOR, EXPANSION_FLOOR};
 use crate::pickle::write::Identity;
 use crate::pickle::{Error, MAX_DEPTH};
 

@@ -6,6 +6,8 @@
 mod build;
 mod compare;
 mod debug;
+#[cfg(feature = "files")]
+mod detach;
 mod expansion;
 pub(crate) mod graph;
 #[cfg(feature = "files")]
@@ -16,11 +18,13 @@ mod rewrite;
 mod serde;
 #[cfg(feature = "serde-pickle-1")]
 mod serde_pickle;
+mod walk;
 mod write;
 
 use std::sync::Arc;
 
 pub(super) use read::read;
+pub(crate) use walk::Walk;
 pub(super) use write::write;
 
 use self::graph::{Graph, Index, Node, NodeRef, Object};

@@ -7,7 +7,7 @@ use crate::pickle::read::tape::{Container, Making};
 use crate::pickle::write::{Hole, Pickler};
 
 /// Shorter text and bytes are written again wherever they occur.
-const MEMOIZED_FROM: usize = 8;
+pub(super) const MEMOIZED_FROM: usize = 8;
 
 pub(in crate::pickle) fn write(pickler: &mut Pickler<'_>, value: &Value) -> Result<(), Error> {
     any(pickler, value.view())
