@@ -45,7 +45,7 @@ impl Spliced {
         loop {
             match pickle.gather(
                 input,
-                #[inline(always)]
+                #[cfg_attr(not(debug_assertions), inline(always))]
                 |op| names.follow(op),
             )? {
                 Pause::Built if names.include(Libraries::JOBLIB) => {

@@ -1,6 +1,6 @@
 //! Which array libraries a pickle names. That decides what must be done to load it.
 
-use crate::pickle::ops::{Line, OldOp, Op};
+use crate::pickle::ops::{OldOp, Op, module_and_name};
 
 /// The modules of joblib's wrappers.
 pub(super) const JOBLIB_MODULES: [&str; 2] =
@@ -63,7 +63,7 @@ impl Names {
     #[inline(always)]
     pub(super) fn follow(&mut self, op: Op<'_>) {
         match op {
-            Op::Str(text) | Op::Old(OldOp::Str(text) | OldOp::Line(Line::Unicode, text)) => {
+            Op::Str(text) | Op::Old(OldOp::BinString | OldOp::Unicode, text) => {
                 self.push(Libraries::of_module(text));
                 self.texts.0 |= self.top.0;
             }
@@ -72,13 +72,13 @@ impl Names {
                 self.push(known.copied().unwrap_or(self.texts));
             }
             Op::Put(None) => self.memo.push(self.top),
-            Op::Put(Some(_)) | Op::Old(OldOp::Line(Line::Put, _)) => self.has_own_numbers = true,
-            Op::Frame(_) => {}
+            Op::Put(Some(_)) | Op::Old(OldOp::Put, _) => self.has_own_numbers = true,
+            Op::Frame => {}
             _ => {
                 match op {
                     Op::Global => self.named.0 |= self.below.0,
-                    Op::Old(OldOp::Global(name) | OldOp::Inst(name)) => {
-                        self.named.0 |= Libraries::of_module(name.module).0;
+                    Op::Old(OldOp::Global | OldOp::Inst, lines) => {
+                        self.named.0 |= Libraries::of_module(module_and_name(lines)[0]).0;
                     }
                     _ => {}
                 }

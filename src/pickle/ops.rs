@@ -47,33 +47,18 @@ pub enum Op<'a> {
     },
     Build,
     Persistent,
-    Protocol(u8),
-    Frame(u64),
+    Protocol,
+    Frame,
     Stop,
-    Old(OldOp<'a>),
+    /// With its argument, which is empty if it has none.
+    Old(OldOp, &'a [u8]),
 }
 
-/// What an opcode asks for, if protocols 4 and 5 are not written with it.
-#[derive(Clone, Copy, Debug)]
+/// An opcode that protocols 4 and 5 are not written with. Up to `Persistent`, its argument is a line
+/// of text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the rest are named as their opcodes are")]
-pub enum OldOp<'a> {
-    /// An opcode of protocol 0, and the line of text that is its argument.
-    Line(Line, &'a [u8]),
-    /// Python 2's `str`, which may be text or bytes.
-    Str(&'a [u8]),
-    /// A list or dict of the values since the last mark.
-    Gather(Container),
-    Dup,
-    Global(Name<'a>),
-    Inst(Name<'a>),
-    Obj,
-    Extension,
-}
-
-/// What a line of protocol 0 spells.
-#[derive(Clone, Copy, Debug)]
-#[allow(missing_docs, reason = "they are named as their opcodes are")]
-pub enum Line {
+pub enum OldOp {
     Int,
     Long,
     Float,
@@ -82,14 +67,22 @@ pub enum Line {
     Get,
     Put,
     Persistent,
+    /// Python 2's `str`, which may be text or bytes.
+    BinString,
+    /// The argument of these two has a [module and a name](module_and_name).
+    Global,
+    Inst,
+    Obj,
+    List,
+    Dict,
+    Dup,
+    Extension,
 }
 
-/// Where a class or function is found.
-#[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
-pub struct Name<'a> {
-    pub module: &'a [u8],
-    pub name: &'a [u8],
+/// The two lines of a `GLOBAL` or an `INST`.
+pub(crate) fn module_and_name(argument: &[u8]) -> [&[u8]; 2] {
+    let mut lexer = Lexer::new(argument, 0);
+    [(); 2].map(|()| lexer.line().unwrap_or_default())
 }
 
 /// One of Python's built-in containers.
@@ -108,7 +101,7 @@ pub enum Container {
 pub enum Items {
     /// This many.
     Last(u8),
-    /// Those since the last mark.
+    /// The values since the last mark.
     Marked,
 }
 
@@ -123,6 +116,7 @@ pub(super) enum Fault {
     /// The bytes end within a run of this length, at whose start the lexer is.
     OpenRun(u64),
     NoOpcode(u8),
+    NoProtocol(u8),
 }
 
 /// A position in a pickle, from which to read operations.
@@ -143,111 +137,129 @@ impl<'a> Lexer<'a> {
 
     /// Where the next opcode starts.
     #[inline]
+    #[cfg(feature = "files")]
     pub fn position(&self) -> usize {
         self.position
     }
 
-    /// Reads an operation of a whole pickle.
+    /// Like [`read_with`](Self::read_with), but returns the operation.
     #[inline(always)]
+    #[cfg(feature = "files")]
     pub fn read(&mut self) -> Result<Op<'a>, Error> {
-        let start = self.position;
-        let fault = match self.lex() {
-            Ok(Op::Protocol(newer @ 6..)) => return Err(no_protocol(newer).at(start)),
-            Ok(Op::Frame(len)) if len > self.rest().len() as u64 => Fault::OpenRun(len),
-            Ok(op) => return Ok(op),
-            Err(fault) => fault,
-        };
-        Err(fault.into_error(self.rest().len()).at(start))
+        self.read_with(|op| op)
     }
 
-    /// Reads an operation, whatever its argument says and whatever follows.
+    /// Reads an operation of a whole pickle, and gives it to `then`.
+    ///
+    /// Each opcode has a call of its own. If `then` is inlined, its `match` folds away there, and an
+    /// operation costs one jump and not two.
     #[inline(always)]
-    pub(super) fn lex(&mut self) -> Result<Op<'a>, Fault> {
+    pub fn read_with<T>(&mut self, then: impl FnOnce(Op<'a>) -> T) -> Result<T, Error> {
+        let start = self.position;
+        self.lex(true, then).map_err(|fault| fault.into_error(self.rest().len()).at(start))
+    }
+
+    /// Unless the pickle `is_whole`, its protocol and the lengths of its frames are not checked.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(super) fn lex<T>(
+        &mut self,
+        is_whole: bool,
+        then: impl FnOnce(Op<'a>) -> T,
+    ) -> Result<T, Fault> {
         let long = |digits| int::to_i64(digits).map_or(Op::Big(digits), Op::Int);
-        let [code] = self.array()?;
+        let &[code] = self.array()?;
         Ok(match code {
-            NONE => Op::None,
-            NEWTRUE => Op::Bool(true),
-            NEWFALSE => Op::Bool(false),
-            BININT1 => Op::Int(self.unsigned::<1>()? as i64),
-            BININT2 => Op::Int(self.unsigned::<2>()? as i64),
-            BININT => Op::Int(i32::from_le_bytes(self.array()?).into()),
-            LONG1 => long(self.run::<1>()?),
-            LONG4 => long(self.run::<4>()?),
-            BINFLOAT => Op::Float(f64::from_be_bytes(self.array()?)),
-            SHORT_BINUNICODE => Op::Str(self.run::<1>()?),
-            BINUNICODE => Op::Str(self.run::<4>()?),
-            BINUNICODE8 => Op::Str(self.run::<8>()?),
-            SHORT_BINBYTES => Op::Bytes(self.run::<1>()?),
-            BINBYTES => Op::Bytes(self.run::<4>()?),
-            BINBYTES8 => Op::Bytes(self.run::<8>()?),
-            BYTEARRAY8 => Op::ByteArray(self.run::<8>()?),
-            NEXT_BUFFER => Op::Buffer { is_writable: !self.is_before(READONLY_BUFFER) },
-            READONLY_BUFFER => Op::ReadOnly,
+            NONE => then(Op::None),
+            NEWTRUE => then(Op::Bool(true)),
+            NEWFALSE => then(Op::Bool(false)),
+            BININT1 => then(Op::Int(self.unsigned::<1>()? as i64)),
+            BININT2 => then(Op::Int(self.unsigned::<2>()? as i64)),
+            BININT => then(Op::Int(i32::from_le_bytes(*self.array()?).into())),
+            LONG1 => then(long(self.run::<1>()?)),
+            LONG4 => then(long(self.run::<4>()?)),
+            BINFLOAT => then(Op::Float(f64::from_be_bytes(*self.array()?))),
+            SHORT_BINUNICODE => then(Op::Str(self.run::<1>()?)),
+            BINUNICODE => then(Op::Str(self.run::<4>()?)),
+            BINUNICODE8 => then(Op::Str(self.run::<8>()?)),
+            SHORT_BINBYTES => then(Op::Bytes(self.run::<1>()?)),
+            BINBYTES => then(Op::Bytes(self.run::<4>()?)),
+            BINBYTES8 => then(Op::Bytes(self.run::<8>()?)),
+            BYTEARRAY8 => then(Op::ByteArray(self.run::<8>()?)),
+            NEXT_BUFFER => then(Op::Buffer { is_writable: !self.is_before(READONLY_BUFFER) }),
+            READONLY_BUFFER => then(Op::ReadOnly),
 
-            EMPTY_LIST => Op::Empty(Container::List),
-            EMPTY_DICT => Op::Empty(Container::Dict),
-            EMPTY_SET => Op::Empty(Container::Set),
-            EMPTY_TUPLE => Op::Gather(Container::Tuple, Items::Last(0)),
-            TUPLE1..=TUPLE3 => Op::Gather(Container::Tuple, Items::Last(code - TUPLE1 + 1)),
-            TUPLE => Op::Gather(Container::Tuple, Items::Marked),
-            FROZENSET => Op::Gather(Container::FrozenSet, Items::Marked),
-            APPEND => Op::Fill(Container::List, Items::Last(1)),
-            APPENDS => Op::Fill(Container::List, Items::Marked),
-            SETITEM => Op::Fill(Container::Dict, Items::Last(2)),
-            SETITEMS => Op::Fill(Container::Dict, Items::Marked),
-            ADDITEMS => Op::Fill(Container::Set, Items::Marked),
+            EMPTY_LIST => then(Op::Empty(Container::List)),
+            EMPTY_DICT => then(Op::Empty(Container::Dict)),
+            EMPTY_SET => then(Op::Empty(Container::Set)),
+            EMPTY_TUPLE => then(Op::Gather(Container::Tuple, Items::Last(0))),
+            TUPLE1..=TUPLE3 => then(Op::Gather(Container::Tuple, Items::Last(code - TUPLE1 + 1))),
+            TUPLE => then(Op::Gather(Container::Tuple, Items::Marked)),
+            FROZENSET => then(Op::Gather(Container::FrozenSet, Items::Marked)),
+            APPEND => then(Op::Fill(Container::List, Items::Last(1))),
+            APPENDS => then(Op::Fill(Container::List, Items::Marked)),
+            SETITEM => then(Op::Fill(Container::Dict, Items::Last(2))),
+            SETITEMS => then(Op::Fill(Container::Dict, Items::Marked)),
+            ADDITEMS => then(Op::Fill(Container::Set, Items::Marked)),
 
-            MARK => Op::Mark,
-            POP => Op::Pop,
-            POP_MARK => Op::PopMark,
-            DUP if self.is_before(POP) => self.array::<1>().map(|_| Op::Some)?,
-            MEMOIZE => Op::Put(None),
-            BINPUT => Op::Put(Some(self.unsigned::<1>()? as u32)),
-            LONG_BINPUT => Op::Put(Some(self.unsigned::<4>()? as u32)),
-            BINGET => Op::Get(self.unsigned::<1>()? as u32),
-            LONG_BINGET => Op::Get(self.unsigned::<4>()? as u32),
+            MARK => then(Op::Mark),
+            POP => then(Op::Pop),
+            POP_MARK => then(Op::PopMark),
+            DUP if self.is_before(POP) => then(self.array::<1>().map(|_| Op::Some)?),
+            MEMOIZE => then(Op::Put(None)),
+            BINPUT => then(Op::Put(Some(self.unsigned::<1>()? as u32))),
+            LONG_BINPUT => then(Op::Put(Some(self.unsigned::<4>()? as u32))),
+            BINGET => then(Op::Get(self.unsigned::<1>()? as u32)),
+            LONG_BINGET => then(Op::Get(self.unsigned::<4>()? as u32)),
 
-            STACK_GLOBAL => Op::Global,
-            REDUCE => Op::Reduce,
-            NEWOBJ | NEWOBJ_EX => Op::New { has_keywords: code == NEWOBJ_EX },
-            BUILD => Op::Build,
-            BINPERSID => Op::Persistent,
-            PROTO => Op::Protocol(self.unsigned::<1>()? as u8),
-            FRAME => Op::Frame(self.unsigned::<8>()?),
-            STOP => Op::Stop,
+            STACK_GLOBAL => then(Op::Global),
+            REDUCE => then(Op::Reduce),
+            NEWOBJ | NEWOBJ_EX => then(Op::New { has_keywords: code == NEWOBJ_EX }),
+            BUILD => then(Op::Build),
+            BINPERSID => then(Op::Persistent),
+            PROTO => match *self.array()? {
+                [newer @ 6..=u8::MAX] if is_whole => return Err(Fault::NoProtocol(newer)),
+                _ => then(Op::Protocol),
+            },
+            FRAME => match self.unsigned::<8>()? {
+                len if is_whole && len > self.rest().len() as u64 => {
+                    return Err(Fault::OpenRun(len));
+                }
+                _ => then(Op::Frame),
+            },
+            STOP => then(Op::Stop),
             _ => {
                 // A copy is lent, so that the lexer itself can stay in registers.
                 let mut lexer = *self;
                 let old = lexer.lex_old(code);
                 (self.position, self.crlf) = (lexer.position, lexer.crlf);
-                Op::Old(old?)
+                let (op, argument) = old?;
+                then(Op::Old(op, argument))
             }
         })
     }
 
     #[inline(never)]
-    fn lex_old(&mut self, code: u8) -> Result<OldOp<'a>, Fault> {
+    fn lex_old(&mut self, code: u8) -> Result<(OldOp, &'a [u8]), Fault> {
         Ok(match code {
-            INT => OldOp::Line(Line::Int, self.line()?),
-            LONG => OldOp::Line(Line::Long, self.line()?),
-            FLOAT => OldOp::Line(Line::Float, self.line()?),
-            STRING => OldOp::Line(Line::String, self.line()?),
-            UNICODE => OldOp::Line(Line::Unicode, self.text_line()?),
-            GET => OldOp::Line(Line::Get, self.line()?),
-            PUT => OldOp::Line(Line::Put, self.line()?),
-            PERSID => OldOp::Line(Line::Persistent, self.line()?),
-            SHORT_BINSTRING => OldOp::Str(self.run::<1>()?),
-            BINSTRING => OldOp::Str(self.run::<4>()?),
-            LIST => OldOp::Gather(Container::List),
-            DICT => OldOp::Gather(Container::Dict),
-            DUP => OldOp::Dup,
-            GLOBAL => OldOp::Global(Name { module: self.line()?, name: self.line()? }),
-            INST => OldOp::Inst(Name { module: self.line()?, name: self.line()? }),
-            OBJ => OldOp::Obj,
-            EXT1 => self.array::<1>().map(|_| OldOp::Extension)?,
-            EXT2 => self.array::<2>().map(|_| OldOp::Extension)?,
-            EXT4 => self.array::<4>().map(|_| OldOp::Extension)?,
+            INT => (OldOp::Int, self.line()?),
+            LONG => (OldOp::Long, self.line()?),
+            FLOAT => (OldOp::Float, self.line()?),
+            STRING => (OldOp::String, self.line()?),
+            UNICODE => (OldOp::Unicode, self.text_line()?),
+            GET => (OldOp::Get, self.line()?),
+            PUT => (OldOp::Put, self.line()?),
+            PERSID => (OldOp::Persistent, self.line()?),
+            SHORT_BINSTRING => (OldOp::BinString, self.run::<1>()?),
+            BINSTRING => (OldOp::BinString, self.run::<4>()?),
+            GLOBAL => (OldOp::Global, self.two_lines()?),
+            INST => (OldOp::Inst, self.two_lines()?),
+            OBJ => (OldOp::Obj, &[]),
+            LIST => (OldOp::List, &[]),
+            DICT => (OldOp::Dict, &[]),
+            DUP => (OldOp::Dup, &[]),
+            EXT1 => (OldOp::Extension, self.array::<1>()?),
+            EXT2 => (OldOp::Extension, self.array::<2>()?),
+            EXT4 => (OldOp::Extension, self.array::<4>()?),
             _ => return Err(Fault::NoOpcode(code)),
         })
     }
@@ -263,9 +275,9 @@ impl<'a> Lexer<'a> {
     }
 
     #[inline(always)]
-    fn array<const N: usize>(&mut self) -> Result<[u8; N], Fault> {
-        let array = self.bytes.get(self.position..self.position + N).and_then(|b| b.first_chunk());
-        let array = *array.ok_or(Fault::Ended)?;
+    fn array<const N: usize>(&mut self) -> Result<&'a [u8; N], Fault> {
+        let array = self.bytes.get(self.position..).and_then(<[u8]>::first_chunk);
+        let array = array.ok_or(Fault::Ended)?;
         self.position += N;
         Ok(array)
     }
@@ -274,7 +286,7 @@ impl<'a> Lexer<'a> {
     #[inline(always)]
     fn unsigned<const N: usize>(&mut self) -> Result<u64, Fault> {
         let mut wide = [0; 8];
-        wide[..N].copy_from_slice(&self.array::<N>()?);
+        wide[..N].copy_from_slice(self.array::<N>()?);
         Ok(u64::from_le_bytes(wide))
     }
 
@@ -285,6 +297,11 @@ impl<'a> Lexer<'a> {
         let run = self.rest().get(..len as usize).ok_or(Fault::OpenRun(len))?;
         self.position += run.len();
         Ok(run)
+    }
+
+    fn two_lines(&mut self) -> Result<&'a [u8], Fault> {
+        let start = self.position;
+        self.line().and_then(|_| self.line()).map(|_| &self.bytes[start..self.position])
     }
 
     /// A line that cannot itself end in a carriage return.
@@ -308,7 +325,7 @@ impl<'a> Lexer<'a> {
 impl Fault {
     /// `left` is how many bytes the lexer has left.
     #[cold]
-    pub(super) fn into_error(self, left: usize) -> Error {
+    fn into_error(self, left: usize) -> Error {
         match self {
             Self::Ended => Error::truncated("the input ends too soon"),
             Self::OpenLine => Error::truncated("a line has no end"),
@@ -316,11 +333,7 @@ impl Fault {
                 "a length of {len} bytes is more than the {left} that are left"
             )),
             Self::NoOpcode(code) => Error::damaged(format_args!("{code:#04x} is not an opcode")),
+            Self::NoProtocol(newer) => Error::damaged(format_args!("no protocol {newer}")),
         }
     }
-}
-
-#[cold]
-fn no_protocol(protocol: u8) -> Error {
-    Error::damaged(format_args!("no protocol {protocol}"))
 }

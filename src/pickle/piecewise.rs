@@ -7,7 +7,7 @@ use std::io::BufRead;
 
 use super::limits::Limits;
 use super::opcode::*;
-use super::ops::{Line, OldOp, Op};
+use super::ops::{OldOp, Op};
 use super::read::tape::{Data, Id};
 use super::read::{self, Checkpoint, Source, Tape};
 use super::scan::{self, End};
@@ -85,24 +85,22 @@ impl Piecewise {
                 reader,
                 &mut self.pickle,
                 Some(LONG_RUN),
-                #[inline(always)]
+                #[cfg_attr(not(debug_assertions), inline(always))]
                 |op| {
                     self.unread += 1;
                     follow(op);
                     match op {
-                        Op::Frame(_) => is_frame = true,
+                        Op::Frame => is_frame = true,
                         Op::Global => self.has_names = true,
                         Op::Some => self.has_old_opcodes = true,
                         Op::Persistent
-                        | Op::Old(
-                            OldOp::Global(_) | OldOp::Inst(_) | OldOp::Line(Line::Persistent, _),
-                        ) => {
+                        | Op::Old(OldOp::Global | OldOp::Inst | OldOp::Persistent, _) => {
                             (self.has_names, self.has_old_opcodes) = (true, true);
                         }
-                        Op::Old(_) => self.has_old_opcodes = true,
+                        Op::Old(..) => self.has_old_opcodes = true,
                         _ => {}
                     }
-                    matches!(op, Op::Frame(_) | Op::Build)
+                    matches!(op, Op::Frame | Op::Build)
                 },
             )?;
             if !is_frame {

@@ -47,10 +47,17 @@ pub(super) fn copy_opcodes(
         let mut lexer = Lexer::new(pickle, next);
         let outcome = loop {
             next = lexer.position;
-            match lexer.lex() {
-                Ok(Op::Stop) => break Ok(End::Stop),
-                Ok(op) if pauses_after(op) => break Ok(End::Paused),
-                Ok(_) => {}
+            let end = lexer.lex(
+                false,
+                #[cfg_attr(not(debug_assertions), inline(always))]
+                |op| match op {
+                    Op::Stop => Some(End::Stop),
+                    op => pauses_after(op).then_some(End::Paused),
+                },
+            );
+            match end {
+                Ok(None) => {}
+                Ok(Some(end)) => break Ok(end),
                 Err(Fault::NoOpcode(_)) => break Ok(End::Lost),
                 Err(Fault::OpenRun(len))
                     if runs_from.is_some_and(|from| len >= from as u64)
@@ -85,7 +92,7 @@ pub(crate) fn with_buffers_in_band(
     while lexer.position < pickle.len() {
         let start = lexer.position;
         // A frame's length would be wrong, and frames may be left out.
-        let op @ (Op::Frame(_) | Op::Buffer { .. } | Op::ReadOnly) = lexer.read()? else {
+        let op @ (Op::Frame | Op::Buffer { .. } | Op::ReadOnly) = lexer.read()? else {
             continue;
         };
         out.extend_from_slice(&pickle[copied..start]);

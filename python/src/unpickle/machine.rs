@@ -281,7 +281,7 @@ impl State {
                 self.stack.truncate(from);
                 return Ok(None);
             }
-            Op::Protocol(_) | Op::Frame(_) | Op::ReadOnly | Op::Some => return Ok(None),
+            Op::Protocol | Op::Frame | Op::ReadOnly | Op::Some => return Ok(None),
             _ => return Err(damaged("an opcode of an old protocol is unexpected")),
         }))
     }

@@ -6,7 +6,7 @@
 use super::machine::Machine;
 use super::tape::{Chain, Container, Data, Id, Making, Object, Span, Tape};
 use crate::pickle::Error;
-use crate::pickle::ops::Name;
+use crate::pickle::ops::module_and_name;
 
 impl Tape {
     /// The bytes of a text node, which never lie in a buffer.
@@ -44,7 +44,8 @@ impl Tape {
 const MAX_GLOBAL_NAME: usize = 1024;
 
 impl Machine<'_> {
-    pub(super) fn global_named(&mut self, Name { module, name }: Name<'_>) -> Result<Data, Error> {
+    pub(super) fn global_from_lines(&mut self, lines: &[u8]) -> Result<Data, Error> {
+        let [module, name] = module_and_name(lines);
         let (module, name) = (self.add_text(module)?, self.add_text(name)?);
         self.global(module, name)
     }
@@ -60,11 +61,11 @@ impl Machine<'_> {
         Ok(Data::Global(module, name))
     }
 
-    /// An instance of one of Python 2's old-style classes, which is `named` or else on the stack.
-    pub(super) fn instance(&mut self, named: Option<Name<'_>>) -> Result<Data, Error> {
+    /// An instance of one of Python 2's old-style classes, which is named by `lines` or else on the stack.
+    pub(super) fn instance(&mut self, lines: Option<&[u8]>) -> Result<Data, Error> {
         let from = self.pop_mark()?;
-        let class = if let Some(name) = named {
-            self.global_named(name).and_then(|class| self.add(class))?
+        let class = if let Some(lines) = lines {
+            self.global_from_lines(lines).and_then(|class| self.add(class))?
         } else if from < self.tape.stack.len() {
             self.tape.stack.remove(from)
         } else {

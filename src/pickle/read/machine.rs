@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::tape::{Chain, Container, Data, Extent, Id, Making, Node, Span, Tape};
 use super::text;
 use crate::pickle::limits::Limits;
-use crate::pickle::ops::{Items, Lexer, Line, OldOp, Op};
+use crate::pickle::ops::{Items, Lexer, OldOp, Op};
 use crate::pickle::value::Walk;
 use crate::pickle::{Error, ErrorKind, opcode};
 
@@ -108,13 +108,13 @@ impl<'a> Machine<'a> {
         let mut lexer = *from;
         loop {
             self.at = lexer.position;
-            match lexer.read()? {
-                Op::Stop => return self.stop(lexer.position),
-                Op::Old(old) => {
-                    from.crlf = lexer.crlf;
-                    self.apply_old(old)?;
-                }
-                op => self.apply(op)?,
+            let is_end = lexer.read_with(
+                #[cfg_attr(not(debug_assertions), inline(always))]
+                |op| self.apply(op).map(|()| matches!(op, Op::Stop)),
+            )??;
+            from.crlf = lexer.crlf;
+            if is_end {
+                return self.stop(lexer.position);
             }
         }
     }
@@ -164,34 +164,31 @@ impl<'a> Machine<'a> {
             }),
             Op::Persistent => self.combine(|_, [id]| Ok(Data::Persistent(id))),
             Op::Build => self.pop().and_then(|[state]| self.build(state)),
-            Op::Protocol(_) | Op::Frame(_) | Op::Stop => Ok(()),
-            Op::Old(old) => self.apply_old(old),
+            Op::Protocol | Op::Frame | Op::Stop => Ok(()),
+            Op::Old(old, argument) => self.apply_old(old, argument),
         }
     }
 
     #[inline(never)]
-    fn apply_old(&mut self, op: OldOp<'_>) -> Result<(), Error> {
+    fn apply_old(&mut self, op: OldOp, argument: &[u8]) -> Result<(), Error> {
         let data = match op {
-            OldOp::Line(Line::Get, line) => return self.get(text::number(line)?),
-            OldOp::Line(Line::Put, line) => return self.put(text::number(line)?),
-            OldOp::Line(Line::Int, b"00") => Data::Bool(false),
-            OldOp::Line(Line::Int, b"01") => Data::Bool(true),
-            OldOp::Line(Line::Int | Line::Long, line) => {
-                self.decimal(line.strip_suffix(b"L").unwrap_or(line))?
+            OldOp::Get => return self.get(text::number(argument)?),
+            OldOp::Put => return self.put(text::number(argument)?),
+            OldOp::Int if argument == b"00" => Data::Bool(false),
+            OldOp::Int if argument == b"01" => Data::Bool(true),
+            OldOp::Int | OldOp::Long => {
+                self.decimal(argument.strip_suffix(b"L").unwrap_or(argument))?
             }
-            OldOp::Line(Line::Float, line) => Data::Float(text::number(line)?),
-            OldOp::Line(Line::String, line) => {
-                Data::Legacy(self.convert(|out| text::unquote(line, out))?)
-            }
-            OldOp::Line(Line::Unicode, line) => {
-                Data::Str(self.convert(|out| text::unescape_unicode(line, out))?)
-            }
-            OldOp::Line(Line::Persistent, line) => Data::Persistent(self.add_text(line)?),
-            OldOp::Str(bytes) => Data::Legacy(self.span(bytes)),
-            OldOp::Gather(container) => return self.push_gathered(container, Items::Marked),
+            OldOp::Float => Data::Float(text::number(argument)?),
+            OldOp::String => Data::Legacy(self.convert(|out| text::unquote(argument, out))?),
+            OldOp::Unicode => Data::Str(self.convert(|out| text::unescape_unicode(argument, out))?),
+            OldOp::Persistent => Data::Persistent(self.add_text(argument)?),
+            OldOp::BinString => Data::Legacy(self.span(argument)),
+            OldOp::List => return self.push_gathered(Container::List, Items::Marked),
+            OldOp::Dict => return self.push_gathered(Container::Dict, Items::Marked),
             OldOp::Dup => self.top().map(|top| self.refer_to(top))?,
-            OldOp::Global(name) => self.global_named(name)?,
-            OldOp::Inst(class) => self.instance(Some(class))?,
+            OldOp::Global => self.global_from_lines(argument)?,
+            OldOp::Inst => self.instance(Some(argument))?,
             OldOp::Obj => self.instance(None)?,
             OldOp::Extension => {
                 let message = "the pickle uses a copyreg extension code, which names nothing here";
@@ -269,7 +266,7 @@ impl<'a> Machine<'a> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn add(&mut self, data: Data) -> Result<Id, Error> {
         let Ok(id) = Id::try_from(self.tape.nodes.len()) else {
             return Err(Error::new(ErrorKind::Limit, "a pickle may hold up to 2^32 values"));
@@ -278,7 +275,7 @@ impl<'a> Machine<'a> {
         Ok(id)
     }
 
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn push(&mut self, data: Data) -> Result<(), Error> {
         let id = self.add(data)?;
         self.tape.stack.push(id);
