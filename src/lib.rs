@@ -83,7 +83,7 @@
 pub mod __binding;
 pub mod data;
 #[cfg(feature = "fingerprint")]
-mod fingerprint;
+pub mod fingerprint;
 #[cfg(feature = "files")]
 pub mod formats;
 pub mod pickle;

@@ -7,7 +7,8 @@ use std::sync::mpsc;
 
 use pickling_queue::__binding::{self as core, ArraysIn, FileSource, Holding, Loaded, Watch};
 use pickling_queue::MemoryError;
-use pickling_queue::formats::{self, Canonical, Compression, ErrorKind, Format, Loader, Saver};
+use pickling_queue::fingerprint::Canonical;
+use pickling_queue::formats::{self, Compression, ErrorKind, Format, Loader, Saver};
 use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::import_exception;
 use pyo3::prelude::*;

@@ -44,8 +44,7 @@ def rust_imports(folder, prefixes):
     modules = {path.stem for path in folder.iterdir()} - {"lib", "mod"}
     for path in folder.rglob("*.rs"):
         source = path.relative_to(folder).parts[0].removesuffix(".rs")
-        # Public names are all exported from the root, and one has its path through `formats`.
-        code = re.sub(r"//.*|pub use crate::fingerprint.*", "", path.read_text())
+        code = re.sub(r"//.*", "", path.read_text())
         for one, several in re.findall(rf"(?:{prefixes(path)})::(?:(\w+)|\{{([^;]*);)", code):
             for target in modules.intersection(re.findall(r"\w+", one or several)):
                 if source in modules and "tests" not in path.parts[len(folder.parts) :]:

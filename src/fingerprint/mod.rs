@@ -1,4 +1,4 @@
-//! Canonical pickles, and their digests.
+//! Canonical pickles, and their digests. This needs the feature `fingerprint`.
 
 mod sorted;
 mod summary;

@@ -59,7 +59,3 @@ pub use format::Format;
 pub(crate) use load::Contents;
 pub use load::{Loader, load, metadata_in};
 pub use save::{Saver, save};
-
-// A higher layer's, but this is their public path.
-#[cfg(feature = "fingerprint")]
-pub use crate::fingerprint::{Canonical, Fingerprint, fingerprint};

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use pickling_queue::formats::Canonical;
+use pickling_queue::fingerprint::Canonical;
 use pickling_queue::pickle::{self, Value};
 use pickling_queue::{Tensor, fingerprint};
 
