@@ -53,13 +53,13 @@ impl Pickled {
         Self { pickle: Buffer::foreign(pickle), buffers, holding }
     }
 
-    /// About how many bytes a file of it has, before it is compressed.
+    /// About how many bytes a file of the object has, before it is compressed.
     pub fn size(&self) -> usize {
         let distinct = HashSet::<_>::from_iter(self.buffers.iter().map(identity));
         self.pickle.len() + distinct.into_iter().map(|(_, len)| len).sum::<usize>()
     }
 
-    /// Saves it, with NumPy's arrays kept apart from torch's tensors.
+    /// Saves the object, with NumPy's arrays kept apart from torch's tensors.
     pub fn save(
         &self,
         mut saver: Saver,
@@ -105,14 +105,14 @@ impl Pickled {
         Ok(Decoder::new().within(&env.limits).buffers(&self.buffers).from_slice(&self.pickle)?)
     }
 
-    /// Its fingerprint.
+    /// The object's fingerprint.
     #[cfg(feature = "fingerprint")]
     pub fn fingerprint(&self, options: Canonical, watch: Watch) -> Result<Fingerprint, Error> {
         let env = &private(watch);
         options.digest(&self.value(env)?, env)
     }
 
-    /// Its canonical pickle.
+    /// The object's canonical pickle.
     #[cfg(feature = "fingerprint")]
     pub fn canonical(&self, options: Canonical, watch: Watch) -> Result<Vec<u8>, Error> {
         let env = &private(watch);

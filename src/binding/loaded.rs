@@ -26,9 +26,9 @@ pub struct Loaded {
     pub memories: Vec<LoadedMemory>,
     /// For each buffer that the program asks for, which of them it is.
     pub order: Vec<usize>,
-    /// How many bytes its objects may take.
+    /// How many bytes the file's objects may take.
     pub max_size: u64,
-    /// How deep they may nest.
+    /// How deep the objects may nest.
     pub max_depth: usize,
 }
 

@@ -38,7 +38,7 @@ pub fn fingerprint<T: Serialize + ?Sized>(value: &T) -> Result<Fingerprint, Erro
 pub struct Fingerprint([u8; 32]);
 
 impl Fingerprint {
-    /// Its bytes.
+    /// The digest's bytes.
     pub fn as_bytes(&self) -> &[u8; 32] {
         &self.0
     }

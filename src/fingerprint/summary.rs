@@ -197,7 +197,7 @@ impl<'a> Summariser<'a> {
 
 /// The summary of an entry or an item.
 pub(super) struct Span {
-    /// Its first bytes, which decide nearly every comparison without a trip to the rest.
+    /// The first bytes, which decide nearly every comparison without a trip to the rest.
     prefix: u128,
     bytes: Range<usize>,
     pub place: usize,

@@ -124,7 +124,7 @@ pub(super) struct Input<'a> {
     left: u64,
     /// Nothing if `left` is simply what there is.
     limit: Option<u64>,
-    /// What it is a part of and where it ends there, if it comes straight from that.
+    /// What the input is a part of and where it ends there, if it comes straight from that.
     origin: Option<(Whole<'a>, u64)>,
 }
 
@@ -241,7 +241,7 @@ impl<'a> Input<'a> {
         }
     }
 
-    /// Starts its limit afresh. It must have one.
+    /// Starts the limit afresh. The input must have one.
     pub(super) fn limit_to(&mut self, budget: &Budget) {
         (self.left, self.limit) = (budget.left(), Some(budget.limit));
     }

@@ -55,7 +55,7 @@ impl Spliced {
                     }
                 }
                 Pause::Built => {}
-                // It is read into the memory that it will stay in. Mere bytes stay out of the arena.
+                // The run is read into the memory that it will stay in. Mere bytes stay out of the arena.
                 Pause::Before(run)
                     if names.include(Libraries::NUMPY) || env.placement == Placement::Private =>
                 {
@@ -67,19 +67,19 @@ impl Spliced {
         }
     }
 
-    /// Whether normalising it would change nothing, but for NumPy's arrays if the caller `takes_arrays`
-    /// as they are, and it has only the opcodes of today's Python.
+    /// Whether normalising would change nothing, but for NumPy's arrays if the caller `takes_arrays`
+    /// as they are, and the pickle has only the opcodes of today's Python.
     pub(crate) fn needs_no_change(&self, takes_arrays: bool) -> bool {
         let has_arrays = self.names.include(Libraries::NUMPY);
         self.pickle.is_modern() && !self.needs_normalising() && (takes_arrays || !has_arrays)
     }
 
-    /// Whether it may have tensors or joblib's arrays, which nothing reads as they are.
+    /// Whether the pickle may have tensors or joblib's arrays, which nothing reads as they are.
     pub(super) fn needs_normalising(&self) -> bool {
         self.names.include(Libraries::JOBLIB) || self.names.include(Libraries::TORCH)
     }
 
-    /// Its value, normalised.
+    /// The pickle's value, normalised.
     pub(super) fn finish(self, env: &Env) -> Result<Value> {
         assemble(&self.pickle.finish(&env.limits)?, &self.arrays, env)
     }

@@ -26,7 +26,7 @@ const OBJECT_FACTOR: u64 = 256;
 
 /// Reads a file of any known format, as a [`Value`] or any other type.
 ///
-/// It runs no code. An object of an unknown class stays an inert `Value`, or is made by a
+/// No code is run. An object of an unknown class stays an inert `Value`, or is made by a
 /// [`Loader`]'s reducer table. Arrays and tensors land in shared memory, and read as
 /// [`Tensor`](crate::Tensor)s.
 pub fn load<T: DeserializeOwned>(path: impl AsRef<Path>) -> Result<T, Error> {
@@ -86,7 +86,7 @@ impl Loader {
     /// Limits how many bytes a file may expand to, and how many its values may take. The defaults
     /// are 4 GiB plus 16 times its size, and 4 GiB plus 256 times.
     ///
-    /// It also takes the place of the [limit on shared references](Decoder::max_expansion).
+    /// This limit also takes the place of the [limit on shared references](Decoder::max_expansion).
     pub fn max_size(self, bytes: u64) -> Self {
         Self { max_size: Some(bytes), decoder: self.decoder.max_expansion(bytes), ..self }
     }
@@ -116,7 +116,7 @@ impl Loader {
     }
 
     /// Loads the next of the values that were saved to one stream, and leaves `reader` just after it.
-    /// It gives `None` at the end.
+    /// At the end of the stream, the result is `None`.
     ///
     /// A pickle, joblib's file and a `.npy` have an end of their own. Any other format, and anything
     /// compressed, takes all that is left.

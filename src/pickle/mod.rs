@@ -27,6 +27,7 @@
 //! the options. `docs/pickle.md` lists how each type is written.
 
 mod buffer;
+mod cold;
 mod context;
 mod decoder;
 mod encoder;
@@ -40,7 +41,6 @@ pub(crate) mod ops;
 mod persistent;
 #[cfg(feature = "files")]
 mod piecewise;
-mod rare;
 mod read;
 pub mod reduce;
 mod reduced;
@@ -58,6 +58,7 @@ use serde::{Deserialize, Serialize};
 
 pub use buffer::Buffer;
 pub(crate) use buffer::{Memory, deserialize_buffer};
+pub(crate) use cold::ColdBox;
 pub use context::{Attachment, Context};
 pub use decoder::Decoder;
 pub use encoder::Encoder;
@@ -65,7 +66,6 @@ pub use error::{Error, ErrorKind};
 pub use persistent::Persistent;
 #[cfg(feature = "files")]
 pub(crate) use piecewise::{Pause, Piecewise};
-pub(crate) use rare::Rare;
 pub(crate) use read::{Arrays, Elements, ReadArrays, Scalar, read_plain};
 pub use reduced::Reduced;
 pub use reducers::{ReducerError, ReducerSet, Reducers, Standard};
@@ -79,7 +79,7 @@ pub(crate) use value::graph;
 pub use value::{Kind, Value};
 #[cfg(feature = "files")]
 pub(crate) use write::Hole;
-pub(crate) use write::{OutOfBand, Place};
+pub(crate) use write::{BufferSink, OutOfBand};
 
 /// How deep containers may nest, in reading and in writing.
 ///

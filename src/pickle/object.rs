@@ -1,6 +1,6 @@
 //! How a Python object passes through serde, which has no such thing.
 //!
-//! It is a map that starts with the key [`CLASS`]. A plain map survives the buffering behind
+//! An object is a map that starts with the key [`CLASS`]. A plain map survives the buffering behind
 //! `flatten`, `untagged` and `tag`, which loses anything cleverer. That first key may come with
 //! a [`GUARD`], so read keys with [`next_key`].
 

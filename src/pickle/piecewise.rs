@@ -20,13 +20,13 @@ const LONG_RUN: usize = 64 << 10;
 #[derive(Default)]
 pub(crate) struct Piecewise {
     pickle: Vec<u8>,
-    /// The runs that were [taken out](Self::take_run) of it.
+    /// The runs that were [taken out](Self::take_run) of the pickle.
     runs: Vec<Buffer>,
     tape: Tape,
     checkpoint: Checkpoint,
-    /// How many of its opcodes are not on the tape yet.
+    /// How many opcodes are not on the tape yet.
     unread: usize,
-    /// Whether it names a class or a persistent id.
+    /// Whether the pickle names a class or a persistent id.
     has_names: bool,
     /// Whether the pickle has a persistent id, or an opcode that CPython no longer writes.
     has_old_opcodes: bool,
@@ -152,7 +152,7 @@ impl Piecewise {
         self.pickle.extend(number.to_le_bytes().into_iter().chain([APPEND]));
     }
 
-    /// Whether it has been gathered up to its `STOP`.
+    /// Whether the pickle has been gathered up to its `STOP`.
     pub(crate) fn is_whole(&self) -> bool {
         self.is_whole
     }
@@ -167,7 +167,7 @@ impl Piecewise {
         (!self.has_names && self.runs.is_empty()).then_some(&self.pickle)
     }
 
-    /// Counts its opcodes against the `limits`. On the tape, each is about two steps' worth.
+    /// Counts the new opcodes against the `limits`. On the tape, each is about two steps' worth.
     pub(crate) fn count_opcodes(&mut self, limits: &Limits) -> Result<(), Error> {
         limits.take_steps(2 * std::mem::take(&mut self.unread))
     }

@@ -3,13 +3,16 @@
 //! Each encode or decode enters a scope of its own, and the one around it comes back afterwards,
 //! on a panic too. None of these thread-locals has a destructor, so they work at any point in a
 //! thread's life.
+//!
+//! Only what a `Serialize` or `Deserialize` impl must reach belongs here, since serde gives those no
+//! argument of ours. Whatever only the codec needs, such as a file's limits, is passed to it.
 
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::mem::ManuallyDrop;
 use std::os::fd::OwnedFd;
 
-use super::rare::Rare;
+use super::cold::ColdBox;
 use super::reducers::Table;
 use super::{Buffer, Error, ReducerError, Value};
 
@@ -40,7 +43,7 @@ pub(super) enum Parcel {
 pub(super) struct Reading {
     /// The start and length of each run of bytes that stays as it is throughout.
     pub stable: [(usize, usize); 2],
-    /// How many more bytes it may produce.
+    /// How many more bytes the pickle may produce.
     pub allowance: u64,
 }
 
@@ -93,7 +96,7 @@ thread_local! {
 pub(super) struct Scope {
     table: Option<&'static Table>,
     attachments: bool,
-    extras: Rare<Extras>,
+    extras: ColdBox<Extras>,
 }
 
 impl Scope {
@@ -105,7 +108,7 @@ impl Scope {
         extras: Option<Box<Extras>>,
     ) -> Self {
         let (table, attachments) = (TABLE.replace(Some(table)), ATTACHMENTS.replace(attachments));
-        Self { table, attachments, extras: Rare(swap_extras(extras)) }
+        Self { table, attachments, extras: ColdBox(swap_extras(extras)) }
     }
 
     /// What has gathered in this scope.
@@ -120,7 +123,7 @@ impl Drop for Scope {
     fn drop(&mut self) {
         TABLE.set(self.table);
         ATTACHMENTS.set(self.attachments);
-        drop(Rare(swap_extras(self.extras.take())));
+        drop(ColdBox(swap_extras(self.extras.take())));
     }
 }
 
@@ -141,7 +144,7 @@ impl Reading {
 
 #[inline]
 fn swap_extras(extras: Option<Box<Extras>>) -> Option<Box<Extras>> {
-    // It cannot fail. Unlike `with`, it is sure to be inlined.
+    // `try_with` cannot fail here. Unlike `with`, it is sure to be inlined.
     EXTRAS.try_with(|cell| cell.replace(extras)).ok().flatten()
 }
 

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::placer::Placer;
 use super::{GetError, PutError};
-use crate::pickle::{self, Buffer, Decoder, Encoder, OutOfBand, Place, Rare, ReducerSet};
+use crate::pickle::{self, Buffer, BufferSink, ColdBox, Decoder, Encoder, OutOfBand, ReducerSet};
 use crate::shm::{Arena, Lease, MemoryError};
 use crate::sys::socket::MAX_DESCRIPTORS;
 use crate::sys::time::Deadline;
@@ -67,7 +67,7 @@ impl MessageBatch {
     /// An empty batch that this thread keeps, so that a message needs no allocation.
     #[inline]
     pub(crate) fn borrow() -> SpareBatch {
-        SpareBatch(Rare(SPARE.try_with(Cell::take).ok().flatten()))
+        SpareBatch(ColdBox(SPARE.try_with(Cell::take).ok().flatten()))
     }
 
     /// Adds a message, with its large buffers in `arena`. After an error the batch is of no use.
@@ -120,7 +120,11 @@ impl MessageBatch {
         &mut self,
         arena: &Arc<Arena>,
         deadline: Deadline,
-        write: impl FnOnce(&mut Vec<u8>, &mut Place<'_>, &mut Vec<OwnedFd>) -> Result<(), pickle::Error>,
+        write: impl FnOnce(
+            &mut Vec<u8>,
+            &mut BufferSink<'_>,
+            &mut Vec<OwnedFd>,
+        ) -> Result<(), pickle::Error>,
     ) -> Result<(), PutError> {
         let (start, mut placer, mut descriptors) = (self.bytes.len(), None, Vec::new());
         let place = &mut |bytes: &[u8], owner: Option<&Buffer>| {
@@ -227,7 +231,7 @@ impl MessageBatch {
 
 /// How a message leaves its large buffers to `place`.
 #[inline(always)]
-pub(super) fn out_of_band<'a>(place: &'a mut Place<'a>) -> OutOfBand<'a> {
+pub(super) fn out_of_band<'a>(place: &'a mut BufferSink<'a>) -> OutOfBand<'a> {
     OutOfBand { threshold: SHARED_FROM, keeps_type: true, views_its_buffer, place }
 }
 
@@ -236,7 +240,7 @@ thread_local! {
 }
 
 /// A batch that goes back to its thread when it is dropped.
-pub(crate) struct SpareBatch(Rare<MessageBatch>);
+pub(crate) struct SpareBatch(ColdBox<MessageBatch>);
 
 impl SpareBatch {
     #[inline]

@@ -120,7 +120,7 @@ impl StorageMut {
 /// Storage with any number of holders. Either none of them writes it, or any may.
 pub(crate) struct Storage {
     backing: Backing,
-    /// Whether it has been found to hold only zeros and ones.
+    /// Whether the storage has been found to hold only zeros and ones.
     holds_bools: AtomicBool,
 }
 
@@ -207,7 +207,7 @@ impl Storage {
         StorageMut::copy_of(bytes, placement).map(StorageMut::freeze)
     }
 
-    /// Its bytes as ordinary memory, copied unless they are that and have no other holder.
+    /// The bytes as ordinary memory, copied unless they are that and have no other holder.
     #[cfg(feature = "files")]
     pub(crate) fn into_private(self: Arc<Self>) -> Result<PrivateBytes, MemoryError> {
         match self.thaw() {
@@ -217,7 +217,7 @@ impl Storage {
         }
     }
 
-    /// Its bytes as a block that all may write, copied unless they have no other holder.
+    /// The bytes as a block that all may write, copied unless they have no other holder.
     #[cfg(feature = "files")]
     pub(crate) fn into_writable_block(
         self: Arc<Self>,
@@ -289,7 +289,7 @@ impl Memory for Storage {
 
 /// Storage as it comes out of a pickle.
 ///
-/// It is recognised by the address of its bytes, the one thing that survives serde's buffering. So
+/// A storage is recognised by the address of its bytes, the one thing that survives serde's buffering. So
 /// a block in the arena is not copied, and views that shared a storage share one again.
 pub(super) struct Received(pub Arc<Storage>);
 

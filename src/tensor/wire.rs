@@ -180,6 +180,7 @@ impl Incoming<Received> {
 }
 
 thread_local! {
+    /// Read by a tensor's `Serialize`, to which serde passes nothing of ours.
     static HAS_ELEMENTS_ALONE: Cell<bool> = const { Cell::new(false) };
 }
 

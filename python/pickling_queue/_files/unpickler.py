@@ -62,7 +62,7 @@ class Unpickler:
         self._numpy: Numpy | None = None
         self._found: dict[tuple[str, str], Any] = {}
         self._inert_classes: dict[str, type[Unknown]] = {}
-        # These three go by the id of what a name stands for.
+        # The next three go by the id of what a name stands for.
         self._names: dict[int, tuple[str, str]] = {}
         self._rules: dict[int, Rule] = {}
         self._open: set[int] = set()
@@ -104,7 +104,7 @@ class Unpickler:
             self._close()
 
     def _close(self) -> None:
-        """This is in a cycle with its rules, which must not keep the file's memory."""
+        """The unpickler is in a cycle with its rules, which must not keep the file's memory."""
         self._machine.close()
         self.allowance.close()
         self._arrays.close()
@@ -248,7 +248,7 @@ class Unpickler:
         return bool(self._open)
 
     def is_allowed(self, value: Any) -> bool:
-        """Whether a name stands for it that the caller allows."""
+        """Whether `value` stands for a name that the caller allows."""
         return id(value) in self._open
 
     def note(self, kind: Any, parts: Any) -> None:
@@ -256,7 +256,7 @@ class Unpickler:
         self._given.append((kind, parts))
 
     def is_lent(self, block: Block) -> bool:
-        """Whether it stands for bytes that are to be an array's data."""
+        """Whether `block` stands for bytes that are to be an array's data."""
         return id(block) in self._lent
 
     def _convert(self, block: Block, is_writable: bool, user: Any, place: int) -> Any:

@@ -23,9 +23,9 @@ const SHORT_KEY: usize = 256;
 struct Slot {
     object: Py<PyAny>,
     role: Role,
-    /// How deep the file nests it. What is only referred to counts for nothing.
+    /// How deep the file nests the object. What is only referred to counts for nothing.
     depth: u32,
-    /// Its place in the memo, if it has one.
+    /// The object's place in the memo, if it has one.
     place: Option<u32>,
 }
 
@@ -170,7 +170,7 @@ impl Machine {
         self.state.allowance.check_depth(levels).map(drop)
     }
 
-    /// The package's hooks and rules lead back to it, and an interrupt may keep it from being closed.
+    /// The package's hooks and rules lead back to the machine, and an interrupt may keep it from being closed.
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
         let hooks = self.state.hooks.iter().flat_map(Hooks::objects);
         hooks.chain(self.state.rules.objects()).try_for_each(|object| visit.call(object))
@@ -180,7 +180,7 @@ impl Machine {
         self.close();
     }
 
-    /// Lets go of all that it holds.
+    /// Lets go of all that the machine holds.
     fn close(&mut self) {
         let state = &mut self.state;
         (self.program, self.position, state.postponed) = (Program::Pickle(Vec::new()), 0, None);

@@ -9,7 +9,7 @@ use crate::tensor::numpy::{ARRAY, NumpyType, values};
 
 pub(in crate::formats) struct Dense {
     pub class: Value,
-    /// It holds no objects.
+    /// A dtype that holds no objects.
     pub dtype: Value,
     /// The bytes in an element.
     pub size: usize,

@@ -89,7 +89,7 @@ impl View {
         self.shape.iter().product::<usize>() * self.element.size
     }
 
-    /// Whether it is all of its data, in that order.
+    /// Whether the view is all of its data, in that order.
     pub(crate) fn is_dense(&self, is_fortran: bool) -> bool {
         let dense = Self::dense(self.element, self.shape.clone(), is_fortran, self.data.clone());
         let agrees = |(axis, &len): (usize, &usize), dense: &Self| {
@@ -109,7 +109,7 @@ impl View {
         Self::dense(self.element, self.shape.clone(), false, data)
     }
 
-    /// Its elements with no gaps, copied if need be, and whether they are in column-major order.
+    /// The elements with no gaps, copied if need be, and whether they are in column-major order.
     pub(crate) fn in_either_order(&self, env: &Env) -> Result<(Buffer, bool)> {
         let is_fortran = !self.is_dense(false) && self.is_dense(true);
         Ok((if is_fortran { self.data.clone() } else { self.compact(env)?.data }, is_fortran))
@@ -147,7 +147,7 @@ impl View {
         Value::object(FROM_TORCH, self.to_arguments(requires_grad), None)
     }
 
-    /// It must be all of its data.
+    /// The view must be all of its data.
     pub(crate) fn to_storage(&self) -> Value {
         Value::object(
             TORCH_STORAGE,

@@ -27,7 +27,7 @@ pub(crate) trait ReadArrays {
 pub(crate) enum Elements {
     /// With a function from a place in row-major order.
     Scalars(Vec<usize>, Box<dyn Fn(usize) -> Option<Scalar>>),
-    /// It has one axis, and the list of its objects is the last item of its state.
+    /// The array has one axis, and the list of its objects is the last item of its state.
     Objects,
 }
 

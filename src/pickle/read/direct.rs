@@ -16,9 +16,9 @@ use serde::de::{
 use super::short;
 use super::unread::Unread;
 use super::untyped::is_too_wide_for_f32;
+use crate::pickle::cold::cold_path;
 use crate::pickle::int;
 use crate::pickle::opcode::*;
-use crate::pickle::rare::seldom;
 
 /// Deeper data is left to the tape, which has the real limit.
 const MAX_DIRECT_DEPTH: u8 = 32;
@@ -68,7 +68,7 @@ impl<'de> Direct<'de> {
     /// Spoils the input, so that a type that swallows the error cannot read on from a wrong place.
     #[inline(always)]
     fn give_up<T>(&mut self) -> Outcome<T> {
-        seldom();
+        cold_path();
         self.unread = Unread::UNREADABLE;
         Err(NotPlain)
     }
@@ -121,7 +121,7 @@ impl<'de> Direct<'de> {
 
     #[inline(always)]
     fn long(&mut self) -> Outcome<i64> {
-        seldom();
+        cold_path();
         let bytes = self.counted(LONG1, LONG4)?;
         self.or_give_up(int::to_i64(bytes))
     }
@@ -350,7 +350,7 @@ impl<'de> Deserializer<'de> for &mut Direct<'de> {
     }
 }
 
-/// Whether it is one of the names in [`object`](crate::pickle::object).
+/// Whether `name` is one of the names in [`object`](crate::pickle::object).
 #[inline]
 fn is_special(name: &str) -> bool {
     name.starts_with('$')
@@ -358,7 +358,7 @@ fn is_special(name: &str) -> bool {
 
 /// The items of a list or the entries of a dict, which `FILL` adds to it.
 ///
-/// It stays at the last `FILL` once the items are read, and so needs no flag to say that they are.
+/// A batch stays at the last `FILL` once the items are read, and so needs no flag to say that they are.
 struct Batch<'de, const FILL: u8> {
     direct: Direct<'de>,
 }

@@ -45,9 +45,9 @@ impl Tape {
 
 /// All that an instance has.
 pub(super) struct Fields {
-    /// Those that were pickled by position.
+    /// The fields that were pickled by position.
     pub values: Chain,
-    /// Whether they are the arguments that it is made from, as a named tuple's are.
+    /// Whether those are the instance's arguments, as a named tuple's are.
     pub are_arguments: bool,
     pub names: Option<Chain>,
     /// The entries of each dict of attributes.
@@ -56,7 +56,7 @@ pub(super) struct Fields {
 }
 
 impl Cursor<'_, '_> {
-    /// Nothing unless it is an instance. What any other call is given need have nothing to do with
+    /// Nothing unless `object` is an instance. What any other call is given need have nothing to do with
     /// what it makes.
     pub(super) fn fields(self, object: &Object) -> Option<Fields> {
         let tape = self.source.tape;
@@ -117,7 +117,7 @@ impl Cursor<'_, '_> {
         Ok(Some(all))
     }
 
-    /// Whether it is a collection whose attributes are not its contents.
+    /// Whether `class` is a collection whose attributes are not its contents.
     fn is_wrapper(self, class: Id) -> bool {
         self.source.tape.global(self.source.input, class).is_some_and(|(module, _)| {
             matches!(

@@ -16,7 +16,7 @@ pub(super) enum Plain {
     /// With the time since 1970.
     Moment(String, Span),
     Span(Span),
-    /// Its start, its stop and its step, which is not zero.
+    /// The start, the stop and the step, which is not zero.
     Range([i64; 3]),
 }
 

@@ -11,11 +11,11 @@ pub(in crate::pickle) type Id = u32;
 #[derive(Clone, Copy)]
 pub(in crate::pickle) struct Node {
     pub data: Data,
-    /// The offset of the opcode that made it.
+    /// The offset of the opcode that made the node.
     pub at: usize,
-    /// The next item of the container that it is in.
+    /// The next item of the container that the node is in.
     pub next: Id,
-    /// Whether some [`Data::Ref`] points to it.
+    /// Whether some [`Data::Ref`] points to the node.
     pub shared: bool,
 }
 
@@ -88,9 +88,9 @@ pub(in crate::pickle) struct Object {
     /// A tuple.
     pub args: Id,
     pub kwargs: Option<Id>,
-    /// What was appended to it, as to a list.
+    /// What was appended to the object, as to a list.
     pub items: Chain,
-    /// What was set in it, as in a dict.
+    /// What was set in the object, as in a dict.
     pub entries: Chain,
     pub state: Option<Id>,
 }
@@ -182,6 +182,7 @@ impl Iterator for Items<'_> {
 impl ExactSizeIterator for Items<'_> {}
 
 thread_local! {
+    /// Only a cache of memory. `from_slice` has no argument in which a caller could keep one.
     static SPARE: Cell<Option<Box<Tape>>> = const { Cell::new(None) };
 }
 

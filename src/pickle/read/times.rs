@@ -118,7 +118,7 @@ impl Cursor<'_, '_> {
                 _ => return None,
             },
             Some(_) => return None,
-            // It is made by `getattr(ZoneInfo, "_unpickle")`.
+            // The zone is made by `getattr(ZoneInfo, "_unpickle")`.
             None => {
                 let [class, _] = tape.tuple(self.at(zone.class).object()?.args)?;
                 let name = self.text_of(argument(0)?).filter(|it| it.len() <= LONGEST_NAME);

@@ -1,7 +1,7 @@
 //! Reading a Rust type out of a value, without the copy that [`from_value`] makes. Any `Value` in
 //! the result is the very part that it was read from.
 //!
-//! It follows cycles and shared parts without limit, so it suits only types of a fixed depth.
+//! Cycles and shared parts are followed without limit, so this suits only types of a fixed depth.
 //!
 //! [`from_value`]: crate::pickle::from_value
 

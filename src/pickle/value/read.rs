@@ -143,7 +143,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// These may be an array's data, and so too large for the memory that is left.
+/// The bytes may be an array's data, and so too large for the memory that is left.
 fn copy_of(bytes: &[u8]) -> Result<Vec<u8>, Error> {
     let mut copy = crate::sys::private::vec_with_room(bytes.len())?;
     copy.extend_from_slice(bytes);

@@ -71,7 +71,7 @@ impl Value {
         self.graph.0.iter().any(|node| matches!(node, Node::NestedNone(_)))
     }
 
-    /// The buffer that it is, if it is one. A `bytearray` has one too.
+    /// The buffer that this value is, if it is one. A `bytearray` has one too.
     pub(crate) fn as_buffer(&self) -> Option<&Buffer> {
         if let Node::Buffer(buffer) | Node::ByteArray(buffer) = self.node() {
             Some(buffer)

@@ -11,9 +11,9 @@ use serde::ser::{
 
 use super::Pickler;
 use crate::pickle::Error;
+use crate::pickle::cold::cold_path;
 use crate::pickle::object::{ARGS, CLASS, PERSISTENT_ID, STATE};
 use crate::pickle::opcode::*;
-use crate::pickle::rare::seldom;
 
 pub(in crate::pickle) struct Compound<'p, 'a> {
     pickler: &'p mut Pickler<'a>,
@@ -81,7 +81,7 @@ impl<'p, 'a> Compound<'p, 'a> {
         (empty, fill): (u8, u8),
     ) -> Result<Self, Error> {
         if pickler.in_key {
-            seldom();
+            cold_path();
             return Self::tuple(pickler, len.unwrap_or(usize::MAX));
         }
         if len == Some(0) {

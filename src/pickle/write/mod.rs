@@ -13,14 +13,14 @@ use std::ops::Range;
 use serde::Serialize;
 
 use self::output::Output;
+use super::cold::ColdBox;
 use super::limits::Limits;
 use super::opcode::{PROTO, STOP};
-use super::rare::Rare;
 use super::scope::Parcel;
 use super::{Buffer, Error, MAX_DEPTH, Value};
 
 /// Takes bytes that are left out of a pickle, and the buffer that owns them if there is one.
-pub(crate) type Place<'a> = dyn FnMut(&[u8], Option<&Buffer>) -> Result<(), Error> + 'a;
+pub(crate) type BufferSink<'a> = dyn FnMut(&[u8], Option<&Buffer>) -> Result<(), Error> + 'a;
 
 /// Where large runs of bytes go instead of into the pickle.
 pub(crate) struct OutOfBand<'a> {
@@ -30,7 +30,7 @@ pub(crate) struct OutOfBand<'a> {
     /// Which functions, by module and name, take any kind of buffer as their first run of bytes.
     /// Python is then given the buffer itself, and not a copy of it as `bytes`.
     pub views_its_buffer: fn(&str, &str) -> bool,
-    pub place: &'a mut Place<'a>,
+    pub place: &'a mut BufferSink<'a>,
 }
 
 impl<'a> OutOfBand<'a> {
@@ -61,7 +61,7 @@ pub(super) struct Pickler<'a> {
     takes_any_buffer: bool,
     /// Where the tuple that was closed last lies in `out`.
     last_tuple: Range<usize>,
-    memo: Rare<Memo>,
+    memo: ColdBox<Memo>,
 }
 
 /// What has been written already, and can be referred to.
@@ -84,9 +84,9 @@ pub(crate) type Holes = Vec<(usize, Hole)>;
 /// A place in a pickle where the caller has something to add.
 #[cfg_attr(not(feature = "files"), allow(dead_code))]
 pub(crate) enum Hole {
-    /// These bytes belong there.
+    /// Bytes that belong at the hole.
     Bytes(Buffer),
-    /// The opcodes of this object's stand-in end there. The next one memoizes the object.
+    /// The opcodes of this object's stand-in end at the hole. The next one memoizes the object.
     AfterStandIn(Value),
 }
 
@@ -111,7 +111,7 @@ impl<'a> Pickler<'a> {
             naming: false,
             takes_any_buffer: false,
             last_tuple: 0..0,
-            memo: Rare(None),
+            memo: ColdBox(None),
         }
     }
 

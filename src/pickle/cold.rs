@@ -5,15 +5,15 @@ use std::ops::{Deref, DerefMut};
 /// Tells the compiler that a branch is seldom taken.
 #[cold]
 #[inline]
-pub(super) fn seldom() {}
+pub(super) fn cold_path() {}
 
 /// A box that is seldom there.
 ///
-/// Dropping an `Option<Box<T>>` is a call, even if it is `None`, once `T` has much to drop. For this
-/// it is a comparison.
-pub(crate) struct Rare<T>(pub Option<Box<T>>);
+/// Dropping an `Option<Box<T>>` is a call, even if it is `None`, once `T` has much to drop. Dropping
+/// an empty `ColdBox` is a comparison.
+pub(crate) struct ColdBox<T>(pub Option<Box<T>>);
 
-impl<T> Drop for Rare<T> {
+impl<T> Drop for ColdBox<T> {
     #[inline(always)]
     fn drop(&mut self) {
         #[cold]
@@ -26,7 +26,7 @@ impl<T> Drop for Rare<T> {
     }
 }
 
-impl<T> Deref for Rare<T> {
+impl<T> Deref for ColdBox<T> {
     type Target = Option<Box<T>>;
 
     #[inline]
@@ -35,7 +35,7 @@ impl<T> Deref for Rare<T> {
     }
 }
 
-impl<T> DerefMut for Rare<T> {
+impl<T> DerefMut for ColdBox<T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut Self::Target {
         &mut self.0
