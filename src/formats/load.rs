@@ -330,7 +330,7 @@ fn read_pickles(input: &mut Input<'_>, env: &Env) -> Result<Contents> {
     let first = Spliced::read(input, env)?;
     let is_legacy = first.pickle.plain().is_some_and(torch::legacy::is_magic);
     Ok(if is_legacy && !input.peek(1)?.is_empty() {
-        Contents::Value(torch::legacy::read(input, env)?)
+        Contents::Value(torch::read_legacy(input, env)?)
     } else if first.pickle.is_whole() {
         Contents::Pickle(first.into())
     } else {

@@ -73,7 +73,7 @@ impl Several {
         let next = Spliced::read(&mut input, env)?;
         let is_legacy = next.pickle.plain().is_some_and(torch::legacy::is_magic);
         let part = if is_legacy && input.skip_blanks()? {
-            Part::Value(torch::legacy::read(&mut input, env)?)
+            Part::Value(torch::read_legacy(&mut input, env)?)
         } else if next.needs_normalising() || !next.pickle.is_whole() {
             Part::Value(next.finish(env)?)
         } else {

@@ -20,6 +20,9 @@ use super::{Buffer, Error, ReducerError, Value};
 pub(super) const EXPANSION_FLOOR: u64 = 64 << 20;
 pub(super) const EXPANSION_FACTOR: u64 = 64;
 
+/// The address and the length of some bytes, which tell them from all others while they live.
+pub(crate) type Identity = (usize, usize);
+
 pub(super) type Step = Box<dyn FnOnce() -> Result<(), ReducerError>>;
 
 /// The part of a scope that most pickles never need.
@@ -28,7 +31,7 @@ pub(super) struct Extras {
     pub descriptors: Vec<Option<OwnedFd>>,
     pub steps: Vec<Step>,
     /// The buffers made or given so far, by the address and length of the bytes they stand for.
-    pub buffers: HashMap<(usize, usize), Buffer>,
+    pub buffers: HashMap<Identity, Buffer>,
     pub parcel: Option<Parcel>,
 }
 
@@ -42,7 +45,7 @@ pub(super) enum Parcel {
 #[derive(Clone, Copy)]
 pub(super) struct Reading {
     /// The start and length of each run of bytes that stays as it is throughout.
-    pub stable: [(usize, usize); 2],
+    pub stable: [Identity; 2],
     /// How many more bytes the pickle may produce.
     pub allowance: u64,
 }
@@ -196,7 +199,7 @@ pub(super) fn allowance_left() -> u64 {
     READING.get().map_or(0, |reading| reading.allowance)
 }
 
-pub(super) fn key(bytes: &[u8]) -> (usize, usize) {
+pub(super) fn key(bytes: &[u8]) -> Identity {
     (bytes.as_ptr().addr(), bytes.len())
 }
 

@@ -209,3 +209,28 @@ fn a_value_may_nest_to_the_limit_on_a_small_stack() {
     };
     std::thread::Builder::new().stack_size(512 << 10).spawn(test).unwrap().join().unwrap();
 }
+
+#[test]
+fn a_file_that_only_mentions_a_library_is_read_as_any_other() {
+    use pickling_queue::__binding::{ArraysIn, FileSource, Loaded, Program, Watch};
+
+    let is_handed_on = |pickle: &[u8]| {
+        let source = FileSource::Bytes(pickle);
+        let loaded = Loaded::new(Loader::new(), source, ArraysIn::OneForm, Watch::default());
+        matches!(loaded.unwrap().program, Program::Pickle(_))
+    };
+    let dump = |value: &str| {
+        let imports = "import collections, datetime, numpy";
+        python(&format!("{imports}\nsys.stdout.buffer.write(pickle.dumps({value}, 5))"), &[])
+    };
+    let words = ["numpy", "torch.nn", "joblib.numpy_pickle"];
+    let dates = "datetime.date(2020, 1, 2), datetime.timedelta(3)";
+    let pickle = dump(&format!("({words:?}, {dates}, b'x' * 100_000)"));
+    assert!(is_handed_on(&pickle));
+    let value: Value = Loader::new().load_bytes(&pickle).unwrap();
+    assert_eq!(value.item(0), Some(Value::list(words)));
+    assert_eq!(value, pickling_queue::pickle::from_slice(&pickle).unwrap());
+
+    // Here the text is fetched from the memo, as the module of `numpy.dtype`.
+    assert!(!is_handed_on(&dump("(numpy.dtype.__module__, numpy.dtype('f4'))")));
+}

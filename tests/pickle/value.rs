@@ -101,3 +101,34 @@ fn what_serde_pickle_cannot_hold_is_an_error() {
     let cycle: Value = pickle::from_slice(b"]q\x00h\x00a.").unwrap();
     assert_mentions(serde_pickle::Value::try_from(cycle).unwrap_err(), &["contains itself"]);
 }
+
+#[test]
+fn a_value_is_converted_as_its_pickle_would_be_read() {
+    let script = "
+import collections, dataclasses, sys, types
+class Node:
+    pass
+class Keyed:
+    def __getnewargs_ex__(self): return (1,), {'key': 2}
+class Set:
+    def __reduce__(self): return Set, (), {'a': 1}, None, None, print
+node, knot, long = Node(), ([], 2, 3, 4), b'x' * 5000
+node.itself = node
+knot[0].append(knot)
+value = [node, knot, Keyed(), Set(), long, long, bytearray(long), bytearray(b'a'), {1}, frozenset('ab'),
+    (), '', '\\ud800', 2**100, collections.OrderedDict(a=node), collections.deque([1, None]), Node]
+sys.stdout.buffer.write(pickle.dumps(value, 5))";
+    let read: Value = pickle::from_slice(&python(script, &[])).unwrap();
+    let built = Value::tuple([
+        read.clone(),
+        read,
+        Value::persistent("id"),
+        Value::object("builtins.set", [Value::list([1, 2])], None),
+        pickle::to_value(&Some(None::<u8>)).unwrap(),
+    ]);
+    let through_a_pickle: Value = pickle::from_slice(&pickle::to_vec(&built).unwrap()).unwrap();
+    let converted: Value = pickle::from_value(built).unwrap();
+    assert_eq!(converted, through_a_pickle);
+    assert_eq!(format!("{converted:?}"), format!("{through_a_pickle:?}"));
+    assert!(converted.item(0).unwrap().is(&converted.item(1).unwrap()));
+}

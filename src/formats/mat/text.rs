@@ -1,6 +1,6 @@
 //! Arrays of characters, as strings.
 
-use super::{count_of, nest};
+use super::values::{count_of, nest};
 use crate::formats::env::Env;
 use crate::formats::error::{Result, error};
 use crate::pickle::Value;

@@ -2,7 +2,7 @@
 
 use super::numbers::{Number, Numbers};
 use super::text::{text, utf8};
-use super::{array, count_of, sparse, take};
+use super::values::{array, count_of, sparse, take};
 use crate::formats::arrays::element_named;
 use crate::formats::env::Env;
 use crate::formats::error::{Result, error};
@@ -78,7 +78,7 @@ pub(super) fn read(mut bytes: &[u8], env: &Env) -> Result<Value> {
             matrix().map_err(|error| error.within(format_args!("variable {name}")))?,
         ));
     }
-    Ok(super::variables(variables))
+    Ok(super::values::variables(variables))
 }
 
 /// Each row is an entry's row and column, from one, and its value. The last row is the shape.

@@ -8,7 +8,7 @@ use flate2::bufread::ZlibDecoder;
 
 use super::numbers::{Number, Numbers};
 use super::text::{text, utf8};
-use super::{ITEM_COST, array, count_of, distinct, nest, sparse, take};
+use super::values::{ITEM_COST, array, count_of, distinct, nest, sparse, take};
 use crate::formats::arrays::element_named;
 use crate::formats::env::Env;
 use crate::formats::error::{Result, error};
@@ -73,7 +73,7 @@ pub(super) fn read(bytes: &[u8], is_big: bool, env: &Env) -> Result<Value> {
         variables
             .push((if name.is_empty() { "__function_workspace__".into() } else { name }, value));
     }
-    Ok(super::variables(variables))
+    Ok(super::values::variables(variables))
 }
 
 #[derive(Clone, Copy)]

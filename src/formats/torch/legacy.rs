@@ -6,9 +6,7 @@
 
 use std::collections::HashMap;
 
-use super::lower::storage_class;
-use super::normaliser::{Normaliser, Stored};
-use super::{storage_element, window};
+use super::storage::{Stored, storage_class, storage_element, window};
 use crate::formats::arrays::View;
 use crate::formats::env::Env;
 use crate::formats::error::{Result, error};
@@ -90,7 +88,10 @@ impl Id {
 }
 
 /// All that follows the magic.
-fn read_parts(input: &mut Input<'_>, env: &Env) -> Result<(Value, HashMap<String, Buffer>)> {
+pub(super) fn read_parts(
+    input: &mut Input<'_>,
+    env: &Env,
+) -> Result<(Value, HashMap<String, Buffer>)> {
     let version = Piecewise::read(input, &env.limits)?;
     if version.as_i64() != Some(VERSION) {
         return Err(error!(
@@ -116,11 +117,6 @@ fn read_parts(input: &mut Input<'_>, env: &Env) -> Result<(Value, HashMap<String
         );
     }
     Ok((object, data))
-}
-
-pub(in crate::formats) fn read(input: &mut Input<'_>, env: &Env) -> Result<Value> {
-    let (object, data) = read_parts(input, env)?;
-    Normaliser::loading(env, Some(&|id| Id::resolve(id, &data))).run(&object)
 }
 
 /// A whole stream whose object is one storage.

@@ -2,12 +2,14 @@
 
 use std::collections::HashMap;
 
-use super::{FROM_BYTES, Normaliser, Subclass, legacy, no_hooks};
+use super::legacy;
+use super::normaliser::{FROM_BYTES, Normaliser, Subclass, no_hooks};
+use super::storage::storage_class;
 use crate::formats::arrays::{Form, View, WritableArrays, identity};
 use crate::formats::env::Env;
 use crate::formats::error::{Result, error};
 use crate::pickle::Value;
-use crate::tensor::{DType, ElementType};
+use crate::tensor::DType;
 
 /// Where storages go.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,13 +32,6 @@ pub(in crate::formats) struct Lowering<'a> {
     /// For a tar, each with its storage's place. Each one's key is twice its own, plus one.
     pub(super) tensors: Vec<(View, usize)>,
     known: HashMap<Typed, (usize, Value)>,
-}
-
-pub(super) fn storage_class(element: &ElementType) -> Value {
-    match element.torch_class {
-        None => Value::global("torch.storage.UntypedStorage"),
-        Some(class) => Value::global(&format!("torch.{class}Storage")),
-    }
 }
 
 impl<'a> Lowering<'a> {

@@ -11,9 +11,9 @@ use std::collections::HashMap;
 use std::io::{self, Read};
 
 use super::legacy::{about_the_system, key_of};
-use super::lower::storage_class;
-use super::normaliser::{Normaliser, Stored};
-use super::{Lowering, Storages, element_of, storage_element, window};
+use super::lower::{Lowering, Storages};
+use super::normaliser::Normaliser;
+use super::storage::{Stored, element_of, storage_class, storage_element, window};
 use crate::formats::arrays::View;
 use crate::formats::env::Env;
 use crate::formats::error::{Result, error};

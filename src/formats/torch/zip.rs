@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 
 use super::legacy::Id;
-use super::{Lowering, Normaliser, Storages, element_of_dtype};
+use super::lower::{Lowering, Storages};
+use super::normaliser::Normaliser;
+use super::storage::element_of_dtype;
 use crate::formats::archive::{self, Archive};
 use crate::formats::env::Env;
 use crate::formats::error::{Result, error};

@@ -5,8 +5,8 @@ use std::collections::HashSet;
 
 use super::NodeRef;
 use crate::pickle::read::ITEM_COST;
+use crate::pickle::scope::Identity;
 use crate::pickle::scope::{EXPANSION_FACTOR, EXPANSION_FLOOR};
-use crate::pickle::write::Identity;
 use crate::pickle::{Error, MAX_DEPTH};
 
 /// Holds a walk to the same limits as reading a pickle into a Rust type.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Kind, Value};
 use crate::pickle::Buffer;
 pub(crate) use crate::pickle::read::tape::{Container, Making};
-pub(crate) use crate::pickle::write::Identity;
+pub(crate) use crate::pickle::scope::Identity;
 
 /// A node's place in its graph.
 pub(crate) type Index = u32;

@@ -6,7 +6,7 @@ use super::build::Builder;
 use super::{Index, Kind, Node, NodeRef, Object, Value};
 use crate::pickle::limits::Limits;
 use crate::pickle::read::tape::Making;
-use crate::pickle::write::Identity;
+use crate::pickle::scope::Identity;
 use crate::pickle::{Buffer, Error};
 
 /// Shorter text and bytes are copied wherever they occur, which is quicker than looking them up.

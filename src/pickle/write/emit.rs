@@ -1,8 +1,8 @@
 //! The opcodes for each kind of value, in each protocol.
 
-use super::{Hole, Identity, Pickler};
+use super::{Hole, Pickler};
 use crate::pickle::opcode::*;
-use crate::pickle::scope::{self, Parcel};
+use crate::pickle::scope::{self, Identity, Parcel};
 use crate::pickle::{Buffer, Error};
 
 /// From this size, a buffer is not copied into a pickle that may have holes.

@@ -16,7 +16,7 @@ use self::output::Output;
 use super::cold::ColdBox;
 use super::limits::Limits;
 use super::opcode::{PROTO, STOP};
-use super::scope::Parcel;
+use super::scope::{Identity, Parcel};
 use super::{Buffer, Error, MAX_DEPTH, Value};
 
 /// Takes bytes that are left out of a pickle, and the buffer that owns them if there is one.
@@ -89,8 +89,6 @@ pub(crate) enum Hole {
     /// The opcodes of this object's stand-in end at the hole. The next one memoizes the object.
     AfterStandIn(Value),
 }
-
-pub(crate) type Identity = (usize, usize);
 
 impl<'a> Pickler<'a> {
     #[inline]
