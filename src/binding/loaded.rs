@@ -1,4 +1,5 @@
-//! A loaded file on its way to Python: the operations that make it, and the memory of its large arrays.
+//! A loaded file on its way to Python: the operations that make it, and the memory of its large
+//! arrays.
 //!
 //! A pickle that today's Python wrote is handed on as it is. Anything else is read as a value, in
 //! which each array and tensor has one form, and Python's machine walks that.
@@ -95,7 +96,7 @@ impl Loaded {
             Contents::Pickle(first) if first.needs_no_change(arrays == ArraysIn::AnyForm) => {
                 let (pickle, runs) = first.pickle.into_parts();
                 let (mut lexer, mut fetched) = (Lexer::new(&pickle, 0), Vec::new());
-                while look_ahead(lexer.read()?, &mut fetched)? {}
+                while lexer.read_with(|op| look_ahead(op, &mut fetched))?? {}
                 let order = Vec::from_iter(0..runs.len());
                 Self::of_parts(Program::Pickle(pickle), fetched, runs, order, env)
             }

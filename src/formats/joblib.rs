@@ -55,7 +55,8 @@ impl Spliced {
                     }
                 }
                 Pause::Built => {}
-                // The run is read into the memory that it will stay in. Mere bytes stay out of the arena.
+                // The run is read into the memory that it will stay in. Mere bytes stay out of the
+                // arena.
                 Pause::Before(run)
                     if names.include(Libraries::NUMPY) || env.placement == Placement::Private =>
                 {
@@ -67,8 +68,8 @@ impl Spliced {
         }
     }
 
-    /// Whether normalising would change nothing, but for NumPy's arrays if the caller `takes_arrays`
-    /// as they are, and the pickle has only the opcodes of today's Python.
+    /// Whether normalising would change nothing, but for NumPy's arrays if the caller
+    /// `takes_arrays` as they are, and the pickle has only the opcodes of today's Python.
     pub(crate) fn needs_no_change(&self, takes_arrays: bool) -> bool {
         let has_arrays = self.names.include(Libraries::NUMPY);
         self.pickle.is_modern() && !self.needs_normalising() && (takes_arrays || !has_arrays)

@@ -39,15 +39,16 @@ impl Libraries {
 
 /// Follows a pickle's operations, to find the libraries whose classes and functions it names.
 ///
-/// `STACK_GLOBAL` takes its module from the stack, where a pickler has just put it as text or fetched
-/// it from the memo. A value that got there in any other way is taken to be any text of the pickle.
-/// So a library is never missed, and one too many only costs time.
+/// `STACK_GLOBAL` takes its module from the stack, where a pickler has just put it as text or
+/// fetched it from the memo. A value that got there in any other way is taken to be any text of the
+/// pickle. So a library is never missed, and one too many only costs time.
 #[derive(Default)]
 pub(super) struct Names {
     named: Libraries,
     /// The libraries that any text so far would name, if it were a module.
     texts: Libraries,
-    /// The same for the value below the top of the stack, for the top, and for each entry of the memo.
+    /// The same for the value below the top of the stack, for the top, and for each entry of the
+    /// memo.
     below: Libraries,
     top: Libraries,
     memo: Vec<Libraries>,

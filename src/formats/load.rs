@@ -139,8 +139,8 @@ impl Loader {
         self.open(source, &Env::default(), |contents, env| contents.decode(self.decoder, env))
     }
 
-    /// Reads a file, and has `finish` make something of it. Both are held to this loader's limits, in
-    /// place of those of `env`.
+    /// Reads a file, and has `finish` make something of it. Both are held to this loader's limits,
+    /// in place of those of `env`.
     pub(crate) fn open<T>(
         self,
         source: FileSource<'_>,

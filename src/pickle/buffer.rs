@@ -11,7 +11,8 @@ use serde::{Serialize, Serializer};
 use super::object::{BUFFER, Dual, PARCEL};
 use super::scope::{self, Parcel};
 
-/// Going to and from a [`Value`](super::Value) shares buffers of this size rather than copying them.
+/// Going to and from a [`Value`](super::Value) shares buffers of this size rather than copying
+/// them.
 pub(super) const UNCOPIED_FROM: usize = 1024;
 
 /// What a [`Buffer`] can be a handle on.

@@ -9,8 +9,8 @@ pub(super) fn cold_path() {}
 
 /// A box that is seldom there.
 ///
-/// Dropping an `Option<Box<T>>` is a call, even if it is `None`, once `T` has much to drop. Dropping
-/// an empty `ColdBox` is a comparison.
+/// Dropping an `Option<Box<T>>` is a call, even if it is `None`, once `T` has much to drop.
+/// Dropping an empty `ColdBox` is a comparison.
 pub(crate) struct ColdBox<T>(pub Option<Box<T>>);
 
 impl<T> Drop for ColdBox<T> {

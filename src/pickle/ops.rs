@@ -54,8 +54,8 @@ pub enum Op<'a> {
     Old(OldOp, &'a [u8]),
 }
 
-/// An opcode that protocols 4 and 5 are not written with. Up to `Persistent`, its argument is a line
-/// of text.
+/// An opcode that protocols 4 and 5 are not written with. Up to `Persistent`, its argument is a
+/// line of text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the rest are named as their opcodes are")]
 pub enum OldOp {
@@ -105,8 +105,8 @@ pub enum Items {
     Marked,
 }
 
-/// Why some bytes are not an operation. A reader of a stream meets this at the end of every part, so
-/// it costs less than an [`Error`].
+/// Why some bytes are not an operation. A reader of a stream meets this at the end of every part,
+/// so it costs less than an [`Error`].
 #[derive(Clone, Copy)]
 pub(super) enum Fault {
     /// The bytes end before an opcode, or within an argument of a fixed size.
@@ -151,8 +151,8 @@ impl<'a> Lexer<'a> {
 
     /// Reads an operation of a whole pickle, and gives it to `then`.
     ///
-    /// Each opcode has a call of its own. If `then` is inlined, its `match` folds away there, and an
-    /// operation costs one jump and not two.
+    /// Each opcode has a call of its own. If `then` is inlined, its `match` folds away there, and
+    /// an operation costs one jump and not two.
     #[inline(always)]
     pub fn read_with<T>(&mut self, then: impl FnOnce(Op<'a>) -> T) -> Result<T, Error> {
         let start = self.position;

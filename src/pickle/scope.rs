@@ -4,8 +4,8 @@
 //! on a panic too. None of these thread-locals has a destructor, so they work at any point in a
 //! thread's life.
 //!
-//! Only what a `Serialize` or `Deserialize` impl must reach belongs here, since serde gives those no
-//! argument of ours. Whatever only the codec needs, such as a file's limits, is passed to it.
+//! Only what a `Serialize` or `Deserialize` impl must reach belongs here, since serde gives those
+//! no argument of ours. Whatever only the codec needs, such as a file's limits, is passed to it.
 
 use std::cell::Cell;
 use std::collections::HashMap;

@@ -289,8 +289,9 @@ impl Memory for Storage {
 
 /// Storage as it comes out of a pickle.
 ///
-/// A storage is recognised by the address of its bytes, the one thing that survives serde's buffering. So
-/// a block in the arena is not copied, and views that shared a storage share one again.
+/// A storage is recognised by the address of its bytes, the one thing that survives serde's
+/// buffering. So a block in the arena is not copied, and views that shared a storage share one
+/// again.
 pub(super) struct Received(pub Arc<Storage>);
 
 impl AsRef<[u8]> for Received {

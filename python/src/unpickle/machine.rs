@@ -170,7 +170,8 @@ impl Machine {
         self.state.allowance.check_depth(levels).map(drop)
     }
 
-    /// The package's hooks and rules lead back to the machine, and an interrupt may keep it from being closed.
+    /// The package's hooks and rules lead back to the machine, and an interrupt may keep it from
+    /// being closed.
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
         let hooks = self.state.hooks.iter().flat_map(Hooks::objects);
         hooks.chain(self.state.rules.objects()).try_for_each(|object| visit.call(object))

@@ -20,7 +20,8 @@ impl<T> Default for Memo<T> {
 }
 
 impl<T> Memo<T> {
-    /// For a program that fetches the entries of these numbers, none of which is set at `limit` or above.
+    /// For a program that fetches the entries of these numbers, none of which is set at `limit` or
+    /// above.
     pub(super) fn of(fetched: Vec<u32>, limit: usize) -> Self {
         let (mut memo, numbers) = (Self::default(), fetched.into_iter().map(|it| it as usize));
         numbers.filter(|&number| number < limit).for_each(|number| memo.expect(number));

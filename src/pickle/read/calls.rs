@@ -61,7 +61,8 @@ impl Machine<'_> {
         Ok(Data::Global(module, name))
     }
 
-    /// An instance of one of Python 2's old-style classes, which is named by `lines` or else on the stack.
+    /// An instance of one of Python 2's old-style classes, which is named by `lines` or else on the
+    /// stack.
     pub(super) fn instance(&mut self, lines: Option<&[u8]>) -> Result<Data, Error> {
         let from = self.pop_mark()?;
         let class = if let Some(lines) = lines {

@@ -358,7 +358,8 @@ fn is_special(name: &str) -> bool {
 
 /// The items of a list or the entries of a dict, which `FILL` adds to it.
 ///
-/// A batch stays at the last `FILL` once the items are read, and so needs no flag to say that they are.
+/// A batch stays at the last `FILL` once the items are read, and so needs no flag to say that they
+/// are.
 struct Batch<'de, const FILL: u8> {
     direct: Direct<'de>,
 }

@@ -56,8 +56,8 @@ pub(super) struct Fields {
 }
 
 impl Cursor<'_, '_> {
-    /// Nothing unless `object` is an instance. What any other call is given need have nothing to do with
-    /// what it makes.
+    /// Nothing unless `object` is an instance. What any other call is given need have nothing to do
+    /// with what it makes.
     pub(super) fn fields(self, object: &Object) -> Option<Fields> {
         let tape = self.source.tape;
         let (class, args) = self.source.class_and_args(object);

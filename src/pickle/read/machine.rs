@@ -51,7 +51,8 @@ pub(in crate::pickle) struct Checkpoint {
 
 /// Runs what has been added to `input`. Returns nothing if that ends between two opcodes.
 ///
-/// The `buffers` are runs of bytes that were taken out of the input. One that is not read-only was a
+/// The `buffers` are runs of bytes that were taken out of the input. One that is not read-only was
+/// a
 /// `bytearray`.
 #[cfg(feature = "files")]
 pub(in crate::pickle) fn resume(

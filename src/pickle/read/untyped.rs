@@ -96,7 +96,8 @@ impl Untyped {
     }
 }
 
-/// Whether a float is finite, and would not be as an `f32`. The test leaves the processor's flag alone.
+/// Whether a float is finite, and would not be as an `f32`. The test leaves the processor's flag
+/// alone.
 #[inline]
 pub(super) fn is_too_wide_for_f32(value: f64) -> bool {
     /// Half a step past the greatest.

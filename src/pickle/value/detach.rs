@@ -32,8 +32,9 @@ impl NodeRef<'_> {
 impl Value {
     /// Takes each run of at least `threshold` bytes out of a value that was read or rewritten.
     ///
-    /// A run becomes a call of `bytes` or `bytearray` with a [stand-in](Buffer::detached). A function
-    /// that `views_its_buffer`, by its module and name, is given the stand-in for `bytes` itself.
+    /// A run becomes a call of `bytes` or `bytearray` with a [stand-in](Buffer::detached). A
+    /// function that `views_its_buffer`, by its module and name, is given the stand-in for `bytes`
+    /// itself.
     pub(crate) fn detach(
         self,
         threshold: usize,

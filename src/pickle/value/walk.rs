@@ -230,7 +230,8 @@ impl Walk {
         }
     }
 
-    /// Plans the filling of a node as a container of this `kind`, if it has anything to be filled with.
+    /// Plans the filling of a node as a container of this `kind`, if it has anything to be filled
+    /// with.
     fn plan_fill(&mut self, owner: Position, kind: Container) {
         let planned = self.tasks.len();
         self.plan_each(owner, kind == Container::Dict);
@@ -269,7 +270,8 @@ impl Walk {
         Op::Put(None)
     }
 
-    /// What stands in the memo for an object's class, once that has its note. No node has this address.
+    /// What stands in the memo for an object's class, once that has its note. No node has this
+    /// address.
     fn noted_class(&self, object: Position) -> usize {
         let view = self.view(object);
         view.object().map_or(view, |object| view.child(object.class)).identity().0 + 1
