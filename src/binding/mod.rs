@@ -24,7 +24,7 @@ pub use channel::{Sink, Source};
 #[cfg(feature = "files")]
 pub use files::{Holding, Pickled, PythonBytes, metadata_in};
 #[cfg(feature = "files")]
-pub use loaded::{ArraysIn, Loaded, LoadedMemory};
+pub use loaded::{ArraysIn, Loaded, LoadedMemory, Program};
 pub use messages::{Message, Messages, Pickle, Readers};
 pub use pool::{KeptJob, Pool, Worker};
 pub use seat::{Seat, end_with_parent};
@@ -33,8 +33,8 @@ pub use seat::{Seat, end_with_parent};
 pub use crate::{
     formats::load::FileSource,
     pickle::limits::{too_deep, too_many},
-    pickle::ops::{Container, Items, Op},
-    sys::watch::watching,
+    pickle::ops::{Container, Items, Lexer, Op},
+    sys::watch::Watch,
 };
 
 pub use crate::process::engine::{Death, Event, Failed, JobLimits, Tagged, Why};

@@ -19,7 +19,10 @@
 
 // Each group uses only those above it.
 mod error;
+mod libraries;
 mod parallel;
+
+mod env;
 
 mod input;
 pub(crate) mod output;
@@ -49,13 +52,10 @@ mod save;
 pub(crate) mod several;
 
 pub use compress::Compression;
+pub(crate) use env::Env;
 pub(crate) use error::Result;
 pub use error::{Error, ErrorKind};
 pub use format::Format;
 pub(crate) use load::Contents;
 pub use load::{Loader, load, metadata_in};
 pub use save::{Saver, save};
-
-// A higher layer's, but this is their public path.
-#[cfg(feature = "fingerprint")]
-pub use crate::fingerprint::{Canonical, Fingerprint, fingerprint};

@@ -6,15 +6,14 @@ use std::os::fd::OwnedFd;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::encoder::UNCOPIED_FROM;
+use super::buffer::UNCOPIED_FROM;
+use super::limits::Limits;
+use super::read::tape::Id;
 use super::read::{self, Source, Tape};
 use super::reducers::Table;
-use super::scope::{self, Extras, Reading, Scope};
-use super::{Buffer, Encoder, Error, ReducerSet, Standard, Stream, Value, context};
-
-/// Any pickle may expand to this many bytes, and to [`EXPANSION_FACTOR`] times its size on top.
-pub(super) const EXPANSION_FLOOR: u64 = 64 << 20;
-pub(super) const EXPANSION_FACTOR: u64 = 64;
+use super::scope::{self, EXPANSION_FACTOR, EXPANSION_FLOOR, Extras, Reading, Scope};
+use super::value::Walk;
+use super::{Buffer, Error, ReducerSet, Standard, Stream, Value, context};
 
 /// Reads pickles with a chosen reducer table, out-of-band buffers or limit.
 #[derive(Clone, Copy, Debug)]
@@ -23,12 +22,18 @@ pub struct Decoder<'b> {
     table: &'static Table,
     buffers: &'b [Buffer],
     max_expansion: Option<u64>,
+    limits: &'b Limits,
 }
 
 impl Default for Decoder<'_> {
     #[inline]
     fn default() -> Self {
-        Self { table: Table::of::<Standard>(), buffers: &[], max_expansion: None }
+        Self {
+            table: Table::of::<Standard>(),
+            buffers: &[],
+            max_expansion: None,
+            limits: Limits::no_file(),
+        }
     }
 }
 
@@ -61,6 +66,11 @@ impl<'b> Decoder<'b> {
         Self { max_expansion: Some(bytes), ..self }
     }
 
+    /// Holds each [`Value`] that is read to a file's limits.
+    pub(crate) fn within(self, limits: &'b Limits) -> Self {
+        Self { limits, ..self }
+    }
+
     /// Like [`from_slice`](super::from_slice).
     #[inline]
     pub fn from_slice<T: Deserialize<'b>>(self, input: &'b [u8]) -> Result<T, Error> {
@@ -79,9 +89,15 @@ impl<'b> Decoder<'b> {
 
     /// Like [`from_value`](super::from_value).
     pub fn from_value<T: DeserializeOwned>(self, value: Value) -> Result<T, Error> {
-        let (pickle, buffers) = Encoder::new().to_vec_with_buffers(&value, UNCOPIED_FROM)?;
-        let decoder = Decoder { buffers: &buffers, ..self };
-        decoder.from_slice(&pickle).map_err(|error| error.map_offset(|_| None))
+        let mut walk =
+            Walk::new(value, |run| run.raw().is_some_and(|it| it.len() >= UNCOPIED_FROM));
+        let mut tape = Tape::borrow();
+        let outcome =
+            read::parse_value(&mut tape, &mut walk, self.limits).and_then(|(root, size)| {
+                let decoder = Decoder { buffers: &walk.buffers, ..self };
+                decoder.deserialize(&tape, root, tape.scratch(), decoder.allowance(size), None)
+            });
+        outcome.map_err(|error| error.map_offset(|_| None))
     }
 
     /// Reads a pickle. Reducers may take descriptors if it came with a list of them.
@@ -92,15 +108,27 @@ impl<'b> Decoder<'b> {
         descriptors: Option<Vec<OwnedFd>>,
     ) -> Result<T, Error> {
         let mut tape = Tape::borrow();
-        let root = read::parse(&mut tape, input, self.buffers.len())?;
+        let root = read::parse(&mut tape, input, self.buffers.len(), self.limits)?;
+        self.deserialize(&tape, root, input, self.allowance(input.len()), descriptors)
+    }
+
+    #[inline(always)]
+    fn deserialize<T: Deserialize<'b>>(
+        self,
+        tape: &Tape,
+        root: Id,
+        input: &'b [u8],
+        allowance: u64,
+        descriptors: Option<Vec<OwnedFd>>,
+    ) -> Result<T, Error> {
         let stable = [scope::key(input), scope::key(tape.scratch())];
-        let reading = Reading { stable, allowance: self.allowance(input) }.begin();
+        let reading = Reading { stable, allowance }.begin();
         let scope = Scope::enter(
             self.table,
             descriptors.is_some(),
             self.extras(descriptors.unwrap_or_default()),
         );
-        let value = Source::new(&tape, input, self.buffers).deserialize(root)?;
+        let value = Source::new(tape, input, self.buffers, self.limits).deserialize(root)?;
         if let Some(extras) = scope.take_extras() {
             drop((scope, reading));
             context::run_steps(extras.steps)?;
@@ -108,10 +136,11 @@ impl<'b> Decoder<'b> {
         Ok(value)
     }
 
+    /// What a pickle of `len` bytes may expand to.
     #[inline]
-    pub(super) fn allowance(&self, input: &[u8]) -> u64 {
+    pub(super) fn allowance(&self, len: usize) -> u64 {
         self.max_expansion.unwrap_or_else(|| {
-            let size = self.buffers.iter().fold(input.len() as u64, |sum, b| sum + b.len() as u64);
+            let size = self.buffers.iter().fold(len as u64, |sum, b| sum + b.len() as u64);
             size.saturating_mul(EXPANSION_FACTOR).saturating_add(EXPANSION_FLOOR)
         })
     }

@@ -27,6 +27,7 @@
 //! the options. `docs/pickle.md` lists how each type is written.
 
 mod buffer;
+mod cold;
 mod context;
 mod decoder;
 mod encoder;
@@ -36,12 +37,10 @@ pub(crate) mod int;
 pub(crate) mod limits;
 pub(crate) mod object;
 mod opcode;
-#[cfg(feature = "files")]
 pub(crate) mod ops;
 mod persistent;
 #[cfg(feature = "files")]
 mod piecewise;
-mod rare;
 mod read;
 pub mod reduce;
 mod reduced;
@@ -59,6 +58,7 @@ use serde::{Deserialize, Serialize};
 
 pub use buffer::Buffer;
 pub(crate) use buffer::{Memory, deserialize_buffer};
+pub(crate) use cold::ColdBox;
 pub use context::{Attachment, Context};
 pub use decoder::Decoder;
 pub use encoder::Encoder;
@@ -66,19 +66,20 @@ pub use error::{Error, ErrorKind};
 pub use persistent::Persistent;
 #[cfg(feature = "files")]
 pub(crate) use piecewise::{Pause, Piecewise};
-pub(crate) use rare::Rare;
 pub(crate) use read::{Arrays, Elements, ReadArrays, Scalar, read_plain};
 pub use reduced::Reduced;
 pub use reducers::{ReducerError, ReducerSet, Reducers, Standard};
 #[cfg(feature = "files")]
 pub(crate) use scan::with_buffers_in_band;
 pub use stream::Stream;
+#[cfg(feature = "files")]
+pub(crate) use value::Walk;
 #[cfg(feature = "fingerprint")]
 pub(crate) use value::graph;
 pub use value::{Kind, Value};
 #[cfg(feature = "files")]
 pub(crate) use write::Hole;
-pub(crate) use write::{OutOfBand, Place};
+pub(crate) use write::{BufferSink, OutOfBand};
 
 /// How deep containers may nest, in reading and in writing.
 ///
@@ -88,20 +89,32 @@ pub const MAX_DEPTH: usize = 512;
 
 /// Without files, every value has the limit of a Rust type.
 #[cfg(not(feature = "files"))]
-mod limits {
+pub(crate) mod limits {
     use super::{Error, MAX_DEPTH};
 
-    pub(super) fn take_steps(_: usize) -> Result<(), Error> {
-        Ok(())
-    }
+    #[derive(Debug)]
+    pub(crate) struct Limits;
 
-    pub(super) fn note_steps(_: usize) {}
+    impl Limits {
+        pub(super) fn no_file() -> &'static Self {
+            &Self
+        }
 
-    pub(super) fn deeper<T>(
-        depth: usize,
-        work: impl FnOnce() -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        if depth >= MAX_DEPTH { Err(Error::too_deep()) } else { work() }
+        pub(super) fn take_steps(&self, _: usize) -> Result<(), Error> {
+            Ok(())
+        }
+
+        pub(super) fn check_depth(&self, depth: usize) -> Result<(), Error> {
+            if depth >= MAX_DEPTH { Err(Error::too_deep()) } else { Ok(()) }
+        }
+
+        pub(super) fn deeper<T>(
+            &self,
+            depth: usize,
+            work: impl FnOnce() -> Result<T, Error>,
+        ) -> Result<T, Error> {
+            self.check_depth(depth).and_then(|()| work())
+        }
     }
 }
 

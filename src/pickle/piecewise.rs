@@ -5,12 +5,14 @@
 
 use std::io::BufRead;
 
+use super::limits::Limits;
 use super::opcode::*;
+use super::ops::{OldOp, Op};
 use super::read::tape::{Data, Id};
-use super::read::{self, Progress, Source, Tape};
+use super::read::{self, Checkpoint, Source, Tape};
 use super::scan::{self, End};
 use super::scope::{self, Reading};
-use super::{Buffer, Decoder, Error, Value, limits, ops, value};
+use super::{Buffer, Decoder, Error, Value, value};
 
 /// A shorter run of bytes stays in the pickle.
 const LONG_RUN: usize = 64 << 10;
@@ -18,15 +20,15 @@ const LONG_RUN: usize = 64 << 10;
 #[derive(Default)]
 pub(crate) struct Piecewise {
     pickle: Vec<u8>,
-    /// The runs that were [taken out](Self::take_run) of it.
+    /// The runs that were [taken out](Self::take_run) of the pickle.
     runs: Vec<Buffer>,
     tape: Tape,
-    progress: Progress,
-    /// How many of its opcodes are not on the tape yet.
+    checkpoint: Checkpoint,
+    /// How many opcodes are not on the tape yet.
     unread: usize,
-    /// Whether it names a class or a persistent id.
+    /// Whether the pickle names a class or a persistent id.
     has_names: bool,
-    /// Whether it has an opcode that [`ops`] lacks.
+    /// Whether the pickle has a persistent id, or an opcode that CPython no longer writes.
     has_old_opcodes: bool,
     is_whole: bool,
     /// How much of the limit on expansion the states at its pauses have used.
@@ -51,14 +53,14 @@ pub(crate) struct Run {
 
 impl Piecewise {
     /// The next pickle of `reader`.
-    pub(crate) fn read(reader: &mut impl BufRead) -> Result<Value, Error> {
-        Self::gathered(reader)?.finish()
+    pub(crate) fn read(reader: &mut impl BufRead, limits: &Limits) -> Result<Value, Error> {
+        Self::gathered(reader)?.finish(limits)
     }
 
     fn gathered(reader: &mut impl BufRead) -> Result<Self, Error> {
         let mut pickle = Self::default();
         loop {
-            match pickle.gather(reader)? {
+            match pickle.gather(reader, |_| {})? {
                 Pause::Built => {}
                 Pause::Before(run) => pickle.keep_run(run, reader)?,
                 Pause::Ended => return Ok(pickle),
@@ -71,20 +73,42 @@ impl Piecewise {
         Self::gathered(&mut pickle).is_ok_and(|all| !all.has_names)
     }
 
-    /// Reads on to the next pause.
-    pub(crate) fn gather(&mut self, reader: &mut impl BufRead) -> Result<Pause, Error> {
-        let end =
-            scan::copy_opcodes(reader, &mut self.pickle, Some(LONG_RUN), |code, argument| {
-                self.unread += 1;
-                self.has_old_opcodes |= !ops::is_modern(code);
-                match code {
-                    // A frame's length would count what has not been gathered yet.
-                    FRAME => argument.fill(0),
-                    GLOBAL | STACK_GLOBAL | INST | PERSID | BINPERSID => self.has_names = true,
-                    _ => {}
-                }
-                code == BUILD
-            })?;
+    /// Reads on to the next pause, and shows each operation to `follow`.
+    pub(crate) fn gather(
+        &mut self,
+        reader: &mut impl BufRead,
+        mut follow: impl FnMut(Op<'_>),
+    ) -> Result<Pause, Error> {
+        let end = loop {
+            let mut is_frame = false;
+            let end = scan::copy_opcodes(
+                reader,
+                &mut self.pickle,
+                Some(LONG_RUN),
+                #[cfg_attr(not(debug_assertions), inline(always))]
+                |op| {
+                    self.unread += 1;
+                    follow(op);
+                    match op {
+                        Op::Frame => is_frame = true,
+                        Op::Global => self.has_names = true,
+                        Op::Some => self.has_old_opcodes = true,
+                        Op::Persistent
+                        | Op::Old(OldOp::Global | OldOp::Inst | OldOp::Persistent, _) => {
+                            (self.has_names, self.has_old_opcodes) = (true, true);
+                        }
+                        Op::Old(..) => self.has_old_opcodes = true,
+                        _ => {}
+                    }
+                    matches!(op, Op::Frame | Op::Build)
+                },
+            )?;
+            if !is_frame {
+                break end;
+            }
+            // A frame's length would count what has not been gathered yet.
+            self.pickle.iter_mut().rev().take(8).for_each(|digit| *digit = 0);
+        };
         self.is_whole = end == End::Stop;
         Ok(match end {
             End::Paused => Pause::Built,
@@ -110,15 +134,16 @@ impl Piecewise {
     pub(crate) fn built(
         &mut self,
         is_wanted: impl Fn(&str, &str) -> bool,
+        limits: &Limits,
     ) -> Result<Option<Value>, Error> {
-        self.resume()?;
+        self.resume(limits)?;
         let Some(Data::Object(index)) = self.tape.top().map(|top| self.tape.data(top)) else {
             return Ok(None);
         };
         let object = self.tape.objects[index as usize];
         let is_wanted =
             self.tape.global(&self.pickle, object.class).is_some_and(|(m, n)| is_wanted(m, n));
-        object.state.filter(|_| is_wanted).map(|state| self.value(state)).transpose()
+        object.state.filter(|_| is_wanted).map(|state| self.value(state, limits)).transpose()
     }
 
     /// Appends `number` to the object that was just built, by which it can be told later.
@@ -127,21 +152,12 @@ impl Piecewise {
         self.pickle.extend(number.to_le_bytes().into_iter().chain([APPEND]));
     }
 
-    /// What has been gathered so far.
-    pub(crate) fn bytes(&self) -> &[u8] {
-        &self.pickle
-    }
-
-    /// Whether it has been gathered up to its `STOP`.
+    /// Whether the pickle has been gathered up to its `STOP`.
     pub(crate) fn is_whole(&self) -> bool {
         self.is_whole
     }
 
-    pub(crate) fn has_names(&self) -> bool {
-        self.has_names
-    }
-
-    /// Whether [`ops`] reads all of it.
+    /// Whether the pickle has only what CPython writes in protocols 4 and 5, and no persistent id.
     pub(crate) fn is_modern(&self) -> bool {
         !self.has_old_opcodes
     }
@@ -151,9 +167,9 @@ impl Piecewise {
         (!self.has_names && self.runs.is_empty()).then_some(&self.pickle)
     }
 
-    /// Counts its opcodes against the [`limits`]. On the tape, each is about two steps' worth.
-    pub(crate) fn count_opcodes(&mut self) -> Result<(), Error> {
-        limits::take_steps(2 * std::mem::take(&mut self.unread))
+    /// Counts the new opcodes against the `limits`. On the tape, each is about two steps' worth.
+    pub(crate) fn count_opcodes(&mut self, limits: &Limits) -> Result<(), Error> {
+        limits.take_steps(2 * std::mem::take(&mut self.unread))
     }
 
     /// The pickle and its out-of-band buffers.
@@ -161,22 +177,22 @@ impl Piecewise {
         (self.pickle, self.runs)
     }
 
-    pub(crate) fn finish(mut self) -> Result<Value, Error> {
-        let root = self.resume()?;
+    pub(crate) fn finish(mut self, limits: &Limits) -> Result<Value, Error> {
+        let root = self.resume(limits)?;
         let cut_short = || Error::truncated("the input ends too soon").at(self.pickle.len());
         let root = root.ok_or_else(cut_short)?;
-        self.value(root)
+        self.value(root, limits)
     }
 
-    fn resume(&mut self) -> Result<Option<Id>, Error> {
-        self.count_opcodes()?;
-        read::resume(&mut self.tape, &self.pickle, self.runs.len(), &mut self.progress)
+    fn resume(&mut self, limits: &Limits) -> Result<Option<Id>, Error> {
+        self.count_opcodes(limits)?;
+        read::resume(&mut self.tape, &self.pickle, self.runs.len(), &mut self.checkpoint, limits)
     }
 
-    fn value(&mut self, id: Id) -> Result<Value, Error> {
-        let allowance = Decoder::new().allowance(&self.pickle).saturating_sub(self.spent);
+    fn value(&mut self, id: Id, limits: &Limits) -> Result<Value, Error> {
+        let allowance = Decoder::new().allowance(self.pickle.len()).saturating_sub(self.spent);
         let _reading = Reading { stable: [(0, 0); 2], allowance }.begin();
-        let source = Source::new(&self.tape, &self.pickle, &self.runs);
+        let source = Source::new(&self.tape, &self.pickle, &self.runs, limits);
         let value = value::read(&source, id, 0);
         self.spent += allowance - scope::allowance_left();
         value

@@ -3,15 +3,25 @@
 //! Each encode or decode enters a scope of its own, and the one around it comes back afterwards,
 //! on a panic too. None of these thread-locals has a destructor, so they work at any point in a
 //! thread's life.
+//!
+//! Only what a `Serialize` or `Deserialize` impl must reach belongs here, since serde gives those
+//! no argument of ours. Whatever only the codec needs, such as a file's limits, is passed to it.
 
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::mem::ManuallyDrop;
 use std::os::fd::OwnedFd;
 
-use super::rare::Rare;
+use super::cold::ColdBox;
 use super::reducers::Table;
 use super::{Buffer, Error, ReducerError, Value};
+
+/// Any pickle may expand to this many bytes, and to [`EXPANSION_FACTOR`] times its size on top.
+pub(super) const EXPANSION_FLOOR: u64 = 64 << 20;
+pub(super) const EXPANSION_FACTOR: u64 = 64;
+
+/// The address and the length of some bytes, which tell them from all others while they live.
+pub(crate) type Identity = (usize, usize);
 
 pub(super) type Step = Box<dyn FnOnce() -> Result<(), ReducerError>>;
 
@@ -21,7 +31,7 @@ pub(super) struct Extras {
     pub descriptors: Vec<Option<OwnedFd>>,
     pub steps: Vec<Step>,
     /// The buffers made or given so far, by the address and length of the bytes they stand for.
-    pub buffers: HashMap<(usize, usize), Buffer>,
+    pub buffers: HashMap<Identity, Buffer>,
     pub parcel: Option<Parcel>,
 }
 
@@ -35,8 +45,8 @@ pub(super) enum Parcel {
 #[derive(Clone, Copy)]
 pub(super) struct Reading {
     /// The start and length of each run of bytes that stays as it is throughout.
-    pub stable: [(usize, usize); 2],
-    /// How many more bytes it may produce.
+    pub stable: [Identity; 2],
+    /// How many more bytes the pickle may produce.
     pub allowance: u64,
 }
 
@@ -89,7 +99,7 @@ thread_local! {
 pub(super) struct Scope {
     table: Option<&'static Table>,
     attachments: bool,
-    extras: Rare<Extras>,
+    extras: ColdBox<Extras>,
 }
 
 impl Scope {
@@ -101,7 +111,7 @@ impl Scope {
         extras: Option<Box<Extras>>,
     ) -> Self {
         let (table, attachments) = (TABLE.replace(Some(table)), ATTACHMENTS.replace(attachments));
-        Self { table, attachments, extras: Rare(swap_extras(extras)) }
+        Self { table, attachments, extras: ColdBox(swap_extras(extras)) }
     }
 
     /// What has gathered in this scope.
@@ -116,7 +126,7 @@ impl Drop for Scope {
     fn drop(&mut self) {
         TABLE.set(self.table);
         ATTACHMENTS.set(self.attachments);
-        drop(Rare(swap_extras(self.extras.take())));
+        drop(ColdBox(swap_extras(self.extras.take())));
     }
 }
 
@@ -137,7 +147,7 @@ impl Reading {
 
 #[inline]
 fn swap_extras(extras: Option<Box<Extras>>) -> Option<Box<Extras>> {
-    // It cannot fail. Unlike `with`, it is sure to be inlined.
+    // `try_with` cannot fail here. Unlike `with`, it is sure to be inlined.
     EXTRAS.try_with(|cell| cell.replace(extras)).ok().flatten()
 }
 
@@ -189,7 +199,7 @@ pub(super) fn allowance_left() -> u64 {
     READING.get().map_or(0, |reading| reading.allowance)
 }
 
-pub(super) fn key(bytes: &[u8]) -> (usize, usize) {
+pub(super) fn key(bytes: &[u8]) -> Identity {
     (bytes.as_ptr().addr(), bytes.len())
 }
 
@@ -212,7 +222,7 @@ pub(crate) fn remember(bytes: &[u8], buffer: impl FnOnce() -> Buffer) {
 /// Treats `buffer` as one that came with the pickle being read.
 pub(crate) fn lend(buffer: &Buffer) {
     if let Some(reading) = READING.get() {
-        let more = (buffer.len() as u64).saturating_mul(super::decoder::EXPANSION_FACTOR);
+        let more = (buffer.len() as u64).saturating_mul(EXPANSION_FACTOR);
         READING.set(Some(Reading { allowance: reading.allowance.saturating_add(more), ..reading }));
         with_extras(|extras| extras.buffers.insert(key(buffer), buffer.clone()));
     }

@@ -1,6 +1,5 @@
 //! The bytes under a tensor: on the heap if few, in the arena if many.
 
-use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -17,8 +16,8 @@ pub const SHARED_FROM: usize = 8 << 10;
 
 pub(super) const UNHURRIED: WaitFor = WaitFor::Lock(Deadline::Never);
 
-/// Where a thread puts the large storage that it makes.
-#[derive(Clone, Copy, Debug)]
+/// Where large storage is put.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(not(feature = "files"), allow(dead_code, reason = "only Python's files choose"))]
 pub(crate) enum Placement {
     /// In the arena.
@@ -29,40 +28,11 @@ pub(crate) enum Placement {
     Private,
 }
 
-thread_local! {
-    static PLACEMENT: Cell<Placement> = const { Cell::new(Placement::Arena) };
-}
-
 impl Placement {
-    #[inline]
-    pub(crate) fn current() -> Self {
-        PLACEMENT.get()
-    }
-
-    #[cfg(feature = "files")]
-    pub(crate) fn is_private() -> bool {
-        matches!(Self::current(), Self::Private)
-    }
-
-    /// Runs `work` with this placement.
-    #[cfg(feature = "files")]
-    pub(crate) fn apply<T>(self, work: impl FnOnce() -> T) -> T {
-        struct Restore(Placement);
-
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                PLACEMENT.set(self.0);
-            }
-        }
-
-        let _restore = Restore(PLACEMENT.replace(self));
-        work()
-    }
-
     /// What an allocation of `len` bytes in the arena waits for, if that is where they go.
     #[inline]
-    fn in_arena(len: usize, wait: WaitFor) -> Option<WaitFor> {
-        match (len >= SHARED_FROM).then(Self::current)? {
+    fn in_arena(self, len: usize, wait: WaitFor) -> Option<WaitFor> {
+        match (len >= SHARED_FROM).then_some(self)? {
             Self::Arena => Some(wait),
             Self::ArenaOrBusy => Some(WaitFor::Lock(Deadline::Now)),
             Self::Private => None,
@@ -88,15 +58,19 @@ pub(super) enum StorageMut {
 
 impl StorageMut {
     /// `len` bytes, which are zeros on the heap and leftovers in the arena.
-    pub(super) fn new(len: usize, wait: WaitFor) -> Result<Self, MemoryError> {
-        match Placement::in_arena(len, wait) {
+    pub(super) fn new(
+        len: usize,
+        placement: Placement,
+        wait: WaitFor,
+    ) -> Result<Self, MemoryError> {
+        match placement.in_arena(len, wait) {
             Some(wait) => shm::at_home(|arena| arena.allocate(len, wait)).map(Self::Arena),
             None => private_zeros(len).map(Self::Heap),
         }
     }
 
-    pub(super) fn copy_of(bytes: &[u8]) -> Result<Self, MemoryError> {
-        let mut storage = Self::new(bytes.len(), UNHURRIED)?;
+    pub(super) fn copy_of(bytes: &[u8], placement: Placement) -> Result<Self, MemoryError> {
+        let mut storage = Self::new(bytes.len(), placement, UNHURRIED)?;
         storage.bytes_mut().copy_from_slice(bytes);
         Ok(storage)
     }
@@ -171,9 +145,10 @@ impl Storage {
     /// `len` bytes, which `fill` writes.
     pub(crate) fn filled<E: From<MemoryError>>(
         len: usize,
+        placement: Placement,
         fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
     ) -> Result<Buffer, E> {
-        let mut storage = StorageMut::new(len, UNHURRIED)?;
+        let mut storage = StorageMut::new(len, placement, UNHURRIED)?;
         fill(storage.bytes_mut())?;
         Ok(Buffer::new(storage.freeze()))
     }
@@ -183,13 +158,14 @@ impl Storage {
     #[cfg(feature = "files")]
     pub(crate) fn streamed<E: From<MemoryError>>(
         len: usize,
+        placement: Placement,
         mut fill: impl FnMut(&mut [u8]) -> Result<(), E>,
     ) -> Result<Buffer, E> {
         /// Small enough to stay in the processor's cache, and a multiple of any element's size.
         const PART: usize = 512 << 10;
 
-        let Some(wait) = Placement::in_arena(len, UNHURRIED) else {
-            return Self::filled(len, |bytes| bytes.chunks_mut(PART).try_for_each(fill));
+        let Some(wait) = placement.in_arena(len, UNHURRIED) else {
+            return Self::filled(len, placement, |bytes| bytes.chunks_mut(PART).try_for_each(fill));
         };
         let mut block = shm::at_home(|arena| arena.reserve(len, wait))?;
         block.fill_in_parts(PART, &mut fill)?;
@@ -227,11 +203,11 @@ impl Storage {
     }
 
     #[cfg(feature = "files")]
-    pub(crate) fn copy_of(bytes: &[u8]) -> Result<Arc<Self>, MemoryError> {
-        StorageMut::copy_of(bytes).map(StorageMut::freeze)
+    pub(crate) fn copy_of(bytes: &[u8], placement: Placement) -> Result<Arc<Self>, MemoryError> {
+        StorageMut::copy_of(bytes, placement).map(StorageMut::freeze)
     }
 
-    /// The storage's bytes as ordinary memory, copied unless they are that and have no other holder.
+    /// The bytes as ordinary memory, copied unless they are that and have no other holder.
     #[cfg(feature = "files")]
     pub(crate) fn into_private(self: Arc<Self>) -> Result<PrivateBytes, MemoryError> {
         match self.thaw() {
@@ -241,10 +217,15 @@ impl Storage {
         }
     }
 
-    /// The storage's bytes as a block that all may write, copied unless they have no other holder.
+    /// The bytes as a block that all may write, copied unless they have no other holder.
     #[cfg(feature = "files")]
-    pub(crate) fn into_writable_block(self: Arc<Self>) -> Result<Lease, MemoryError> {
-        self.thaw().or_else(|held| StorageMut::copy_of(held.bytes()))?.into_writable_block()
+    pub(crate) fn into_writable_block(
+        self: Arc<Self>,
+        placement: Placement,
+    ) -> Result<Lease, MemoryError> {
+        self.thaw()
+            .or_else(|held| StorageMut::copy_of(held.bytes(), placement))?
+            .into_writable_block()
     }
 
     /// How many bytes there are, found without a look at them.
@@ -308,8 +289,9 @@ impl Memory for Storage {
 
 /// Storage as it comes out of a pickle.
 ///
-/// It is recognised by the address of its bytes, the one thing that survives serde's buffering. So
-/// a block in the arena is not copied, and views that shared a storage share one again.
+/// A storage is recognised by the address of its bytes, the one thing that survives serde's
+/// buffering. So a block in the arena is not copied, and views that shared a storage share one
+/// again.
 pub(super) struct Received(pub Arc<Storage>);
 
 impl AsRef<[u8]> for Received {
@@ -325,7 +307,7 @@ impl<'de> Deserialize<'de> for Received {
                 return Ok(Self(known));
             }
             scope::spend(bytes.len() as u64)?;
-            let copy = StorageMut::copy_of(bytes)?.freeze();
+            let copy = StorageMut::copy_of(bytes, Placement::Arena)?.freeze();
             scope::remember(bytes, || Buffer::new(copy.clone()));
             Ok::<_, ReducerError>(Self(copy))
         })

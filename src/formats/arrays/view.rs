@@ -1,5 +1,6 @@
 //! Elements at strides in a buffer, and the calls that stand for them.
 
+use crate::formats::env::Env;
 use crate::formats::error::{Error, Result, error};
 use crate::pickle::{Buffer, Value};
 use crate::tensor::numpy::{ARRAY, Arrangement, NumpyType};
@@ -88,7 +89,7 @@ impl View {
         self.shape.iter().product::<usize>() * self.element.size
     }
 
-    /// Whether it is all of its data, in that order.
+    /// Whether the view is all of its data, in that order.
     pub(crate) fn is_dense(&self, is_fortran: bool) -> bool {
         let dense = Self::dense(self.element, self.shape.clone(), is_fortran, self.data.clone());
         let agrees = |(axis, &len): (usize, &usize), dense: &Self| {
@@ -98,20 +99,20 @@ impl View {
     }
 
     /// The same elements in row-major order with nothing else, copied if need be.
-    pub(crate) fn compact(&self) -> Result<Self> {
+    pub(crate) fn compact(&self, env: &Env) -> Result<Self> {
         let gather = |out: &mut [u8]| Ok::<_, Error>(self.raw().gather(&self.data, out)?);
         let data = if self.is_dense(false) {
             self.data.clone()
         } else {
-            Storage::filled(self.byte_len(), gather)?
+            Storage::filled(self.byte_len(), env.placement, gather)?
         };
         Self::dense(self.element, self.shape.clone(), false, data)
     }
 
-    /// Its elements with no gaps, copied if need be, and whether they are in column-major order.
-    pub(crate) fn in_either_order(&self) -> Result<(Buffer, bool)> {
+    /// The elements with no gaps, copied if need be, and whether they are in column-major order.
+    pub(crate) fn in_either_order(&self, env: &Env) -> Result<(Buffer, bool)> {
         let is_fortran = !self.is_dense(false) && self.is_dense(true);
-        Ok((if is_fortran { self.data.clone() } else { self.compact()?.data }, is_fortran))
+        Ok((if is_fortran { self.data.clone() } else { self.compact(env)?.data }, is_fortran))
     }
 
     pub(crate) fn to_array(&self) -> Value {
@@ -146,7 +147,7 @@ impl View {
         Value::object(FROM_TORCH, self.to_arguments(requires_grad), None)
     }
 
-    /// It must be all of its data.
+    /// The view must be all of its data.
     pub(crate) fn to_storage(&self) -> Value {
         Value::object(
             TORCH_STORAGE,

@@ -28,8 +28,7 @@ impl Machine<'_> {
         };
         let pairs = Vec::from_iter(tape.items(pairs).map(|it| tape.resolve(it)));
         for pair in pairs.chunks_exact(2) {
-            let mark =
-                tape.tuple(pair[1]).and_then(|[mark, _, _]| tape.text(self.input.bytes, mark));
+            let mark = tape.tuple(pair[1]).and_then(|[mark, _, _]| tape.text(self.input, mark));
             if mark == Some(NOTE.as_bytes()) {
                 tape.notes.insert(pair[0], pair[1]);
             }
@@ -46,9 +45,9 @@ impl Tape {
 
 /// All that an instance has.
 pub(super) struct Fields {
-    /// Those that were pickled by position.
+    /// The fields that were pickled by position.
     pub values: Chain,
-    /// Whether they are the arguments that it is made from, as a named tuple's are.
+    /// Whether those are the instance's arguments, as a named tuple's are.
     pub are_arguments: bool,
     pub names: Option<Chain>,
     /// The entries of each dict of attributes.
@@ -57,8 +56,8 @@ pub(super) struct Fields {
 }
 
 impl Cursor<'_, '_> {
-    /// Nothing unless it is an instance. What any other call is given need have nothing to do with
-    /// what it makes.
+    /// Nothing unless `object` is an instance. What any other call is given need have nothing to do
+    /// with what it makes.
     pub(super) fn fields(self, object: &Object) -> Option<Fields> {
         let tape = self.source.tape;
         let (class, args) = self.source.class_and_args(object);
@@ -118,7 +117,7 @@ impl Cursor<'_, '_> {
         Ok(Some(all))
     }
 
-    /// Whether it is a collection whose attributes are not its contents.
+    /// Whether `class` is a collection whose attributes are not its contents.
     fn is_wrapper(self, class: Id) -> bool {
         self.source.tape.global(self.source.input, class).is_some_and(|(module, _)| {
             matches!(

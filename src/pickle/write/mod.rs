@@ -13,13 +13,14 @@ use std::ops::Range;
 use serde::Serialize;
 
 use self::output::Output;
+use super::cold::ColdBox;
+use super::limits::Limits;
 use super::opcode::{PROTO, STOP};
-use super::rare::Rare;
-use super::scope::Parcel;
-use super::{Buffer, Error, MAX_DEPTH, Value, limits};
+use super::scope::{Identity, Parcel};
+use super::{Buffer, Error, MAX_DEPTH, Value};
 
 /// Takes bytes that are left out of a pickle, and the buffer that owns them if there is one.
-pub(crate) type Place<'a> = dyn FnMut(&[u8], Option<&Buffer>) -> Result<(), Error> + 'a;
+pub(crate) type BufferSink<'a> = dyn FnMut(&[u8], Option<&Buffer>) -> Result<(), Error> + 'a;
 
 /// Where large runs of bytes go instead of into the pickle.
 pub(crate) struct OutOfBand<'a> {
@@ -29,7 +30,7 @@ pub(crate) struct OutOfBand<'a> {
     /// Which functions, by module and name, take any kind of buffer as their first run of bytes.
     /// Python is then given the buffer itself, and not a copy of it as `bytes`.
     pub views_its_buffer: fn(&str, &str) -> bool,
-    pub place: &'a mut Place<'a>,
+    pub place: &'a mut BufferSink<'a>,
 }
 
 impl<'a> OutOfBand<'a> {
@@ -48,6 +49,7 @@ pub(super) struct Pickler<'a> {
     out: Output<'a>,
     protocol: u8,
     out_of_band: Option<OutOfBand<'a>>,
+    pub limits: &'a Limits,
     depth: usize,
     /// Inside a dict's key, where Python needs everything to be hashable.
     in_key: bool,
@@ -59,7 +61,7 @@ pub(super) struct Pickler<'a> {
     takes_any_buffer: bool,
     /// Where the tuple that was closed last lies in `out`.
     last_tuple: Range<usize>,
-    memo: Rare<Memo>,
+    memo: ColdBox<Memo>,
 }
 
 /// What has been written already, and can be referred to.
@@ -82,13 +84,11 @@ pub(crate) type Holes = Vec<(usize, Hole)>;
 /// A place in a pickle where the caller has something to add.
 #[cfg_attr(not(feature = "files"), allow(dead_code))]
 pub(crate) enum Hole {
-    /// These bytes belong there.
+    /// Bytes that belong at the hole.
     Bytes(Buffer),
-    /// The opcodes of this object's stand-in end there. The next one memoizes the object.
+    /// The opcodes of this object's stand-in end at the hole. The next one memoizes the object.
     AfterStandIn(Value),
 }
-
-pub(crate) type Identity = (usize, usize);
 
 impl<'a> Pickler<'a> {
     #[inline]
@@ -96,18 +96,20 @@ impl<'a> Pickler<'a> {
         out: &'a mut Vec<u8>,
         protocol: u8,
         out_of_band: Option<OutOfBand<'a>>,
+        limits: &'a Limits,
     ) -> Self {
         Self {
             out: Output::new(out),
             protocol,
             out_of_band,
+            limits,
             depth: 0,
             in_key: false,
             tells_sets: false,
             naming: false,
             takes_any_buffer: false,
             last_tuple: 0..0,
-            memo: Rare(None),
+            memo: ColdBox(None),
         }
     }
 
@@ -146,7 +148,7 @@ impl<'a> Pickler<'a> {
         write: impl FnOnce(&mut Self) -> Result<(), Error>,
     ) -> Result<(), Error> {
         self.depth += 1;
-        limits::deeper(self.depth - 1, || write(self))?;
+        self.limits.deeper(self.depth - 1, || write(self))?;
         self.depth -= 1;
         Ok(())
     }
