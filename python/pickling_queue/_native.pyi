@@ -230,7 +230,13 @@ class Machine:
 
 @final
 class Pickled:
-    def __new__(cls, pickle: bytes, buffers: Sequence[object], holding: str = ...) -> Pickled: ...
+    def __new__(
+        cls,
+        pickle: bytes,
+        buffers: Sequence[object],
+        holding: str = ...,
+        renames: dict[str, tuple[str, str]] = ...,
+    ) -> Pickled: ...
     def size(self) -> int: ...
     def save(
         self,

@@ -1,14 +1,14 @@
 //! Saving, loading and fingerprints.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::sync::mpsc;
 
 use pickling_queue::__binding::{self as core, ArraysIn, FileSource, Holding, Loaded, Watch};
-use pickling_queue::memory::MemoryError;
 use pickling_queue::fingerprint::Canonical;
 use pickling_queue::formats::{self, Compression, ErrorKind, Format, Loader, Saver};
+use pickling_queue::memory::MemoryError;
 use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::import_exception;
 use pyo3::prelude::*;
@@ -183,11 +183,12 @@ impl Saving {
 #[pymethods]
 impl Pickled {
     #[new]
-    #[pyo3(signature = (pickle, buffers, holding="anything"))]
+    #[pyo3(signature = (pickle, buffers, holding="anything", renames=HashMap::new()))]
     fn new(
         pickle: &Bound<'_, PyAny>,
         buffers: Vec<Bound<'_, PyAny>>,
         holding: &str,
+        renames: HashMap<String, (String, String)>,
     ) -> PyResult<Self> {
         const HOLDINGS: [(&str, Holding); 3] = [
             ("no arrays", Holding::NoArrays),
@@ -197,11 +198,10 @@ impl Pickled {
 
         let export = |buffer| Ok(Box::new(Exported::new(buffer)?) as core::PythonBytes);
         let buffers = buffers.iter().map(export).collect::<PyResult<_>>()?;
-        Ok(Self(core::Pickled::new(
-            export(pickle)?,
-            buffers,
-            choose("holding", holding, &HOLDINGS)?,
-        )))
+        let holding = choose("holding", holding, &HOLDINGS)?;
+        let mut pickled = core::Pickled::new(export(pickle)?, buffers, holding);
+        pickled.renames = renames;
+        Ok(Self(pickled))
     }
 
     fn size(&self) -> usize {

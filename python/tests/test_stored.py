@@ -6,7 +6,6 @@ them. Those are never changed. Running this file prints the lines for any expres
 
 import base64
 import functools
-import importlib
 import io
 import pickle
 import pickletools

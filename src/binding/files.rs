@@ -1,6 +1,6 @@
 //! Saving and fingerprinting what Python has pickled.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::io::Write;
 use std::path::Path;
 
@@ -35,6 +35,8 @@ pub struct Pickled {
     pickle: Buffer,
     buffers: Vec<Buffer>,
     holding: Holding,
+    /// For a global's `module.name`, the module and the name that it has in a canonical form.
+    pub renames: HashMap<String, (String, String)>,
 }
 
 fn private(watch: Watch) -> Env {
@@ -50,7 +52,7 @@ impl Pickled {
     /// The pickle is of protocol 5.
     pub fn new(pickle: PythonBytes, buffers: Vec<PythonBytes>, holding: Holding) -> Self {
         let buffers = buffers.into_iter().map(Buffer::foreign).collect();
-        Self { pickle: Buffer::foreign(pickle), buffers, holding }
+        Self { pickle: Buffer::foreign(pickle), buffers, holding, renames: HashMap::new() }
     }
 
     /// About how many bytes a file of the object has, before it is compressed.
@@ -105,17 +107,23 @@ impl Pickled {
         Ok(Decoder::new().within(&env.limits).buffers(&self.buffers).from_slice(&self.pickle)?)
     }
 
+    #[cfg(feature = "fingerprint")]
+    fn renamed_value(&self, env: &Env) -> Result<Value> {
+        let value = self.value(env)?;
+        Ok(if self.renames.is_empty() { value } else { value.renamed(&self.renames) })
+    }
+
     /// The object's fingerprint.
     #[cfg(feature = "fingerprint")]
     pub fn fingerprint(&self, options: Canonical, watch: Watch) -> Result<Fingerprint, Error> {
         let env = &private(watch);
-        options.digest(&self.value(env)?, env)
+        options.digest(&self.renamed_value(env)?, env)
     }
 
     /// The object's canonical pickle.
     #[cfg(feature = "fingerprint")]
     pub fn canonical(&self, options: Canonical, watch: Watch) -> Result<Vec<u8>, Error> {
         let env = &private(watch);
-        options.pickle(&self.value(env)?, env)
+        options.pickle(&self.renamed_value(env)?, env)
     }
 }

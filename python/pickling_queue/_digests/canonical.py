@@ -1,9 +1,11 @@
 """Pickles that equal values share."""
 
+from types import FunctionType
 from typing import Any
 
 from .._files.storer import Storer
 from .._pickling.reducers import Table
+from .renames import released_name
 
 
 def dumps(
@@ -37,6 +39,8 @@ class CanonicalStorer(Storer):
 
     def reduce(self, obj: Any) -> Any:
         kind = type(obj)
+        if (kind is FunctionType or issubclass(kind, type)) and (released := released_name(obj)):
+            self._renames[f"{obj.__module__}.{obj.__qualname__}"] = released
         if issubclass(kind, set | frozenset) and kind.__reduce__ in _SET_REDUCERS:
             return kind, (set(obj),), *obj.__reduce__()[2:]
         return super().reduce(obj)

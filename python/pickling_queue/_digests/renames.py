@@ -36,4 +36,4 @@ def released_name(code: Any) -> tuple[str, str] | None:
     if not (isinstance(module, str) and module.startswith(_PREFIX)):
         return None
     released = _MODULES.get(module.removeprefix(_PREFIX))
-    return released and (_PREFIX + released, _METHODS.get(name, name))
+    return (_PREFIX + released, _METHODS.get(name, name)) if released else None

@@ -40,6 +40,8 @@ class Storer(pickle.Pickler):
         self._copies: dict[int, tuple[Any, Any]] = {}
         #: The classes that have been met, as keys.
         self._kinds: dict[type, None] = {}
+        #: The names that some of its classes and functions have in a canonical form.
+        self._renames: dict[str, tuple[str, str]] = {}
         self._holding: Literal["no arrays", "plain arrays", "anything"] = "no arrays"
         #: NumPy's class of arrays and its dtypes of numbers, once an array has turned up.
         self._ndarray: Any = None
@@ -51,7 +53,7 @@ class Storer(pickle.Pickler):
         if note := notes.of_fields(self._kinds):
             self._add_dropped(note)
         self.clear_memo()
-        return Pickled(self._file.getvalue(), self._aside, self._holding)
+        return Pickled(self._file.getvalue(), self._aside, self._holding, self._renames)
 
     def _add_dropped(self, obj: object) -> None:
         last = self._file.tell() - 1

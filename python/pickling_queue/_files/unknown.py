@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
 
-
 class Unknown:
     """An object that `load(inert=True)` did not make, since that would have run its class's code.
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from pickle import PickleBuffer
 from typing import Any, TypeAlias
 
-
 Reducer: TypeAlias = Callable[[Any], Any]
 Table: TypeAlias = Mapping[Any, Reducer]
 

@@ -46,17 +46,18 @@ impl Value {
         }
     }
 
-    /// A value that was just read, with another module and name for each global that `rename` knows.
+    /// A value that was just read, with a new module and name for each `module.name` in `renames`.
     #[cfg(feature = "fingerprint")]
-    pub(crate) fn renamed<'a>(&self, rename: impl Fn(&str) -> Option<(&'a str, &'a str)>) -> Self {
-        let nodes = self.graph.0.iter().map(|node| match node {
-            Node::Global(old, _) => rename(old).map_or_else(
-                || node.clone(),
-                |(module, name)| Node::Global(format!("{module}.{name}").into(), module.len() as u32),
-            ),
-            _ => node.clone(),
-        });
-        Self::of_nodes(nodes.collect(), self.index)
+    pub(crate) fn renamed(&self, renames: &HashMap<String, (String, String)>) -> Self {
+        let mut nodes = self.graph.0.clone();
+        for node in &mut nodes {
+            if let Node::Global(old, _) = node
+                && let Some((module, name)) = renames.get(&**old)
+            {
+                *node = Node::Global(format!("{module}.{name}").into(), module.len() as u32);
+            }
+        }
+        Self::of_nodes(nodes, self.index)
     }
 
     fn copy_with<E: From<Error>>(
