@@ -96,7 +96,10 @@ impl Loaded {
             Contents::Pickle(first) if first.needs_no_change(arrays == ArraysIn::AnyForm) => {
                 let (pickle, runs) = first.pickle.into_parts();
                 let (mut lexer, mut fetched) = (Lexer::new(&pickle, 0), Vec::new());
-                while lexer.read_with(|op| look_ahead(op, &mut fetched))?? {}
+                while lexer.read_with(
+                    #[cfg_attr(not(debug_assertions), inline(always))]
+                    |op| look_ahead(op, &mut fetched),
+                )?? {}
                 let order = Vec::from_iter(0..runs.len());
                 Self::of_parts(Program::Pickle(pickle), fetched, runs, order, env)
             }

@@ -60,45 +60,66 @@ impl Walk {
     }
 
     /// The next operation. The last is [`Op::Stop`].
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read(&mut self, limits: &Limits) -> Result<Op<'_>, Error> {
-        loop {
-            let at = match self.tasks.pop() {
-                None => return Ok(Op::Stop),
-                Some(Task::Emit(op)) => return Ok(op),
-                Some(Task::Name(global)) => return Ok(Op::Str(name_of(self.view(global)).1)),
-                Some(Task::Visit(at)) => at,
-                Some(Task::Each { owner, are_entries, next }) => {
-                    let view = self.view(owner);
-                    let parts = if are_entries { view.entries() } else { view.items() };
-                    let part = owner.part(parts[next as usize]);
-                    if next as usize + 1 < parts.len() {
-                        self.tasks.push(Task::Each { owner, are_entries, next: next + 1 });
-                    }
-                    part
+        // Most operations are planned ones, or the numbers and short text in a container.
+        match self.tasks.last_mut() {
+            Some(&mut Task::Emit(op)) => {
+                self.tasks.pop();
+                return Ok(op);
+            }
+            Some(Task::Each { owner, are_entries, next }) => {
+                let view = view_in(&self.graphs, *owner);
+                let parts = if *are_entries { view.entries() } else { view.items() };
+                let part = owner.part(parts[*next as usize]);
+                *next += 1;
+                if *next as usize == parts.len() {
+                    self.tasks.pop();
                 }
-                Some(Task::Settle(at)) => return Ok(self.settle(at)),
-                Some(Task::Note(object)) => match self.note(object) {
-                    Some(op) => return Ok(op),
-                    None => continue,
-                },
-            };
-            limits.take_steps(1)?;
-            let at = self.follow(at);
-            if !self.view(at).holds_others() {
-                return Ok(self.leaf(at));
+                limits.take_steps(1)?;
+                return match *self.view(part).node() {
+                    Node::Int(value) => Ok(Op::Int(value)),
+                    Node::Float(value) => Ok(Op::Float(value)),
+                    Node::Str(ref text) if text.len() < MEMOIZED_FROM => {
+                        Ok(Op::Str(self.view(part).raw().unwrap_or_default()))
+                    }
+                    _ => self.visit(part, limits),
+                };
             }
-            if let Some(&number) = self.memo.get(&self.address(at)) {
-                return Ok(Op::Get(number));
-            }
-            limits.check_depth(at.depth as usize)?;
-            self.open(at);
+            _ => {}
         }
+        self.run_task(limits)
+    }
+
+    #[inline(never)]
+    fn run_task(&mut self, limits: &Limits) -> Result<Op<'_>, Error> {
+        match self.tasks.pop() {
+            Some(Task::Name(global)) => Ok(Op::Str(name_of(self.view(global)).1)),
+            Some(Task::Visit(at)) => limits.take_steps(1).and_then(|()| self.visit(at, limits)),
+            Some(Task::Settle(at)) => Ok(self.settle(at)),
+            Some(Task::Note(object)) => Ok(self.note(object).unwrap_or(NOTHING)),
+            _ => Ok(Op::Stop),
+        }
+    }
+
+    /// The first operation for the node `at`. The others are planned.
+    #[inline(never)]
+    fn visit(&mut self, at: Position, limits: &Limits) -> Result<Op<'_>, Error> {
+        let at = self.follow(at);
+        let view = self.view(at);
+        if !view.holds_others() {
+            return Ok(self.leaf(at));
+        }
+        if let Some(&number) = self.memo.get(&view.identity().0) {
+            return Ok(Op::Get(number));
+        }
+        limits.check_depth(at.depth as usize)?;
+        Ok(self.open(at))
     }
 
     #[inline]
     fn view(&self, at: Position) -> NodeRef<'_> {
-        view(&self.graphs, at)
+        view_in(&self.graphs, at)
     }
 
     fn address(&self, at: Position) -> usize {
@@ -106,7 +127,7 @@ impl Walk {
     }
 
     /// Where `at` leads, if it is a link to another graph.
-    #[inline]
+    #[inline(always)]
     fn follow(&mut self, at: Position) -> Position {
         let Node::Link(value) = self.view(at).node() else { return at };
         self.enter(value.clone(), at.depth)
@@ -119,7 +140,7 @@ impl Walk {
     }
 
     /// Plans `tasks`, in this order, ahead of all the others.
-    #[inline]
+    #[inline(always)]
     fn plan<const N: usize>(&mut self, tasks: [Task; N]) {
         self.tasks.extend(tasks.into_iter().rev());
     }
@@ -148,7 +169,7 @@ impl Walk {
             None => {}
         }
 
-        let leaf = view(&self.graphs, at);
+        let leaf = view_in(&self.graphs, at);
         match leaf.node() {
             node if is_out_of_band => {
                 self.buffers.push(match node {
@@ -180,8 +201,9 @@ impl Walk {
         }
     }
 
-    /// Plans the making of a node that holds others. What comes last is planned first.
-    fn open(&mut self, at: Position) {
+    /// Plans the making of a node that holds others, and returns the first operation. What comes last
+    /// is planned first.
+    fn open(&mut self, at: Position) -> Op<'static> {
         use Task::{Emit, Settle, Visit};
 
         match *self.view(at).node() {
@@ -192,12 +214,15 @@ impl Walk {
                 };
                 self.plan([Emit(Op::Gather(kind, items)), Settle(at)]);
                 self.plan_each(at, false);
-                self.tasks.extend(matches!(items, Items::Marked).then_some(Emit(Op::Mark)));
+                if let Items::Marked = items {
+                    return Op::Mark;
+                }
             }
             Node::Container(kind, _) => {
                 self.remember(self.address(at));
                 self.plan_fill(at, kind);
-                self.plan([Emit(Op::Empty(kind)), Emit(Op::Put(None))]);
+                self.tasks.push(Emit(Op::Put(None)));
+                return Op::Empty(kind);
             }
             Node::Persistent(id) => {
                 self.plan([Visit(at.part(id)), Emit(Op::Persistent), Settle(at)])
@@ -206,23 +231,24 @@ impl Walk {
                 let (class, args) = (at.part(object.class), Visit(at.part(object.args)));
                 let (kwargs, has_note) = (object.kwargs, object.note.is_some());
                 if object.making != Making::New {
-                    return self.plan([Visit(class), args, Emit(Op::Reduce), Settle(at)]);
+                    self.plan([Visit(class), args, Emit(Op::Reduce), Settle(at)]);
+                    return NOTHING;
                 }
                 self.plan([Emit(Op::New { has_keywords: kwargs.is_some() }), Settle(at)]);
                 self.tasks.extend(kwargs.map(|kwargs| Visit(at.part(kwargs))));
                 self.tasks.push(args);
-                if !has_note || kwargs.is_some() {
-                    return self.plan([Visit(class)]);
-                }
                 match self.memo.get(&self.noted_class(at)) {
-                    Some(&number) => self.plan([Emit(Op::Get(number))]),
+                    _ if !has_note || kwargs.is_some() => self.plan([Visit(class)]),
+                    Some(&number) => return Op::Get(number),
                     None => self.plan([Visit(class), Task::Note(at)]),
                 }
             }
             _ => {}
         }
+        NOTHING
     }
 
+    #[inline(always)]
     fn plan_each(&mut self, owner: Position, are_entries: bool) {
         let view = self.view(owner);
         if !if are_entries { view.entries() } else { view.items() }.is_empty() {
@@ -232,6 +258,7 @@ impl Walk {
 
     /// Plans the filling of a node as a container of this `kind`, if it has anything to be filled
     /// with.
+    #[inline(always)]
     fn plan_fill(&mut self, owner: Position, kind: Container) {
         let planned = self.tasks.len();
         self.plan_each(owner, kind == Container::Dict);
@@ -288,6 +315,8 @@ impl Walk {
     }
 }
 
+/// Stands in where a task has only planned others. No machine does anything for it.
+const NOTHING: Op<'static> = Op::Frame;
 const PAIR: Task = Task::Emit(Op::Gather(Container::Tuple, Items::Last(2)));
 
 impl Position {
@@ -297,7 +326,7 @@ impl Position {
 }
 
 #[inline]
-fn view(graphs: &[Value], at: Position) -> NodeRef<'_> {
+fn view_in(graphs: &[Value], at: Position) -> NodeRef<'_> {
     NodeRef { graph: &graphs[at.graph as usize].graph, index: at.index }
 }
 
