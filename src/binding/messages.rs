@@ -73,7 +73,7 @@ impl Messages {
     #[inline]
     pub fn push(
         &mut self,
-        sink: &impl Sink,
+        sink: &dyn Sink,
         Message { pickle, mut blocks, descriptors, readers }: Message<'_>,
         urgent: bool,
     ) -> Result<(), PutError> {

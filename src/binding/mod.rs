@@ -1,7 +1,7 @@
 //! All that the Python package uses of this crate, besides its public API. This is no part of that
 //! API, and any release may change it.
 //!
-//! The package brings its own pickler, so a message here is a finished pickle with the blocks and
+//! The package brings its own picklers, so a message here is a finished pickle with the blocks and
 //! descriptors that it refers to. Nothing in this module writes to a block that another can see:
 //! it hands out addresses, and the package answers for what is done with them.
 
@@ -41,11 +41,17 @@ pub use crate::process::engine::{Death, Event, Failed, JobLimits, Tagged, Why};
 pub use crate::queue::{
     BroadcastOptions, MAX_INLINE, Pause, RawBroadcast, RawQueue, RawSubscriber, Status, Waiting,
 };
+pub use crate::shm::tidy;
 pub use crate::sys::fork::generation as fork_generation;
 pub use crate::sys::futex;
 pub use crate::sys::socket::MAX_DESCRIPTORS;
 pub use crate::sys::time::{Deadline, now, thread_time};
 pub use crate::tensor::{ELEMENT_TYPES, ElementType, RawView, SHARED_FROM};
+
+/// The opcodes, for the package's own pickler.
+pub mod opcode {
+    pub use crate::pickle::opcode::*;
+}
 
 /// Like [`trim`](crate::trim), with a deadline for the arena's lock.
 pub fn trim(deadline: Deadline) -> Result<u64, crate::memory::MemoryError> {

@@ -36,7 +36,7 @@ pub(crate) mod int;
 #[cfg(feature = "files")]
 pub(crate) mod limits;
 pub(crate) mod object;
-mod opcode;
+pub(crate) mod opcode;
 pub(crate) mod ops;
 mod persistent;
 #[cfg(feature = "files")]

@@ -1,8 +1,10 @@
 //! The opcodes, named as in Python's `pickletools`.
 
+#![allow(missing_docs)]
+
 macro_rules! opcodes {
     ($($name:ident = $code:literal,)+) => {
-        $(pub(super) const $name: u8 = $code;)+
+        $(pub const $name: u8 = $code;)+
 
         pub(super) fn name(code: u8) -> Option<&'static str> {
             match code {

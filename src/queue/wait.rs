@@ -164,6 +164,9 @@ impl<'a, H: SleepHost> Wait<'a, H> {
             self.is_hung_up = !self.is_ready() && host.is_hung_up(bell);
             return Ok(Next::Prepare);
         }
+        if bell == Bell::Message && !self.is_ready() {
+            host.tidy(); // A reader that only polls never comes to sleep.
+        }
         // Looked at first: once the other side is gone, nothing more can come from it.
         let is_hung_up = self.is_hung_up || host.is_hung_up(bell);
         match (self.is_ready(), is_hung_up, deadline) {

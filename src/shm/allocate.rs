@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::holds::{BlockId, BlockKind, Holds, Tables, TrustAllHolds};
 use super::layout::PAGE;
 use super::runs::LEAF;
-use super::tuning::{REUSE_LOOKS, TICK_MILLIS};
+use super::tuning::{LITTLE, REUSE_LOOKS, TICK_MILLIS};
 use super::{Arena, Exclusive, Lease, MemoryError, cells, home};
 use crate::sys::time::{self, Deadline};
 use crate::sys::{fork, futex, mmap};
@@ -78,6 +78,9 @@ impl Arena {
         let (allocated_at, now) = (&self.notices().allocated_at, time::coarse_millis());
         if now.abs_diff(allocated_at.load(Relaxed)) >= TICK_MILLIS.get() {
             allocated_at.store(now, Relaxed);
+        }
+        if size >= LITTLE {
+            self.notices().rhythm.beat(now);
         }
         self.tidy_if_due_at(now);
         Ok(block)

@@ -16,6 +16,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use bytemuck::{Pod, Zeroable};
 
 use super::holds::{BLOCK_BITS, Record, TILE};
+use super::rhythm::Rhythm;
 use super::runs::{LEAF, Leaf, Node, Totals};
 use super::tuning::{MAX_BLOCKS, MAX_MEMBERS};
 use super::word::Line;
@@ -25,7 +26,7 @@ use crate::sys::mutex::RobustMutex;
 pub(super) const MAGIC: [u8; 8] = *b"pq-arena";
 
 /// Processes share memory only if they agree on this. It covers the queues in the arena too.
-pub(crate) const LAYOUT_VERSION: u64 = 5;
+pub(crate) const LAYOUT_VERSION: u64 = 6;
 
 /// The unit in which the heap is handed out. It is counted and given back in the kernel's pages.
 pub(super) const PAGE: u64 = 4 << 10;
@@ -173,6 +174,7 @@ pub(super) struct Notices {
     pub room_wanted: AtomicU32,
     /// Changes whenever pages are given back.
     pub trims: AtomicU32,
+    pub rhythm: Rhythm,
 }
 
 /// What is changed only under the lock.

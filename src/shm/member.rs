@@ -24,12 +24,13 @@ use super::holds::{
 };
 use super::layout::Member;
 use super::registry::{self, Registry};
+use super::tuning::LITTLE;
 use super::window::Windows;
 use super::word::Word;
 use super::{Arena, MemoryError};
 use crate::sys::memfd::Memfd;
 use crate::sys::mmap::Pin;
-use crate::sys::time::Deadline;
+use crate::sys::time::{self, Deadline};
 use crate::sys::{crash, limits, poll, process};
 
 /// Set in the id of a member that has no lock.
@@ -55,6 +56,8 @@ pub(super) struct Local {
     open_ends: usize,
     /// Set from closing the last queue until the next allocation or queue.
     is_winding_down: bool,
+    /// The bytes that this process has dropped in an idle arena, and not yet given back.
+    dropped_idle: u64,
     pub windows: Windows,
 }
 
@@ -274,13 +277,20 @@ impl Arena {
     pub(super) fn drop_lease(&self, block: BlockId) {
         // Read first, since the record may be someone else's afterwards.
         let is_writable = self.state(block).kind() == BlockKind::Writable;
+        let size = self.record(block).size.load(Relaxed);
         let gives_back = self.with_local(|local| {
             let count = local.count(block) - 1;
             local.set_count(block, count);
             let member = local.number.filter(|_| count == 0)?;
             self.leave(member, block);
-            // With no queue open, no later call may come to give the pages back.
-            Some(local.is_winding_down || (is_writable && local.open_ends == 0))
+            // With no queue open, or with every reader asleep for good, no later call may come to give
+            // the pages back.
+            if self.is_idle(time::coarse_millis()) {
+                local.dropped_idle += size;
+            }
+            let is_much = local.dropped_idle >= LITTLE;
+            local.dropped_idle *= u64::from(!is_much);
+            Some(is_much || local.is_winding_down || (is_writable && local.open_ends == 0))
         });
         let Some(gives_back) = gives_back else { return };
         // If a ticket has it, its reader will do this.

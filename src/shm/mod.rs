@@ -25,7 +25,8 @@
 //!   fork from sharing what a process has received.
 //! - [`allocate`] reuses garbage, or else takes the lock and has [`heap`] find room in [`runs`] of
 //!   pages or in [`cells`].
-//! - [`collect`] frees garbage, and [`tidy`] decides when, and gives cached pages back.
+//! - [`collect`] frees garbage, and [`tidy`](mod@tidy) decides when, and gives cached pages back, unless a
+//!   [`rhythm`] will want them.
 //! - [`usage`] says who holds what.
 
 mod allocate;
@@ -46,6 +47,7 @@ mod limit;
 mod member;
 mod pieces;
 mod registry;
+mod rhythm;
 mod runs;
 #[cfg(test)]
 mod tests;
@@ -69,8 +71,8 @@ pub(crate) use lease::{Exclusive, Lease};
 pub(crate) use ledger::{Ledger, Mark};
 pub(crate) use limit::initial_limit;
 pub(crate) use registry::{at_home, existing_home, home, move_home, watch_forks};
-pub use tidy::trim;
 pub(crate) use tidy::{OpenEnd, trim_by};
+pub use tidy::{tidy, trim};
 pub use usage::ProcessStats;
 pub(crate) use voucher::Voucher;
 pub(crate) use window::Isolated;

@@ -1,9 +1,10 @@
 //! When garbage is collected, and when cached pages go back to the kernel.
 //!
 //! A fresh page costs ten times as much as a cached one, so freeing a block keeps its pages for a
-//! second. There is no thread to see to them. Instead each put, allocation and wait gives one short
-//! turn to whatever is due, a reader that has slept for a while wakes once to do the rest, and a
-//! process that closes the last queue gives everything back.
+//! second, or for longer under a [rhythm](super::rhythm). There is no thread to see to them. Instead each
+//! put, allocation and wait gives one short turn to whatever is due, and a reader that has slept for a
+//! while wakes once to do the rest. What is dropped after that goes back at once, and a process that
+//! closes the last queue gives everything back.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -13,7 +14,7 @@ use std::time::Duration;
 use super::heap::Heap;
 use super::holds::{TILE, Tables};
 use super::layout::PAGE;
-use super::tuning::{CACHE_MILLIS, IDLE_AFTER, MEMBERS_PER_TICK, TICK_MILLIS};
+use super::tuning::{CACHE_MILLIS, IDLE_AFTER, LITTLE, MEMBERS_PER_TICK, TICK_MILLIS};
 use super::{Arena, MemoryError, registry};
 use crate::sys::time::{self, Deadline};
 
@@ -21,7 +22,7 @@ use crate::sys::time::{self, Deadline};
 /// that was.
 ///
 /// It also goes back by itself: a second after its last use while any queue is busy or waited on,
-/// and when the last queue is closed. This fails with [`MemoryError::Busy`] if a stopped peer keeps
+/// unless large blocks are wanted at a steady pace, and when the last queue is closed. This fails with [`MemoryError::Busy`] if a stopped peer keeps
 /// the arena locked for a second.
 pub fn trim() -> Result<u64, MemoryError> {
     trim_by(Deadline::Now)
@@ -29,6 +30,16 @@ pub fn trim() -> Result<u64, MemoryError> {
 
 pub(crate) fn trim_by(deadline: Deadline) -> Result<u64, MemoryError> {
     registry::arenas().iter().map(|arena| arena.trim(deadline)).sum()
+}
+
+/// For a caller that waits on something other than a queue: does all the housekeeping that is due,
+/// and says how soon more will be worth doing.
+pub fn tidy() -> Option<Duration> {
+    let next = |arena: &Arc<Arena>| {
+        while arena.tidy_if_due() {}
+        arena.wake_to_tidy_by(Deadline::Never, false)?.remaining()
+    };
+    registry::arenas().iter().filter_map(next).max()
 }
 
 impl Arena {
@@ -52,10 +63,12 @@ impl Arena {
     /// When a reader that is about to sleep until `deadline` should wake for the arena's sake. One
     /// that `has_woken` for that is left in peace, unless it then found the lock taken.
     pub(crate) fn wake_to_tidy_by(&self, deadline: Deadline, has_woken: bool) -> Option<Deadline> {
-        /// Less than this is not worth waking for.
-        const LITTLE: u64 = 256 << 10;
+        /// With this much in use, a block that is dropped before the arena is idle may be worth it.
+        const MUCH: u64 = 4 << 20;
 
-        if has_woken && !self.is_tidying_due(time::coarse_millis()) {
+        let now = time::coarse_millis();
+        let kept_for = self.notices().rhythm.time_left(now);
+        if has_woken && kept_for == 0 && !self.is_tidying_due(now) {
             return None;
         }
         let sizes = self.suspects().map(|block| self.record(block).size.load(Relaxed).max(PAGE));
@@ -64,7 +77,17 @@ impl Arena {
         let suspected = sizes.take(64).sum::<u64>();
         fence(Acquire);
         let has_spare = self.is_locked() || suspected + self.bytes_cached() >= LITTLE;
-        (has_spare && deadline.slice(IDLE_AFTER) == IDLE_AFTER).then(|| Deadline::after(IDLE_AFTER))
+        let is_worth_it = has_spare || (!self.is_idle(now) && self.bytes_charged() >= MUCH);
+        let sleep = IDLE_AFTER + Duration::from_millis(kept_for);
+        (is_worth_it && deadline.slice(sleep) == sleep).then(|| Deadline::after(sleep))
+    }
+
+    /// Whether nobody has allocated for so long that no page is worth keeping.
+    #[inline]
+    pub(super) fn is_idle(&self, now: u64) -> bool {
+        let notices = self.notices();
+        now.abs_diff(notices.allocated_at.load(Relaxed)) >= CACHE_MILLIS + TICK_MILLIS.get()
+            && notices.rhythm.time_left(now) == 0
     }
 
     /// Frees all garbage, gives back every cached page, and returns their bytes.
@@ -108,8 +131,7 @@ impl Heap<'_> {
     fn tidy(&self) -> bool {
         let (state, notices, now) = (self.state, self.arena.notices(), time::coarse_millis());
         // Once nobody allocates, even the pages that are freed only now have lain idle.
-        let is_idle =
-            now.abs_diff(notices.allocated_at.load(Relaxed)) >= CACHE_MILLIS + TICK_MILLIS.get();
+        let is_idle = self.arena.is_idle(now);
         if now.abs_diff(state.ticked_at.load(Relaxed)) >= TICK_MILLIS.get() {
             state.ticked_at.store(now, Relaxed);
             self.find_dead(MEMBERS_PER_TICK.get());
@@ -120,8 +142,8 @@ impl Heap<'_> {
                 state.trim_below.store(u64::MAX, Relaxed);
             }
         }
-        let (age, mut below) =
-            (if is_idle { 0 } else { CACHE_MILLIS }, state.trim_below.load(Relaxed));
+        let age = if is_idle { 0 } else { CACHE_MILLIS + notices.rhythm.patience(now) };
+        let mut below = state.trim_below.load(Relaxed);
         let mut group = 0;
         let is_behind = self.one_turn(|heap| {
             heap.collect_next_group(&mut group)

@@ -53,6 +53,10 @@ pub(super) const MEMBERS_PER_TICK: Limit<usize> = Limit::new(64, 2);
 pub(super) const TICK_MILLIS: Limit<u64> = Limit::new(200, 5);
 /// How long free pages stay cached.
 pub(super) const CACHE_MILLIS: u64 = 1000;
+/// The longest pause of a [rhythm](super::rhythm) over which they are kept.
+pub(super) const LONGEST_PAUSE_MILLIS: u64 = 30_000;
+/// Fewer bytes than this are not worth waking for, giving back at once, or keeping for a rhythm.
+pub(super) const LITTLE: u64 = 256 << 10;
 /// How long a reader sleeps before it wakes, once, to give cached pages back.
 pub(super) const IDLE_AFTER: Duration = Duration::from_millis(1500);
 

@@ -161,11 +161,12 @@ impl<'a, H: SleepHost> Wait<'a, H> {
         if self.is_ready() {
             return Ok(Next::Attempt);
         }
+        let is_behind = host.tidy();
         match (is_hung_up, is_over, deadline) {
             (true, ..) => Err(Stop::Disconnected),
             (_, true, Deadline::Now) => Err(Stop::WouldWait),
             (_, true, _) => Err(Stop::Timeout),
-            _ if host.tidy() => Ok(Next::Prepare),
+            _ if is_behind => Ok(Next::Prepare),
             _ => Ok(self.ask_to_be_woken()),
         }
     }

@@ -12,6 +12,7 @@ const VERSIONS: &[(u64, &str)] = &[
     (3, "80a0461f08b23be2"),
     (4, "abde0004cc3d10ce"),
     (5, "ba7ee59f2c46444b"),
+    (6, "76c3e1e6cb6241ba"),
 ];
 
 /// The files whose constants have a meaning in shared memory, or on a queue's descriptors.

@@ -104,7 +104,10 @@ impl<'de> Visitor<'de> for AnySpelling {
             (code, Some([name])) if is_record_of(code, name) => self.visit_str(name),
             _ => self.visit_str(&format!("{}{code}", state.order)),
         }?;
-        let is_unusual = found.is_unusual || class != DTYPE || state.metadata.is_some();
+        // A number may have fields laid over it, as a pixel has its colours.
+        let says_more =
+            state.metadata.is_some() || (state.names.is_some() && !is_record(found.dtype));
+        let is_unusual = found.is_unusual || class != DTYPE || says_more;
         Ok(NumpyType { is_unusual, ..found })
     }
 }
