@@ -33,3 +33,9 @@ pub(crate) fn stats(py: Python<'_>) -> PyResult<([u64; 3], Vec<Process>, Vec<Que
 pub(crate) fn trim(py: Python<'_>) -> PyResult<u64> {
     wait::for_locks(py, Deadline::Now, core::trim)
 }
+
+/// The seconds until it is worth calling again, if it will be.
+#[pyfunction]
+pub(crate) fn tidy(py: Python<'_>) -> Option<f64> {
+    py.detach(core::tidy).map(|time| time.as_secs_f64())
+}

@@ -61,7 +61,7 @@ impl Memory {
 impl Drop for Memory {
     fn drop(&mut self) {
         let Some(index) = self.index() else { return };
-        // Only Python objects hold it, so the GIL is held.
+        // Only Python objects hold these kinds, so the GIL is held.
         let mut index = index.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
         let address = self.bytes().addr();
         // A second lease on a known block is dropped in favour of the first.
@@ -72,6 +72,7 @@ impl Drop for Memory {
 }
 
 #[pyclass(frozen, module = "pickling_queue._native")]
+#[derive(Clone)]
 pub(crate) struct Block(Arc<Memory>);
 
 impl Block {
@@ -115,6 +116,22 @@ impl Block {
             )),
             _ => Err(PyValueError::new_err("the block is not this process's to hand on")),
         }
+    }
+
+    #[inline]
+    pub(crate) fn memory(&self) -> *mut [u8] {
+        self.0.bytes()
+    }
+
+    /// Itself, if it is the program's own. Only such a block may be dropped without the GIL.
+    pub(crate) fn if_own(self) -> Option<Self> {
+        matches!(*self.0, Memory::Own(_)).then_some(self)
+    }
+
+    /// Its bytes, if it is a pickle that is on its way, which nobody writes to.
+    pub(crate) fn as_pickle(&self) -> Option<&[u8]> {
+        // SAFETY: the bytes last as long as `self`.
+        matches!(*self.0, Memory::Passing(..)).then(|| unsafe { &*self.0.bytes() })
     }
 
     /// Its first four bytes, if it is shared.
@@ -224,6 +241,16 @@ fn find(py: Python<'_>, index: &Index, address: usize) -> Option<Block> {
 #[pyfunction]
 pub(crate) fn has_shared(py: Python<'_>) -> bool {
     !lock(py, &SHARED).is_empty()
+}
+
+#[inline]
+pub(crate) fn is_shared_at(py: Python<'_>, address: usize) -> bool {
+    find(py, &SHARED, address).is_some()
+}
+
+/// Like [`take_loan`], but it takes nothing.
+pub(crate) fn loan_at(py: Python<'_>, address: usize) -> Option<Block> {
+    find(py, &LOANS, address)
 }
 
 /// The shared block in which `address` lies.

@@ -1,6 +1,7 @@
 //! A broadcast of finished pickles, and its subscribers.
 
 use std::os::fd::RawFd;
+use std::sync::Arc;
 
 use pickling_queue::__binding::{BroadcastOptions, Deadline, RawBroadcast, RawSubscriber, Sink};
 use pyo3::prelude::*;
@@ -19,6 +20,13 @@ use crate::wait;
 /// The methods are those of a `Queue`, or of the crate's `RawBroadcast`.
 #[pyclass(frozen, module = "pickling_queue._native")]
 pub(crate) struct Broadcast(Handle<RawBroadcast>);
+
+impl Broadcast {
+    #[inline]
+    pub(crate) fn sink(&self, py: Python<'_>) -> PyResult<Arc<RawBroadcast>> {
+        self.0.get(py)
+    }
+}
 
 #[pymethods]
 impl Broadcast {
@@ -119,13 +127,21 @@ pub(crate) struct Subscriber {
 
 #[pymethods]
 impl Subscriber {
-    #[pyo3(signature = (taken, limit, deadline, /))]
-    fn get(&self, taken: &Bound<'_, PyList>, limit: usize, deadline: Option<f64>) -> PyResult<()> {
-        self.inbox.get(self.handle.get(taken.py())?, taken, limit, deadline)
+    #[pyo3(signature = (taken, limit, deadline, wants_torch, /))]
+    fn get_objects(
+        &self,
+        taken: &Bound<'_, PyList>,
+        limit: usize,
+        deadline: Option<f64>,
+        wants_torch: bool,
+    ) -> PyResult<()> {
+        self.inbox.get(self.handle.get(taken.py())?, taken, limit, deadline, |py, it| {
+            Message::opened(py, it, wants_torch)
+        })
     }
 
-    fn attempt_get(&self, taken: &Bound<'_, PyList>) -> PyResult<Option<Pause>> {
-        self.inbox.attempt_get(self.handle.get(taken.py())?, taken)
+    fn attempt_get(&self, taken: &Bound<'_, PyList>, wants_torch: bool) -> PyResult<Option<Pause>> {
+        self.inbox.attempt_get(self.handle.get(taken.py())?, taken, wants_torch)
     }
 
     fn give_back(&self, py: Python<'_>, messages: Vec<Py<Message>>) {

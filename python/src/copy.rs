@@ -101,7 +101,7 @@ pub(crate) fn checksum_at(
     Ok(checksum_of(py, source, so_far))
 }
 
-/// It has 53 bits, so that it suits formats whose integers are floats.
+/// A checksum has 53 bits, so that it suits formats whose integers are floats.
 fn checksum_of(py: Python<'_>, bytes: &[u8], so_far: u64) -> u64 {
     let hash = || XxHash3_64::oneshot_with_seed(so_far, bytes) >> 11;
     if bytes.len() < SLOW_FROM { hash() } else { py.detach(hash) }

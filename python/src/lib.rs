@@ -1,6 +1,6 @@
-//! The native part of the `pickling_queue` package: a queue of finished pickles, and blocks of
-//! shared memory. Pickling is left to the package, so no Python code runs below a Rust frame but
-//! for signal handlers, a progress bar, and a stream that is being saved to.
+//! The native part of the `pickling_queue` package: channels of pickles, blocks of shared memory, and
+//! a [`codec`] for the commonest messages. Other pickling is left to the package, so no Python code
+//! runs below a Rust frame but for signal handlers, a progress bar, and a stream that is being saved to.
 //!
 //! The locks here are taken only under the GIL, and nothing is called while one is held. So a fork,
 //! which holds the GIL too, never finds one taken.
@@ -10,6 +10,7 @@ mod assigned;
 #[allow(unsafe_code)]
 mod block;
 mod broadcast;
+mod codec;
 #[allow(unsafe_code)]
 mod copy;
 #[allow(unsafe_code)]
@@ -37,15 +38,18 @@ use pyo3::prelude::*;
 #[pymodule(gil_used = true)]
 mod _native {
     use pickling_queue::__binding as core;
+    use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::arena::{set_memory_limit, stats, trim};
+    use crate::arena::{set_memory_limit, stats, tidy, trim};
     #[pymodule_export]
     use crate::assigned::Assigned;
     #[pymodule_export]
     use crate::block::{Block, find_shared, has_loans, has_shared, return_loan, take_loan};
     #[pymodule_export]
     use crate::broadcast::{Broadcast, Subscriber};
+    #[pymodule_export]
+    use crate::codec::{Encoder, know_torch};
     #[pymodule_export]
     use crate::copy::{bytes_at, checksum, checksum_at, gather, is_copy_of};
     #[pymodule_export]
@@ -79,6 +83,11 @@ mod _native {
     const SHARED_FROM: usize = core::SHARED_FROM;
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::codec::Known::learn(module.py())
+    }
 }
 
 fn lock<'a, T>(_gil: Python<'_>, mutex: &'a Mutex<T>) -> MutexGuard<'a, T> {

@@ -11,6 +11,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
 
 use crate::block::{self, Block};
+use crate::codec;
 use crate::copy::bytes_of;
 use crate::descriptor::{self, Descriptor};
 use crate::error::Failure;
@@ -37,6 +38,8 @@ pub(crate) struct Message {
     /// Whether the sender has given up the blocks, as Python does. Rust may still be reading its own.
     #[pyo3(get)]
     is_given: bool,
+    /// Whether the codec has had its try.
+    is_declined: bool,
 }
 
 #[pymethods]
@@ -53,13 +56,20 @@ impl Message {
         let rest = parts.iter().skip(1).map(Bound::unbind).collect();
         let blocks =
             blocks.filter(|it| !it.is_empty()).map(|it| it.get_slice(0, it.len()).unbind());
-        Ok(Self { pickle, rest, blocks, descriptors, is_given: true })
+        Ok(Self { pickle, rest, blocks, descriptors, is_given: true, is_declined: false })
     }
 
     /// The pickle's out-of-band buffers, in order.
     #[getter]
     fn blocks<'py>(&self, py: Python<'py>) -> Bound<'py, PyList> {
         self.blocks.as_ref().map_or_else(|| PyList::empty(py), |blocks| blocks.bind(py).clone())
+    }
+
+    /// The object that it stands for, or itself if the codec declines it. With `are_blocks_kept`, the
+    /// object gets copies of them.
+    #[pyo3(signature = (are_blocks_kept=false, /))]
+    fn try_decode(this: Bound<'_, Self>, are_blocks_kept: bool) -> Bound<'_, PyAny> {
+        this.get().decoded(this.py(), are_blocks_kept).unwrap_or_else(|| this.into_any())
     }
 
     /// Whether `pickle.loads` needs nothing but the pickle.
@@ -70,13 +80,25 @@ impl Message {
 }
 
 impl Message {
+    /// One that the codec has made.
+    pub(crate) fn leaving(
+        py: Python<'_>,
+        pickle: Pickle<'_>,
+        blocks: impl ExactSizeIterator<Item = Block>,
+    ) -> PyResult<Self> {
+        let blocks = (blocks.len() > 0).then(|| PyList::new(py, blocks).map(Bound::unbind));
+        let (pickle, blocks, (rest, descriptors)) =
+            (to_python(py, pickle)?, blocks.transpose()?, Default::default());
+        Ok(Self { pickle, rest, blocks, descriptors, is_given: true, is_declined: false })
+    }
+
     /// Adds this to `messages`, which takes its blocks and descriptors from it.
     #[inline]
     pub(crate) fn move_into(
         &self,
         py: Python<'_>,
         messages: &mut Messages,
-        sink: &impl Sink,
+        sink: &dyn Sink,
         deadline: Deadline,
         delivery: Delivery,
     ) -> PyResult<()> {
@@ -93,15 +115,20 @@ impl Message {
             descriptor::take_all(self.descriptors.iter().map(|it| it.bind(py).clone()))?;
 
         let joined;
-        let pickle = match self.pickle.bind(py).cast_exact::<PyBytes>().map(|it| it.as_bytes()) {
-            Ok(whole) if self.rest.is_empty() && whole.len() <= MAX_INLINE => Pickle::Inline(whole),
+        let first = self.pickle.bind(py);
+        let pickle = match (first.cast_exact::<PyBytes>().map(|it| it.as_bytes()), &self.rest[..]) {
+            (Ok(whole), []) if whole.len() <= MAX_INLINE => Pickle::Inline(whole),
+            (_, []) if first.is_exact_instance_of::<Block>() => {
+                let block = first.cast::<Block>()?.get().in_arena()?;
+                Pickle::Spilled(block.duplicate().map_err(Failure::raise)?)
+            }
             _ => {
                 let all = std::iter::once(&self.pickle).chain(&self.rest);
                 let exports = all.map(|part| PyUntypedBuffer::get(part.bind(py)));
                 let exports = exports.collect::<PyResult<Vec<_>>>()?;
                 let parts = exports.iter().map(bytes_of).collect::<PyResult<Vec<_>>>()?;
-                if parts.iter().map(|part| part.len()).sum::<usize>() > MAX_INLINE {
-                    Pickle::Spilled(spill(py, sink, &parts, deadline)?)
+                if total_len(&parts) > MAX_INLINE {
+                    Pickle::Spilled(copy_into_block(py, sink, &parts, deadline)?)
                 } else {
                     joined = parts.concat();
                     Pickle::Inline(&joined)
@@ -117,34 +144,91 @@ impl Message {
     #[inline]
     pub(crate) fn arrived(py: Python<'_>, message: core::Message<'_>) -> PyResult<Self> {
         let core::Message { pickle, blocks, descriptors, readers } = message;
-        let pickle = match pickle {
-            Pickle::Inline(bytes) => PyBytes::new(py, bytes).into_any().unbind(),
-            Pickle::Spilled(block) => Block::passing(block).into_py_any(py)?,
-        };
+        let pickle = to_python(py, pickle)?;
         let blocks = (!blocks.is_empty()).then(|| receive(py, blocks, readers)).transpose()?;
         let descriptors = descriptors.into_iter().map(|fd| Py::new(py, Descriptor::from(fd)));
         let descriptors = descriptors.collect::<PyResult<_>>()?;
         let is_given = readers != Readers::Sender;
-        Ok(Self { pickle, rest: Vec::new(), blocks, descriptors, is_given })
+        Ok(Self { pickle, rest: Vec::new(), blocks, descriptors, is_given, is_declined: false })
+    }
+
+    pub(crate) fn unopened<'py>(
+        py: Python<'py>,
+        message: core::Message<'_>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        Self::arrived(py, message)?.into_bound_py_any(py)
+    }
+
+    /// The object that `message` stands for, or a `Message` if the codec declines it. The package
+    /// itself makes tensors of Rust's arrays for a reader that `wants_torch`.
+    #[inline]
+    pub(crate) fn opened<'py>(
+        py: Python<'py>,
+        message: core::Message<'_>,
+        wants_torch: bool,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        if !message.descriptors.is_empty() || (wants_torch && message.readers == Readers::Sender) {
+            return Self::unopened(py, message);
+        }
+        let arrived = match message.pickle {
+            Pickle::Inline(pickle) if message.blocks.is_empty() => {
+                match codec::decode(py, pickle, None, false) {
+                    Some(object) => return Ok(object),
+                    None => Self::arrived(py, message)?,
+                }
+            }
+            _ => {
+                let arrived = Self::arrived(py, message)?;
+                match arrived.decoded(py, false) {
+                    Some(object) => return Ok(object),
+                    None => arrived,
+                }
+            }
+        };
+        Self { is_declined: true, ..arrived }.into_bound_py_any(py)
+    }
+
+    #[inline]
+    fn decoded<'py>(&self, py: Python<'py>, are_blocks_kept: bool) -> Option<Bound<'py, PyAny>> {
+        let whole = self.pickle.bind(py);
+        let pickle = match whole.cast_exact::<PyBytes>() {
+            _ if self.is_declined || !self.descriptors.is_empty() || !self.rest.is_empty() => None,
+            Ok(bytes) => Some(bytes.as_bytes()),
+            Err(_) => whole.cast_exact::<Block>().ok()?.get().as_pickle(),
+        };
+        codec::decode(py, pickle?, self.blocks.as_ref().map(|it| it.bind(py)), are_blocks_kept)
     }
 }
 
-/// Copies a pickle that is too long for a ticket into a block.
-fn spill(
+#[inline]
+fn to_python(py: Python<'_>, pickle: Pickle<'_>) -> PyResult<Py<PyAny>> {
+    match pickle {
+        Pickle::Inline(bytes) => Ok(PyBytes::new(py, bytes).into_any().unbind()),
+        Pickle::Spilled(block) => Block::passing(block).into_py_any(py),
+    }
+}
+
+/// A block for `sink` with all of `parts` in it.
+pub(crate) fn copy_into_block(
     py: Python<'_>,
-    sink: &impl Sink,
+    sink: &dyn Sink,
     parts: &[&[u8]],
     deadline: Deadline,
 ) -> PyResult<core::HeldBlock> {
-    let len = parts.iter().map(|part| part.len()).sum();
-    let fill = |mut rest: &mut [u8]| {
-        for part in parts {
-            let (here, after) = rest.split_at_mut(part.len());
-            here.copy_from_slice(part);
-            rest = after;
-        }
-    };
-    block::allocate(py, len, deadline, |turn| sink.allocate(len, turn, &fill))
+    let len = total_len(parts);
+    block::allocate(py, len, deadline, |turn| sink.allocate(len, turn, &|block| fill(block, parts)))
+}
+
+pub(crate) fn total_len(parts: &[&[u8]]) -> usize {
+    parts.iter().map(|part| part.len()).sum()
+}
+
+pub(crate) fn fill(mut block: &mut [u8], parts: &[&[u8]]) {
+    for part in parts {
+        let (here, after) = block.split_at_mut(part.len());
+        here.copy_from_slice(part);
+        block = after;
+    }
 }
 
 fn receive(py: Python<'_>, blocks: Vec<core::HeldBlock>, readers: Readers) -> PyResult<Py<PyList>> {

@@ -31,7 +31,7 @@ impl Queue {
     }
 
     #[inline]
-    fn sink(&self, py: Python<'_>) -> PyResult<Arc<RawQueue>> {
+    pub(crate) fn sink(&self, py: Python<'_>) -> PyResult<Arc<RawQueue>> {
         self.handle.get_if(py, RawQueue::can_send)
     }
 
@@ -127,11 +127,25 @@ impl Queue {
 
     #[pyo3(signature = (taken, limit, deadline, /))]
     fn get(&self, taken: &Bound<'_, PyList>, limit: usize, deadline: Option<f64>) -> PyResult<()> {
-        self.inbox.get(self.source(taken.py())?, taken, limit, deadline)
+        self.inbox.get(self.source(taken.py())?, taken, limit, deadline, Message::unopened)
     }
 
-    fn attempt_get(&self, taken: &Bound<'_, PyList>) -> PyResult<Option<Pause>> {
-        self.inbox.attempt_get(self.source(taken.py())?, taken)
+    /// Like `get`, but each message that the codec takes is its object.
+    #[pyo3(signature = (taken, limit, deadline, wants_torch, /))]
+    fn get_objects(
+        &self,
+        taken: &Bound<'_, PyList>,
+        limit: usize,
+        deadline: Option<f64>,
+        wants_torch: bool,
+    ) -> PyResult<()> {
+        self.inbox.get(self.source(taken.py())?, taken, limit, deadline, |py, it| {
+            Message::opened(py, it, wants_torch)
+        })
+    }
+
+    fn attempt_get(&self, taken: &Bound<'_, PyList>, wants_torch: bool) -> PyResult<Option<Pause>> {
+        self.inbox.attempt_get(self.source(taken.py())?, taken, wants_torch)
     }
 
     fn give_back(&self, py: Python<'_>, messages: Vec<Py<Message>>) {

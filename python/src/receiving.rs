@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
-use pickling_queue::__binding::{Messages, Source, fork_generation};
+use pickling_queue::__binding::{self as core, Messages, Source, fork_generation};
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 
@@ -41,9 +41,13 @@ pub(crate) fn take(
 }
 
 #[inline]
-fn append_all(taken: &Bound<'_, PyList>, mut messages: Messages) -> PyResult<()> {
+fn append_all<'py>(
+    taken: &Bound<'py, PyList>,
+    mut messages: Messages,
+    convert: impl Fn(Python<'py>, core::Message<'_>) -> PyResult<Bound<'py, PyAny>>,
+) -> PyResult<()> {
     while let Some(message) = messages.pop() {
-        taken.append(Message::arrived(taken.py(), message)?)?;
+        taken.append(convert(taken.py(), message)?)?;
     }
     Ok(())
 }
@@ -94,24 +98,26 @@ impl Inbox {
 
     /// Waits for a message, and appends up to `limit` to `taken`.
     #[inline]
-    pub(crate) fn get(
+    pub(crate) fn get<'py>(
         &self,
         source: Arc<impl Source>,
-        taken: &Bound<'_, PyList>,
+        taken: &Bound<'py, PyList>,
         limit: usize,
         deadline: Option<f64>,
+        convert: impl Fn(Python<'py>, core::Message<'_>) -> PyResult<Bound<'py, PyAny>>,
     ) -> PyResult<()> {
         if self.hand_out(taken, limit)? {
             return Ok(());
         }
-        append_all(taken, take(taken.py(), &*source, limit, deadline)?)
+        append_all(taken, take(taken.py(), &*source, limit, deadline)?, convert)
     }
 
-    /// Appends a message to `taken` if one is there, without waiting even for a lock.
+    /// Appends a message or its object to `taken` if one is there, without waiting even for a lock.
     pub(crate) fn attempt_get(
         &self,
         source: Arc<impl Source>,
         taken: &Bound<'_, PyList>,
+        wants_torch: bool,
     ) -> PyResult<Option<Pause>> {
         if self.hand_out(taken, 1)? {
             return Ok(None);
@@ -119,7 +125,7 @@ impl Inbox {
         let (py, mut messages) = (taken.py(), Messages::default());
         let outcome = source.try_get(&mut messages, 1, at_once(py));
         let outcome = outcome.inspect(|()| source.tidy(at_once(py)));
-        append_all(taken, messages)?;
+        append_all(taken, messages, |py, it| Message::opened(py, it, wants_torch))?;
         Pause::after(py, outcome, || source.message_pause())
     }
 }

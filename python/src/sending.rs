@@ -15,7 +15,7 @@ use crate::wait::{self, at_once};
 #[inline]
 pub(crate) fn publish(
     py: Python<'_>,
-    sink: &impl Sink,
+    sink: &dyn Sink,
     messages: &mut Messages,
     deadline: Deadline,
 ) -> PyResult<()> {
@@ -31,7 +31,7 @@ pub(crate) fn publish(
 
 #[inline]
 pub(crate) fn put(
-    sink: &impl Sink,
+    sink: &dyn Sink,
     message: &Bound<'_, Message>,
     deadline: Option<f64>,
     delivery: Delivery,
@@ -45,7 +45,7 @@ pub(crate) fn put(
 /// A block for a message on `sink`.
 pub(crate) fn allocate(
     py: Python<'_>,
-    sink: &impl Sink,
+    sink: &dyn Sink,
     len: usize,
     deadline: Option<f64>,
 ) -> PyResult<Block> {

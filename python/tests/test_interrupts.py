@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import gc
+import importlib
 import itertools
 import multiprocessing
 import os
@@ -85,6 +86,10 @@ KINDS = {
     "tensor": (lambda n: {"x": torch.full((4096,), float(n))}, lambda it: it["x"].mean()),
     "dataclass": (lambda n: Sample(np.full(2048, n)), lambda it: it.image.mean()),
     "named tuple": (lambda n: Pair(np.full(2048, n), 0), lambda it: it.image.mean()),
+    "arrow": (
+        lambda n: importlib.import_module("pyarrow").array(np.full(2048, n)),
+        lambda it: it[0].as_py(),
+    ),
     "shared": (lambda n: pq.share(np.full(3, n)), lambda it: it.mean()),
     "lambda": (lambda n: lambda: n, lambda it: it()),
     "socket": (with_socket, lambda it: it.recv(1)[0]),

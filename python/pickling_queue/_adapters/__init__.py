@@ -1,10 +1,9 @@
-"""How NumPy's arrays and torch's tensors enter and leave shared memory.
+"""How libraries' arrays, tensors, tables and images enter shared memory.
 
 Each library has a module here, which is imported only once one of its objects turns up. This file
-imports neither.
+imports none.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -16,7 +15,7 @@ Tensors: TypeAlias = Literal["numpy", "torch"]
 
 @dataclass(frozen=True, kw_only=True)
 class ArrayOptions:
-    """Those of an encoder's options that concern arrays and tensors."""
+    """The options of an encoder that concern arrays and tensors."""
 
     #: Whether a tensor is moved to shared memory where it is, as torch's own context does.
     shares_tensors: bool = False
@@ -39,13 +38,22 @@ class MessageWriter(Protocol):
     def options(self) -> ArrayOptions: ...
 
 
+#: For a class and its subclasses, by its top package and its name: a module here, and its adapter.
+ADAPTERS = {
+    ("numpy", "ndarray"): "numpy.reduce_array",
+    ("torch", "Tensor"): "torch.reduce_tensor",
+    ("torch", "UntypedStorage"): "torch.reduce_storage",
+    ("pyarrow", "Buffer"): "arrow.reduce_buffer",
+    ("pyarrow", "Array"): "arrow.reduce_array",
+    ("pandas", "ArrowExtensionArray"): "arrow.reduce_column",
+    ("polars", "DataFrame"): "polars.reduce_frame",
+    ("polars", "Series"): "polars.reduce_series",
+    ("PIL", "Image"): "pillow.reduce_image",
+    ("jaxlib", "ArrayImpl"): "jax.reduce_array",
+}
+
 #: The functions that nearly every array or tensor is rebuilt by. They always travel by name.
 REBUILDERS: set[object] = set()
-
-#: For exactly a library's own type: a function that gives an object's *small form*, or `None` if
-#: it is not small, plain and contiguous. The form is its layout, which can be a key, and its bytes.
-#: With it goes a function from the two to what the adapter would reduce the object to.
-SMALL_FORMS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {}
 
 
 def derives_from(kind: type, module: str, name: str) -> bool:

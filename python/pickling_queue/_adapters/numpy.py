@@ -10,28 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from .._native import SHARED_FROM, Block, find_shared, has_shared
+from .._native import Block, find_shared, has_shared
 from .._numpy import rebuild
-from . import REBUILDERS, SMALL_FORMS, MessageWriter
+from . import REBUILDERS, MessageWriter
 from .mapped_files import reduce_if_mapped
 
 
 def _is_number(dtype: np.dtype[Any]) -> bool:
-    return dtype.num < 24 and dtype.kind in "biufc" and dtype.metadata is None
-
-
-def _small_form(array: NDArray[Any]) -> tuple[Any, bytearray] | None:
-    dtype = array.dtype
-    if not (dtype.itemsize < array.nbytes < SHARED_FROM and dtype.isnative and _is_number(dtype)):
-        return None
-    if not array.flags.c_contiguous or _shared_block(array) is not None:
-        return None
-    return (array.shape, dtype, array.strides), bytearray(array.data)
-
-
-def _reduce_small(layout: Any, data: bytearray) -> Any:
-    shape, dtype, strides = layout
-    return np.ndarray, (shape, dtype.str, data, 0, strides)
+    return dtype.num < 24 and dtype.kind in "biufc" and dtype.metadata is None and not dtype.names
 
 
 def reduce_array(array: NDArray[Any], writer: MessageWriter) -> Any:
@@ -43,8 +29,6 @@ def reduce_array(array: NDArray[Any], writer: MessageWriter) -> Any:
         if _pickles_itself(kind):
             return NotImplemented
         plain = np.ndarray.view(array, np.ndarray)
-    elif small := _small_form(array):
-        return _reduce_small(*small)
     else:
         plain = array
     if dtype.hasobject or not dtype.itemsize:
@@ -127,4 +111,3 @@ def share(array: NDArray[Any]) -> NDArray[Any]:
 
 
 REBUILDERS.add(np.ndarray)
-SMALL_FORMS[np.ndarray] = _small_form, _reduce_small

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import pickle
+import sys
 from collections.abc import Callable
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from .._native import Block
+from .._native import Block, Broadcast, Queue
 
 M = TypeVar("M")
 
@@ -30,6 +31,12 @@ class Placement(Generic[M]):
     has_one_reader = False
     #: Whether a Rust program may read it, which needs the names of fields.
     may_reach_rust = False
+    #: Where the native codec may put large memory by itself. It then makes the `Message` too.
+    channel: Queue | Broadcast | None = None
+    #: Where that codec notes the loans that it takes, if it may take any.
+    loans: list[Block] | None = None
+    #: The native codec declines a longer pickle.
+    most_native_bytes = sys.maxsize
     #: For waiting to allocate, as the native module takes it.
     deadline: float | None = None
 
@@ -56,7 +63,7 @@ class Placement(Generic[M]):
         raise pickle.PicklingError("a socket, a connection or a queue cannot be stored")
 
     def finish(self, parts: list[Any]) -> M:
-        """Takes the pickle's pieces, which it may not keep in that list. `clear` follows."""
+        """Takes the pickle's pieces, which it may not keep in that list, and ends up cleared."""
         raise NotImplementedError
 
     def clear(self) -> None:

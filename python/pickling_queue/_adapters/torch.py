@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.multiprocessing import reductions
 
-from .._native import SHARED_FROM, Block, bytes_at, find_shared, gather, has_shared
+from .._native import SHARED_FROM, Block, find_shared, gather, has_shared
 from .._private import torch as torch_private
 from .._private.torch import is_lazy
 from .._torch import DTYPES, rebuild, rebuild_lazy, rebuild_shared, rebuild_storage, untyped, view
-from . import REBUILDERS, SMALL_FORMS, MessageWriter
+from . import REBUILDERS, MessageWriter
 
 _NAMES = {kind: name for name, kind in DTYPES.items()}
 _HAS_NAMES = getattr(Tensor, "has_names", None)
@@ -49,35 +49,11 @@ def span_of(tensor: Tensor) -> int:
     return tensor.itemsize * (1 + sum((length - 1) * stride for length, stride in steps))
 
 
-def _small_form(tensor: Tensor) -> tuple[Any, bytearray] | None:
-    if not (
-        is_plain(tensor) and 0 < (size := tensor.nbytes) < SHARED_FROM and tensor.is_contiguous()
-    ):
-        return None
-    address = tensor.data_ptr()
-    if (
-        not address
-        or torch_private.is_shared(tensor.untyped_storage())
-        or find_shared(address) is not None
-    ):
-        return None
-    return (tensor.shape, tensor.dtype, tensor.stride()), bytes_at(address, size)
-
-
-def _reduce_small(layout: Any, data: bytearray) -> Any:
-    shape, dtype, strides = layout
-    return rebuild, (tuple(shape), _NAMES[dtype], data, 0, strides, False)
-
-
 def reduce_tensor(tensor: Tensor, writer: MessageWriter) -> Any:
     kind = type(tensor)
     if writer.options.shares_tensors and not is_wrapper(tensor) and is_dense(tensor):
         _move_to_shared_memory(tensor.untyped_storage())
     if kind is Tensor and not tensor.__dict__ and is_dense(tensor):
-        if tensor.nbytes < SHARED_FROM and (small := _small_form(tensor)):
-            start = tensor.data_ptr()
-            writer.extents.append((start, start + len(small[1]), tensor))
-            return _reduce_small(*small)
         return _reduce_dense(tensor, writer) or _reduce_torch_shared(tensor)
     if not (tensor.is_cpu or tensor.is_meta) and kind in (Tensor, torch.nn.Parameter):
         if _shares_devices(writer):
@@ -152,6 +128,8 @@ def _reduce_dense(tensor: Tensor, writer: MessageWriter) -> tuple[Any, tuple[Any
             tensor, size, lambda memory: gather(memory, address, span, view)
         )
 
+    if tensor.requires_grad:
+        torch.utils.hooks.warn_if_has_hooks(tensor)
     arguments = shape, _NAMES[tensor.dtype], data, offset, strides, tensor.requires_grad
     if is_lazy(tensor):
         return rebuild_lazy, (tensor.is_conj(), tensor.is_neg(), *arguments)
@@ -209,7 +187,7 @@ def _move_to_shared_memory(storage: Any) -> None:
     gather(block := Block.shared(storage.nbytes()), storage.data_ptr(), storage.nbytes())
     torch_private.swap_memory(storage, other := untyped(block))
     if not storage.resizable():
-        # It may have been lent to NumPy, whose arrays still point at the old memory.
+        # The storage may have been lent to NumPy, whose arrays still point at the old memory.
         storage._before_sharing = other
 
 
@@ -251,4 +229,3 @@ def _kind(tensor: Tensor) -> str:
 
 
 REBUILDERS.add(rebuild)
-SMALL_FORMS[Tensor] = _small_form, _reduce_small

@@ -141,7 +141,7 @@ def _of(method: str | None, reducers: Reducers) -> Context:
         chosen = multiprocessing.get_start_method(allow_none=True)
         method = chosen or multiprocessing.get_all_start_methods()[0]
         if type(multiprocessing.get_context(method)) not in _OURS:
-            # It is another library's, as in a worker of joblib's. A child that the standard library
+            # The method is another library's, as in a worker of joblib's. A child that Python
             # spawns is told to use that method too, and fails if it has not heard of it.
             method = "fork"
     if (ours := _OURS.get(type(multiprocessing.get_context(method)))) is None:

@@ -231,7 +231,7 @@ class _Feeder(Dispatcher):
             and isinstance(value, StopIteration)
             and type(result) is not standard.ApplyResult
         ):
-            # It would be taken for the end of the results.
+            # The exception would be taken for the end of the results.
             cause, value = value, RuntimeError("a job raised StopIteration")
             value.__cause__ = cause
         try:

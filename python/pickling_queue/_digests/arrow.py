@@ -12,7 +12,7 @@ import importlib
 from collections.abc import Iterable
 from typing import Any
 
-# They have no type annotations.
+# pyarrow has no type annotations.
 pa: Any = importlib.import_module("pyarrow")
 pc: Any = importlib.import_module("pyarrow.compute")
 
@@ -181,7 +181,7 @@ def _dictionary(kind: Any, chunks: list[Any]) -> Any:
         indices = [places[_place(a)].take(b.indices) for a, b in zip(tables, chunks, strict=True)]
         indices = [it.cast(kind.index_type) for it in indices]
     except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
-        # They are of a nested type, or too many for the type of the indices.
+        # The values are of a nested type, or too many for the type of the indices.
         decoded = [_take(it.dictionary, it.indices) for it in chunks]
         return "not joined", dictionaries, _values(kind.value_type, decoded)
     return _values(kind.value_type, [joined]), _values(kind.index_type, indices)

@@ -44,14 +44,14 @@ def extensions_named(names: Iterable[str]) -> list[tuple[str, Any]]:
 
 
 def releases_used(values: Iterable[Any], imported: Iterable[str] = ()) -> list[tuple[str, Any]]:
-    """Those of the classes among `values` and of the `imported`, as one part or none."""
+    """The releases of the classes among `values` and of the `imported`, as one part or none."""
     homes = {str(it.__module__) for it in values if issubclass(type(it), type)}
     found = sorted({release for home in homes.union(imported) for release in release_of(home)})
     return [("releases", found)] if found else []
 
 
 def release_behind(obj: Any) -> tuple[str, ...]:
-    """That of a library's module, class or function, unless it only serves to rebuild data."""
+    """The release of a library's module, class or function, unless that only rebuilds data."""
     kind = type(obj)
     if issubclass(kind, ModuleType):
         return release_of(str(vars(obj).get("__name__", "")))

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-# It has no type annotations.
+# pandas has no type annotations.
 pd: Any = importlib.import_module("pandas")
 
 _MASKED = pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray
@@ -136,7 +136,7 @@ def _zone(zone: Any) -> Any:
 
 
 def _sparse(array: Any) -> Any:
-    """It may or may not store a value that equals its filler."""
+    """A sparse array may or may not store a value that equals its filler."""
     values, filler = array.sp_values, _label(array.fill_value)
     if values.dtype.kind == "O":
         return "sparse", filler, _dense(np.asarray(array))

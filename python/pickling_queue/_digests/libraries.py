@@ -21,7 +21,7 @@ def unmarked(state: Any) -> Any:
 
 
 def _module(module: Any) -> Any:
-    """It is described, since pickle lets no wrapper reduce to an instance of another class."""
+    """A module is described, since pickle lets no wrapper reduce to another class's instance."""
     if "parametrizations" in vars(module).get("_modules", ()):
         # Its class is made for it alone, and refuses to be pickled.
         parts: Any = type(module).__base__, unmarked(vars(module))
@@ -76,7 +76,7 @@ def _vectoriser(vectoriser: Any) -> Any:
 
 
 def _validated_call(call: Any) -> Any:
-    """It has the namespace of its caller too, in which it looks up the annotations."""
+    """Such a call also holds its caller's namespace, in which it looks up the annotations."""
     try:
         hints = typing.get_type_hints(call.function, include_extras=True)
     except NameError as error:

@@ -137,7 +137,7 @@ def _is_namespace(module: object) -> bool:
 
 @functools.cache
 def _hash_unless_installed(file: str) -> bytes | None:
-    """It is kept, since the code that is loaded stays the same when the file is built again."""
+    """The hash is kept, since the loaded code stays the same when the file is built again."""
     path = Path(file)
     if _is_installed(path) or path.parent == Path(__file__).parents[1]:
         return None

@@ -35,7 +35,7 @@ class Allowance:
         self._levels: dict[type, int] = dict(_LEVELS)
         #: By the identity of such a container: the longest chain that begins there.
         self._depths: dict[int, int] = {}
-        #: Those that lie in another, and how much they have deepened since without its knowing.
+        #: The values that lie in another, and how much they have deepened without its knowing.
         self._held: set[int] = set()
         self._unseen_depth = 0
 

@@ -79,7 +79,7 @@ def for_old_files(kind: Any, rule: Rule) -> Rule:
         return rule
 
     def timestamp(*args: Any) -> Any:
-        # They were `(value, frequency, zone)`. Today's class would drop the zone without a word.
+        # Old pickles have `(value, frequency, zone)`. Today's class would silently drop the zone.
         if len(args) != 3 or isinstance(args[1], int):
             return rule.call(*args)
         return kind(args[0]) if args[2] is None else kind(args[0], tz=args[2])

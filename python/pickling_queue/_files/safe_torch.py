@@ -36,7 +36,7 @@ def expect_tensor(tensor: Any) -> Any:
 
 
 def with_attributes(maker: Maker, tensor: Tensor, state: Any) -> Tensor:
-    """They go into its dict, so that none can be `data`, `grad` or `__class__`."""
+    """The attributes go into its dict, so that none can be `data`, `grad` or `__class__`."""
     if state is not None:
         vars(tensor).update(maker.allowance.dict_of(expect(state, dict).items()))
     return tensor

@@ -87,7 +87,12 @@ class Storer(pickle.Pickler):
             self._meet_numpy()
         dtype = array.dtype
         code = self._codes.get(dtype)
-        if code is None or type(array) is not self._ndarray or dtype.metadata is not None:
+        if (
+            code is None
+            or type(array) is not self._ndarray
+            or dtype.metadata is not None
+            or dtype.names
+        ):
             return self._reduce_unusual(array)
         if not array.flags.forc:
             array = array.copy()

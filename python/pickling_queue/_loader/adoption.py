@@ -29,7 +29,7 @@ class _Timeout(float):
 
 
 class _OnTimeout:
-    """It has no `__get__`, so the attribute is read from the loader as ever."""
+    """This descriptor has no `__get__`, so the attribute is read from the loader as ever."""
 
     adopts_all = False
 

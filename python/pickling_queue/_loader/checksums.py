@@ -37,7 +37,7 @@ _FACTOR, _MASK = 0x1_7F4A_7C15, (1 << 53) - 1
 
 
 def agrees(known: Checksum | None, found: Checksum) -> bool:
-    """It does if none is `known`."""
+    """Any checksum agrees if none is `known`."""
     return known is None or known[0] == found[0] or known[1] == found[1]
 
 

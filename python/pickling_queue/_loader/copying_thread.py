@@ -33,7 +33,7 @@ class CopyingThread(threading.Thread):
         return future
 
     def close(self) -> None:
-        """It does not wait, since a collection may close an epoch on this very thread."""
+        """Closing does not wait, since a collection may close an epoch on this very thread."""
         self._is_closed = True
         self._calls.put(None)
 

@@ -57,11 +57,11 @@ class Epoch:
         raise NotImplementedError
 
     def _tasks(self) -> Iterator[Task]:
-        """Those that are under way, in the order in which the loop would get them."""
+        """The tasks that are under way, in the order in which the loop would get them."""
         raise NotImplementedError
 
     def _candidates(self) -> list[Task]:
-        """Those that the loop may get next."""
+        """The tasks that the loop may get next."""
         raise NotImplementedError
 
     def _fill(self, leaving: Task | None = None) -> None:

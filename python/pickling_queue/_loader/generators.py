@@ -103,7 +103,7 @@ def of(source: Any) -> Generator | None:
     return (_of_numpy if isinstance(source, numpy.random.Generator) else _of_old_numpy)(source)
 
 
-#: Those that a library's plain functions draw from. Stored states have these names.
+#: The generators that a library's plain functions draw from. Stored states have these names.
 GLOBAL_SOURCES: dict[str, Any] = {"torch": torch.default_generator, "random": stdlib.GLOBAL_RANDOM}
 GLOBAL_SOURCES |= {"numpy": vars(numpy.random.mtrand)["_rand"]} if numpy else {}
 GLOBAL = {name: it for name, source in GLOBAL_SOURCES.items() if (it := of(source))}

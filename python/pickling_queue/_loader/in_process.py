@@ -19,12 +19,12 @@ class _NoSeat:
     def restart_clock(self) -> None:
         pass
 
-    #: It is called for each sample, and a function of Python's would be slower.
+    #: This method is called for each sample, and a function of Python's would be slower.
     set_place: Any = staticmethod(id)
 
 
 class InProcess:
-    """It makes each batch in the loop's process, when that is waited for."""
+    """Makes each batch in the loop's process, when that is waited for."""
 
     replaced = 0
     on_death: Callable[[Task, Death], None] | None = None

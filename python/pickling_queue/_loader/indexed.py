@@ -43,7 +43,7 @@ class IndexedEpoch(Epoch):
         self._window = max(settings.workers * settings.prefetch, 1)
         #: How many batches have been drawn from the sampler, and a checksum of their indices.
         self._drawn = 0, 0
-        #: Those of them that the loop has not had, by number.
+        #: The drawn batches that the loop has not had, by number.
         self._pending: dict[int, Task] = {}
         self._unsent: list[Task] = []
         self._last_indices: Any = None
@@ -99,7 +99,7 @@ class IndexedEpoch(Epoch):
         return [*self._pending.values()]
 
     def _fill(self, leaving: Task | None = None) -> None:
-        # It draws exactly when the stock loader would, since the sampler may share a generator.
+        # We draw exactly when the stock loader would, since the sampler may share a generator.
         pending, unsent = self._pending, self._unsent
         while len(pending) - len(unsent) < self._window + (leaving is not None):
             if unsent:

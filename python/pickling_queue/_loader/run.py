@@ -41,7 +41,7 @@ class Extras:
 
 
 class Run:
-    """It does not refer to its loader, so that one which is dropped ends its workers."""
+    """A run does not refer to its loader, so that a loader which is dropped ends its workers."""
 
     def __init__(self, history: History | None = None, source: Run | None = None) -> None:
         """This loader was made with the attributes of another, if there is a `source`."""
@@ -252,6 +252,6 @@ class _Iterator(torch_private.BaseIterator):  # type: ignore[misc]
         return len(self._loader)
 
     def _shutdown_workers(self) -> None:
-        """It is private in torch's iterator, but is what programs call to end its workers."""
+        """Programs call this private method of torch's iterator to end its workers."""
         self._epoch.close("its workers have been ended")
         torch_private.forget_iterator(self._loader)

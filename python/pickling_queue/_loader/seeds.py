@@ -42,7 +42,7 @@ def new_table() -> Block:
 
 
 class Seeder:
-    """It must be made before `worker_init_fn` runs. `roots` hold the generators to be seeded."""
+    """Make a seeder before `worker_init_fn` runs. `roots` hold the generators to be seeded."""
 
     def __init__(self, roots: dict[str, Any]) -> None:
         self._roots, self._words = roots, [0] * (_WORDS - 1)

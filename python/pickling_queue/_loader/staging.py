@@ -57,7 +57,7 @@ class StagedBatch(NamedTuple):
 
 
 class StagingFile:
-    """It can be among a process's arguments."""
+    """A staging file can be among a process's arguments."""
 
     def __init__(self, handle: descriptors.Handle | None = None) -> None:
         self.fd = (handle or Descriptor.anonymous_file()).detach()
@@ -101,7 +101,7 @@ class Filler:
         if not 0 <= tensor.data_ptr() - self._address < self._used:
             if (memory := self.allocate(tensor.nbytes)) is None:
                 return tensor
-            # Those that `to` would give it, so that a batch with its channels last stays so.
+            # The strides that `to` would give, so that a batch with its channels last stays so.
             strides = torch.empty_like(tensor, device="meta").stride()
             tensor = view(memory, tensor.dtype, tensor.shape, strides).copy_(tensor)  # type: ignore[arg-type]
         return Staged(

@@ -25,7 +25,7 @@ from .._pickling.options import EncoderOptions
 from .._private import torch as torch_private
 from .._torch_workers import stacking
 from .._torch_workers.batches import Batches
-from .._workers.worker import Kit
+from .._workers.worker import WorkerArgs
 from . import generators
 from .conditions import Tracker
 from .makers import BatchConfig, BatchStatus, IndexedMaker, Maker, Reply, capture, failure
@@ -34,8 +34,8 @@ from .staging import StagingFile
 
 
 @dataclasses.dataclass
-class WorkerArgs:
-    """Called with a seat and a kit, it sets the worker up and gives its runner."""
+class LoaderArgs:
+    """Called with a seat and its arguments, it sets the worker up and gives its runner."""
 
     #: Unless it is inherited, a function that returns it.
     config: BatchConfig | Callable[[], BatchConfig]
@@ -44,8 +44,8 @@ class WorkerArgs:
     seeds: Block
     staging: StagingFile | None
 
-    def __call__(self, seat: Seat, kit: Kit) -> _Runner:
-        return _Runner(seat, kit, self)
+    def __call__(self, seat: Seat, worker_args: WorkerArgs) -> _Runner:
+        return _Runner(seat, worker_args, self)
 
 
 def _act_as_torchs(worker: int, config: BatchConfig) -> None:
@@ -62,12 +62,12 @@ def _act_as_torchs(worker: int, config: BatchConfig) -> None:
 
 
 class _Runner:
-    def __init__(self, seat: Seat, kit: Kit, args: WorkerArgs) -> None:
+    def __init__(self, seat: Seat, worker_args: WorkerArgs, args: LoaderArgs) -> None:
         self._seat, self._staging, self._pid, self._sending = seat, args.staging, os.getpid(), 0
         config = self._config = args.config() if callable(args.config) else args.config
-        options, worker = kit.options, args.first_id + kit.seat
+        options, worker = worker_args.options, args.first_id + worker_args.seat
         encoding = EncoderOptions(reducers=options.reducers, sends_main=options.sends_main)
-        self._batches = Batches(kit.results._channel, encoding)
+        self._batches = Batches(worker_args.results._channel, encoding)
         _act_as_torchs(worker, config)
         stacking.hook()
         self._maker: Maker
@@ -144,7 +144,7 @@ class _Runner:
             except SharedMemoryError as error:
                 why = str(error)
             if not may_come:
-                # It was so before that try, so the loop had let go of all that it will.
+                # No room could come even before that try, so the loop has let go of all it will.
                 batch, status, place = reply
                 status = dataclasses.replace(status or BatchStatus(), no_room=why)
                 self._reply(self._batches.around_the_arena(((batch, status, place), times)))

@@ -31,7 +31,7 @@ from . import seeds
 from .makers import BatchConfig, Reply, failure
 from .staging import Slots
 from .task import Task, TimedOut
-from .worker import WorkerArgs
+from .worker import LoaderArgs
 
 # The seconds between looks at the shards that the loop is not waiting for, or if it waits for any.
 _LOOK_EVERY = 0.05
@@ -94,16 +94,16 @@ class Workers:
         given: Any = config if is_inherited else self._frozen(config)
         table, staging = seeds.new_table(), self._slots.file if self._slots else None
         for shard in range(shards):
-            args = WorkerArgs(given, shard, table, staging)
+            args = LoaderArgs(given, shard, table, staging)
             options = dataclasses.replace(self._options, seats=seats, runner=args)
             self._drivers.append(_Driver(options, self._launcher.launch))
             self._drivers[-1].engine.stop_waiting()
-        self._launcher.expect([driver.kit_for(0) for driver in self._drivers])
+        self._launcher.expect([driver.args_for(0) for driver in self._drivers])
         for driver in self._drivers:
             driver.start_workers()
 
     def _frozen(self, config: BatchConfig) -> Frozen:
-        """It is pickled once, so that a replacement gets the dataset that the first workers got."""
+        """`config` is pickled once, so that a replacement gets the first workers' dataset."""
         reducers, sends_main = self._options.reducers, self._options.sends_main
         encoding = EncoderOptions(reducers=reducers, sends_main=sends_main, shares_tensors=True)
         return Frozen(config, Queue(), encoding)

@@ -11,12 +11,12 @@ import operator
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from multiprocessing import context
-from pickle import loads
 from typing import Any, Self, SupportsIndex, TypeVar, overload
 
 from .._adapters import MessageWriter
 from .._native import Block
 from .._pickling import handover
+from .._pickling.decoder import loads
 from .._pickling.encoder import Encoder
 from .._pickling.options import EncoderOptions
 from .._pickling.placements import InPickle
@@ -89,7 +89,8 @@ class SharedList(Sequence[T]):
 
     def _load(self, at: int) -> T:
         data = self._data[self._offsets[at] : self._offsets[at + 1]]
-        item: Any = str(data[1:], "utf-8", "surrogatepass") if data[0] == _TEXT else loads(data)
+        is_text = data[0] == _TEXT
+        item: Any = str(data[1:], "utf-8", "surrogatepass") if is_text else loads(bytes(data))
         return item  # type: ignore[no-any-return]
 
     def __repr__(self) -> str:

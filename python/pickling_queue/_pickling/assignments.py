@@ -67,7 +67,7 @@ def is_users(module: str | None) -> bool:
 
 
 class Watch:
-    """It is made just before `function` is called with `arguments`. It also watches `main`."""
+    """Make a watch just before calling `function` with `arguments`. It also watches `main`."""
 
     def __init__(self, function: Any, arguments: Iterable[object], main: dict[str, Any]) -> None:
         self._function, given = unwrapped(function, arguments)
@@ -93,7 +93,7 @@ class Watch:
         for key, holder in self._holders.items():
             members = dict(_members(holder))
             names = {name for name in members if self._has_changed(key, name, members[name])}
-            # It may have assigned the very object that was there.
+            # The function may have assigned the very object that was there.
             if holder is getattr(self._function, "__globals__", None):
                 steps = dis.get_instructions(self._function.__code__)
                 names |= {it.argval for it in steps if it.opname == "STORE_GLOBAL"}
@@ -191,7 +191,7 @@ def _checksum(value: Any, parts: set[int]) -> int | None:
 
 
 class _Summarizer(pickle.Pickler):
-    """It copies nothing large, and needs no class to be found by its name."""
+    """This pickler copies nothing large, and needs no class to be found by its name."""
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)

@@ -14,28 +14,35 @@ _FIRST_BUFFER = pickle.PROTO + b"\5" + pickle.NEXT_BUFFER + pickle.STOP
 
 
 def decode(message: Message, tensors: Tensors = "numpy") -> Any:
-    if message.is_plain:
-        return pickle.loads(message.pickle)
     if tensors == "torch" and not message.is_given:
         from .._adapters import rust_tensors
 
         return _load(rust_tensors.loads, message, message.blocks)
+    if (obj := message.try_decode()) is not message:
+        return obj
+    if message.is_plain:
+        return pickle.loads(message.pickle)
     return _load(pickle.loads, message, message.blocks)
 
 
 def decode_job(message: Message) -> Any:
     """The parent keeps the blocks for another try, so the job gets copies. Large ones are lazy."""
-    if message.is_plain:
-        return pickle.loads(message.pickle)
+    if (obj := message.try_decode(True)) is not message:
+        return obj
     return _load(pickle.loads, message, map(Block.writable, message.blocks))
 
 
-def _load(loads: Callable[..., Any], message: Message, buffers: Iterable[Block]) -> Any:
+def loads(data: bytes) -> Any:
+    """For a pickle that refers to nothing."""
+    return decode(Message([data]))
+
+
+def _load(load: Callable[..., Any], message: Message, buffers: Iterable[Block]) -> Any:
     if not (attached := message.descriptors):
-        return loads(message.pickle, buffers=buffers)
+        return load(message.pickle, buffers=buffers)
     try:
         with descriptors.reading(attached):
-            return loads(message.pickle, buffers=buffers)
+            return load(message.pickle, buffers=buffers)
     finally:
         # A traceback would keep them open.
         for descriptor in attached:

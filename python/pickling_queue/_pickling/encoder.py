@@ -1,6 +1,7 @@
 """Objects to messages.
 
-CPython's own pickler does the work. For each object that is not built in, it asks in turn:
+The native codec takes the commonest messages, and declines any other whole. CPython's own pickler
+then does the work. For each object that is not built in, it asks in turn:
 
 1. the queue's reducers, and then the context's;
 2. those that users gave `ForkingPickler` or `copyreg`, as they stand at that moment;
@@ -18,13 +19,16 @@ import pickle
 import socket
 import sys
 from collections.abc import Callable
+from importlib import import_module
 from multiprocessing.connection import Connection
 from types import FunctionType, SimpleNamespace
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from .._adapters import REBUILDERS, SMALL_FORMS, derives_from, ties
+from .. import _adapters, _native
+from .._adapters import ADAPTERS, REBUILDERS, ties
 from .._adapters.placement import Placement
 from .._native import Block, Message
+from .._private import stdlib
 from .._private.stdlib import FORKING_TABLE, ByValue, Cloudpickler
 from . import main_module, notes, worker_globals, wrappers
 from .options import EncoderOptions
@@ -45,14 +49,23 @@ _BY_VALUE_NOTE = (
 class Encoder(Generic[M]):
     """Pickles objects, on any number of threads. Its placements decide what it makes of them."""
 
-    __slots__ = "_new_placement", "_spare", "options"
+    __slots__ = "_finish", "_new_placement", "_spare", "native", "options"
 
     def __init__(self, options: EncoderOptions, new_placement: Callable[[], Placement[M]]) -> None:
         self.options, self._new_placement = options, new_placement
+        placement = new_placement()
+        self.native = _native_encoder(options, placement)
+        self._finish = placement.finish if placement.channel is None else None
         # Each message that is under way has a pickler, on another thread or further up this one.
         self._spare: list[_Pickler] = []
 
     def encode(self, obj: object, deadline: float | None = None) -> M:
+        made: Any = self.native.encode(obj, deadline)
+        if made is None:
+            return self.encode_declined(obj, deadline)
+        return made if self._finish is None else self._finish([made])
+
+    def encode_declined(self, obj: object, deadline: float | None) -> M:
         try:
             pickler = self._spare.pop()
         except IndexError:
@@ -62,6 +75,22 @@ class Encoder(Generic[M]):
         # got to the end is sure to hold nothing of its message.
         self._spare.append(pickler)
         return made
+
+
+def _native_encoder(options: EncoderOptions, placement: Placement[Any]) -> _native.Encoder:
+    by_type, by_name = options.reducers.tables()
+    is_in_use = not (options.shares_tensors or options.persistent_id)
+    rules = {
+        "by_type": [*by_type, FORKING_TABLE, copyreg.dispatch_table],
+        "by_name": by_name,
+        "avoids_main": options.sends_main or options.inherited is not None,
+        "by_value": stdlib.modules_by_value() if options.sends_main else None,
+        "acts_as_joblib": options.acts_as_joblib,
+        "may_reach_rust": placement.may_reach_rust,
+        "loans": placement.loans,
+        "most_bytes": placement.most_native_bytes if is_in_use else 0,
+    }
+    return _native.Encoder(placement.channel, rules)
 
 
 def encoder_for(channel: Channel, options: EncoderOptions) -> Encoder[Message]:
@@ -88,15 +117,18 @@ class _Pickler(pickle.Pickler):
         self._parts: list[Any] = []
         #: cloudpickle's pickler, once the message has code that goes by value.
         self._cloud: Cloudpickler | None = None
-        file = SimpleNamespace(write=self._parts.append)
-        super().__init__(file, 5, buffer_callback=placement.is_in_band)
+        keep = self._parts.append
+
+        def write(part: Any) -> None:
+            # The pickler hands over a long `bytearray` itself, which another thread may resize.
+            keep(bytes(part) if type(part) is bytearray else part)
+
+        super().__init__(SimpleNamespace(write=write), 5, buffer_callback=placement.is_in_band)
         if options.persistent_id is not None:
             self.persistent_id = options.persistent_id  # type: ignore[method-assign]
 
     def encode(self, obj: object, deadline: float | None) -> Any:
         placement, parts = self.placement, self._parts
-        if type(obj) in SMALL_FORMS and (whole := self._encode_small(obj)) is not None:
-            return placement.finish([whole])
         placement.deadline = deadline
         try:
             self.dump(obj)
@@ -110,6 +142,7 @@ class _Pickler(pickle.Pickler):
             if self._cloud and type(error) in (TypeError, pickle.PicklingError):
                 error.add_note(_BY_VALUE_NOTE)
             self.extents, self.parameters = [], {}
+            placement.clear()
             raise
         finally:
             # After an error too, whose traceback would keep the message's blocks alive.
@@ -119,7 +152,6 @@ class _Pickler(pickle.Pickler):
                 self.memo = {}
             self._cloud = None
             parts.clear()
-            placement.clear()
 
     def _add_ties(self) -> None:
         if len(self.extents) > 1 and (groups := ties.overlapping(self.extents)):
@@ -135,23 +167,6 @@ class _Pickler(pickle.Pickler):
         notes.join(parts, count)
         if len(parts) == 2 and len(parts[0]) < _LONG_PICKLE:
             parts[:] = [b"".join(parts)]
-
-    def _encode_small(self, obj: Any) -> bytes | None:
-        """For a message that is one small array or tensor: the pickle, without the pickler."""
-        kind: type = type(obj)
-        stock = FORKING_TABLE.get(kind)
-        if (
-            self.options.acts_as_joblib
-            or self.options.reducers.find(kind)
-            or kind in copyreg.dispatch_table
-            or (stock and not _is_stock(stock))
-        ):
-            return None
-        if (form := SMALL_FORMS[kind][0](obj)) is None:
-            return None
-        layout, data = form
-        before, after = _around_bytes(kind, layout, len(data))
-        return b"".join((before, data, after))
 
     def reducer_override(self, obj: Any) -> Any:
         kind: type = type(obj)
@@ -189,18 +204,6 @@ class _Pickler(pickle.Pickler):
         return worker_globals.adapt_function(reduced) if self.options.is_job else reduced
 
 
-@functools.lru_cache(maxsize=1024)
-def _around_bytes(kind: type, layout: Any, size: int) -> tuple[bytes, bytes]:
-    """The pickle of any small array or tensor of this layout, before and after its bytes."""
-    function, arguments = SMALL_FORMS[kind][1](layout, bytearray(size))
-    whole, marker = (
-        pickle.dumps(Call(function, *arguments), 5),
-        pickle.BYTEARRAY8 + size.to_bytes(8, "little"),
-    )
-    start = whole.index(marker + bytes(size)) + len(marker)
-    return whole[:start], whole[start + size :]
-
-
 def _is_stock(reducer: Reducer) -> bool:
     module = getattr(reducer, "__module__", None) or ""
     return module.startswith(("multiprocessing.", "torch.multiprocessing."))
@@ -216,18 +219,11 @@ def _adapter_for(kind: type) -> Adapter | None:
         return lambda obj, writer: writer.placement.attach(lambda: FORKING_TABLE[kind](obj))
     if kind is Block:
         return lambda block, writer: (operator.getitem, ([writer.placement.handle(block)], 0))
-    if derives_from(kind, "numpy", "ndarray"):
-        from .._adapters import numpy
-
-        return numpy.reduce_array
-    if derives_from(kind, "torch", "Tensor"):
-        from .._adapters import torch
-
-        return torch.reduce_tensor
-    if derives_from(kind, "torch.storage", "UntypedStorage"):
-        from .._adapters import torch
-
-        return torch.reduce_storage
+    for base in kind.__mro__:
+        if found := ADAPTERS.get((str(base.__module__).partition(".")[0], base.__name__)):
+            module, _, name = found.partition(".")
+            adapter: Adapter = getattr(import_module(f"{_adapters.__name__}.{module}"), name)
+            return adapter
     # Our own handles.
     return getattr(kind, "_reduce_in_message", _note_fields if notes.is_needed(kind) else None)
 
@@ -254,6 +250,4 @@ def _reduce_code(code: Any, writer: _Pickler) -> Any:
 
 def _is_registered(module: str | None) -> bool:
     """Whether `cloudpickle.register_pickle_by_value` was given this module, or its package."""
-    # Another thread may be half-way through importing it.
-    names: Any = getattr(sys.modules.get("cloudpickle"), "list_registry_pickle_by_value", tuple)
-    return any(f"{module}.".startswith(f"{name}.") for name in names())
+    return any(f"{module}.".startswith(f"{name}.") for name in list(stdlib.modules_by_value()))

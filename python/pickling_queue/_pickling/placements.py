@@ -52,17 +52,22 @@ class WithDescriptors(Placement[Message]):
         return self.handle(block)
 
     def finish(self, parts: list[Any]) -> Message:
-        return Message(parts, self.buffers, self._descriptors)
+        if not (self._stand_ins or self._descriptors or self._vouchers):
+            return Message(parts)
+        message = Message(parts, self.buffers, self._descriptors)
+        self.clear()
+        return message
 
     def clear(self) -> None:
-        if self._stand_ins or self._descriptors or self._vouchers:
-            super().clear()
-            self._descriptors.clear()
-            self._vouchers.clear()
+        super().clear()
+        self._descriptors.clear()
+        self._vouchers.clear()
 
 
 class OnChannel(WithDescriptors):
     """Large memory goes in blocks of the channel's arena, which the message's ticket holds."""
+
+    channel: Channel
 
     def __init__(self, channel: Channel, attaches: bool = True) -> None:
         super().__init__(attaches)

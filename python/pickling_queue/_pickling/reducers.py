@@ -50,6 +50,11 @@ class Reducers:
                     return reducer
         return None if self._parent is None else self._parent.find(kind)
 
+    def tables(self) -> tuple[list[dict[Any, Any]], list[dict[str, Any]]]:
+        """The dicts that `find` looks in, by type and by `__name__`. They show later changes."""
+        by_type, by_name = ([], []) if self._parent is None else self._parent.tables()
+        return [self._by_type, *by_type], [self._by_name, *by_name]
+
     def __bool__(self) -> bool:
         return bool(self._by_type or self._by_name or self._parent)
 

@@ -127,16 +127,20 @@ class InSnapshot(Placement[Snapshot | bytes]):
         self._channel, self._must_wait = channel, must_wait
         self._copies: Copies = weakref.WeakValueDictionary() if copies is None else copies
         self._late: list[Handle] = []
+        if must_wait:
+            # CPython gives a long pickle in pieces, which jobs that wait can have in common.
+            self.most_native_bytes = SHARED_FROM - 1
 
     def finish(self, parts: list[Any]) -> Snapshot | bytes:
-        if len(parts) == 1 and len(parts[0]) < SHARED_FROM and not (self.buffers or self._late):
+        if len(parts) == 1 and len(parts[0]) < SHARED_FROM and not (self._stand_ins or self._late):
             return bytes(parts[0])
-        return Snapshot(list(map(self._kept, parts)), self.buffers.copy(), self._late.copy())
+        snapshot = Snapshot(list(map(self._kept, parts)), self.buffers.copy(), self._late.copy())
+        self.clear()
+        return snapshot
 
     def clear(self) -> None:
-        if self._stand_ins or self._late:
-            super().clear()
-            self._late.clear()
+        super().clear()
+        self._late.clear()
 
     def _kept(self, part: Any) -> Copy:
         """The pickler hands over a long buffer of the caller's as it is, so that is copied."""

@@ -44,7 +44,7 @@ class Future(futures.Future[T]):
 
     __module__ = "pickling_queue"
 
-    #: These two are set until it is done.
+    #: The dispatcher and the job are set until the future is done.
     _dispatcher: Dispatcher | None = None
     _job: Job | None = None
     _function = ""
@@ -82,6 +82,9 @@ class Future(futures.Future[T]):
 
     def result(self, timeout: float | None = None) -> T:
         """The job's result, after at most `timeout` seconds. Raises what the job raised."""
+        # The state is the last thing that is set, so this needs no lock.
+        if self._state == "FINISHED" and self._exception is None:
+            return self._result  # type: ignore[return-value]
         try:
             result = super().result(timeout)
             # The standard future takes a falsy exception for none.
@@ -114,6 +117,13 @@ class Future(futures.Future[T]):
         return f"job {number} ({self._function})"
 
     def _finish(self, number: int, is_failure: bool, message: Message | BaseException) -> None:
+        if (
+            type(message) is Message
+            and not is_failure
+            and (result := message.try_decode()) is not message
+        ):
+            self._end(last_try=True)
+            return self.set_result(result)
         self._end(last_try=not isinstance(message, BaseException) or type(message) is TimeoutError)
         if isinstance(message, futures.CancelledError):
             return self._set_cancelled()

@@ -110,7 +110,7 @@ class _Workers(Executor):
 
 
 def _spec_of(module: object) -> object:
-    """It runs none of the module's own code, which may load it lazily."""
+    """Runs none of the module's own code, which may load it lazily."""
     try:
         return object.__getattribute__(module, "__spec__")
     except AttributeError:
@@ -156,7 +156,7 @@ os.register_at_fork(after_in_child=_keeper.__init__)  # type: ignore[misc]
 
 
 class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
-    """It takes from joblib's default how many jobs to use, how to batch them, and how to nest.
+    """Takes from joblib's default how many jobs to use, how to batch them, and how to nest.
 
     All the calls under one `parallel_config` share it, and several may be under way at once.
     """
@@ -223,7 +223,7 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
         futures = [it for it, parallel in self._futures.copy().items() if parallel._aborting]
-        # Those that wait go first, or a worker that is spared would start one.
+        # Waiting jobs go first, or a worker that is spared would start one.
         for stop in Future.cancel, Future.kill:
             for future in futures:
                 stop(future)

@@ -170,7 +170,7 @@ class MapJobs:
     def _finish(self, number: int, is_failure: bool, message: Message | BaseException) -> None:
         if self.keeps_outcomes:
             # Results may wait in any number, and this process may hold only so many descriptors.
-            if isinstance(message, Message) and message.descriptors:
+            if type(message) is Message and not message.is_plain and message.descriptors:
                 is_failure, value = failures.outcome_of(message, is_failure)
                 message = value if is_failure else holding(value)
             self.outcomes[number] = is_failure, message
@@ -224,6 +224,12 @@ class Results(Iterator[Any]):
             mapping.wait_for(number, self._deadline)
         mapping.given = number + 1
         is_failure, message = mapping.outcomes.pop(number)
+        if (
+            type(message) is Message
+            and not is_failure
+            and (value := message.try_decode()) is not message
+        ):
+            return value
         is_failure, value = failures.outcome_of(message, is_failure)
         if not is_failure:
             return value
@@ -232,7 +238,7 @@ class Results(Iterator[Any]):
         if self._options.return_exceptions and is_outcome:
             return value
         if isinstance(value, StopIteration):
-            # It would be taken for the end of the results.
+            # The exception would be taken for the end of the results.
             raise RuntimeError("a job raised StopIteration") from value
         raise value
 

@@ -61,6 +61,13 @@ class Cloudpickler:
         return ByValue(*reduced) if is_by_value else reduced
 
 
+def modules_by_value() -> set[str]:
+    """The modules that `cloudpickle.register_pickle_by_value` is given, now or later."""
+    import cloudpickle
+
+    return look_up(cloudpickle, "cloudpickle._PICKLE_BY_VALUE_MODULES")  # type: ignore[no-any-return]
+
+
 # Starting processes.
 
 interpreter_flags = look_up(subprocess, "_args_from_interpreter_flags")

@@ -32,7 +32,9 @@ check_loaded_sparse_tensors = _torch("_utils._validate_loaded_sparse_tensors")
 as_plain_tensors = _torch("_C.DisableTorchFunctionSubclass")
 set_conj, set_neg = _torch("_C._set_conj"), _torch("_C._set_neg")
 
-_keys_of = _torch("_C._dispatch_keys")
+from_dlpack = _torch("_C._from_dlpack")
+count_modes = _torch("_C._len_torch_function_stack")
+keys_of = _torch("_C._dispatch_keys")
 _CONJUGATE, _NEGATIVE = _torch("_C.DispatchKey.Conjugate"), _torch("_C.DispatchKey.Negative")
 
 
@@ -42,8 +44,15 @@ def is_lazy(tensor: Tensor) -> bool:
     `is_conj` and `is_neg` give up the GIL, and a daemon thread that is in one at exit aborts the
     process.
     """
-    keys = _keys_of(tensor)
+    keys = keys_of(tensor)
     return bool(keys.has(_NEGATIVE) or (tensor.dtype.is_complex and keys.has(_CONJUGATE)))
+
+
+def plain_keys() -> list[Any]:
+    """The dispatch keys of a tensor that is no more than its elements, in and out of inference."""
+    key, key_set = _torch("_C.DispatchKey"), _torch("_C.DispatchKeySet")
+    in_inference = key_set(key.CPU) | key_set(key.AutocastCPU)
+    return [in_inference | key_set(key.ADInplaceOrView) | key_set(key.AutogradCPU), in_inference]
 
 
 def changes_to(tensor: Tensor) -> int:

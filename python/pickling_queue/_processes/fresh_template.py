@@ -80,7 +80,7 @@ class FreshTemplate(Template):
             *arguments,
             *surroundings.modules,
         ]
-        # It inherits the mask, so that Ctrl-C does not reach it even as it starts.
+        # The template inherits the mask, so that Ctrl-C does not reach it even as it starts.
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [])
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -118,7 +118,7 @@ class Starter:
             attached = [
                 Descriptor.copy(it) for it in (file.fileno(), resource_tracker.getfd() or 0)
             ]
-            # It holds what is handed over until the worker has that.
+            # The attacher holds what is handed over until the worker has that.
             attacher = descriptors.Attacher(attached, has_room=True)
             with stdlib.spawning(attacher):
                 reduction.dump(self._preparation | {"name": process.name}, file)

@@ -19,7 +19,7 @@ EXIT_CODE = struct.Struct("i")
 
 
 class Server:
-    """It must be run with all signals blocked, so that no handler of the program's is called."""
+    """Run the server with all signals blocked, so that no handler of the program's is called."""
 
     def __init__(self, requests: socket.socket, blocked: Iterable[int]) -> None:
         """`blocked` is the signal mask that workers get."""

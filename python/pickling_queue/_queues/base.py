@@ -86,7 +86,8 @@ class BaseQueue(Putter[T], Getter[T]):
         """
         self._check_open()
         objs, deadline = list(objs), deadline_of(block, timeout)
-        unsent = [self._encoder.encode(obj, deadline) for obj in objs]
+        encode, declined = self._encoder.native.encode, self._encoder.encode_declined
+        unsent: list[Any] = [encode(obj, deadline) or declined(obj, deadline) for obj in objs]
         try:
             try:
                 self._channel.put_many(unsent, deadline)
@@ -115,16 +116,20 @@ class BaseQueue(Putter[T], Getter[T]):
         self._check_open()
         if operator.index(limit) < 1:
             raise ValueError(f"limit must be at least 1, not {limit}")
-        taken: list[Message] = []
+        taken: list[Any] = []
         items: list[T] = []
         errors: list[Exception] = []
         at, tensors = -1, self._tensors
         while True:
             try:
                 if not errors:
-                    self._channel.get(taken, limit, deadline_of(block, timeout))
+                    deadline = deadline_of(block, timeout)
+                    self._channel.get_objects(taken, limit, deadline, self._wants_torch)
+                    if Message not in map(type, taken):
+                        return taken
                 for at in range(len(items), len(taken)):
-                    items.append(decode(taken[at], tensors))
+                    got = taken[at]
+                    items.append(got if type(got) is not Message else decode(got, tensors))
                 if not errors:
                     return items
                 break

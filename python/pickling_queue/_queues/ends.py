@@ -28,7 +28,7 @@ T = TypeVar("T")
 class End:
     def _open_end(self, channel: Any, tensors: Tensors) -> None:
         self._channel, self._tensors = channel, tensors
-        self._closed, self._pauses = False, Pauses()
+        self._closed, self._pauses, self._wants_torch = False, Pauses(), tensors == "torch"
 
     def _check_open(self) -> None:
         if self._closed:
@@ -55,12 +55,15 @@ class Getter(End, Generic[T]):
         if self._closed:
             self._check_open()
         deadline = None if block and timeout is None else deadline_of(block, timeout)
-        taken: list[Message] = []
+        taken: list[T | Message] = []
         at = -1
         try:
-            self._channel.get(taken, 1, deadline)
-            message, at = taken[0], 0
-            obj: T = decode(message, self._tensors)
+            self._channel.get_objects(taken, 1, deadline, self._wants_torch)
+            got, at = taken[0], 0
+            if type(got) is not Message:
+                return got
+            # The codec has had its try.
+            obj: T = pickle.loads(got.pickle) if got.is_plain else decode(got, self._tensors)
             return obj
         except BaseException as error:
             interrupts.give_back(self._channel, taken, [], at, error)
@@ -78,7 +81,8 @@ class Getter(End, Generic[T]):
         >>> asyncio.run(echo(pq.Queue()))
         'hello'
         """
-        pauses, got = self._pauses, list[T]()
+        pauses = self._pauses
+        got: list[T] = []
         if pauses.is_turn_over():
             await pauses.wait(YIELD)
         pause = None if pauses.has_line(puts=False) else self._attempt_get(got)
@@ -89,12 +93,12 @@ class Getter(End, Generic[T]):
     def _attempt_get(self, got: list[T]) -> Pause | None:
         if self._closed:
             self._check_open()
-        taken: list[Message] = []
+        taken: list[Any] = []
         at = -1
         try:
-            if (pause := self._channel.attempt_get(taken)) is None:
-                message, at = taken[0], 0
-                got.append(decode(message, self._tensors))
+            if (pause := self._channel.attempt_get(taken, self._wants_torch)) is None:
+                one, at = taken[0], 0
+                got.append(one if type(one) is not Message else decode(one, self._tensors))
             return pause
         except BaseException as error:
             interrupts.give_back(self._channel, taken, got, at, error)
@@ -139,7 +143,12 @@ class Putter(End, Generic[T]):
         self._encoder.options.reducers.register(kind, reducer)
 
     def _put(self, obj: T, deadline: float | None) -> None:
-        self._has_put, message = True, self._encoder.encode(obj, deadline)
+        self._has_put = True
+        if not self._encoder.native.put(obj, deadline):
+            self._put_declined(obj, deadline)
+
+    def _put_declined(self, obj: T, deadline: float | None) -> None:
+        message = self._encoder.encode_declined(obj, deadline)
         try:
             self._channel.put(message, deadline)
         except TooManyDescriptors:

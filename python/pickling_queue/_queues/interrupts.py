@@ -14,12 +14,15 @@ from .._pickling.decoder import holding
 from .._signals import is_interrupt
 
 # What these make of a message's arrays, they make without writing to them.
-_READ_ONLY_PACKAGES = "builtins collections copyreg datetime numpy pathlib pickling_queue torch"
+_READ_ONLY_PACKAGES = (
+    "builtins collections copyreg datetime jax numpy pandas pathlib pickling_queue polars pyarrow"
+    " torch"
+)
 
 
 def give_back(
     channel: Queue | Subscriber,
-    taken: list[Message],
+    taken: list[Any],
     decoded: list[Any],
     at: int,
     error: BaseException,
@@ -35,6 +38,8 @@ def give_back(
     for index, message in enumerate(taken):
         if index < len(decoded):
             kept.append(holding(decoded[index]))
+        elif type(message) is not Message:
+            kept.append(holding(message))  # The native codec has decoded it.
         elif index > at or (is_interrupt(error) and _can_start_again(message)):
             kept.append(message)
     channel.give_back(kept)

@@ -12,6 +12,7 @@ import errno
 import functools
 import io
 import pickle
+import select
 import socket
 import struct
 from collections.abc import Callable
@@ -21,8 +22,9 @@ from typing import Any
 from .._adapters import MessageWriter
 from .._adapters.placement import Fill, Locate
 from .._errors import SharedMemoryError
-from .._native import MAX_DESCRIPTORS, Block, Descriptor, Message
+from .._native import MAX_DESCRIPTORS, Block, Descriptor, Message, tidy
 from .._pickling import descriptors
+from .._pickling.decoder import loads
 from .._pickling.encoder import Encoder, dumps
 from .._pickling.options import EncoderOptions
 from .._pickling.placements import WithDescriptors
@@ -98,6 +100,8 @@ class Connection(connection.Connection):
     ) -> None:
         super().__init__(fd, readable, writable)
         self._socket = _Borrowed(fd)
+        #: Whether blocks that it has carried may have left pages that nobody else will give back.
+        self._must_tidy = False
         self._options = EncoderOptions(reducers=reducers, sends_main=sends_main)
         self._encoder = self._new_encoder(copies=False)
 
@@ -118,7 +122,9 @@ class Connection(connection.Connection):
     def _send_message(self, message: Message) -> None:
         body: Any = message.pickle
         if not (vouchers := message.descriptors):
+            self._must_tidy = self._must_tidy and tidy() is not None
             return self._send_bytes(body)
+        self._must_tidy = True
         frame = struct.pack("!iQ", -1, len(body)) + body
         rights = array.array("i", [voucher.fileno() for voucher in vouchers])
         sent = self._socket.sendmsg([frame], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)])
@@ -139,9 +145,21 @@ class Connection(connection.Connection):
         reduction.dump(_decode(self._recv(size), vouchers), whole)
         return None if maxsize is not None and whole.tell() > maxsize else whole
 
+    def _tidy_while_waiting(self) -> None:
+        """As a queue's reader does, it wakes once to give cached pages back."""
+        if (seconds := tidy()) is not None:
+            (poller := select.poll()).register(self._socket, select.POLLIN)
+            if poller.poll(1000 * seconds):
+                return
+            tidy()
+        self._must_tidy = False
+
     def _recv_header(self) -> tuple[int, list[Descriptor]]:
+        if self._must_tidy:
+            self._tidy_while_waiting()
         start, ancillary, _, _ = self._socket.recvmsg(4, _ANCILLARY, socket.MSG_CMSG_CLOEXEC)
         vouchers = [Descriptor.adopt(fd) for *_, fds in ancillary for fd in array.array("i", fds)]
+        self._must_tidy |= bool(vouchers)
         if not start:
             raise EOFError
         if len(start) < 4:
@@ -161,7 +179,7 @@ class Connection(connection.Connection):
 
 def _decode(body: io.BytesIO, vouchers: list[Descriptor]) -> Any:
     if not vouchers:
-        return pickle.loads(body.getbuffer())
+        return loads(body.getvalue())
     with descriptors.reading(vouchers):
         return pickle.loads(body.getbuffer())
 

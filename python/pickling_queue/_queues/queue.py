@@ -139,7 +139,11 @@ class Queue(BaseQueue[T]):
         """
         if self._closed:
             self._check_open()
-        self._put(obj, None if block and timeout is None else deadline_of(block, timeout))
+        deadline = None if block and timeout is None else deadline_of(block, timeout)
+        # This is `_put`, without the tenth of a small message's time that calling it takes.
+        self._has_put = True
+        if not self._encoder.native.put(obj, deadline):
+            self._put_declined(obj, deadline)
 
     def put_nowait(self, obj: T) -> None:
         """The same as `put(obj, block=False)`."""

@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage
 
 from .._native import Block
 from .._private import torch as torch_private
-from . import sharing
+from . import native, sharing
 
 DTYPES = {str(kind)[6:]: kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}
 
@@ -95,3 +95,4 @@ def rebuild_storage(data: Block | bytearray, offset: int, size: int) -> UntypedS
 
 
 sharing.hook()
+native.introduce(rebuild)

@@ -14,11 +14,11 @@ from .._pickling.placements import OnChannel
 class _Lending(OnChannel):
     def __init__(self, channel: Queue, loans: list[Block]) -> None:
         super().__init__(channel)
-        self._loans = loans
+        self.loans: list[Block] = loans
 
     def take_loan(self, address: int, most_bytes: int) -> Block | None:
         if (block := take_loan(address, most_bytes)) is not None:
-            self._loans.append(block)
+            self.loans.append(block)
         return block
 
 

@@ -77,11 +77,11 @@ class BatchSender:
         self._own[_BATCH], self._own[_STATE] = 0, _WORKING
 
     def send(self, message: object) -> None:
-        """It sends nothing if the loader ends meanwhile."""
+        """Sends nothing if the loader ends meanwhile."""
         is_stuck = False
         while (error := self._try_to_send(message)) is not None:
             if is_stuck:
-                # It was so before that try, so the loop had let go of all that it will.
+                # We were stuck even before that try, so the loop has let go of all that it will.
                 self._go_around(message, error)
                 break
             while True:

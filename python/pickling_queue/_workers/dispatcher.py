@@ -78,6 +78,10 @@ class Dispatcher(Driver):
         return bool(self._held_back)
 
     def snapshot(self, obj: object) -> Snapshot | bytes:
+        # The native encoder for jobs that wait gives only short pickles, which need no finishing.
+        short: Any = self._snapshots[True].native.encode(obj, None)
+        if short is not None:
+            return short  # type: ignore[no-any-return]
         return self._snapshots[bool(self._held_back)].encode(obj)
 
     def submit(self, job: Job) -> None:
@@ -97,10 +101,10 @@ class Dispatcher(Driver):
         call = job.call
         try:
             try:
-                is_short = type(call) is bytes
-                self.send(
-                    job, Message([call]) if is_short else call.in_arena(self.channel, self.encoder)
-                )
+                if type(call) is bytes:
+                    self.send(job, Message([call]))
+                else:
+                    self.send(job, call.in_arena(self.channel, self.encoder))
                 return None
             except SharedMemoryError:
                 pass

@@ -16,7 +16,7 @@ from .._pickling.encoder import encoder_for
 from .._processes.process import UNKNOWN_EXIT, how_it_ended
 from .._queues.queue import Queue
 from . import failures
-from .worker import NOTE, Kit, Options
+from .worker import NOTE, Options, WorkerArgs
 
 
 class Process(Protocol):
@@ -84,7 +84,7 @@ class Job:
 class Driver:
     """A driver has no thread: its user calls `start_workers`, `take_event` and `clean_up`."""
 
-    def __init__(self, options: Options, launch: Callable[[Kit], Process]) -> None:
+    def __init__(self, options: Options, launch: Callable[[WorkerArgs], Process]) -> None:
         self._options, self._launch = options, launch
         self._jobs: Queue[Any] = Queue()
         self._results: Queue[Any] = Queue()
@@ -159,14 +159,16 @@ class Driver:
         if (job := self.jobs.get(number)) is not None:
             self.fail(number, failures.naming(job.owner._describe(number), error))
 
-    def kit_for(self, seat: int) -> Kit:
+    def args_for(self, seat: int) -> WorkerArgs:
         shared = self.engine.board(), self._notes
         is_retry = seat in self._failed_setups
-        return Kit(self._options, seat, self.pid, self._jobs, self._results, *shared, is_retry)
+        return WorkerArgs(
+            self._options, seat, self.pid, self._jobs, self._results, *shared, is_retry
+        )
 
     def _start_worker(self, seat: int) -> None:
         memoryview(self._notes)[seat * NOTE :][:NOTE] = bytes(NOTE)
-        process = self.processes[seat] = self._launch(self.kit_for(seat))
+        process = self.processes[seat] = self._launch(self.args_for(seat))
         assert process.pid is not None
         self.engine.started(seat, process.pid, Descriptor.copy(process.sentinel))
 

@@ -85,6 +85,8 @@ def naming(job: str, error: BaseException) -> BaseException:
 
 def name_of(function: Any) -> str:
     """For errors. It is short, and runs none of the function's own code."""
+    if type(function) is FunctionType:
+        return function.__qualname__
     if type(function) is functools.partial:
         function = function.func
     named = function if isinstance(function, _NAMED) else type(function)

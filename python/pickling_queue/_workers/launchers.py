@@ -17,7 +17,7 @@ from .._processes.forked_template import ForkedTemplate
 from .._processes.process import ForkServerProcess, Process
 from .._processes.template import TemplateLost
 from . import threads, worker
-from .worker import Kit
+from .worker import WorkerArgs
 
 
 class Launcher:
@@ -27,26 +27,30 @@ class Launcher:
         self._kind = kind
         self._initializer: Frozen | None = None
 
-    def launch(self, kit: Kit) -> Process:
+    def launch(self, worker_args: WorkerArgs) -> Process:
         """The first call is made on the user's thread."""
-        options = kit.options
+        options = worker_args.options
         if options.initializer is not None and self._initializer is None:
             # The standard pools share a GPU's memory with their initializers, and joblib does not.
             encoding = dataclasses.replace(
                 options.encoding(), shares_devices=not options.acts_as_joblib
             )
             named = worker_globals.given_to(*options.initializer) if options.sends_main else {}
-            self._initializer = Frozen((*options.initializer, named), kit.jobs._channel, encoding)
+            self._initializer = Frozen(
+                (*options.initializer, named), worker_args.jobs._channel, encoding
+            )
         options = dataclasses.replace(options, initializer=self._initializer)
-        process = self._kind(target=_serve, args=(dataclasses.replace(kit, options=options),))
-        self._start(process, kit)
+        process = self._kind(
+            target=_serve, args=(dataclasses.replace(worker_args, options=options),)
+        )
+        self._start(process, worker_args)
         return process
 
-    def _start(self, process: Process, kit: Kit) -> None:
+    def _start(self, process: Process, worker_args: WorkerArgs) -> None:
         process.start()
 
-    def expect(self, kits: list[Kit]) -> None:
-        """If it is to serve several engines, it must first be shown a kit from each."""
+    def expect(self, all_args: list[WorkerArgs]) -> None:
+        """To serve several engines, a launcher must first see one worker's arguments from each."""
 
     def repair(self) -> None:
         """Is called on the user's thread before each job, for what is unsafe on any other."""
@@ -60,12 +64,12 @@ class FromFreshTemplate(Launcher):
 
     _starter: Any = None
 
-    def _start(self, process: Process, kit: Kit) -> None:
+    def _start(self, process: Process, worker_args: WorkerArgs) -> None:
         if self._starter is None:
             # Importing the standard forkserver takes a while, and most programs never need it.
             from .._processes.fresh_template import Starter, Surroundings
 
-            preparation, options = self._preparation(), kit.options
+            preparation, options = self._preparation(), worker_args.options
             surroundings = Surroundings.now(options.thread_limits)
             self._starter = Starter(surroundings, preparation, options.acts_as_joblib)
         self._starter.start(process)
@@ -109,30 +113,32 @@ class FromForkedTemplate(Launcher):
         self._template: ForkedTemplate | None = None
         self._is_lost = False
         #: One from each engine, which the template inherits.
-        self._kits: list[Kit] = []
+        self._all_args: list[WorkerArgs] = []
 
-    def expect(self, kits: list[Kit]) -> None:
-        self._kits = kits
+    def expect(self, all_args: list[WorkerArgs]) -> None:
+        self._all_args = all_args
 
-    def launch(self, kit: Kit) -> Process:
+    def launch(self, worker_args: WorkerArgs) -> Process:
         with self._lock:
             if self._template is None:
-                self._kits = self._kits or [kit]
+                self._all_args = self._all_args or [worker_args]
                 self._template = self._fork_template()
-            engine = next(n for n, it in enumerate(self._kits) if it.jobs is kit.jobs)
+            engine = next(n for n, it in enumerate(self._all_args) if it.jobs is worker_args.jobs)
             try:
-                return self._template.start(engine, kit.seat, kit.is_retry)
+                return self._template.start(engine, worker_args.seat, worker_args.is_retry)
             except TemplateLost:
                 self._is_lost = True
                 raise
 
     def _fork_template(self) -> ForkedTemplate:
-        options = self._kits[0].options
+        options = self._all_args[0].options
         if limits := options.thread_limits | threads.end_openmp_team():
             threads.find_libraries()
         if not main_module.is_importable():
             main_module.before_fork()
-        return ForkedTemplate(self._kind, _serve_in_seat, (self._kits, limits), options.reducers)
+        return ForkedTemplate(
+            self._kind, _serve_in_seat, (self._all_args, limits), options.reducers
+        )
 
     def repair(self) -> None:
         if not self._is_lost:
@@ -144,7 +150,7 @@ class FromForkedTemplate(Launcher):
 
     def close(self) -> None:
         with self._lock:
-            template, self._template, self._kits = self._template, None, []
+            template, self._template, self._all_args = self._template, None, []
         if template is not None:
             template.close()
 
@@ -154,13 +160,17 @@ LAUNCHERS = {"fork": FromForkedTemplate, "forkserver": FromFreshTemplate, "spawn
 
 
 def _serve_in_seat(
-    kits: list[Kit], thread_limits: dict[str, str], engine: int, seat: int, is_retry: bool
+    all_args: list[WorkerArgs],
+    thread_limits: dict[str, str],
+    engine: int,
+    seat: int,
+    is_retry: bool,
 ) -> None:
-    options = dataclasses.replace(kits[engine].options, thread_limits=thread_limits)
-    _serve(dataclasses.replace(kits[engine], options=options, seat=seat, is_retry=is_retry))
+    options = dataclasses.replace(all_args[engine].options, thread_limits=thread_limits)
+    _serve(dataclasses.replace(all_args[engine], options=options, seat=seat, is_retry=is_retry))
 
 
-def _serve(kit: Kit) -> None:
+def _serve(worker_args: WorkerArgs) -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
-    worker.serve(kit, parent.sentinel)
+    worker.serve(worker_args, parent.sentinel)

@@ -14,13 +14,13 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from pickle import MEMOIZE, STACK_GLOBAL, STOP, loads
+from pickle import MEMOIZE, STACK_GLOBAL, STOP
 from typing import Any
 
 from .._errors import SharedMemoryError, TooManyDescriptors
 from .._native import Block, Descriptor, Seat, end_with_parent, shield_from_ctrl_c
 from .._pickling import worker_globals
-from .._pickling.decoder import decode_job
+from .._pickling.decoder import decode_job, loads
 from .._pickling.encoder import encoder_for
 from .._pickling.options import EncoderOptions
 from .._pickling.redefined import Inherited
@@ -52,8 +52,8 @@ class Options:
     inherited: Inherited | None = None
     acts_as_joblib: bool = False
     gets_ctrl_c: bool = False
-    #: Makes what a worker uses in place of a `Runner`, from its seat and its kit.
-    runner: Callable[[Seat, Kit], Any] | None = None
+    #: Makes what a worker uses in place of a `Runner`, from its seat and its arguments.
+    runner: Callable[[Seat, WorkerArgs], Any] | None = None
 
     def encoding(self) -> EncoderOptions:
         """For jobs and their results."""
@@ -67,7 +67,7 @@ class Options:
 
 
 @dataclass
-class Kit:
+class WorkerArgs:
     """All that one worker is given."""
 
     options: Options
@@ -81,25 +81,25 @@ class Kit:
     is_retry: bool
 
 
-def serve(kit: Kit, parent_sentinel: int) -> None:
+def serve(worker_args: WorkerArgs, parent_sentinel: int) -> None:
     """The whole life of a pool's worker."""
-    _detach(kit, parent_sentinel)
-    _set_up(kit)
-    runner = (kit.options.runner or Runner)(seat := _take_seat(kit), kit)
+    _detach(worker_args, parent_sentinel)
+    _set_up(worker_args)
+    runner = (worker_args.options.runner or Runner)(seat := _take_seat(worker_args), worker_args)
     seat.declare_ready()
     while runner.run_next():
         pass
 
 
-def _detach(kit: Kit, parent_sentinel: int) -> None:
+def _detach(worker_args: WorkerArgs, parent_sentinel: int) -> None:
     """Leaves Ctrl-C to the parent, and ends with it."""
-    if not kit.options.gets_ctrl_c:
+    if not worker_args.options.gets_ctrl_c:
         signal.signal(signal.SIGINT, _interrupt)
         shield_from_ctrl_c()
     # A fork inherits the parent's handlers, and the descriptor by which they wake its event loop.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
-    end_with_parent(kit.parent, Descriptor.copy(parent_sentinel))
+    end_with_parent(worker_args.parent, Descriptor.copy(parent_sentinel))
 
 
 def _interrupt(*_: object) -> None:
@@ -107,15 +107,22 @@ def _interrupt(*_: object) -> None:
     raise KeyboardInterrupt
 
 
-def _take_seat(kit: Kit) -> Seat:
-    options, channels = kit.options, (kit.jobs._channel, kit.results._channel)
+def _take_seat(worker_args: WorkerArgs) -> Seat:
+    options, channels = (
+        worker_args.options,
+        (worker_args.jobs._channel, worker_args.results._channel),
+    )
     return Seat(
-        *channels, kit.board, seats=options.seats, number=kit.seat, max_jobs=options.max_jobs
+        *channels,
+        worker_args.board,
+        seats=options.seats,
+        number=worker_args.seat,
+        max_jobs=options.max_jobs,
     )
 
 
-def _set_up(kit: Kit) -> None:
-    options = kit.options
+def _set_up(worker_args: WorkerArgs) -> None:
+    options = worker_args.options
     try:
         threads.apply(options.thread_limits)
         worker_globals.start(inherits_main=options.inherited is not None)
@@ -125,19 +132,19 @@ def _set_up(kit: Kit) -> None:
         if options.initializer is not None:
             worker_globals.run_initializer(*options.initializer)
     except BaseException as error:
-        if not kit.is_retry:
+        if not worker_args.is_retry:
             logging.getLogger("concurrent.futures").critical(
                 "Exception in initializer:", exc_info=True
             )
         text = "".join(traceback.format_exception(error)).encode(errors="replace")[-NOTE:]
-        memoryview(kit.notes)[kit.seat * NOTE :][: len(text)] = text
+        memoryview(worker_args.notes)[worker_args.seat * NOTE :][: len(text)] = text
         sys.exit(1)
 
 
 class Runner:
-    def __init__(self, seat: Seat, kit: Kit) -> None:
-        self._seat, self._kit, self._pid = seat, kit, os.getpid()
-        self._encoder = encoder_for(kit.results._channel, kit.options.encoding())
+    def __init__(self, seat: Seat, worker_args: WorkerArgs) -> None:
+        self._seat, self._worker_args, self._pid = seat, worker_args, os.getpid()
+        self._encoder = encoder_for(worker_args.results._channel, worker_args.options.encoding())
         #: The last function that a map has sent as no more than its name.
         self._named: Any = None
         self._its_pickle = b""
@@ -183,10 +190,10 @@ class Runner:
             pass
         while True:
             # The queue itself may be short of room, until the parent has taken what it holds.
-            is_last_try = self._kit.results.empty()
+            is_last_try = self._worker_args.results.empty()
             try:
                 message = around_the_arena(
-                    outcome, self._kit.results._channel, self._encoder.options
+                    outcome, self._worker_args.results._channel, self._encoder.options
                 )
                 return self._seat.reply(message, is_failure)
             except (SharedMemoryError, TooManyDescriptors):

@@ -18,7 +18,7 @@ def attach(module: ModuleType) -> None:
 
 def _update_state_dict(stock: Any, prepared: Any) -> None:
     stock(prepared)
-    # It gives this count to `set_epoch` before each epoch, and would start it again from zero.
+    # accelerate gives this count to `set_epoch` before each epoch, and would restart it from zero.
     if run_of(prepared.base_dataloader) and hasattr(prepared, "iteration"):
         prepared.dl_state_dict["iteration"] = prepared.iteration + prepared.end_of_dataloader
 
@@ -33,7 +33,7 @@ def load_state_dict(stock: Any, prepared: Any, state_dict: Any) -> None:
 
 
 def _fetch_batches(stock: Any, dispatcher: Any, iterator: Any) -> Any:
-    """It reads a batch for each rank, and would keep the state from before the last of them."""
+    """accelerate reads a batch for each rank, and would keep the state from before the last."""
     if run_of(dispatcher.base_dataloader) is None:
         return stock(dispatcher, iterator)
     dispatcher._update_state_dict()

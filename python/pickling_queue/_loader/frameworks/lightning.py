@@ -36,7 +36,7 @@ def attach(module: ModuleType) -> None:
 
 
 def _stateful_loaders(fit: Any) -> list[Any]:
-    """Those that the checkpoint has a state for. There are none unless one is ours."""
+    """The loaders that the checkpoint has a state for. There are none unless one is ours."""
     loaders = fit._combined_loader.flattened if fit._combined_loader is not None else []
     stateful = [
         it for it in loaders if hasattr(it, "state_dict") and hasattr(it, "load_state_dict")
@@ -73,7 +73,7 @@ def _both_states(fit: Any, loader: Any) -> dict[str, Any] | None:
 
 
 def teardown(stock: Any, fit: Any) -> None:
-    """It drops what has been read ahead and the workers, but a checkpoint may be saved later."""
+    """Lightning drops the workers and what it has read ahead, but may save a checkpoint later."""
     for loader in _stateful_loaders(fit) if fit._data_fetcher is not None else ():
         if run := run_of(loader):
             run.kept_states = _both_states(fit, loader)

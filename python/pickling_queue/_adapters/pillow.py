@@ -1,0 +1,42 @@
+"""Pillow's images, with their pixels as Pillow lays them out. Its own pickle repacks each one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from PIL import Image
+
+from .._native import SHARED_FROM
+from . import MessageWriter
+from .placement import Memory
+
+#: For each mode, one that Pillow can lay over our memory, with as many bytes to a pixel.
+_MAPPED_AS = {"L": "L", "RGB": "RGBA", "RGBA": "RGBA", "CMYK": "RGBA", "I": "RGBA", "F": "RGBA"}
+
+
+def reduce_image(image: Image.Image, writer: MessageWriter) -> Any:
+    size = len(_MAPPED_AS.get(image.mode, "")) * image.width * image.height
+    # An image that was opened from a file pickles more than its pixels.
+    if type(image) is not Image.Image or size < SHARED_FROM or not writer.placement.shares_memory:
+        return NotImplemented
+    if image.getpalette():
+        return NotImplemented
+    data = writer.placement.copy(image, size, lambda it: _copy(image, _over(it, image)))
+    return _rebuild, (image.mode, image.size, image.info, data)
+
+
+def _over(memory: Memory, like: Image.Image) -> Image.Image:
+    mode = _MAPPED_AS[like.mode]
+    return Image.frombuffer(mode, like.size, memory, "raw", mode, 0, 1)  # type: ignore[arg-type]
+
+
+def _copy(source: Image.Image, target: Image.Image) -> None:
+    """`Image.paste` would convert between their modes, and would not write to our memory."""
+    target.im.paste(source.im, (0, 0, *source.size))
+
+
+def _rebuild(mode: str, size: tuple[int, int], info: dict[Any, Any], data: Memory) -> Image.Image:
+    image = Image.new(mode, size, None)
+    _copy(_over(data, image), image)
+    image.info = info
+    return image
