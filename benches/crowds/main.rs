@@ -1,7 +1,7 @@
 //! Many writers and readers on one queue, against one of each, and how often they meet on a lock.
 //!
 //! `cargo bench -p benches --bench crowds [WORD ...]` runs the rows whose names hold one of the words, or all.
-//! The targets apply from 16 cores on. `docs/benchmarks.md` gives the method.
+//! The targets apply from 16 cores on. Writers copy each tensor in, and readers sum all of it.
 
 mod floor;
 mod stream;

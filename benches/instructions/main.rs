@@ -1,7 +1,9 @@
 //! The instructions that one small job takes, in a build with Cargo's default release profile.
 //!
 //! `cargo bench -p benches --bench instructions --profile release` needs valgrind.
-//! `docs/benchmarks.md` gives the method.
+//! Both sides are built as a user's program is, with no LTO. One thread sends 500 jobs, and then receives
+//! and checks them. The count is the difference between a long run and a short one. It moves by about 30
+//! with the machine's load, since a sender checks for dead receivers by the clock.
 
 mod bursts;
 #[path = "../job.rs"]

@@ -1,4 +1,7 @@
-//! Ways to dump and load, beside serde-pickle, CPython and joblib. `docs/benchmarks.md` has the method.
+//! Ways to dump and load, beside serde-pickle, CPython and joblib.
+//!
+//! Every round trip is verified, in new files that stay in the page cache. A row with a target is the median
+//! of five rounds. Any other cell is one run, and may be off by a factor of several.
 
 #[path = "../peers/table.rs"]
 #[allow(dead_code, reason = "it is shared with the other benchmark")]

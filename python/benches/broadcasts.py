@@ -6,6 +6,7 @@ import tempfile
 import time
 from typing import Any
 
+import msgspec
 import numpy as np
 import zmq
 
@@ -59,11 +60,12 @@ class Zmq:
 
 
 class NoChannel:
-    """The floor: each process pickles or unpickles as the others do, and nothing travels."""
+    """The floor: each process encodes or decodes with msgspec, and nothing travels."""
 
     def __init__(self, _: int) -> None:
-        pickles = [pickle.dumps({"step": step, "loss": 0.5}) for step in range(STEPS)]
-        self.put, self.get = pickle.dumps, map(pickle.loads, pickles).__next__
+        encode, decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder().decode
+        encoded = [encode({"step": step, "loss": 0.5}) for step in range(STEPS)]
+        self.put, self.get = encode, map(decode, encoded).__next__
         self._barrier = FORK.Barrier(SUBSCRIBERS + 1)
         self.subscribe = self.wait_for_subscribers = self._barrier.wait
 

@@ -2,7 +2,8 @@
 
     python python/benches/peers.py [--photos FOLDER] [WORD ...]
 
-Words pick the rows whose titles contain them all.
+Words pick the rows whose titles contain them all. With the one word `chart`, it measures only the
+rows of docs/python.svg, and draws that as target/python.svg.
 """
 
 import argparse
@@ -15,8 +16,10 @@ from functools import partial
 from pathlib import Path
 
 import broadcasts
+import chart
 import faster_fifo
 import loaders
+import messages
 import own_loader
 import pools
 import queues
@@ -39,11 +42,14 @@ class Row:
     at_least: float | None = None
     at_most: float | None = None
     rounds: int = 9
+    #: Its median, once it has been measured.
+    ratio: float | None = None
 
     def measure(self) -> str:
         pairs = [(self.ours(), self.theirs()) for _ in range(self.rounds)]
         ratios = sorted(figure(ours) / figure(theirs) for ours, theirs in pairs)
         ratio, target, is_met = statistics.median(ratios), "", None
+        self.ratio = ratio
         if self.at_least is not None:
             target, is_met = f"at least {self.at_least}x", ratio >= self.at_least
         if self.at_most is not None:
@@ -128,14 +134,21 @@ def rows(photos: Path) -> list[Row]:
             for path in ("through pinned memory", "direct")
         ]
 
-    def small(title: str, kind: str, target: int | None) -> Row:
-        cases = (
-            partial(queues.put_and_get, kind),
-            "a small dict",
-            partial(queues.put_and_get, "dict"),
-        )
-        return Row(f"`put` and `get` of {title}", "µs", *cases, at_most=target)
+    def small(kind: str, peer: str, target: float | None = None, given: str = "") -> Row:
+        time = messages.microseconds
+        cases = partial(time, kind, "ours"), peer, partial(time, given or kind, peer)
+        title = f"`put` and `get` of {kind}" + (f", against {given}" if given else "")
+        return Row(title, "µs", *cases, at_most=target)
 
+    def counted(kind: str) -> Row:
+        ours, theirs = (partial(messages.instructions, kind, way) for way in ("ours", "pickle"))
+        return Row(f"Instructions for {kind}", "", ours, "pickle", theirs, rounds=1)
+
+    def large(kind: str) -> Row:
+        cases = partial(messages.milliseconds, kind), "the floor", partial(messages.floor, kind)
+        return Row(f"`put` and `get` of 50 MB as {kind}", "ms", *cases, at_most=1.5, rounds=5)
+
+    plain = "the job as a dict", "100 rows", "a dataclass"
     images, floats = partial(loaders.Ready, (3, 224, 224)), partial(loaders.Ready, (512,))
     executor, others = "ProcessPoolExecutor", ("loky", "pebble", "mpire")
     standard, by_torch = "multiprocessing.Queue", "torch.multiprocessing.Queue"
@@ -169,13 +182,30 @@ def rows(photos: Path) -> list[Row]:
         *gpu("38 MB batches", own_loader.to_the_gpu, "a bare pinned copy", 0.8),
         *gpu("38 MB batches", own_loader.to_the_gpu, "stock with pin_memory", 3),
         *gpu("ResNet-18 in bf16", own_loader.resnet_steps, "no loader", 0.95),
-        small("a 1 KiB array", "array", 2),
-        small("a 1 KiB tensor", "tensor", 2),
-        small("that tensor's finished pickle, with its unpickling", "floor", None),
-        jobs("Small jobs", standard, partial(stock.Queue, 1024), False, 4),
+        small("the job as a dict", "pickle", 0.7),
+        small("100 rows", "pickle", 0.8),
+        small("a dataclass", "pickle", 0.5),
+        small("a named tuple with a small array", "pickle", 0.3),
+        small("a dict of four small arrays", "pickle", 0.3),
+        small("an array of 64 KiB", "pickle", 0.4),
+        small("a dict of four small tensors", "pickle", 0.6, "a dict of four small arrays"),
+        small("a message that the codec declines", "pickle"),
+        *(small(kind, "msgspec") for kind in plain),
+        *(Row(f"`put` and `get` of `None`, with msgspec's work on {kind}", "µs",
+            partial(messages.microseconds, kind, "the floor"), "pickle",
+            partial(messages.microseconds, kind, "pickle")) for kind in plain[::2]),
+        *map(counted, (*plain, "a dict of four small arrays")),
+        *map(large, messages.LARGE),
+        Row("A 50 MB array every four seconds", "ms", partial(messages.every_four_seconds, True),
+            "one `memcpy`", partial(messages.every_four_seconds, False), at_most=1.5, rounds=3),
+        jobs("Small jobs", standard, partial(stock.Queue, 1024), False, 15),
         jobs("Small jobs", "faster-fifo", fifo, False, 4),
         jobs("Small jobs, 100 at a time", "faster-fifo", fifo, True, None),
         buffers("19 MB NumPy arrays", "numpy", batch, 2, standard, 15),
+        Row("16 MB NumPy arrays", "a second",
+            partial(queues.buffers_a_second, "numpy", 16_000_000, partial(pq.Queue, 2)),
+            "py-sharedmemory",
+            partial(queues.buffers_a_second, "numpy", 16_000_000, queues.SharedMemoryPair), 1),
         buffers("19 MB torch tensors", "torch", batch, 2, by_torch, 5),
         buffers("1 KiB torch tensors", "torch", 1024, 64, by_torch, 30),
         *(Row(f"`Pipe`, {title}", "a second", partial(queues.through_a_pipe, ours, size),
@@ -186,10 +216,10 @@ def rows(photos: Path) -> list[Row]:
             "one copy", loaders.size_of_one_copy, at_most=1.2, rounds=3),
         Row("Memory of 4 workers, against a list", "MB", partial(memory, pq.SharedList),
             "list", partial(memory, list), rounds=3),
-        pool("tiny jobs through `submit`", "k/s", pools.submitted, executor, 5),
+        pool("tiny jobs through `submit`", "k/s", pools.submitted, executor, 15),
         *(pool("tiny jobs through `submit`", "k/s", pools.submitted, it, 1) for it in others),
         floor("tiny jobs through `submit`, against the floor", pools.submitted, False),
-        pool("tiny jobs through `map`", "k/s", pools.mapped, executor, 20),
+        pool("tiny jobs through `map`", "k/s", pools.mapped, executor, 30),
         *(pool("tiny jobs through `map`", "k/s", pools.mapped, it, 1) for it in others),
         pool("round trips", "k/s", pools.round_trips, executor, 3),
         floor("round trips, against the floor", pools.round_trips, True),
@@ -197,6 +227,7 @@ def rows(photos: Path) -> list[Row]:
             partial(pools.replacement_time, method), "a bare fork",
             partial(pools.replacement_time, "floor"), rounds=5)
             for method in ("fork", "forkserver")),
+        pool("10,000 small arrays there and back", "a second", pools.small_arrays, executor, 3),
         pool("19 MB there and back", "a second", pools.arrays_there_and_back, "loky", 5),
         pool("joblib, 19 MB there and back", "a second", pools.arrays_through_joblib, "loky", 4),
         Row("Pools: joblib, the floor of that, making the results", "a second",
@@ -214,8 +245,8 @@ def rows(photos: Path) -> list[Row]:
         Row("Broadcast: the same, and each reads all of it", "ms", weights(broadcasts.Ours, True),
             "pyzmq", weights(broadcasts.Zmq, True), rounds=5),
         Row("Broadcast: small messages to four subscribers", "k/s", steps(broadcasts.Ours),
-            "pyzmq", steps(broadcasts.Zmq), 2),
-        Row("Broadcast: the floor of those, pickling alone", "k/s", steps(broadcasts.NoChannel),
+            "pyzmq", steps(broadcasts.Zmq), 3),
+        Row("Broadcast: the floor of those, msgspec alone", "k/s", steps(broadcasts.NoChannel),
             "pyzmq", steps(broadcasts.Zmq)),
         Row("Scale: small messages, with 200,000 arrays held and 64 idle forks", "k/s",
             alone("small_messages", 200_000, 64), "nothing held", alone("small_messages", 0, 0),
@@ -245,13 +276,17 @@ def main() -> None:
     gc.freeze()  # Or a collection over torch's own objects would land in one round out of two.
     print("| Work | Ours | Compared with | Ratio (range) | Target | Met |")
     print("| --- | --- | --- | --- | --- | --- |")
+    is_chart, bars = options.words == ["chart"], {}
     for row in rows(options.photos or loaders.sample_photos()):
-        if all(word.lower() in row.title.lower() for word in options.words):
+        label = chart.LABELS.get((row.title, row.peer))
+        if label if is_chart else all(it.lower() in row.title.lower() for it in options.words):
             is_skipped = row.title.startswith("GPU") and not torch.cuda.is_available()
-            print(
-                f"| {row.title} | skipped: there is no GPU |" if is_skipped else row.measure(),
-                flush=True,
-            )
+            line = f"| {row.title} | skipped: there is no GPU |" if is_skipped else row.measure()
+            print(line, flush=True)
+            if label and row.ratio:
+                bars[label] = row.ratio, row.peer
+    if is_chart:
+        (Path(__file__).parents[2] / "target" / "python.svg").write_text(chart.draw(bars))
 
 
 if __name__ == "__main__":

@@ -52,6 +52,16 @@ def warm(name: str) -> Iterator[tuple[Callable[..., Callable[[], Any]], Callable
             yield (lambda f, x: pool.submit(f, x).result), pool.map
 
 
+def small_arrays(name: str) -> float:
+    """Jobs a second, each of which takes a list of 10,000 small arrays and returns it."""
+    arrays = [np.full(16, number, "f4") for number in range(10_000)]
+    with warm(name) as (submit, _):
+        submit(same, arrays)()
+        began = time.perf_counter()
+        assert all(submit(same, arrays)()[-1][0] == 9999 for _ in range(3))
+        return 3 / (time.perf_counter() - began)
+
+
 def submitted(name: str) -> float:
     """Thousands of jobs a second."""
     count = 10_000

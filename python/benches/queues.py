@@ -3,16 +3,13 @@
 import contextlib
 import itertools
 import multiprocessing
-import pickle
 import time
-import timeit
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import py_sharedmemory
 import torch
-
-import pickling_queue as pq
 
 SECONDS = 0.5
 
@@ -98,16 +95,10 @@ def through_a_pipe(ctx: Any, size: int) -> float:
     return count / took
 
 
-def put_and_get(kind: str) -> float:
-    """The microseconds for both, in one process."""
-    queue, floats = pq.Queue(), torch.rand(256)
-    job = {"id": 1, "path": "train/n01440764/n014_1002.JPG", "indices": [*range(8)], "scale": 0.5}
-    stored = queue._encoder.encode(floats).pickle
-    message = {"dict": job, "tensor": floats, "array": floats.numpy(), "floor": stored}[kind]
+class SharedMemoryPair:
+    """py-sharedmemory's two ends, as one queue."""
 
-    def step() -> object:
-        queue.put(message)
-        return pickle.loads(queue.get()) if kind == "floor" else queue.get()
-
-    assert len(step()) in (4, 256)
-    return timeit.timeit(step, number=50_000) / 50_000 * 1e6
+    def __init__(self) -> None:
+        fork = multiprocessing.get_context("fork")
+        sending, receiving = py_sharedmemory.create_shared_memory_pair(2, ctx=fork)
+        self.put, self.get = sending.put, receiving.get
