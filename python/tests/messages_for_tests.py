@@ -172,7 +172,7 @@ def described(root):
             order = it.flags.c_contiguous, it.flags.f_contiguous
             return it.dtype.str, it.shape, order, it.flags.writeable, it.tobytes()
         if kind.__name__ == "Tensor":
-            return it.dtype, it.shape, it.stride(), it.requires_grad, it.tolist()
+            return it.dtype, it.shape, it.stride(), it.requires_grad, repr(it.tolist())
         items = it.items() if isinstance(it, dict) else it if hasattr(it, "__len__") else ()
         slots = [(name, getattr(it, name, "unset")) for name in getattr(kind, "__slots__", ())]
         parts = *items, *getattr(it, "__dict__", {}).items(), *slots

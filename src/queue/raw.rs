@@ -101,7 +101,7 @@ impl RawQueue {
         Ok(descriptors)
     }
 
-    /// The handle that a voucher and the [lent](Self::lend_descriptors) descriptors stand for.
+    /// The handle that a voucher and the descriptors that another lent stand for.
     pub fn import(descriptors: Vec<OwnedFd>) -> Result<Self, MemoryError> {
         let (count, mut rest) = (descriptors.len(), descriptors.into_iter());
         let (Some(voucher), Some(alarm), Some(pipe), 4..=5) =

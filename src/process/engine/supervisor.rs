@@ -44,15 +44,15 @@ fn retire<J>(worker: &impl Worker, jobs: &Jobs<J>, seat: usize) {
 /// What the driver must deal with before it asks for the next.
 #[allow(missing_debug_implementations, reason = "only the binding sees it")]
 pub enum Event<J, W> {
-    /// Start a worker for this seat, and tell [`Supervisor::started`].
+    /// Start a worker for this seat, and tell `Supervisor::started`.
     Start(usize),
-    /// Take these apart, and give them to [`Jobs::finish`].
+    /// Take these apart, and give them to `Jobs::finish`.
     Results(Tagged),
-    /// Find out how this seat's worker ended, and tell [`Supervisor::ended`].
+    /// Find out how this seat's worker ended, and tell `Supervisor::ended`.
     Ended(usize, W),
     /// A job will have no result.
     Failed(Failed<J>),
-    /// [`Jobs::wake_supervisor`] was called, or a wait with a deadline has ended.
+    /// `Jobs::wake_supervisor` was called, or a wait with a deadline has ended.
     Woken,
 }
 
