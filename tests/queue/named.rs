@@ -104,6 +104,9 @@ fn a_name_counts_as_both_sides_until_it_is_given_up() {
     });
 }
 
+/// The version of the shared-memory layout.
+const LAYOUT: u64 = 6;
+
 fn greeting(version: u64) -> Vec<u8> {
     [*b"pq-named", version.to_le_bytes()].concat()
 }
@@ -132,8 +135,8 @@ fn answer_on(mut stream: UnixStream, greeting: &[u8]) -> Vec<u8> {
 fn both_ends_refuse_another_layout() {
     let name = unique("layout");
     let queue = PicklingQueue::<u8>::create(&name).unwrap();
-    assert_eq!(answer(&address(&name), &greeting(999)), greeting(5));
-    assert_eq!(answer(&address(&name), &greeting(5)).len(), 17);
+    assert_eq!(answer(&address(&name), &greeting(999)), greeting(LAYOUT));
+    assert_eq!(answer(&address(&name), &greeting(LAYOUT)).len(), 17);
     drop(queue);
 
     let name = unique("mock-layout");
@@ -144,7 +147,7 @@ fn both_ends_refuse_another_layout() {
         });
         assert_mentions(
             PicklingQueue::<u8>::open(&name).unwrap_err(),
-            &["layout 999", "this build has 5"],
+            &["layout 999", &format!("this build has {LAYOUT}")],
         );
         mock.join().unwrap().unwrap().0.unwrap();
     });
@@ -161,14 +164,14 @@ fn both_ends_refuse_another_user_as_root() {
         let become_nobody = || seteuid(Uid::from_raw(65_534)).unwrap();
         fork(|| {
             become_nobody();
-            assert_eq!(answer(&addresses[0], &greeting(5)), []);
+            assert_eq!(answer(&addresses[0], &greeting(LAYOUT)), []);
         })
         .join();
         // As under gVisor, the kernel's word on the peer is wrong: it is who made the connection.
         fork(|| {
             let stream = UnixStream::connect_addr(&addresses[0]).unwrap();
             become_nobody();
-            assert_eq!(answer_on(stream, &greeting(5)), greeting(5));
+            assert_eq!(answer_on(stream, &greeting(LAYOUT)), greeting(LAYOUT));
         })
         .join();
         let _squatter = fork(|| {
