@@ -49,10 +49,14 @@ def is_lazy(tensor: Tensor) -> bool:
 
 
 def plain_keys() -> list[Any]:
-    """The dispatch keys of a tensor that is no more than its elements, in and out of inference."""
+    """The dispatch keys of a tensor that is no more than its elements, in and out of inference.
+
+    Each set is given as its `repr` if this torch does not compare them by value.
+    """
     key, key_set = _torch("_C.DispatchKey"), _torch("_C.DispatchKeySet")
     in_inference = key_set(key.CPU) | key_set(key.AutocastCPU)
-    return [in_inference | key_set(key.ADInplaceOrView) | key_set(key.AutogradCPU), in_inference]
+    sets = [in_inference | key_set(key.ADInplaceOrView) | key_set(key.AutogradCPU), in_inference]
+    return sets if key_set(key.CPU) == key_set(key.CPU) else [repr(it) for it in sets]
 
 
 def changes_to(tensor: Tensor) -> int:

@@ -27,7 +27,8 @@ pub(crate) struct Torch {
     dtypes: Vec<(Py<PyAny>, String, u8, u8)>,
     /// How many modes are on, each of which would run Python code for any attribute of a tensor.
     count_modes: Py<PyAny>,
-    /// A tensor's dispatch keys, and those of one that is no more than its elements.
+    /// A tensor's dispatch keys, and those of one that is no more than its elements. These are
+    /// given as their `repr` under an older torch, whose sets of keys equal only themselves.
     keys_of: Py<PyAny>,
     plain_keys: Vec<Py<PyAny>>,
     /// Whether a storage is in torch's own shared memory.
@@ -110,7 +111,11 @@ impl Torch {
     fn require_plain(&self, tensor: &Bound<'_, PyAny>) -> Attempt {
         let py = tensor.py();
         require(!self.count_modes.bind(py).call0()?.is_truthy()? && dict_of(tensor)?.is_empty())?;
-        let keys = self.keys_of.bind(py).call1((tensor,))?;
+        let mut keys = self.keys_of.bind(py).call1((tensor,))?;
+        if self.plain_keys.first().is_some_and(|it| it.bind(py).is_exact_instance_of::<PyString>())
+        {
+            keys = keys.repr()?.into_any();
+        }
         require(self.plain_keys.iter().any(|plain| keys.eq(plain).unwrap_or(false)))?;
         require(!tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?)?;
         let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
