@@ -164,6 +164,34 @@ def test_a_rust_loop_ends_quietly_only_if_python_has_ended_as_planned(tmp_path, 
     assert "pickling_queue" not in printed
 
 
+LATE_IMPORTER = """
+import multiprocessing, sys
+def work(name, way, keeps):
+    import pickling_queue as pq
+    pq.Queue.open(name + "-requests").put("Loop")
+    words = pq.Queue.open(name + "-replies").get()
+    words.put("a")
+    if keeps == "True":
+        globals()["kept"] = words
+    {"raise": lambda: 1 / 0, "fail": lambda: sys.exit(1), "exit": sys.exit}.get(way, int)()
+
+if __name__ == "__main__":
+    multiprocessing.get_context(sys.argv[1]).Process(target=work, args=sys.argv[2:]).start()
+"""
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+@pytest.mark.parametrize("way", ["return", "exit", "raise", "fail"])
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_a_rust_loop_knows_how_a_process_ended_that_imported_us_late(
+    tmp_path, name, method, way, keeps
+):
+    (program := tmp_path / "late.py").write_text(LATE_IMPORTER)
+    subprocess.run([sys.executable, program, method, name, way, str(keeps)], capture_output=True)
+    got = pq.Queue.open(f"{name}-replies").get(timeout=PATIENCE)
+    assert got[0] == "a" and ["died" in it for it in got[1:]] == [True] * (way in ("raise", "fail"))
+
+
 def test_a_message_of_the_wrong_shape_is_an_error_there_and_the_queue_goes_on(ask):
     assert "missing field `path`" in ask({"Echo": {"id": 1}})
     assert ask({"Double": np.ones(1, "f4")})[0] == [2]

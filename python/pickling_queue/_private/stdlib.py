@@ -12,6 +12,7 @@ import random
 import subprocess
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import process as executor
 from multiprocessing import context, reduction, spawn, util
@@ -80,6 +81,7 @@ CONTEXTS = look_up(context, "_concrete_contexts")
 #: What makes a process the one that its parent has an object for.
 PROCESS_IDENTITY = "_name", "_identity", "_parent_pid", "_parent_name"
 
+_bootstrap = look_up(multiprocessing, "process.BaseProcess._bootstrap")
 _spawning = look_up(context, "_tls")
 
 
@@ -102,6 +104,17 @@ def start_through(process: Any, launch: Callable[[Any], object]) -> None:
 def run_forked(process: Any, parent_sentinel: int) -> int:
     """Runs `process` here, as the child that a fork has made, and returns its status."""
     return int(process._bootstrap(parent_sentinel=parent_sentinel))
+
+
+def watch_exit_status() -> Callable[[], int | None] | None:
+    """In a `Process` that has begun to run, what gives its exit status from when that is decided."""
+    if multiprocessing.parent_process() is None:
+        return None
+    main = sys._current_frames().get(threading.main_thread().ident or 0)
+    for frame, _ in traceback.walk_stack(main) if main else ():
+        if frame.f_code is _bootstrap.__code__:
+            return lambda: frame.f_locals.get("exitcode")  # noqa: B023
+    return None
 
 
 def keep_only_multiprocessings_exit_function() -> None:
