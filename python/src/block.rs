@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::atomic::AtomicU32;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use pickling_queue::__binding::{self as core, Deadline};
 use pickling_queue::memory::MemoryError;
@@ -15,7 +15,6 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 
 use crate::error::Failure;
-use crate::lock;
 use crate::wait::{self, SLOW_FROM};
 
 enum Memory {
@@ -37,6 +36,11 @@ type Index = Mutex<BTreeMap<usize, Weak<Memory>>>;
 
 static SHARED: Index = Mutex::new(BTreeMap::new());
 static LOANS: Index = Mutex::new(BTreeMap::new());
+
+/// Nothing is called while an index is locked. So a fork, which holds the GIL too, never finds one taken.
+fn lock<'a>(_gil: Python<'_>, index: &'a Index) -> MutexGuard<'a, BTreeMap<usize, Weak<Memory>>> {
+    index.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 impl Memory {
     fn bytes(&self) -> *mut [u8] {
@@ -62,7 +66,7 @@ impl Drop for Memory {
     fn drop(&mut self) {
         let Some(index) = self.index() else { return };
         // Only Python objects hold these kinds, so the GIL is held.
-        let mut index = index.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        let mut index = index.lock().unwrap_or_else(PoisonError::into_inner);
         let address = self.bytes().addr();
         // A second lease on a known block is dropped in favour of the first.
         if index.get(&address).is_some_and(|entry| entry.strong_count() == 0) {

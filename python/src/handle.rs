@@ -1,7 +1,7 @@
 //! A channel's handle, which Python may close at any time.
 
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use pickling_queue::__binding::{Sink, Voucher};
 use pickling_queue::channel::NameError;
@@ -9,9 +9,9 @@ use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 
 use crate::error::Failure;
-use crate::lock;
+use crate::gil_cell::GilCell;
 
-pub(crate) struct Handle<T>(Mutex<Option<Open<T>>>);
+pub(crate) struct Handle<T>(GilCell<Option<Open<T>>>);
 
 struct Open<T> {
     /// Each call holds a clone, so closing never disturbs one.
@@ -26,7 +26,7 @@ pub(crate) fn closed() -> PyErr {
 
 impl<T: Send + Sync> Handle<T> {
     pub(crate) fn new(channel: T) -> Self {
-        Self(Mutex::new(Some(Open { channel: Arc::new(channel), keepalive: None })))
+        Self(GilCell::new(Some(Open { channel: Arc::new(channel), keepalive: None })))
     }
 
     /// Opens a name. While its creator is slow to answer, `open` asks often whether to go on.
@@ -51,13 +51,13 @@ impl<T: Send + Sync> Handle<T> {
     /// A channel that lacks the end for a call is closed to that call.
     #[inline]
     pub(crate) fn get_if(&self, py: Python<'_>, has_end: impl Fn(&T) -> bool) -> PyResult<Arc<T>> {
-        let channel = lock(py, &self.0).as_ref().map(|open| open.channel.clone());
+        let channel = self.0.borrow(py).as_ref().map(|open| open.channel.clone());
         channel.filter(|channel| has_end(channel)).ok_or_else(closed)
     }
 
     /// Keeps only what `rest` makes of the channel.
     pub(crate) fn close_but(&self, py: Python<'_>, rest: impl FnOnce(&T) -> Option<T>) {
-        let mut state = lock(py, &self.0);
+        let mut state = self.0.borrow(py);
         let Some(Open { channel: old, keepalive }) = state.take() else { return };
         *state = rest(&old).map(|rest| Open { channel: Arc::new(rest), keepalive });
         drop(state);
@@ -69,7 +69,7 @@ impl<T: Send + Sync> Handle<T> {
 impl<T: Sink> Handle<T> {
     /// Descriptors that stand for this handle. They stay open until it is closed.
     pub(crate) fn lend(&self, py: Python<'_>) -> PyResult<Vec<RawFd>> {
-        let mut state = lock(py, &self.0);
+        let mut state = self.0.borrow(py);
         let Open { channel, keepalive } = state.as_mut().ok_or_else(closed)?;
         let keepalive = match keepalive {
             Some(known) => known,

@@ -1,9 +1,6 @@
 //! The native part of the `pickling_queue` package: channels of pickles, blocks of shared memory, and
 //! a [`codec`] for the commonest messages. Other pickling is left to the package, so no Python code
 //! runs below a Rust frame but for signal handlers, a progress bar, and a stream that is being saved to.
-//!
-//! The locks here are taken only under the GIL, and nothing is called while one is held. So a fork,
-//! which holds the GIL too, never finds one taken.
 
 mod arena;
 mod assigned;
@@ -19,6 +16,8 @@ mod dtypes;
 mod error;
 mod events;
 mod files;
+#[allow(unsafe_code)]
+mod gil_cell;
 mod handle;
 mod message;
 mod pause;
@@ -30,8 +29,6 @@ mod streams;
 mod unpickle;
 mod voucher;
 mod wait;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
 
@@ -88,8 +85,4 @@ mod _native {
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::codec::Known::learn(module.py())
     }
-}
-
-fn lock<'a, T>(_gil: Python<'_>, mutex: &'a Mutex<T>) -> MutexGuard<'a, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

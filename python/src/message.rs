@@ -38,7 +38,10 @@ pub(crate) struct Message {
     /// Whether the sender has given up the blocks, as Python does. Rust may still be reading its own.
     #[pyo3(get)]
     is_given: bool,
-    /// Whether the codec has had its try.
+    /// Whether it says why a pool's job has failed.
+    #[pyo3(get)]
+    is_failure: bool,
+    /// Whether the codec has had its try, or is to have none.
     is_declined: bool,
 }
 
@@ -56,7 +59,7 @@ impl Message {
         let rest = parts.iter().skip(1).map(Bound::unbind).collect();
         let blocks =
             blocks.filter(|it| !it.is_empty()).map(|it| it.get_slice(0, it.len()).unbind());
-        Ok(Self { pickle, rest, blocks, descriptors, is_given: true, is_declined: false })
+        Ok(Self::of(pickle, rest, blocks, descriptors))
     }
 
     /// The pickle's out-of-band buffers, in order.
@@ -80,6 +83,23 @@ impl Message {
 }
 
 impl Message {
+    #[inline]
+    fn of(
+        pickle: Py<PyAny>,
+        rest: Vec<Py<PyAny>>,
+        blocks: Option<Py<PyList>>,
+        descriptors: Vec<Py<Descriptor>>,
+    ) -> Self {
+        let (is_given, is_failure, is_declined) = (true, false, false);
+        Self { pickle, rest, blocks, descriptors, is_given, is_failure, is_declined }
+    }
+
+    /// A job's result, or its failure. Whatever `try_decode` gives is so a result.
+    #[inline]
+    pub(crate) fn of_job(self, is_failure: bool) -> Self {
+        Self { is_failure, is_declined: is_failure, ..self }
+    }
+
     /// One that the codec has made.
     pub(crate) fn leaving(
         py: Python<'_>,
@@ -89,7 +109,7 @@ impl Message {
         let blocks = (blocks.len() > 0).then(|| PyList::new(py, blocks).map(Bound::unbind));
         let (pickle, blocks, (rest, descriptors)) =
             (to_python(py, pickle)?, blocks.transpose()?, Default::default());
-        Ok(Self { pickle, rest, blocks, descriptors, is_given: true, is_declined: false })
+        Ok(Self::of(pickle, rest, blocks, descriptors))
     }
 
     /// Adds this to `messages`, which takes its blocks and descriptors from it.
@@ -149,7 +169,7 @@ impl Message {
         let descriptors = descriptors.into_iter().map(|fd| Py::new(py, Descriptor::from(fd)));
         let descriptors = descriptors.collect::<PyResult<_>>()?;
         let is_given = readers != Readers::Sender;
-        Ok(Self { pickle, rest: Vec::new(), blocks, descriptors, is_given, is_declined: false })
+        Ok(Self { is_given, ..Self::of(pickle, Vec::new(), blocks, descriptors) })
     }
 
     pub(crate) fn unopened<'py>(

@@ -3,16 +3,20 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use pickling_queue::__binding::{self as core, Deadline, Failed, KeptJob, Messages, RawQueue};
+use pickling_queue::__binding::{
+    self as core, Deadline, Failed, KeptJob, MAX_INLINE, Messages, Pickle, RawQueue, Readers,
+};
 use pickling_queue::PutError;
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyBaseException, PyEOFError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::PyList;
+use pyo3::types::PyDict;
+use rustc_hash::FxHashMap;
 
 use crate::block::Block;
 use crate::descriptor::Descriptor;
 use crate::error::{Failure, ShutDown};
+use crate::gil_cell::GilCell;
 use crate::message::{Delivery, Message};
 use crate::queue::Queue;
 use crate::{receiving, wait};
@@ -23,10 +27,10 @@ pub(crate) enum Event {
     Start {
         seat: usize,
     },
-    /// For each job: its number, whether it has failed, and its message. A message that cannot be
-    /// mapped is its exception, which fails that job alone.
+    /// Each job's message by its number, with the first last. A message that cannot be mapped is its
+    /// exception, which fails that job alone.
     Results {
-        results: Py<PyList>,
+        results: Py<PyDict>,
     },
     Ended {
         seat: usize,
@@ -48,15 +52,37 @@ pub(crate) struct Death {
     timeout: Option<f64>,
 }
 
-fn errors_by_number(failed: Vec<Failed<KeptJob>>) -> Vec<(u64, PyErr)> {
-    failed.into_iter().map(|failed| (failed.job.number, failed.raise())).collect()
+/// The fields of the package's `JobLimits`.
+type Limits = (u32, Option<f64>, bool);
+
+fn job_limits((retries, timeout, retries_timeouts): Limits) -> core::JobLimits {
+    let timeout = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    core::JobLimits { retries, timeout, retries_timeouts }
 }
 
-/// The methods are those of the crate's `Pool`, which documents them.
+/// The methods are those of the crate's `Pool`, which documents them. But they know a job by the
+/// caller's number.
 #[pyclass(frozen, module = "pickling_queue._native")]
 pub(crate) struct Engine {
     pool: core::Pool,
     jobs: Arc<RawQueue>,
+    /// The tags of the jobs that the pool has, by their numbers.
+    tags: GilCell<FxHashMap<u64, u64>>,
+}
+
+impl Engine {
+    fn tag(&self, py: Python<'_>, number: u64) -> Option<u64> {
+        self.tags.borrow(py).get(&number).copied()
+    }
+
+    fn forget(&self, py: Python<'_>, number: u64) -> u64 {
+        self.tags.borrow(py).remove(&number);
+        number
+    }
+
+    fn errors_by_number(&self, py: Python<'_>, failed: Vec<Failed<KeptJob>>) -> Vec<(u64, PyErr)> {
+        failed.into_iter().map(|it| (self.forget(py, it.job.number), it.raise())).collect()
+    }
 }
 
 #[pymethods]
@@ -65,7 +91,7 @@ impl Engine {
     fn new(py: Python<'_>, seats: usize, jobs: &Queue, results: &Queue) -> PyResult<Self> {
         let (jobs, results) = (jobs.handle.get(py)?, results.handle.get(py)?);
         let pool = py.detach(|| core::Pool::new(seats, &jobs, &results)).map_err(Failure::raise)?;
-        Ok(Self { pool, jobs })
+        Ok(Self { pool, jobs, tags: GilCell::default() })
     }
 
     fn board(&self, py: Python<'_>) -> PyResult<Block> {
@@ -80,46 +106,56 @@ impl Engine {
         self.pool.unfinished()
     }
 
-    /// Returns the job's tag.
-    fn submit(
-        &self,
-        number: u64,
-        message: &Bound<'_, Message>,
-        limits: (u32, Option<f64>, bool),
-    ) -> PyResult<u64> {
+    /// Submits a short pickle, unless there is no room or anything else hinders that. Says whether it did.
+    #[pyo3(signature = (number, pickle, limits, /))]
+    fn offer(&self, py: Python<'_>, number: u64, pickle: &[u8], limits: Limits) -> bool {
+        let fits = pickle.len() <= MAX_INLINE && self.pool.room() > 0;
+        let (pickle, blocks, descriptors) = (Pickle::Inline(pickle), Vec::new(), Vec::new());
+        let message = core::Message { pickle, blocks, descriptors, readers: Readers::None };
+        let mut messages = Messages::default();
+        if !fits || messages.push(&*self.jobs, message, false).is_err() {
+            return false;
+        }
+        let outcome =
+            self.pool.submit(number, &mut messages, job_limits(limits), wait::at_once(py));
+        outcome.and_then(Result::ok).map(|tag| self.tags.borrow(py).insert(number, tag)).is_some()
+    }
+
+    fn submit(&self, number: u64, message: &Bound<'_, Message>, limits: Limits) -> PyResult<()> {
         let (py, mut messages) = (message.py(), Messages::default());
         message.get().move_into(py, &mut messages, &*self.jobs, Deadline::Never, Delivery::Kept)?;
-        let (retries, timeout, retries_timeouts) = limits;
-        let timeout = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-        let terms = core::JobLimits { retries, timeout, retries_timeouts };
-        let mut attempt = |turn| self.pool.submit(number, &mut messages, terms, turn);
+        let mut attempt = |turn| self.pool.submit(number, &mut messages, job_limits(limits), turn);
         let outcome = match attempt(wait::at_once(py)) {
             Some(outcome) => outcome,
             None => {
                 wait::for_locks(py, Deadline::Never, |turn| attempt(turn).ok_or(PutError::Busy))?
             }
         };
-        outcome.map_err(Failure::raise)
+        let tag = outcome.map_err(Failure::raise)?;
+        self.tags.borrow(py).insert(number, tag);
+        Ok(())
     }
 
-    fn has_started(&self, tag: u64) -> bool {
-        self.pool.has_started(tag)
+    fn has(&self, py: Python<'_>, number: u64) -> bool {
+        self.tag(py, number).is_some()
     }
 
-    fn cancel(&self, tag: u64) -> bool {
-        self.pool.cancel(tag)
+    fn has_started(&self, py: Python<'_>, number: u64) -> bool {
+        self.tag(py, number).is_some_and(|tag| self.pool.has_started(tag))
     }
 
-    fn kill(&self, tag: u64) -> bool {
-        self.pool.kill(tag)
+    /// Only if it `kills` can a job be taken back once it has started.
+    fn take_back(&self, py: Python<'_>, number: u64, kills: bool) -> bool {
+        let take = |&tag: &u64| if kills { self.pool.kill(tag) } else { self.pool.cancel(tag) };
+        self.tag(py, number).filter(take).map(|_| self.forget(py, number)).is_some()
     }
 
     fn purge(&self, py: Python<'_>) -> Vec<(u64, PyErr)> {
-        errors_by_number(py.detach(|| self.pool.purge()))
+        self.errors_by_number(py, py.detach(|| self.pool.purge()))
     }
 
-    fn wait_for(&self, tag: Option<u64>) {
-        self.pool.wait_for(tag);
+    fn wait_for(&self, py: Python<'_>, number: Option<u64>) {
+        self.pool.wait_for(number.and_then(|number| self.tag(py, number)));
     }
 
     fn stop_waiting(&self) {
@@ -150,16 +186,21 @@ impl Engine {
             core::Event::Start(seat) => Event::Start { seat },
             core::Event::Ended(seat, _) => Event::Ended { seat },
             core::Event::Failed(failed) => {
-                Event::Failed { number: failed.job.number, error: failed.raise().into_value(py) }
+                let number = self.forget(py, failed.job.number);
+                Event::Failed { number, error: failed.raise().into_value(py) }
             }
             core::Event::Woken => Event::Woken {},
-            core::Event::Results(results) => {
-                let take = |result: core::Message<'_>| {
-                    let message = Message::arrived(py, result).and_then(|it| it.into_py_any(py));
+            core::Event::Results(messages) => {
+                let take = |result: core::Message<'_>, is_failure| {
+                    let message = Message::arrived(py, result).map(|it| it.of_job(is_failure));
+                    let message = message.and_then(|it| it.into_py_any(py));
                     message.unwrap_or_else(|error| error.into_value(py).into_any())
                 };
-                let results = Vec::from_iter(self.pool.finish(results, take));
-                Event::Results { results: PyList::new(py, results)?.unbind() }
+                let results = PyDict::new(py);
+                for (number, message) in self.pool.finish(messages, take).rev() {
+                    results.set_item(self.forget(py, number), message)?;
+                }
+                Event::Results { results: results.unbind() }
             }
         }))
     }
@@ -182,12 +223,15 @@ impl Engine {
     ) -> Option<Death> {
         let (number, death) = py.detach(|| self.pool.ended(seat, why, signal))?;
         let core::Death { lost, place, tries, timeout } = death;
+        if lost.is_some() {
+            self.forget(py, number);
+        }
         let timeout = timeout.map(|timeout| timeout.as_secs_f64());
         Some(Death { number, is_last: lost.is_some(), place, tries, timeout })
     }
 
     fn abandon(&self, py: Python<'_>) -> Vec<(u64, PyErr)> {
-        errors_by_number(py.detach(|| self.pool.abandon()))
+        self.errors_by_number(py, py.detach(|| self.pool.abandon()))
     }
 }
 

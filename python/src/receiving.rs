@@ -4,14 +4,14 @@
 //! call returns.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use pickling_queue::__binding::{self as core, Messages, Source, fork_generation};
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 
 use crate::error::Failure;
-use crate::lock;
+use crate::gil_cell::GilCell;
 use crate::message::Message;
 use crate::pause::Pause;
 use crate::wait::{self, at_once};
@@ -54,7 +54,7 @@ fn append_all<'py>(
 
 /// The messages that interrupted gets have given back. The next gets take these first.
 #[derive(Default)]
-pub(crate) struct Inbox(Mutex<Returned>);
+pub(crate) struct Inbox(GilCell<Returned>);
 
 #[derive(Default)]
 struct Returned {
@@ -66,22 +66,22 @@ struct Returned {
 impl Inbox {
     #[inline]
     pub(crate) fn len(&self, py: Python<'_>) -> usize {
-        let returned = lock(py, &self.0);
+        let returned = self.0.borrow(py);
         if returned.generation == fork_generation() { returned.messages.len() } else { 0 }
     }
 
     /// Puts `messages` in front of all others.
     pub(crate) fn give_back(&self, py: Python<'_>, messages: Vec<Py<Message>>) {
         let (mut messages, generation) = (VecDeque::from(messages), fork_generation());
-        let mut old = std::mem::take(&mut *lock(py, &self.0));
+        let mut old = std::mem::take(&mut *self.0.borrow(py));
         if old.generation == generation {
             messages.append(&mut old.messages);
         }
-        *lock(py, &self.0) = Returned { messages, generation };
+        *self.0.borrow(py) = Returned { messages, generation };
     }
 
     pub(crate) fn clear(&self, py: Python<'_>) {
-        let old = std::mem::take(&mut *lock(py, &self.0));
+        let old = std::mem::take(&mut *self.0.borrow(py));
         drop(old); // Outside the lock, since that may run a finaliser.
     }
 
@@ -90,7 +90,7 @@ impl Inbox {
     fn hand_out(&self, taken: &Bound<'_, PyList>, limit: usize) -> PyResult<bool> {
         let count = self.len(taken.py()).min(limit);
         if count > 0 {
-            let first = Vec::from_iter(lock(taken.py(), &self.0).messages.drain(..count));
+            let first = Vec::from_iter(self.0.borrow(taken.py()).messages.drain(..count));
             first.into_iter().try_for_each(|message| taken.append(message))?;
         }
         Ok(count > 0)

@@ -1,6 +1,7 @@
 //! The parent's side of a pool whose workers Python starts, and whose messages Python pickles.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::{HeldBlock, Message, Messages};
@@ -8,7 +9,7 @@ use crate::process::engine::{
     self, BACKLOG, Death, Ending, Event, Failed, IfFull, JobLimits, Jobs, Stage, Supervisor, Tag,
     Tagged, Unsubmitted, Why,
 };
-use crate::queue::{MessageBatch, RawQueue};
+use crate::queue::{Envelope, MessageBatch, PutError, RawQueue};
 use crate::shm::MemoryError;
 use crate::sys::time::Deadline;
 use crate::sys::{poll, process};
@@ -16,18 +17,58 @@ use crate::sys::{poll, process};
 /// The most jobs that the engine may have at once. The caller keeps any others back.
 const SLOTS: usize = 1 << 16;
 
+/// The most that it should have for each worker, if they are light. While another thread runs, the
+/// driver gets the GIL once in five milliseconds, and the workers must not run out of jobs meanwhile.
+const LIGHT_JOBS: usize = 1 << 13;
+
+/// A cancelled job's message stays on the queue until a worker comes to it, or until such messages may
+/// hold this many bytes.
+const MOST_STALE: usize = 1 << 16;
+
 /// The caller's number for a job, and its message. The worker gets a copy, and must not write to
 /// its blocks, so that another try starts from the same values.
 pub struct KeptJob {
     /// What the caller knows the job by.
     pub number: u64,
-    message: MessageBatch,
+    message: Kept,
+}
+
+enum Kept {
+    /// Thousands of these may be under way, so each takes as little as it can.
+    Pickle(Box<[u8]>),
+    Whole(Box<MessageBatch>),
+}
+
+impl Kept {
+    fn copy_of(batch: &MessageBatch) -> Result<Self, PutError> {
+        if batch.leases.is_empty() && batch.descriptors.is_empty() {
+            return Ok(Self::Pickle(batch.bytes[batch.start..].into()));
+        }
+        let mut copy = Box::default();
+        batch.copy_to(&mut copy).map(|()| Self::Whole(copy))
+    }
+
+    fn into_batch(self, batch: &mut MessageBatch) {
+        match self {
+            Self::Pickle(pickle) => add_pickle(batch, &pickle),
+            Self::Whole(whole) => *batch = *whole,
+        }
+    }
+}
+
+fn add_pickle(batch: &mut MessageBatch, pickle: &[u8]) {
+    let (len, weight) = (pickle.len(), pickle.len() as u64);
+    batch.envelopes.push_back(Envelope { len, weight, given: true, ..Envelope::default() });
+    batch.bytes.extend_from_slice(pickle);
 }
 
 impl engine::Job for KeptJob {
     fn encode_again(&self, _: &RawQueue) -> Result<Tagged, String> {
         let mut copy = MessageBatch::borrow();
-        self.message.copy_to(copy.get()).map_err(|error| error.to_string())?;
+        match &self.message {
+            Kept::Pickle(pickle) => add_pickle(copy.get(), pickle),
+            Kept::Whole(whole) => whole.copy_to(copy.get()).map_err(|error| error.to_string())?,
+        }
         Ok(Tagged::around(copy))
     }
 }
@@ -62,6 +103,7 @@ impl engine::Worker for Worker {
 pub struct Pool {
     jobs: Arc<Jobs<KeptJob>>,
     supervisor: Mutex<Supervisor<KeptJob, Worker>>,
+    stale_bytes: AtomicUsize,
 }
 
 impl Pool {
@@ -69,9 +111,10 @@ impl Pool {
     pub fn new(seats: usize, jobs: &RawQueue, results: &RawQueue) -> Result<Self, MemoryError> {
         let each = |jobs: usize| jobs.saturating_mul(seats).min(SLOTS / 2);
         let (queues, backlog) =
-            ((jobs.clone(), results.clone()), (each(BACKLOG.0), each(BACKLOG.1)));
+            ((jobs.clone(), results.clone()), (each(BACKLOG.0), each(LIGHT_JOBS)));
         let supervisor = Supervisor::new(queues, (seats, SLOTS), backlog)?;
-        Ok(Self { jobs: supervisor.jobs().clone(), supervisor: Mutex::new(supervisor) })
+        let jobs = supervisor.jobs().clone();
+        Ok(Self { jobs, supervisor: Mutex::new(supervisor), stale_bytes: 0.into() })
     }
 
     /// What a worker needs for its [`Seat`](super::Seat), besides the two queues.
@@ -98,21 +141,24 @@ impl Pool {
         terms: JobLimits,
         deadline: Deadline,
     ) -> Option<Result<u64, Failed<KeptJob>>> {
-        let mut kept = KeptJob { number, message: MessageBatch::default() };
         let copied = if self.unfinished() < SLOTS {
-            message.0.get().copy_to(&mut kept.message).map_err(|error| error.to_string())
+            Kept::copy_of(message.0.get()).map_err(|error| error.to_string())
         } else {
             Err(format!("{SLOTS} jobs are under way already"))
         };
-        if let Err(why) = copied {
-            return Some(Err(Failed { job: kept, pid: None, why: Why::Unsent(why) }));
-        }
+        let kept = match copied {
+            Ok(message) => KeptJob { number, message },
+            Err(why) => {
+                let job = KeptJob { number, message: Kept::Pickle([].into()) };
+                return Some(Err(Failed { job, pid: None, why: Why::Unsent(why) }));
+            }
+        };
         let tagged = Tagged::around(std::mem::take(message).0);
         match self.jobs.submit(kept, tagged, terms, IfFull::GoOn(deadline)) {
             Ok(tag) => Some(Ok(tag.0)),
             Err(Unsubmitted::Failed(failed)) => Some(Err(failed)),
             Err(Unsubmitted::Refused(kept, _)) => {
-                *message.0.get() = kept.message;
+                kept.message.into_batch(message.0.get());
                 None
             }
         }
@@ -125,17 +171,26 @@ impl Pool {
 
     /// Takes a job back if it has not started, and says whether it did.
     pub fn cancel(&self, tag: u64) -> bool {
-        self.jobs.take_back(Tag(tag), true).is_some()
+        self.jobs.take_back(Tag(tag), true).map(|job| self.count_stale(&job)).is_some()
     }
 
     /// Takes a job back if it has not finished, and says whether it did. Its worker is killed.
     pub fn kill(&self, tag: u64) -> bool {
-        self.jobs.kill(Tag(tag)).is_some()
+        self.jobs.kill(Tag(tag)).map(|failed| self.count_stale(&failed.job)).is_some()
     }
 
-    /// Frees what the messages of cancelled jobs hold. Returns any other job that this has cost.
-    /// No job may be submitted meanwhile.
+    fn count_stale(&self, job: &KeptJob) {
+        let bytes = if let Kept::Pickle(pickle) = &job.message { pickle.len() } else { MOST_STALE };
+        self.stale_bytes.fetch_add(bytes, Relaxed);
+    }
+
+    /// Frees what the messages of cancelled jobs hold, if that may be much. Returns any other job that
+    /// this has cost. No job may be submitted meanwhile.
     pub fn purge(&self) -> Vec<Failed<KeptJob>> {
+        if self.stale_bytes.load(Relaxed) < MOST_STALE {
+            return Vec::new();
+        }
+        self.stale_bytes.store(0, Relaxed);
         self.jobs.purge()
     }
 
@@ -180,22 +235,21 @@ impl Pool {
         self.supervisor().next(deadline)
     }
 
-    /// Gives each result to `take`. Returns what that made of them, with each job's number and
-    /// whether it failed.
+    /// Gives each result to `take`, with whether it is a failure. Returns what that made of them, with
+    /// each job's number.
     pub fn finish<T>(
         &self,
         mut messages: Tagged,
-        mut take: impl FnMut(Message<'_>) -> T,
-    ) -> impl Iterator<Item = (u64, bool, T)> {
+        mut take: impl FnMut(Message<'_>, bool) -> T,
+    ) -> impl DoubleEndedIterator<Item = (u64, T)> {
         let (mut results, mut heaviest) = (Vec::new(), 0);
         while let (weight, Some((tag, is_failure))) = (messages.weight(), messages.next_tag()) {
             heaviest = heaviest.max(weight);
-            let result = Message::pop_from(messages.batch()).map(&mut take);
-            results.extend(result.map(|result| (tag, false, (is_failure, result))));
+            let result = Message::pop_from(messages.batch()).map(|it| take(it, is_failure));
+            results.extend(result.map(|result| (tag, false, result)));
         }
         let finished = self.jobs.finish(results, heaviest).into_iter();
-        finished
-            .filter_map(|(job, _, (is_failure, result))| Some((job?.number, is_failure, result)))
+        finished.filter_map(|(job, _, result)| Some((job?.number, result)))
     }
 
     /// Gives a seat its worker's id and a descriptor that becomes readable when that ends. Or else

@@ -24,7 +24,7 @@ from .._processes.process import Process
 from .._signals import is_interrupt
 from .._workers import failures, threads, worker
 from .._workers.dispatcher import Dispatcher
-from .._workers.driver import Job, JobLimits
+from .._workers.driver import Death, JobLimits
 from .._workers.launchers import LAUNCHERS, Launcher
 
 #: The seconds that `terminate` waits for a worker that handles SIGTERM, before it kills that.
@@ -208,9 +208,10 @@ class _Feeder(Dispatcher):
 
     def _send_one(self, number: int, index: int, call: Any) -> None:
         if not isinstance(call, Exception):
-            job = Job(_Task(self, number, index), next(self.numbers), JobLimits(), call)
             try:
-                return self.submit(job)
+                return self.submit(
+                    next(self.numbers), _Task(self, number, index), call, JobLimits()
+                )
             except RuntimeError:
                 if not self.is_closed:
                     raise
@@ -268,8 +269,11 @@ class _Task:
     def _describe(self, number: int) -> str:
         return f"job {self._number}"
 
-    def _finish(self, number: int, is_failure: bool, message: Message | BaseException) -> None:
-        outcome = failures.outcome_of(message, is_failure, _STANDARD["RemoteTraceback"])
+    def _note_death(self, number: int, death: Death) -> None:
+        """The standard pool's results count no tries."""
+
+    def _finish(self, number: int, message: Message | BaseException) -> None:
+        outcome = failures.outcome_of(message, _STANDARD["RemoteTraceback"])
         self._feeder.set_outcome(self._number, self._index, *outcome)
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from .._errors import WorkerDied
-from .._workers.driver import Death, Job
+from .._workers.driver import Death
 
 if TYPE_CHECKING:
     from .makers import Reply
@@ -25,8 +25,8 @@ def error_for(death: Death, what: str) -> Exception:
 
 
 class Task:
-    #: Its latest job while that is unanswered, and then what has come of it.
-    job: Job | None = None
+    #: Its latest job's number while that is unanswered, and then what has come of it.
+    job: int | None = None
     outcome: Reply | None = None
     #: The bytes of its reply that are in the arena, and that came around it.
     arena_bytes = file_bytes = 0

@@ -24,12 +24,12 @@ from .._pickling.encoder import dumps
 from .._pickling.frozen import Frozen
 from .._pickling.options import EncoderOptions
 from .._torch_workers import stacking
-from .._workers.driver import Death, Driver, Job, JobLimits
+from .._workers.driver import Death, Driver, JobLimits, Owner
 from .._workers.launchers import LAUNCHERS
 from .._workers.worker import Options
 from . import seeds
 from .makers import BatchConfig, Reply, failure
-from .staging import Slots
+from .staging import Loan, Slots
 from .task import Task, TimedOut
 from .worker import LoaderArgs
 
@@ -43,19 +43,15 @@ _DESCRIPTORS_FOR_A_SHARD = 16
 
 
 class _Driver(Driver):
-    """A job's `call` is its task, and the slot that it may write."""
-
     started = 0
 
     def _start_worker(self, seat: int) -> None:
         super()._start_worker(seat)
         self.started += 1
 
-    def _on_death(self, job: Job, death: Death) -> None:
-        if death.is_last:
-            del self.jobs[job.number]
-        owner: Any = job.owner
-        owner._note_death(job, death)
+    def _on_last_death(self, number: int, owner: Owner, death: Death) -> None:
+        """The epoch has decided what comes of it."""
+        self._forget(number)
 
 
 class Workers:
@@ -72,8 +68,8 @@ class Workers:
         self._numbers, self._last_look = itertools.count(), 0.0
         #: The nanoseconds of loading, collating and sending.
         self._times = 0, 0, 0
-        #: The jobs that the engines have, by their numbers.
-        self._jobs: dict[int, Job] = {}
+        #: For each job that the engines have: its task, and the slot that it may write.
+        self._jobs: dict[int, tuple[Task, Loan | None]] = {}
         self._drivers: list[_Driver] = []
         method = context.get_start_method()
         daemon: Any = functools.partial(context.Process, daemon=True)
@@ -124,21 +120,21 @@ class Workers:
         driver = self._drivers[task.shard]
         slot = task.slot = self._slots.lend() if self._slots else None
         message = driver.encoder.encode((slot and slot.place, arguments))
-        job = Job(self, next(self._numbers), self._limits, (task, slot))
-        task.job, task.outcome, task.transfer = job, None, None
-        driver.send(job, message)
-        self._jobs[job.number] = job
+        task.job = number = next(self._numbers)
+        task.outcome = task.transfer = None
+        driver.send(number, self, message, self._limits)
+        self._jobs[number] = task, slot
 
     def cancel(self, task: Task, takes_back: bool = True) -> None:
         """Its job's result is dropped, unless the job can be taken back before it begins."""
         job, task.job, task.outcome, task.transfer = task.job, None, None, None
-        if job and takes_back and self._drivers[task.shard].take_back(job.number, kills=False):
-            del self._jobs[job.number]
+        if job is not None and takes_back and self._drivers[task.shard].take_back(job, kills=False):
+            del self._jobs[job]
 
     def restart(self, shard: int) -> None:
         """Gives a shard a fresh worker, and drops all its jobs."""
         driver = self._drivers[shard]
-        for number in list(driver.jobs):
+        for number in list(driver.owners):
             if driver.take_back(number, kills=True):
                 del self._jobs[number]
         for process in driver.processes.values():
@@ -151,7 +147,7 @@ class Workers:
         is_one_engine = first.shard == tasks[-1].shard
         awaited = [self._drivers[it.shard] for it in (tasks[:1] if is_one_engine else tasks)]
         for driver in awaited:
-            driver.engine.wait_for(first.job.tag if len(tasks) == 1 and first.job else None)
+            driver.engine.wait_for(first.job if len(tasks) == 1 else None)
         every = _LOOK_EVERY if is_one_engine else _LOOK_AT_ANY_EVERY
         awaited[0].take_event(now + every)
         if not is_one_engine or now - self._last_look >= every:
@@ -172,15 +168,14 @@ class Workers:
     def _describe(self, number: int) -> str:
         return "a batch"
 
-    def _note_death(self, job: Job, death: Death) -> None:
-        if death.is_last:
-            del self._jobs[job.number]
-        if (task := job.call[0]).job is job and self.on_death is not None:
-            task.job = None if death.is_last else job
+    def _note_death(self, number: int, death: Death) -> None:
+        task, _ = self._jobs.pop(number) if death.is_last else self._jobs[number]
+        if task.job == number and self.on_death is not None:
+            task.job = None if death.is_last else number
             self.on_death(task, death)
 
-    def _finish(self, number: int, is_failure: bool, message: Message | BaseException) -> None:
-        if (job := self._jobs.pop(number, None)) is None or (task := job.call[0]).job is not job:
+    def _finish(self, number: int, message: Message | BaseException) -> None:
+        if (job := self._jobs.pop(number, None)) is None or (task := job[0]).job != number:
             return
         task.job = None
         if isinstance(message, BrokenProcessPool):
@@ -215,8 +210,8 @@ class Workers:
         if self.is_closed or self.pid != os.getpid():
             return
         self.is_closed, self.on_death = True, None
-        for job in self._jobs.values():
-            job.call[0].job = None
+        for task, _ in self._jobs.values():
+            task.job = None
         try:
             if not at_once:
                 self._drain()
@@ -228,7 +223,7 @@ class Workers:
 
     def _drain(self) -> None:
         for driver in self._drivers:
-            for number in reversed(list(driver.jobs)):
+            for number in reversed(list(driver.owners)):
                 driver.take_back(number, kills=False)
             driver.engine.wait_for(None)
             driver.engine.drain()

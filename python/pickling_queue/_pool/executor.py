@@ -17,7 +17,7 @@ from .._pickling import main_module
 from .._signals import is_interrupt
 from .._workers import failures, threads, worker
 from .._workers.dispatcher import Dispatcher
-from .._workers.driver import Job, JobLimits
+from .._workers.driver import JobLimits
 from .._workers.launchers import LAUNCHERS, Launcher
 from . import exiting, mapping
 from .future import Future
@@ -216,20 +216,24 @@ class Executor(futures.Executor):
         self,
         call: tuple[Any, ...],
         limits: JobLimits,
-        snapshot: Callable[[Dispatcher, Any], Any] = Dispatcher.snapshot,
+        snapshot: Callable[[Dispatcher, Any], Any] | None = None,
     ) -> Future[Any]:
         dispatcher = self._running_dispatcher()
         future: Future[Any] = Future()
         try:
-            taken = snapshot(dispatcher, call)
+            if snapshot is None:
+                taken = dispatcher.short_snapshot(call, None) or dispatcher.long_snapshot(call)
+            else:
+                taken = snapshot(dispatcher, call)
         except (Exception, SystemExit) as error:
             if is_interrupt(error):
                 raise
+            future._had_last_try = False
             future.set_exception(error)
             return future
         future._dispatcher, future._function = dispatcher, failures.name_of(call[0])
-        future._job = Job(future, next(dispatcher.numbers), limits, taken)
-        dispatcher.submit(future._job)
+        future._number = number = next(dispatcher.numbers)
+        dispatcher.submit(number, future, taken, limits)
         return future
 
     def _running_dispatcher(self) -> Dispatcher:

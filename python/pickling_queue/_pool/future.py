@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from concurrent import futures
 from typing import Any, TypeVar
@@ -10,26 +11,34 @@ from .._native import Message
 from .._private.stdlib import RLock
 from .._workers import failures
 from .._workers.dispatcher import Dispatcher
-from .._workers.driver import Job
+from .._workers.driver import Death
 
 T = TypeVar("T")
 
 
 class _Condition(RLock):  # type: ignore[misc]
-    """A `threading.Condition` that is its own lock.
-
-    The standard one is eight objects. With thousands of futures, making those and running the
-    garbage collector over them is most of what a tiny job costs.
-    """
+    """A `threading.Condition` that is its own lock. The standard one is eight objects."""
 
     __slots__ = ("_waiters",)
-    _waiters: list[object]
+
+    def __init__(self) -> None:
+        self._waiters: list[object] = []
 
     wait, notify = threading.Condition.wait, threading.Condition.notify
 
     def notify_all(self) -> None:
         if self._waiters:
             self.notify(len(self._waiters))
+
+
+def _renew_lock() -> None:
+    global _watching
+    _watching = threading.RLock()
+
+
+#: Held while a future gets its condition, and while one that has none gets its result.
+_watching = threading.RLock()
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 class Future(futures.Future[T]):
@@ -44,18 +53,28 @@ class Future(futures.Future[T]):
 
     __module__ = "pickling_queue"
 
-    #: The dispatcher and the job are set until the future is done.
+    #: It is set until the future is done.
     _dispatcher: Dispatcher | None = None
-    _job: Job | None = None
+    _number = _deaths = 0
     _function = ""
-    _tries = 0
+    #: Whether it has had a try that did not end in a death.
+    _had_last_try = True
 
-    def __init__(self) -> None:
-        # What the standard future sets, but for the kind of its condition.
-        condition: Any = _Condition()
-        condition._waiters, self._condition, self._state = [], condition, "PENDING"
-        self._result = self._exception = None
-        self._waiters, self._done_callbacks = [], []  # type: ignore[var-annotated]
+    # The standard future's. Making its condition and lists, and running the garbage collector over
+    # them, would be most of what a tiny job costs. So only a future that is watched has them.
+    _state, _result, _exception = "PENDING", None, None
+    _own_condition: _Condition | None = None
+    __init__ = object.__init__
+
+    @property
+    def _condition(self) -> Any:  # type: ignore[override]
+        if self._own_condition is None:
+            new: Any = _Condition(), [], []
+            with _watching:
+                if self._own_condition is None:
+                    condition, self._waiters, self._done_callbacks = new
+                    self._own_condition = condition
+        return self._own_condition
 
     def cancel(self) -> bool:
         """Cancels the job unless a worker has started it. Returns whether it is cancelled."""
@@ -70,15 +89,13 @@ class Future(futures.Future[T]):
 
     def running(self) -> bool:
         """Whether a worker has started the job, and it is not done."""
-        dispatcher, job = self._dispatcher, self._job
-        if dispatcher is None or job is None or job.tag is None:
-            return False
-        return dispatcher.engine.has_started(job.tag)
+        dispatcher = self._dispatcher
+        return dispatcher is not None and dispatcher.engine.has_started(self._number)
 
     @property
     def tries(self) -> int:
         """How often the job was started, once it is done. Only `retries` makes that more than 1."""
-        return self._tries
+        return 0 if self._dispatcher else self._deaths + self._had_last_try
 
     def result(self, timeout: float | None = None) -> T:
         """The job's result, after at most `timeout` seconds. Raises what the job raised."""
@@ -95,19 +112,13 @@ class Future(futures.Future[T]):
             del self  # The exception's traceback would tie it in a cycle.
 
     def _take_back(self, kills: bool) -> bool:
-        dispatcher, job = self._dispatcher, self._job
-        if dispatcher is not None and job is not None:
+        if (dispatcher := self._dispatcher) is not None:
             dispatcher.check_owner()
             was_running = kills and self.running()
-            if dispatcher.cancel(job, kills):
-                self._end(last_try=was_running)
+            if dispatcher.cancel(self._number, kills):
+                self._had_last_try, self._dispatcher = was_running, None
                 self._set_cancelled()
         return self.cancelled()
-
-    def _end(self, last_try: bool) -> None:
-        """Lets go of the job. `last_try` is whether it had one that did not end in a death."""
-        self._tries = last_try + (self._job.deaths if self._job else 0)
-        self._dispatcher = self._job = None
 
     def _set_cancelled(self) -> None:
         super().cancel()
@@ -116,16 +127,20 @@ class Future(futures.Future[T]):
     def _describe(self, number: int) -> str:
         return f"job {number} ({self._function})"
 
-    def _finish(self, number: int, is_failure: bool, message: Message | BaseException) -> None:
-        if (
-            type(message) is Message
-            and not is_failure
-            and (result := message.try_decode()) is not message
-        ):
-            self._end(last_try=True)
+    def _note_death(self, number: int, death: Death) -> None:
+        self._deaths = death.tries
+
+    def _finish(self, number: int, message: Message | BaseException) -> None:
+        if type(message) is Message and (result := message.try_decode()) is not message:
+            self._dispatcher = None
+            with _watching:
+                if self._own_condition is None:
+                    self._result = result
+                    self._state = "FINISHED"
+                    return None
             return self.set_result(result)
-        self._end(last_try=not isinstance(message, BaseException) or type(message) is TimeoutError)
+        self._had_last_try, self._dispatcher = type(message) in (Message, TimeoutError), None
         if isinstance(message, futures.CancelledError):
             return self._set_cancelled()
-        is_failure, value = failures.outcome_of(message, is_failure)
+        is_failure, value = failures.outcome_of(message)
         return self.set_exception(value) if is_failure else self.set_result(value)

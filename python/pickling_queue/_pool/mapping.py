@@ -23,7 +23,7 @@ from .._pickling.decoder import holding
 from .._signals import is_interrupt
 from .._workers import failures, worker
 from .._workers.dispatcher import Dispatcher
-from .._workers.driver import Job, JobLimits
+from .._workers.driver import Death, JobLimits
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class MapJobs:
             self.inputs = self._chunks(self.inputs)
         #: What ended the inputs early. It is raised after the last result.
         self.ending: BaseException | None = None
-        self.outcomes: dict[int, tuple[bool, Message | BaseException]] = {}
+        self.outcomes: dict[int, Message | BaseException] = {}
         self.keeps_outcomes = True
         #: Held while inputs are read, since any thread may shut the executor down.
         self._lock = threading.RLock()
@@ -119,15 +119,17 @@ class MapJobs:
     def _submit_each(self, inputs: Iterator[tuple[Any, ...]]) -> None:
         dispatcher = self.dispatcher
         function = self._function if self._chunksize == 1 else worker.run_chunk
+        short_snapshot, submit, limits = dispatcher.short_snapshot, dispatcher.submit, self._limits
         for args in inputs:
+            call = function, args, None
             try:
-                call = dispatcher.snapshot((function, args, None))
+                taken = short_snapshot(call, None) or dispatcher.long_snapshot(call)
             except Exception as error:
                 if is_interrupt(error):
                     raise
-                self._finish(self.submitted, True, error)
+                self._finish(self.submitted, error)
             else:
-                dispatcher.submit(Job(self, self.submitted, self._limits, call))
+                submit(self.submitted, self, taken, limits)
             self.submitted += 1
 
     def _before_closing(self) -> None:
@@ -147,9 +149,8 @@ class MapJobs:
         """Submits no more, and takes back what has not started, the last job first."""
         self._end_with(CancelledError("the map was cancelled"))
         for number in reversed(range(self.given, self.submitted)):
-            job = self.dispatcher.jobs.get(number)
-            if job is not None and self.dispatcher.cancel(job, kills=False):
-                self._finish(number, True, CancelledError())
+            if number in self.dispatcher.owners and self.dispatcher.cancel(number, kills=False):
+                self._finish(number, CancelledError())
 
     def has_ended_at(self, number: int) -> bool:
         with self._lock:
@@ -167,13 +168,16 @@ class MapJobs:
         unit = "item" if self._chunksize == 1 else "chunk"
         return f"{unit} {number - self.first} of the map ({self._name})"
 
-    def _finish(self, number: int, is_failure: bool, message: Message | BaseException) -> None:
+    def _note_death(self, number: int, death: Death) -> None:
+        """A map counts no tries."""
+
+    def _finish(self, number: int, message: Message | BaseException) -> None:
         if self.keeps_outcomes:
             # Results may wait in any number, and this process may hold only so many descriptors.
             if type(message) is Message and not message.is_plain and message.descriptors:
-                is_failure, value = failures.outcome_of(message, is_failure)
+                is_failure, value = failures.outcome_of(message)
                 message = value if is_failure else holding(value)
-            self.outcomes[number] = is_failure, message
+            self.outcomes[number] = message
         if number == self._awaited:
             # Another thread that cancels jobs may have released it.
             with contextlib.suppress(RuntimeError):
@@ -223,14 +227,10 @@ class Results(Iterator[Any]):
                 raise StopIteration if mapping.ending is None else mapping.ending
             mapping.wait_for(number, self._deadline)
         mapping.given = number + 1
-        is_failure, message = mapping.outcomes.pop(number)
-        if (
-            type(message) is Message
-            and not is_failure
-            and (value := message.try_decode()) is not message
-        ):
+        message = mapping.outcomes.pop(number)
+        if type(message) is Message and (value := message.try_decode()) is not message:
             return value
-        is_failure, value = failures.outcome_of(message, is_failure)
+        is_failure, value = failures.outcome_of(message)
         if not is_failure:
             return value
         # A cancelled job has no outcome, and neither has one whose unpickling was interrupted.

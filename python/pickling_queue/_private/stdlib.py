@@ -107,13 +107,13 @@ def run_forked(process: Any, parent_sentinel: int) -> int:
 
 
 def watch_exit_status() -> Callable[[], int | None] | None:
-    """In a `Process` that has begun to run, what gives its exit status from when that is decided."""
+    """In a `Process` that is running, what gives its exit status from when that is decided."""
     if multiprocessing.parent_process() is None:
         return None
     main = sys._current_frames().get(threading.main_thread().ident or 0)
     for frame, _ in traceback.walk_stack(main) if main else ():
         if frame.f_code is _bootstrap.__code__:
-            return lambda: frame.f_locals.get("exitcode")  # noqa: B023
+            return lambda: frame.f_locals.get("exitcode")
     return None
 
 

@@ -26,9 +26,11 @@ class ForkedTemplate(Template):
         target: Callable[..., object],
         args: tuple[Any, ...],
         reducers: Reducers,
+        prepare: Callable[[], None],
     ) -> None:
+        """The template calls `prepare` before it forks any worker."""
         super().__init__()
-        self._kind = kind
+        self._kind, self._prepare = kind, prepare
         rebuilt = (fork_arguments.pack(args, reducers) if reducers else None) or (lambda: args)
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [])
         server = Server(self._far_end, blocked)
@@ -55,6 +57,7 @@ class ForkedTemplate(Template):
         code = 1
         try:
             stdlib.keep_only_multiprocessings_exit_function()
+            self._prepare()
             code = self._work(server.run(), target)
         finally:
             os._exit(code)

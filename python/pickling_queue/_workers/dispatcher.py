@@ -10,22 +10,18 @@ import os
 import threading
 import time
 import weakref
-from collections import deque
+from collections import OrderedDict
+from collections.abc import Callable
 from multiprocessing import connection
 from typing import Any, Protocol
 
 from .._errors import QueueRefused, SharedMemoryError
-from .._native import Message
 from .._pickling.encoder import Encoder
 from .._pickling.snapshot import Copies, InSnapshot, Snapshot
 from .._signals import is_interrupt
-from .driver import Driver, Job
+from .driver import Driver, JobLimits, Owner
 from .launchers import Launcher
 from .worker import Options
-
-#: A cancelled job's message stays on the queue until a worker comes to it, or until such messages
-#: may hold this many bytes.
-_MOST_CANCELLED_BYTES = 1 << 16
 
 
 class Unfinished(Protocol):
@@ -44,8 +40,7 @@ class Dispatcher(Driver):
         #: Held while a job is sent or taken back, and while the pool is closed to new ones.
         self._gate = threading.RLock()
         self.numbers = itertools.count()
-        #: One that is cancelled stays here, without its `call`, until its turn.
-        self._held_back: deque[Job] = deque()
+        self._held_back: OrderedDict[int, tuple[Snapshot | bytes, JobLimits]] = OrderedDict()
         self.maps: set[Unfinished] = set()
         self.is_closed = self._is_stopped = self._is_draining = False
         self.copies: Copies = weakref.WeakValueDictionary()
@@ -57,7 +52,9 @@ class Dispatcher(Driver):
             )
             for waits in (False, True)
         ]
-        self._cancelled_bytes, self._grace = 0, 0.0
+        #: Gives a short pickle, which is a snapshot as it is, or else `None`.
+        self.short_snapshot: Callable[[object, None], Any] = self._snapshots[True].native.encode
+        self._grace = 0.0
 
     def start(self) -> None:
         """Starts the workers before the thread, so that a fork finds as few threads as can be."""
@@ -77,41 +74,44 @@ class Dispatcher(Driver):
     def is_backed_up(self) -> bool:
         return bool(self._held_back)
 
-    def snapshot(self, obj: object) -> Snapshot | bytes:
-        # The native encoder for jobs that wait gives only short pickles, which need no finishing.
-        short: Any = self._snapshots[True].native.encode(obj, None)
-        if short is not None:
-            return short  # type: ignore[no-any-return]
+    def snapshot(self, obj: object) -> Any:
+        return self.short_snapshot(obj, None) or self.long_snapshot(obj)
+
+    def long_snapshot(self, obj: object) -> Snapshot | bytes:
         return self._snapshots[bool(self._held_back)].encode(obj)
 
-    def submit(self, job: Job) -> None:
-        """Sends a job, now or in its turn. Its `call` is a snapshot."""
+    def submit(self, number: int, owner: Owner, call: Snapshot | bytes, limits: JobLimits) -> None:
+        """Sends a job, now or in its turn."""
         with self._gate:
             if self.is_closed:
                 raise RuntimeError("cannot schedule new futures after shutdown")
-            if not self._held_back and self.engine.room() and self._try_to_send(job) is None:
+            self.owners[number] = owner
+            if not self._held_back and (
+                self.engine.offer(number, call, limits)
+                if type(call) is bytes
+                else self.engine.room() and self._try_to_send(number, call, limits) is None
+            ):
                 return
-            self.jobs[job.number] = job
-            self._held_back.append(job)
+            self._held_back[number] = call, limits
             # The results that made room may all have been dealt with just now.
             if len(self._held_back) == 1:
                 self.engine.wake()
 
-    def _try_to_send(self, job: Job) -> BaseException | None:
-        call = job.call
+    def _try_to_send(self, number: int, call: Any, limits: JobLimits) -> BaseException | None:
+        if type(call) is bytes and self.engine.offer(number, call, limits):
+            return None
+        owner, snapshot = self.owners[number], Snapshot.of(call)
+        self._sources[number] = snapshot
         try:
             try:
-                if type(call) is bytes:
-                    self.send(job, Message([call]))
-                else:
-                    self.send(job, call.in_arena(self.channel, self.encoder))
+                self.send(number, owner, snapshot.in_arena(self.channel, self.encoder), limits)
                 return None
             except SharedMemoryError:
                 pass
-            self.send(job, Snapshot.of(call).in_file(self.encoder))
+            self.send(number, owner, snapshot.in_file(self.encoder), limits)
             return None
         except Exception as error:
-            if job.tag is not None or is_interrupt(error):
+            if self.engine.has(number) or is_interrupt(error):
                 raise
             # Its frames would keep the job's arrays for as long as the future has the error.
             return error.with_traceback(None)
@@ -126,39 +126,37 @@ class Dispatcher(Driver):
     def _send_while_there_is_room(self) -> tuple[int, BaseException] | None:
         """Returns a job that cannot be sent, whose callbacks must not run under the gate."""
         held_back, room = self._held_back, 0
+        if not held_back:
+            return None
         with self._gate:
             while held_back and not self._is_stopped and (room := room or self.engine.room()):
-                job, room = held_back[0], room - 1
-                error = None if job.call is None else self._try_to_send(job)
+                (number, job), room = next(iter(held_back.items())), room - 1
+                error = self._try_to_send(number, *job)
                 # The jobs under way will give back what is short.
                 if error is not None and _is_shortage(error) and self.engine.unfinished():
                     return None
-                held_back.popleft()
+                held_back.pop(number, None)
                 if error is not None:
-                    return job.number, error
+                    return number, error
         return None
 
-    def cancel(self, job: Job, kills: bool) -> bool:
+    def cancel(self, number: int, kills: bool) -> bool:
         """Takes a job back if it has not started, or if it `kills`. Returns whether it did."""
         with self._gate:
-            if job.tag is None:
-                job.call = None
-                return self.jobs.pop(job.number, None) is not None
-            size = len(job.call) if type(job.call) is bytes else _MOST_CANCELLED_BYTES
-            if not self.take_back(job.number, kills):
+            if self._held_back.pop(number, None) is not None:
+                self.engine.wake()  # It may have been the last.
+                return self._forget(number) is not None
+            if not self.take_back(number, kills):
                 return False
-            self._cancelled_bytes += size
-            if self._cancelled_bytes < _MOST_CANCELLED_BYTES:
-                return True
-            self._cancelled_bytes, lost = 0, self.engine.purge()
-        for number, error in lost:
-            self.fail_with(number, error)
+            lost = self.engine.purge()
+        for other, error in lost:
+            self.fail_with(other, error)
         return True
 
     def cancel_all(self) -> None:
         """Cancels the jobs that have not started. The last go first, so none starts meanwhile."""
         with self._gate:
-            owners: list[Any] = [*(job.owner for job in list(self.jobs.values())), *self.maps]
+            owners: list[Any] = [*self.owners.values(), *self.maps]
         for owner in reversed({id(owner): owner for owner in owners}.values()):
             owner.cancel()
 
@@ -188,8 +186,7 @@ class Dispatcher(Driver):
     def _run(self) -> None:
         try:
             while self.take_event(None):
-                if self._held_back or self.is_closed:
-                    self._send_held_back()
+                self._send_held_back()
         finally:
             self.clean_up()
 
@@ -209,9 +206,8 @@ class Dispatcher(Driver):
         for process in self.processes.values():
             process.terminate()
         # One that outlives the signal must find no more work, and so exit.
-        for job in list(self.jobs.values()):
-            if job.tag is not None:
-                self.engine.cancel(job.tag)
+        for number in list(self.owners):
+            self.engine.take_back(number, kills=False)
         self._jobs.shutdown()
         self._wait_for_workers(self._grace)
 

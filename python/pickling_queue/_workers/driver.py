@@ -34,10 +34,11 @@ class Process(Protocol):
 
 
 class Owner(Protocol):
-    """Who waits for a job: its future, or its map. The driver's thread calls these."""
+    """Who waits for a job, such as its future or its map. The driver's thread calls these."""
 
     def _describe(self, number: int) -> str: ...
-    def _finish(self, number: int, is_failure: bool, message: Message | BaseException) -> None: ...
+    def _finish(self, number: int, message: Message | BaseException) -> None: ...
+    def _note_death(self, number: int, death: Death) -> None: ...
 
 
 class JobLimits(NamedTuple):
@@ -68,19 +69,6 @@ class Death(NamedTuple):
         return f"process {self.pid} {how_it_ended(self.exitcode)}"
 
 
-class Job:
-    __slots__ = "call", "deaths", "limits", "number", "owner", "tag"
-
-    def __init__(self, owner: Owner, number: int, limits: JobLimits, call: Any = None) -> None:
-        self.owner, self.number, self.limits = owner, number, limits
-        #: What its message is made from. It is kept, so that later jobs can share its arrays.
-        self.call = call
-        #: The engine's name for it, once it is sent.
-        self.tag: int | None = None
-        #: How many workers have died with it.
-        self.deaths = 0
-
-
 class Driver:
     """A driver has no thread: its user calls `start_workers`, `take_event` and `clean_up`."""
 
@@ -90,8 +78,10 @@ class Driver:
         self._results: Queue[Any] = Queue()
         self.engine = Engine(options.seats, self._jobs._channel, self._results._channel)
         self._notes = Block.shared(NOTE * options.seats)
-        #: The jobs that have not been answered, by their numbers.
-        self.jobs: dict[int, Job] = {}
+        #: The owner of each job that has not been answered. A job is known by its number.
+        self.owners: dict[int, Owner] = {}
+        #: What the messages of some were made from, so that later jobs can share those arrays.
+        self._sources: dict[int, object] = {}
         self.pid = os.getpid()
         self.processes: dict[int, Process] = {}
         self._failed_setups: set[int] = set()
@@ -105,24 +95,26 @@ class Driver:
     def channel(self) -> _native.Queue:
         return self._jobs._channel
 
-    def send(self, job: Job, message: Message) -> None:
+    def send(self, number: int, owner: Owner, message: Message, limits: JobLimits) -> None:
         """Gives a job to the engine."""
         # The result may come before the engine has returned.
-        self.jobs[job.number] = job
+        self.owners[number] = owner
         try:
-            job.tag = self.engine.submit(job.number, message, job.limits)
+            self.engine.submit(number, message, limits)
         except (BrokenProcessPool, CancelledError, QueueRefused) as error:
-            failures.naming(job.owner._describe(job.number), error)
+            failures.naming(owner._describe(number), error)
             raise
 
     def take_back(self, number: int, kills: bool) -> bool:
-        if (job := self.jobs.get(number)) is None or job.tag is None:
+        if not self.engine.take_back(number, kills):
             return False
-        if not (self.engine.kill(job.tag) if kills else self.engine.cancel(job.tag)):
-            return False
-        self.jobs.pop(number, None)
+        self._forget(number)
         self.engine.wake()
         return True
+
+    def _forget(self, number: int) -> Owner | None:
+        self._sources.pop(number, None)
+        return self.owners.pop(number, None)
 
     def take_event(self, deadline: float | None) -> bool:
         """Waits for the engine's next event, and deals with it. Returns False after the last."""
@@ -142,22 +134,23 @@ class Driver:
                 return False
         return True
 
-    def _hand_on(self, results: list[tuple[int, bool, Message | BaseException]]) -> None:
-        # From the front, so that each is let go of as it is handed on.
-        results.reverse()
+    def _hand_on(self, results: dict[int, Message | BaseException]) -> None:
+        """Each is let go of as it is handed on."""
+        owners, sources = self.owners, self._sources
         while results:
-            number, is_failure, message = results.pop()
-            if (job := self.jobs.pop(number, None)) is not None:
-                job.owner._finish(number, is_failure, message)
+            number, message = results.popitem()
+            owner = self._forget(number) if sources else owners.pop(number, None)
+            if owner is not None:
+                owner._finish(number, message)
 
     def fail(self, number: int, error: BaseException) -> None:
-        if (job := self.jobs.pop(number, None)) is not None:
-            job.owner._finish(number, True, error)
+        if (owner := self._forget(number)) is not None:
+            owner._finish(number, error)
 
     def fail_with(self, number: int, error: BaseException) -> None:
         """For an error of the engine's."""
-        if (job := self.jobs.get(number)) is not None:
-            self.fail(number, failures.naming(job.owner._describe(number), error))
+        if (owner := self.owners.get(number)) is not None:
+            self.fail(number, failures.naming(owner._describe(number), error))
 
     def args_for(self, seat: int) -> WorkerArgs:
         shared = self.engine.board(), self._notes
@@ -181,21 +174,23 @@ class Driver:
         how = f"process {pid} {how_it_ended(exitcode)}"
         why = f"the initializer raised:\n{note.decode(errors='replace')}" if note else how
         killer = signal.SIGKILL if exitcode == UNKNOWN_EXIT else max(-(exitcode or 0), 0) or None
-        if (it := self.engine.ended(seat, why, killer)) and (job := self.jobs.get(it.number)):
-            job.deaths += 1
-            self._on_death(job, Death(pid, exitcode, it.is_last, it.place, it.tries, it.timeout))
+        it = self.engine.ended(seat, why, killer)
+        if it is not None and (owner := self.owners.get(it.number)) is not None:
+            death = Death(pid, exitcode, it.is_last, it.place, it.tries, it.timeout)
+            owner._note_death(it.number, death)
+            if death.is_last:
+                self._on_last_death(it.number, owner, death)
 
-    def _on_death(self, job: Job, death: Death) -> None:
-        if death.is_last:
-            tries = f" (try {death.tries} of {death.tries})" if job.limits.retries else ""
-            text = f"{job.owner._describe(job.number)} failed: {death}{tries}"
-            self.fail(job.number, WorkerDied(text, death.pid, death.exitcode))
+    def _on_last_death(self, number: int, owner: Owner, death: Death) -> None:
+        tries = f" (try {death.tries} of {death.tries})" if death.tries > 1 else ""
+        text = f"{owner._describe(number)} failed: {death}{tries}"
+        self.fail(number, WorkerDied(text, death.pid, death.exitcode))
 
     def clean_up(self) -> None:
         """However the events end, no worker is left and no job goes unanswered."""
         unanswered = dict(self.engine.abandon())
         while self.processes:
             self.processes.popitem()[1].join()
-        for number in list(self.jobs):
+        for number in list(self.owners):
             error = unanswered.get(number, CancelledError("was stopped with its pool"))
             self.fail_with(number, error)

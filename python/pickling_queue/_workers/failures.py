@@ -39,14 +39,13 @@ def pack(error: BaseException, options: EncoderOptions) -> tuple[str, bytes]:
 
 def outcome_of(
     message: Message | BaseException,
-    is_failure: bool,
     traceback_kind: type[Exception] = stdlib.RemoteTraceback,
 ) -> tuple[bool, Any]:
     """Whether a job failed, and its result or its exception. It raises nothing of the job's."""
     if isinstance(message, BaseException):
         return True, message
     try:
-        if not is_failure:
+        if not message.is_failure:
             return False, decode(message)
         text, data = decode(message)
     except BaseException as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import multiprocessing
 import os
 import sys
@@ -136,9 +137,8 @@ class FromForkedTemplate(Launcher):
             threads.find_libraries()
         if not main_module.is_importable():
             main_module.before_fork()
-        return ForkedTemplate(
-            self._kind, _serve_in_seat, (self._all_args, limits), options.reducers
-        )
+        args, prepare = (self._all_args, limits), functools.partial(threads.tell_libraries, limits)
+        return ForkedTemplate(self._kind, _serve_in_seat, args, options.reducers, prepare)
 
     def repair(self) -> None:
         if not self._is_lost:

@@ -74,10 +74,19 @@ def apply(limits: dict[str, str]) -> None:
     os.environ.update(
         {k: v for k, v in limits.items() if "NUMBA" not in k or "numba" not in sys.modules}
     )
+    tell_libraries(limits)
+    torch, count = sys.modules.get("torch"), int(limits.get("OMP_NUM_THREADS", 0))
+    if torch and 0 < count < torch.get_num_threads():
+        torch.set_num_threads(count)
+
+
+def tell_libraries(limits: dict[str, str]) -> None:
+    """For those that have been found.
+
+    After a fork, this makes OpenBLAS start a thread for each core, and those spin for a tenth of a
+    second. So a template does it once for all its workers, and its next fork ends the threads.
+    """
     counts = {_VARIABLES.get(name): int(count) for name, count in limits.items()}
     for library in _libraries or ():
         if (count := counts.get(library.internal_api)) and count < (library.num_threads or 0):
             library.set_num_threads(count)
-    torch = sys.modules.get("torch")
-    if torch and (count := counts.get("openmp")) and count < torch.get_num_threads():
-        torch.set_num_threads(count)

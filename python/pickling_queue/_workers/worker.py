@@ -185,9 +185,11 @@ class Runner:
 
     def _reply(self, outcome: object, is_failure: bool) -> None:
         try:
-            return self._seat.reply(self._encoder.encode(outcome), is_failure)
+            message: Any = self._encoder.native.encode(outcome, None)
+            message = message or self._encoder.encode_declined(outcome, None)
+            return self._seat.reply(message, is_failure)
         except (SharedMemoryError, TooManyDescriptors):
-            pass
+            message = None
         while True:
             # The queue itself may be short of room, until the parent has taken what it holds.
             is_last_try = self._worker_args.results.empty()

@@ -2,7 +2,7 @@
 //!
 //! A class may change at any time, so what is known of it holds only for one [version](version_of).
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -12,7 +12,7 @@ use pyo3::{ffi, intern};
 use super::names::name_of;
 use super::objects::{dict_of, is_made_in_python, version_of};
 use super::{Attempt, Declined, require};
-use crate::lock;
+use crate::gil_cell::GilCell;
 
 /// The members through which a class takes part in pickling, or would run code under the codec.
 /// The first four have forms that the codec knows, and the last is only noted.
@@ -51,7 +51,7 @@ pub(crate) struct Known {
     /// Whether this interpreter's classes have their versions where we look for them.
     has_versions: bool,
     /// Classes that messages have had, each in the place that its version leads to.
-    classes: Mutex<[Option<Arc<Class>>; 256]>,
+    classes: GilCell<[Option<Arc<Class>>; 256]>,
 }
 
 static KNOWN: PyOnceLock<Known> = PyOnceLock::new();
@@ -76,7 +76,7 @@ impl Known {
             dict_getter: class("types", "GetSetDescriptorType")?,
             hooks: HOOKS.map(|name| PyString::intern(py, name).unbind()),
             has_versions: versions_follow_changes(py)?,
-            classes: Mutex::new([const { None }; _]),
+            classes: GilCell::new([const { None }; _]),
         };
         KNOWN.get_or_init(py, || known);
         Ok(())
@@ -137,14 +137,14 @@ impl Class {
     pub(super) fn of(class: &Bound<'_, PyType>, known: &Known) -> Attempt<Arc<Self>> {
         let (py, version) = (class.py(), if known.has_versions { version_of(class) } else { 0 });
         let place = |version: u32| version as usize % 256;
-        let met = lock(py, &known.classes)[place(version)].clone();
+        let met = known.classes.borrow(py)[place(version)].clone();
         if let Some(met) =
             met.filter(|met| version != 0 && met.version == version && class.is(&met.class))
         {
             return Ok(met);
         }
         let new = Arc::new(Self::new(class, known)?);
-        let old = lock(py, &known.classes)[place(new.version)].replace(new.clone());
+        let old = known.classes.borrow(py)[place(new.version)].replace(new.clone());
         drop(old);
         Ok(new)
     }

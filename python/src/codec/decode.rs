@@ -16,7 +16,7 @@ use smallvec::SmallVec;
 use super::classes::{Class, Form, Known};
 use super::numpy::Numpy;
 use super::objects::{
-    CollectorPause, dict_of, entries, new_bytearray, new_bytes, references, set_attribute,
+    CollectorPause, dict_of, entries, new_bytearray, new_bytes, references, set_attribute, set_dict,
 };
 use super::texts::Texts;
 use super::{Attempt, Declined, names, require, torch};
@@ -48,6 +48,7 @@ pub(crate) fn decode<'py>(
         blocks,
         are_kept,
         blocks_used: 0,
+        instances: 0,
     };
     // The objects of a pickle that is declined are dropped only after the pause, since dropping a
     // tensor gives up the GIL.
@@ -67,6 +68,8 @@ struct Machine<'a, 'py> {
     blocks: Option<&'a Bound<'py, PyList>>,
     are_kept: bool,
     blocks_used: usize,
+    /// How many have been given a state.
+    instances: usize,
 }
 
 impl<'py> Machine<'_, 'py> {
@@ -247,6 +250,7 @@ impl<'py> Machine<'_, 'py> {
             return Numpy::require_state(target, &state);
         }
         let class = Class::of(&class, self.known)?;
+        self.instances += 1;
         if let Form::Frozen(fields) = &class.form {
             let values = state.cast_exact::<PyList>()?;
             require(values.len() == fields.len())?;
@@ -256,17 +260,30 @@ impl<'py> Machine<'_, 'py> {
                 .try_for_each(|(name, it)| set_attribute(target, name.bind(self.py), &it));
         }
         let Ok(both) = state.cast_exact::<PyTuple>() else {
-            return set_attributes(target, &state, &mut self.texts);
+            return set_attributes(target, &state, &mut self.texts, self.instances == 1);
         };
         let (attributes, slots): (Object<'py>, Bound<'py, PyDict>) = both.extract()?;
         if !attributes.is_none() {
-            set_attributes(target, &attributes, &mut self.texts)?;
+            set_attributes(target, &attributes, &mut self.texts, false)?;
         }
         set_slots(target, &slots, &class, self.known)
     }
 }
 
-fn set_attributes<'py>(target: &Object<'py>, state: &Object<'py>, texts: &mut Texts) -> Attempt {
+/// If it `may_adopt`, a state that nothing else refers to becomes the instance's dict. That is quicker
+/// than copying it, but the instance is then a little larger, so only a message's first one does so.
+fn set_attributes<'py>(
+    target: &Object<'py>,
+    state: &Object<'py>,
+    texts: &mut Texts,
+    may_adopt: bool,
+) -> Attempt {
+    if may_adopt && references(state) == 1 {
+        let mut names = entries(state.cast_exact()?).map(|[name, _]| name);
+        if names.all(|name| texts.intern(&name).is_ok_and(|interned| interned.is(&*name))) {
+            return set_dict(target, state);
+        }
+    }
     let attributes = dict_of(target)?;
     for [name, value] in entries(state.cast_exact()?) {
         attributes.set_item(texts.intern(&name)?, value)?;

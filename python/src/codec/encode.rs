@@ -25,6 +25,8 @@ use crate::copy::Exported;
 const DEEPEST: usize = 100;
 /// The items between two marks, as CPython has it. It bounds an unpickler's stack.
 const BATCH: usize = 1000;
+/// Keys seldom come again within this many bytes, so a small message is spared remembering them.
+const SHORT: usize = 128;
 
 /// What one encoder may take. The package's `EncoderOptions` and `Placement` explain the fields.
 #[derive(FromPyObject)]
@@ -198,9 +200,12 @@ impl<'a, 'py> Walk<'a, 'py> {
             self.out.op(EMPTY_DICT);
             remember(self)?;
             self.batches(objects::entries(dict), SETITEMS, |this, [key, value]| {
+                let is_text = key.is_exact_instance_of::<PyString>();
                 // Only a key that is not text can call into a library before the value's turn.
-                let _kept = (!key.is_exact_instance_of::<PyString>()).then(|| value.to_owned());
-                this.item(key, depth + 1).and_then(|()| this.item(value, depth + 1))
+                let _kept = (!is_text).then(|| value.to_owned());
+                let is_written_anew = is_text && this.out.bytes.len() < SHORT;
+                this.value(&key, !is_written_anew && references(&key) > 1, depth + 1)?;
+                this.item(value, depth + 1)
             })
         } else if let Ok(list) = value.cast_exact::<PyList>() {
             self.out.op(EMPTY_LIST);

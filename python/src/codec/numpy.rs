@@ -1,6 +1,6 @@
 //! NumPy's arrays and scalars of numbers, in the forms that the package's adapter and NumPy write.
 
-use std::sync::{Mutex, OnceLock};
+use std::sync::OnceLock;
 
 use pickling_queue::__binding::SHARED_FROM;
 use pickling_queue::__binding::opcode::*;
@@ -14,7 +14,7 @@ use super::objects::{Export, Memory};
 use super::output::{BYTES, OutOfBand};
 use super::{Attempt, Declined, require};
 use crate::block::{self, Block};
-use crate::lock;
+use crate::gil_cell::GilCell;
 
 pub(super) struct Numpy {
     ndarray: Py<PyAny>,
@@ -25,7 +25,7 @@ pub(super) struct Numpy {
     scalar: Py<PyAny>,
     scalars_module: &'static str,
     /// Some dtypes of numbers that have been met, with their codes, such as `<f4`.
-    codes: Mutex<Vec<(Py<PyAny>, Py<PyString>)>>,
+    codes: GilCell<Vec<(Py<PyAny>, Py<PyString>)>>,
 }
 
 impl Numpy {
@@ -54,7 +54,7 @@ impl Numpy {
             generic: find(numpy, "generic")?,
             scalar: find(&PyString::new(py, scalars_module), "scalar")?,
             scalars_module,
-            codes: Mutex::default(),
+            codes: GilCell::default(),
         })
     }
 
@@ -66,7 +66,7 @@ impl Numpy {
         const FIRST_FOREIGN: u32 = 24;
 
         let py = dtype.py();
-        if let Some((_, code)) = lock(py, &self.codes).iter().find(|(met, _)| met.is(dtype)) {
+        if let Some((_, code)) = self.codes.borrow(py).iter().find(|(met, _)| met.is(dtype)) {
             return Ok(code.bind(py).clone());
         }
         let code = dtype.getattr(intern!(py, "str"))?.cast_into::<PyString>()?;
@@ -75,7 +75,7 @@ impl Numpy {
         require(dtype.getattr(intern!(py, "num"))?.extract::<u32>()? < FIRST_FOREIGN)?;
         // Unpickling makes a new dtype each time, and only NumPy's own come again.
         if dtype.getattr(intern!(py, "isbuiltin"))?.extract::<u8>()? == 1 {
-            let mut codes = lock(py, &self.codes);
+            let mut codes = self.codes.borrow(py);
             if codes.len() < MOST_KEPT {
                 codes.push((dtype.clone().unbind(), code.clone().unbind()));
             }

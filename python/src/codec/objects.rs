@@ -91,6 +91,16 @@ pub(super) fn dict_of<'py>(object: &Bound<'py, PyAny>) -> Attempt<Bound<'py, PyD
     Ok(unsafe { Bound::from_owned_ptr_or_err(object.py(), dict) }?.cast_into_exact()?)
 }
 
+/// Gives an instance another dict.
+#[inline]
+pub(super) fn set_dict(object: &Bound<'_, PyAny>, dict: &Bound<'_, PyAny>) -> Attempt {
+    // SAFETY: both are alive, and the call checks their types.
+    let status = unsafe {
+        ffi::PyObject_GenericSetDict(object.as_ptr(), dict.as_ptr(), std::ptr::null_mut())
+    };
+    if status == 0 { Ok(()) } else { Err(PyErr::fetch(object.py()).into()) }
+}
+
 /// The interpreter's `sys.modules`.
 #[inline]
 pub(super) fn modules(py: Python<'_>) -> Attempt<Bound<'_, PyDict>> {

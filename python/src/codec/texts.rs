@@ -1,7 +1,7 @@
 //! Short strings that messages have had, so that keys and names need no allocation and no hashing.
 
+use std::cell::RefMut;
 use std::hash::BuildHasher;
-use std::sync::{Mutex, MutexGuard};
 
 use pyo3::prelude::*;
 use pyo3::types::PyString;
@@ -9,6 +9,7 @@ use rustc_hash::FxBuildHasher;
 
 use super::Attempt;
 use super::objects::interned;
+use crate::gil_cell::GilCell;
 
 const LONGEST: usize = 23;
 const PLACES: usize = 512;
@@ -21,13 +22,13 @@ struct Entry {
 
 type Table = [Option<Entry>; PLACES];
 
-pub(super) struct Texts(Option<MutexGuard<'static, Table>>);
+pub(super) struct Texts(Option<RefMut<'static, Table>>);
 
 impl Texts {
     #[inline]
-    pub(super) fn new(_gil: Python<'_>) -> Self {
-        static TABLE: Mutex<Table> = Mutex::new([const { None }; PLACES]);
-        Self(TABLE.try_lock().ok())
+    pub(super) fn new(py: Python<'_>) -> Self {
+        static TABLE: GilCell<Table> = GilCell::new([const { None }; PLACES]);
+        Self(TABLE.try_borrow(py))
     }
 
     #[inline(always)]

@@ -18,7 +18,7 @@ use crate::sys::{marks, poll};
 
 /// How often a supervisor that is busy with results looks at its workers.
 const ROUNDS_EVERY: Duration = Duration::from_millis(1);
-const RESULTS_AT_ONCE: usize = 256;
+const RESULTS_AT_ONCE: usize = 4096;
 
 /// A worker's process. Its descriptor becomes readable when it ends.
 pub(crate) trait Worker: AsFd {
