@@ -91,6 +91,34 @@ def _read_steps(channel: Any, count: int, done: pq.Queue[None]) -> None:
     done.put(None)
 
 
+def _read_nothing(channel: Ours, encoded: list[bytes], done: pq.Queue[None]) -> None:
+    channel.subscribe()
+    get, decode = channel.get, msgspec.msgpack.Decoder().decode
+    steps = enumerate(encoded)
+    assert all((get() or decode(data)) == {"step": step, "loss": 0.5} for step, data in steps)
+    done.put(None)
+
+
+def empty_messages() -> float:
+    """A floor of small messages: msgspec's work on each, and `None` on our broadcast."""
+    channel, done, encode = Ours(CAPACITY), pq.Queue(), msgspec.msgpack.Encoder().encode
+    encoded = [encode({"step": step, "loss": 0.5}) for step in range(STEPS)]
+    workers = _start(channel, _read_nothing, encoded, done)
+    began = time.perf_counter()
+    for step in range(STEPS):
+        encode({"step": step, "loss": 0.5})
+        channel.put(None)
+    return _rate_since(began, workers, done)
+
+
+def _rate_since(began: float, workers: list[Any], done: pq.Queue[None]) -> float:
+    for _ in workers:
+        done.get()
+    took = time.perf_counter() - began
+    _join(workers)
+    return STEPS / took / 1000
+
+
 def small_messages(kind: type) -> float:
     """Thousands a second, each of which all four have read."""
     channel, done, count = kind(CAPACITY), pq.Queue(), STEPS
@@ -98,11 +126,7 @@ def small_messages(kind: type) -> float:
     began = time.perf_counter()
     for step in range(count):
         channel.put({"step": step, "loss": 0.5})
-    for _ in workers:
-        done.get()
-    took = time.perf_counter() - began
-    _join(workers)
-    return count / took / 1000
+    return _rate_since(began, workers, done)
 
 
 def _read_weights(channel: Any, count: int, reads_all: bool, done: pq.Queue[None]) -> None:

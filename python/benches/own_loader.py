@@ -127,7 +127,7 @@ def of_a_stream(make: Callable[[], Samples], kind: str) -> float:
 
 
 def on_bare_queues(make: Callable[[], Samples], reuses: bool) -> float:
-    """A floor: two workers that seed, collate and send, with no order, retries or state.
+    """A floor: two workers that seed, collate and send, with no retries or state.
 
     If it `reuses`, they stack into four fixed shared tensors and send none. That is no loader,
     since a batch is overwritten as soon as the loop has read it.
@@ -136,6 +136,7 @@ def on_bare_queues(make: Callable[[], Samples], reuses: bool) -> float:
     jobs, done = fork.Queue(), fork.Queue()
     slots = [pq.empty((BATCH, *dataset[0].shape), torch.float32) for _ in range(4)]
     sampler = enumerate(DataLoader(dataset, BATCH).batch_sampler)
+    order, early = itertools.cycle(range(4)), dict[int, Any]()
 
     def work() -> None:
         stacking.hook()
@@ -149,7 +150,10 @@ def on_bare_queues(make: Callable[[], Samples], reuses: bool) -> float:
             batches.send((slot, batch), lambda it: done._channel.put(it, None))
 
     def step() -> None:
-        slot, batch = done.get()
+        slot = next(order)
+        while slot not in early:
+            early.update([done.get()])
+        batch = early.pop(slot)
         assert _last_value(slots[slot] if reuses else batch) == expected
         jobs.put((slot, next(sampler)))
 

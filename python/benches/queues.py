@@ -7,9 +7,12 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import msgspec
 import numpy as np
 import py_sharedmemory
 import torch
+
+import pickling_queue as pq
 
 SECONDS = 0.5
 
@@ -62,6 +65,29 @@ def jobs_a_second(make: Callable[[], Any], many: bool) -> float:
 
     with sender(send):
         return rate(receive_many if many else receive, warm_up=20_000) / 1000
+
+
+def jobs_at_the_floor() -> float:
+    """The quickest codec there is, which pickles nothing, and an empty message on our queue."""
+    queue, indices, path = pq.Queue[None](1024), list(range(8)), "train/n01440764/n014_1002.JPG"
+    encode, decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder().decode
+    encoded = encode({"id": 1, "path": path, "indices": indices, "scale": 0.5})
+
+    def send() -> None:
+        jobs = (
+            {"id": n, "path": path, "indices": indices, "scale": 0.5} for n in itertools.count()
+        )
+        for job in jobs:
+            encode(job)
+            queue.put(None)
+
+    def receive(count: int) -> int:
+        for _ in range(100):
+            assert (queue.get() or decode(encoded))["id"] == 1
+        return count + 100
+
+    with sender(send):
+        return rate(receive, warm_up=20_000) / 1000
 
 
 def buffers_a_second(kind: str, size: int, make: Callable[[], Any]) -> float:

@@ -105,8 +105,7 @@ class Pool(standard.Pool):
 
     def _check_running(self) -> None:
         super()._check_running()  # type: ignore[misc]
-        self._taskqueue.check_owner()
-        self._taskqueue.launcher.repair()
+        self._taskqueue.check_before_job()
 
 
 def _new_worker(kind: type[Process], **arguments: Any) -> Process:

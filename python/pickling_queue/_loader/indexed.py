@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import struct
 import zlib
-from array import array
 from collections.abc import Iterator
 from typing import Any
 
@@ -83,8 +83,9 @@ class IndexedEpoch(Epoch):
             indices = list(indices)  # A batch sampler may fill the same list again.
         batch, checksum = self._drawn
         try:
-            data: Any = array("q", indices)
-        except (TypeError, OverflowError):
+            numbers = tuple(indices)
+            data = struct.pack(f"{len(numbers)}q", *numbers)
+        except (TypeError, struct.error):
             data = str(digest_of(indices)).encode()
         task = self._pending[batch] = Task(batch, 0, indices)
         self._drawn = batch + 1, zlib.crc32(data, checksum)
@@ -95,7 +96,8 @@ class IndexedEpoch(Epoch):
 
     def _candidates(self) -> list[Task]:
         if self._settings.in_order or not self._settings.workers:
-            return [*itertools.islice(self._pending.values(), 1)]
+            for first in self._pending.values():
+                return [first]
         return [*self._pending.values()]
 
     def _fill(self, leaving: Task | None = None) -> None:

@@ -144,13 +144,17 @@ class Workers:
     def wait(self, tasks: list[Task]) -> None:
         """Waits a little for one of `tasks`, and deals with whatever comes meanwhile."""
         first, now = tasks[0], time.monotonic()
-        is_one_engine = first.shard == tasks[-1].shard
-        awaited = [self._drivers[it.shard] for it in (tasks[:1] if is_one_engine else tasks)]
-        for driver in awaited:
+        if first.shard == tasks[-1].shard:
+            driver = self._drivers[first.shard]
             driver.engine.wait_for(first.job if len(tasks) == 1 else None)
-        every = _LOOK_EVERY if is_one_engine else _LOOK_AT_ANY_EVERY
-        awaited[0].take_event(now + every)
-        if not is_one_engine or now - self._last_look >= every:
+            driver.take_event(now + _LOOK_EVERY)
+            awaited, is_due = [driver], now - self._last_look >= _LOOK_EVERY
+        else:
+            awaited, is_due = [self._drivers[it.shard] for it in tasks], True
+            for driver in awaited:
+                driver.engine.wait_for(None)
+            awaited[0].take_event(now + _LOOK_AT_ANY_EVERY)
+        if is_due:
             self._last_look = now
             for driver in self._drivers:
                 driver.take_event(0)

@@ -102,7 +102,7 @@ class Executor(futures.Executor):
         Raises:
             RuntimeError: The executor has been shut down.
         """
-        return self._submit((fn, args, kwargs), self._limits)
+        return self._submit((fn, args, kwargs or None), self._limits)
 
     def schedule(
         self,
@@ -240,9 +240,8 @@ class Executor(futures.Executor):
         if exiting.is_exiting:
             raise RuntimeError("cannot schedule new futures after interpreter shutdown")
         if (dispatcher := self._dispatcher) is not None:
-            dispatcher.check_owner()
+            dispatcher.check_before_job()
             if not self._is_shut_down:
-                dispatcher.launcher.repair()
                 return dispatcher
         with self._lock:
             if self._is_shut_down:

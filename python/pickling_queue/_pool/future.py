@@ -53,18 +53,16 @@ class Future(futures.Future[T]):
 
     __module__ = "pickling_queue"
 
-    #: It is set until the future is done.
-    _dispatcher: Dispatcher | None = None
-    _number = _deaths = 0
-    _function = ""
-    #: Whether it has had a try that did not end in a death.
-    _had_last_try = True
-
-    # The standard future's. Making its condition and lists, and running the garbage collector over
-    # them, would be most of what a tiny job costs. So only a future that is watched has them.
-    _state, _result, _exception = "PENDING", None, None
-    _own_condition: _Condition | None = None
-    __init__ = object.__init__
+    def __init__(self) -> None:
+        # The standard future's condition and lists, and running the garbage collector over them,
+        # would be most of what a tiny job costs. So only a future that is watched has them.
+        self._own_condition: _Condition | None = None
+        self._state, self._result, self._exception = "PENDING", None, None
+        #: It is set until the future is done.
+        self._dispatcher: Dispatcher | None = None
+        self._number, self._function, self._deaths = 0, "", 0
+        #: Whether it has had a try that did not end in a death.
+        self._had_last_try = True
 
     @property
     def _condition(self) -> Any:  # type: ignore[override]

@@ -71,6 +71,11 @@ class Dispatcher(Driver):
         if self.pid != os.getpid():
             raise RuntimeError("a pool can be used only by the process that started it")
 
+    def check_before_job(self) -> None:
+        if self.pid != os.getpid() or self.launcher.is_lost:
+            self.check_owner()
+            self.launcher.repair()
+
     def is_backed_up(self) -> bool:
         return bool(self._held_back)
 

@@ -118,9 +118,9 @@ class Driver:
 
     def take_event(self, deadline: float | None) -> bool:
         """Waits for the engine's next event, and deals with it. Returns False after the last."""
-        match self.engine.next(deadline):
-            case Event.Results(results):
-                self._hand_on(results)
+        match event := self.engine.next(deadline):
+            case Event.Results():
+                self._hand_on(event.results)
             case Event.Failed(number, error):
                 self.fail_with(number, error)
             case Event.Ended(seat):

@@ -27,6 +27,8 @@ class Launcher:
     def __init__(self, kind: Callable[..., Process]) -> None:
         self._kind = kind
         self._initializer: Frozen | None = None
+        #: Whether no worker can be started until `repair` is called.
+        self.is_lost = False
 
     def launch(self, worker_args: WorkerArgs) -> Process:
         """The first call is made on the user's thread."""
@@ -54,7 +56,7 @@ class Launcher:
         """To serve several engines, a launcher must first see one worker's arguments from each."""
 
     def repair(self) -> None:
-        """Is called on the user's thread before each job, for what is unsafe on any other."""
+        """Is called on the user's thread before a job, since it would be unsafe on any other."""
 
     def close(self) -> None:
         self._initializer = None
@@ -112,7 +114,6 @@ class FromForkedTemplate(Launcher):
         super().__init__(kind)
         self._lock = threading.Lock()
         self._template: ForkedTemplate | None = None
-        self._is_lost = False
         #: One from each engine, which the template inherits.
         self._all_args: list[WorkerArgs] = []
 
@@ -128,7 +129,7 @@ class FromForkedTemplate(Launcher):
             try:
                 return self._template.start(engine, worker_args.seat, worker_args.is_retry)
             except TemplateLost:
-                self._is_lost = True
+                self.is_lost = True
                 raise
 
     def _fork_template(self) -> ForkedTemplate:
@@ -141,11 +142,9 @@ class FromForkedTemplate(Launcher):
         return ForkedTemplate(self._kind, _serve_in_seat, args, options.reducers, prepare)
 
     def repair(self) -> None:
-        if not self._is_lost:
-            return
         with self._lock:
-            if self._is_lost and (old := self._template) is not None:
-                self._template, self._is_lost = self._fork_template(), False
+            if self.is_lost and (old := self._template) is not None:
+                self._template, self.is_lost = self._fork_template(), False
                 old.close()
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyString, PyTuple, PyType};
 use pyo3::{ffi, intern};
 
-use super::names::name_of;
+use super::names::Name;
 use super::objects::{dict_of, is_made_in_python, version_of};
 use super::{Attempt, Declined, require};
 use crate::gil_cell::GilCell;
@@ -35,7 +35,6 @@ const HOOKS: [&str; 13] = [
 /// The standard library's objects that the codec tells others by.
 pub(crate) struct Known {
     pub(super) function: Py<PyType>,
-    pub(super) new_object: Py<PyAny>,
     pub(super) new_tuple: Py<PyAny>,
     /// `copyreg`'s codes for names, which the codec does not write.
     pub(super) extensions: Py<PyDict>,
@@ -64,7 +63,6 @@ impl Known {
             |module, name| PyResult::Ok(find(module, name)?.cast_into::<PyType>()?.unbind());
         let known = Self {
             function: class("types", "FunctionType")?,
-            new_object: find("builtins", "object")?.getattr("__new__")?.unbind(),
             new_tuple: find("builtins", "tuple")?.getattr("__new__")?.unbind(),
             extensions: find("copyreg", "_extension_registry")?.cast_into()?.unbind(),
             type_: class("builtins", "type")?,
@@ -122,8 +120,7 @@ pub(super) enum Form {
 pub(super) struct Class {
     pub class: Py<PyType>,
     version: u32,
-    /// Its module, and its qualified name.
-    pub name: [Py<PyString>; 2],
+    pub name: Name,
     pub form: Form,
     pub has_dict: bool,
     pub has_slots: bool,
@@ -137,11 +134,12 @@ impl Class {
     pub(super) fn of(class: &Bound<'_, PyType>, known: &Known) -> Attempt<Arc<Self>> {
         let (py, version) = (class.py(), if known.has_versions { version_of(class) } else { 0 });
         let place = |version: u32| version as usize % 256;
-        let met = known.classes.borrow(py)[place(version)].clone();
-        if let Some(met) =
-            met.filter(|met| version != 0 && met.version == version && class.is(&met.class))
+        if let Some(met) = &known.classes.borrow(py)[place(version)]
+            && version != 0
+            && met.version == version
+            && class.is(&met.class)
         {
-            return Ok(met);
+            return Ok(met.clone());
         }
         let new = Arc::new(Self::new(class, known)?);
         let old = known.classes.borrow(py)[place(new.version)].replace(new.clone());
@@ -176,7 +174,7 @@ impl Class {
         let mut this = Self {
             class: class.clone().unbind(),
             version: version_of(class),
-            name: name_of(class)?.map(Bound::unbind),
+            name: Name::of(class)?,
             form: Form::Attributes,
             has_dict,
             has_slots,

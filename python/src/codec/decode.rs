@@ -1,6 +1,7 @@
 //! Running a pickle as CPython's unpickler would, for as long as that needs no Python code.
 
 use std::ops::ControlFlow;
+use std::sync::Arc;
 
 use pickling_queue::__binding::opcode::{FRAME, PROTO};
 use pickling_queue::__binding::{Container, Items, Lexer, Op};
@@ -16,7 +17,8 @@ use smallvec::SmallVec;
 use super::classes::{Class, Form, Known};
 use super::numpy::Numpy;
 use super::objects::{
-    CollectorPause, dict_of, entries, new_bytearray, new_bytes, references, set_attribute, set_dict,
+    CollectorPause, dict_of, entries, new_bytearray, new_bytes, new_instance, references,
+    set_attribute, set_dict,
 };
 use super::texts::Texts;
 use super::{Attempt, Declined, names, require, torch};
@@ -48,6 +50,7 @@ pub(crate) fn decode<'py>(
         blocks,
         are_kept,
         blocks_used: 0,
+        class: None,
         instances: 0,
     };
     // The objects of a pickle that is declined are dropped only after the pause, since dropping a
@@ -68,7 +71,8 @@ struct Machine<'a, 'py> {
     blocks: Option<&'a Bound<'py, PyList>>,
     are_kept: bool,
     blocks_used: usize,
-    /// How many have been given a state.
+    /// The class of the latest instance, and how many instances have been given a state.
+    class: Option<Arc<Class>>,
     instances: usize,
 }
 
@@ -101,6 +105,7 @@ impl<'py> Machine<'_, 'py> {
             Op::Empty(Container::List) => PyList::empty(py).into_any(),
             Op::Empty(Container::Dict) => PyDict::new(py).into_any(),
             Op::Empty(Container::Set) => PySet::empty(py)?.into_any(),
+            Op::Gather(Container::Tuple, Items::Last(0)) => PyTuple::empty(py).into_any(),
             Op::Gather(kind, items) => self.gather(kind, items)?,
             Op::Get(number) => self.memo.get(number as usize).ok_or(Declined)?.clone(),
             Op::Global => self.global()?,
@@ -228,14 +233,14 @@ impl<'py> Machine<'_, 'py> {
     #[inline(never)]
     fn new_instance(&mut self) -> Attempt<Object<'py>> {
         let (arguments, class) = (self.pop()?.cast_into_exact::<PyTuple>()?, self.pop()?);
-        Ok(match &Class::of(class.cast()?, self.known)?.form {
+        Ok(match &self.class.insert(Class::of(class.cast()?, self.known)?).form {
             Form::NamedTuple(fields) => {
                 require(fields.bind(self.py).len() == arguments.len())?;
                 self.known.new_tuple.bind(self.py).call1((class, arguments))?
             }
             _ => {
                 require(arguments.is_empty())?;
-                self.known.new_object.bind(self.py).call1((class,))?
+                new_instance(class.cast()?, &arguments)?
             }
         })
     }
@@ -244,12 +249,16 @@ impl<'py> Machine<'_, 'py> {
     fn build(&mut self) -> Attempt {
         let state = self.pop()?;
         let target = self.stack[self.floor..].last().ok_or(Declined)?;
-        let class = target.get_type();
-        if !self.known.is_made_in_python(&class) {
-            require(Numpy::loaded(self.py).is_some_and(|numpy| numpy.is_dtype(target)))?;
-            return Numpy::require_state(target, &state);
+        if !self.class.as_ref().is_some_and(|it| it.class.as_ptr() == target.get_type_ptr().cast())
+        {
+            let class = target.get_type();
+            if !self.known.is_made_in_python(&class) {
+                require(Numpy::loaded(self.py).is_some_and(|numpy| numpy.is_dtype(target)))?;
+                return Numpy::require_state(target, &state);
+            }
+            self.class = Some(Class::of(&class, self.known)?);
         }
-        let class = Class::of(&class, self.known)?;
+        let class = self.class.as_deref().ok_or(Declined)?;
         self.instances += 1;
         if let Form::Frozen(fields) = &class.form {
             let values = state.cast_exact::<PyList>()?;
@@ -266,7 +275,7 @@ impl<'py> Machine<'_, 'py> {
         if !attributes.is_none() {
             set_attributes(target, &attributes, &mut self.texts, false)?;
         }
-        set_slots(target, &slots, &class, self.known)
+        set_slots(target, &slots, class, self.known)
     }
 }
 

@@ -1,7 +1,6 @@
 //! Walking one message, and writing what CPython's pickler would mean by it.
 
 use std::cell::Cell;
-use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -12,10 +11,11 @@ use pyo3::types::{
     PyString, PyTuple, PyType,
 };
 use pyo3::{ffi, intern};
-use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 
 use super::classes::{Class, Form, Known};
+use super::memo::Memo;
+use super::names::Name;
 use super::objects::{self, CollectorPause, Item, Memory, dict_of, references};
 use super::output::{BYTES, LONG_FROM, Long, Output, TEXT};
 use super::{Attempt, Declined, names, require};
@@ -47,12 +47,9 @@ pub(super) struct Rules {
     pub most_bytes: usize,
 }
 
-/// The numbers under which objects are remembered, by their addresses.
-type Memo = HashMap<usize, u32, FxBuildHasher>;
-
 thread_local! {
-    /// Allocations that the last message has left.
-    static SPARE: Cell<(Vec<u8>, Memo)> = const { Cell::new((Vec::new(), Memo::with_hasher(FxBuildHasher))) };
+    /// The allocation that the last message has left.
+    static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
 }
 
 pub(super) struct Walk<'a, 'py> {
@@ -64,9 +61,7 @@ pub(super) struct Walk<'a, 'py> {
     pub has_channel: bool,
     /// The memory of the message's tensors.
     pub extents: Vec<Range<usize>>,
-    memo: Memo,
-    /// Keeps the addresses in the memo from being used again.
-    remembered: SmallVec<[Bound<'py, PyAny>; 16]>,
+    memo: Memo<'py>,
     /// The classes of the instances so far, which have no reducers.
     classes: SmallVec<[Arc<Class>; 4]>,
     /// The last type that was found to have no reducer.
@@ -76,32 +71,33 @@ pub(super) struct Walk<'a, 'py> {
 impl Drop for Walk<'_, '_> {
     #[inline]
     fn drop(&mut self) {
-        // Clearing a memo takes as long as the largest that it has been.
-        if self.out.bytes.capacity() <= 4 << 20 && self.memo.capacity() <= 256 {
+        if self.out.bytes.capacity() <= 4 << 20 {
             self.out.bytes.clear();
-            self.memo.clear();
-            let spare = (std::mem::take(&mut self.out.bytes), std::mem::take(&mut self.memo));
-            let _ = SPARE.try_with(|cell| cell.set(spare));
+            let _ = SPARE.try_with(|cell| cell.set(std::mem::take(&mut self.out.bytes)));
         }
     }
 }
 
 impl<'a, 'py> Walk<'a, 'py> {
-    #[inline]
-    pub(super) fn new(py: Python<'py>, rules: &'a Rules, has_channel: bool) -> Attempt<Self> {
-        let (bytes, memo) = SPARE.try_with(Cell::take).unwrap_or_default();
-        Ok(Self {
+    #[inline(always)]
+    pub(super) fn new(
+        py: Python<'py>,
+        known: &'static Known,
+        rules: &'a Rules,
+        has_channel: bool,
+    ) -> Self {
+        let bytes = SPARE.try_with(Cell::take).unwrap_or_default();
+        Self {
             py,
             out: Output { bytes, long: Vec::new(), out_of_band: Vec::new() },
             rules,
-            known: Known::get(py)?,
+            known,
             has_channel,
             extents: Vec::new(),
-            memo,
-            remembered: SmallVec::new(),
+            memo: Memo::default(),
             classes: SmallVec::new(),
             unreduced: std::ptr::null_mut(),
-        })
+        }
     }
 
     /// Writes the whole pickle.
@@ -171,7 +167,7 @@ impl<'a, 'py> Walk<'a, 'py> {
     /// Writes a reference to `object`, if that has been written already.
     #[inline(always)]
     pub(super) fn recall(&mut self, object: &Bound<'py, PyAny>) -> bool {
-        let Some(&number) = self.memo.get(&object.as_ptr().addr()) else { return false };
+        let Some(number) = self.memo.number_of(object) else { return false };
         match u8::try_from(number) {
             Ok(number) => self.out.op_with(BINGET, [number]),
             Err(_) => self.out.op_with(LONG_BINGET, number.to_le_bytes()),
@@ -183,9 +179,7 @@ impl<'a, 'py> Walk<'a, 'py> {
     /// declined.
     #[inline(always)]
     pub(super) fn remember(&mut self, object: &Bound<'py, PyAny>) -> Attempt {
-        let number = u32::try_from(self.remembered.len()).map_err(|_| Declined)?;
-        require(self.memo.insert(object.as_ptr().addr(), number).is_none())?;
-        self.remembered.push(object.clone());
+        require(self.memo.add(object))?;
         self.out.op(MEMOIZE);
         Ok(())
     }
@@ -243,10 +237,10 @@ impl<'a, 'py> Walk<'a, 'py> {
                 self.out.leave_out(Long::Exported(export));
             }
         } else if names::goes_by_name(value, self.known) {
-            return self.name(value, names::name_of(value)?.each_ref());
+            return self.name(value, &Name::of(value)?);
         } else {
             let class = value.get_type();
-            if !(self.array(value, &class)? || self.tensor(value, &class)?) {
+            if !(self.tensor(value, &class)? || self.array(value, &class)?) {
                 let class = self.class(&class)?;
                 self.new_instance(value, &class, depth).and_then(|()| remember(self))?;
                 return self.state(value, &class, depth);
@@ -328,28 +322,23 @@ impl<'a, 'py> Walk<'a, 'py> {
     }
 
     /// A class or a function, which is always remembered.
-    fn name(
-        &mut self,
-        code: &Bound<'py, PyAny>,
-        [module, name]: [&Bound<'py, PyString>; 2],
-    ) -> Attempt {
+    #[inline]
+    fn name(&mut self, code: &Bound<'py, PyAny>, name: &Name) -> Attempt {
         if self.recall(code) {
             return Ok(());
         }
         self.require_no_reducer(&code.get_type(), None)?;
-        require(names::look_in(&names::globals_of(module)?, name, self.known)?.is(code))?;
-        let (module, name) = (module.to_str()?, name.to_str()?);
-        require(!(self.rules.avoids_main && module == "__main__"))?;
+        require(name.leads_to(code, self.known) && !(self.rules.avoids_main && name.is_in_main))?;
         require(
             self.rules.by_value.as_ref().is_none_or(|modules| modules.bind(self.py).is_empty()),
         )?;
         require(self.known.extensions.bind(self.py).is_empty())?;
-        self.out.global(module, name);
+        self.out.bytes.extend_from_slice(&name.pickled);
         self.remember(code)
     }
 
     fn name_of_class(&mut self, class: &Class) -> Attempt {
-        self.name(class.class.bind(self.py), class.name.each_ref().map(|text| text.bind(self.py)))
+        self.name(class.class.bind(self.py), &class.name)
     }
 
     /// One of the few functions that arrays and tensors are rebuilt by, whatever the reducers say.

@@ -10,6 +10,7 @@ use pickling_queue::__binding::{
 use pyo3::prelude::*;
 use pyo3::{IntoPyObjectExt, PyTraverseError, PyVisit};
 
+use super::Known;
 use super::encode::{Rules, Walk};
 use super::objects::new_bytes;
 use super::output::{Long, OutOfBand, Output};
@@ -76,12 +77,10 @@ impl Encoder {
         object: &Bound<'py, PyAny>,
         then: impl FnOnce(&mut Output<'py>) -> PyResult<T>,
     ) -> PyResult<Option<T>> {
-        if self.backoff.skips() {
-            return Ok(None);
-        }
-        let Ok(walk) = &mut Walk::new(object.py(), &self.rules, self.channel.is_some()) else {
+        let Some(known) = Known::get(object.py()).ok().filter(|_| !self.backoff.skips()) else {
             return Ok(None);
         };
+        let mut walk = Walk::new(object.py(), known, &self.rules, self.channel.is_some());
         let is_taken = walk.message(object).is_ok();
         self.backoff.note(is_taken);
         is_taken.then(|| then(&mut walk.out)).transpose()

@@ -17,6 +17,7 @@ mod decode;
 mod dlpack;
 mod encode;
 mod encoder;
+mod memo;
 mod names;
 mod numpy;
 #[allow(unsafe_code)]

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyInt, PyList, PyString, PyType};
+use pyo3::types::{PyDict, PyInt, PyList, PyString, PyTuple, PyType};
 
 use super::{Attempt, require};
 
@@ -89,6 +89,23 @@ pub(super) fn dict_of<'py>(object: &Bound<'py, PyAny>) -> Attempt<Bound<'py, PyD
     let dict = unsafe { ffi::PyObject_GenericGetDict(object.as_ptr(), std::ptr::null_mut()) };
     // SAFETY: that is a new reference, or null with an exception set.
     Ok(unsafe { Bound::from_owned_ptr_or_err(object.py(), dict) }?.cast_into_exact()?)
+}
+
+/// `object.__new__`, for a class whose bases were all [made in Python](is_made_in_python) and have no
+/// `__new__` of their own.
+#[inline]
+pub(super) fn new_instance<'py>(
+    class: &Bound<'py, PyType>,
+    arguments: &Bound<'py, PyTuple>,
+) -> Attempt<Bound<'py, PyAny>> {
+    // SAFETY: from Python 3.10 the call takes any class.
+    let slot = unsafe { ffi::PyType_GetSlot(&raw mut ffi::PyBaseObject_Type, ffi::Py_tp_new) };
+    // SAFETY: that slot holds such a function, and `object` has one.
+    let new = unsafe { std::mem::transmute::<*mut c_void, ffi::newfunc>(slot) };
+    // SAFETY: both are alive, and the class's instances have no state that only C knows of.
+    let made = unsafe { new(class.as_type_ptr(), arguments.as_ptr(), std::ptr::null_mut()) };
+    // SAFETY: that is a new reference, or null with an exception set.
+    Ok(unsafe { Bound::from_owned_ptr_or_err(class.py(), made) }?)
 }
 
 /// Gives an instance another dict.
