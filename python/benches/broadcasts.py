@@ -60,14 +60,23 @@ class Zmq:
 
 
 class NoChannel:
-    """The floor: each process encodes or decodes with msgspec, and nothing travels."""
+    """A floor: each process encodes or decodes with msgspec, and nothing travels.
+
+    Each call has one Python frame, without which Ctrl-C could lose the result of a `get`.
+    """
 
     def __init__(self, _: int) -> None:
         encode, decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder().decode
         encoded = [encode({"step": step, "loss": 0.5}) for step in range(STEPS)]
-        self.put, self.get = encode, map(decode, encoded).__next__
+        self._encode, self._decode = encode, map(decode, encoded).__next__
         self._barrier = FORK.Barrier(SUBSCRIBERS + 1)
         self.subscribe = self.wait_for_subscribers = self._barrier.wait
+
+    def put(self, obj: object) -> None:
+        self._encode(obj)
+
+    def get(self) -> Any:
+        return self._decode()
 
 
 def _start(channel: Any, work: Any, *args: object) -> list[Any]:
@@ -91,34 +100,6 @@ def _read_steps(channel: Any, count: int, done: pq.Queue[None]) -> None:
     done.put(None)
 
 
-def _read_nothing(channel: Ours, encoded: list[bytes], done: pq.Queue[None]) -> None:
-    channel.subscribe()
-    get, decode = channel.get, msgspec.msgpack.Decoder().decode
-    steps = enumerate(encoded)
-    assert all((get() or decode(data)) == {"step": step, "loss": 0.5} for step, data in steps)
-    done.put(None)
-
-
-def empty_messages() -> float:
-    """A floor of small messages: msgspec's work on each, and `None` on our broadcast."""
-    channel, done, encode = Ours(CAPACITY), pq.Queue(), msgspec.msgpack.Encoder().encode
-    encoded = [encode({"step": step, "loss": 0.5}) for step in range(STEPS)]
-    workers = _start(channel, _read_nothing, encoded, done)
-    began = time.perf_counter()
-    for step in range(STEPS):
-        encode({"step": step, "loss": 0.5})
-        channel.put(None)
-    return _rate_since(began, workers, done)
-
-
-def _rate_since(began: float, workers: list[Any], done: pq.Queue[None]) -> float:
-    for _ in workers:
-        done.get()
-    took = time.perf_counter() - began
-    _join(workers)
-    return STEPS / took / 1000
-
-
 def small_messages(kind: type) -> float:
     """Thousands a second, each of which all four have read."""
     channel, done, count = kind(CAPACITY), pq.Queue(), STEPS
@@ -126,7 +107,11 @@ def small_messages(kind: type) -> float:
     began = time.perf_counter()
     for step in range(count):
         channel.put({"step": step, "loss": 0.5})
-    return _rate_since(began, workers, done)
+    for _ in workers:
+        done.get()
+    took = time.perf_counter() - began
+    _join(workers)
+    return count / took / 1000
 
 
 def _read_weights(channel: Any, count: int, reads_all: bool, done: pq.Queue[None]) -> None:

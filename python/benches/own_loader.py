@@ -2,7 +2,10 @@
 
 import functools
 import itertools
+import mmap
+import struct
 import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest import mock
@@ -127,7 +130,10 @@ def of_a_stream(make: Callable[[], Samples], kind: str) -> float:
 
 
 def on_bare_queues(make: Callable[[], Samples], reuses: bool) -> float:
-    """A floor: two workers that seed, collate and send, with no retries or state.
+    """A floor: two workers that seed, collate and send, with no engine and so no retries.
+
+    It does the least that the loader's promises take besides. Batches come in order, a state needs
+    a checksum of their indices, and to blame a sample its worker must first say where it is.
 
     If it `reuses`, they stack into four fixed shared tensors and send none. That is no loader,
     since a batch is overwritten as soon as the loop has read it.
@@ -137,13 +143,17 @@ def on_bare_queues(make: Callable[[], Samples], reuses: bool) -> float:
     slots = [pq.empty((BATCH, *dataset[0].shape), torch.float32) for _ in range(4)]
     sampler = enumerate(DataLoader(dataset, BATCH).batch_sampler)
     order, early = itertools.cycle(range(4)), dict[int, Any]()
+    pack = struct.Struct(f"{BATCH}q").pack
 
     def work() -> None:
         stacking.hook()
+        place = memoryview(mmap.mmap(-1, 8)).cast("q")
         batches = Batches(done._channel, done._encoder.options)
         for slot, (number, indices) in iter(jobs.get, None):
             seed_all(number)
-            samples = [dataset[index] for index in indices]
+            samples = []
+            for place[0], index in enumerate(indices):
+                samples.append(dataset[index])
             if reuses:
                 torch.stack(samples, out=slots[slot])
             batch = None if reuses else default_collate(samples)
@@ -155,7 +165,8 @@ def on_bare_queues(make: Callable[[], Samples], reuses: bool) -> float:
             early.update([done.get()])
         batch = early.pop(slot)
         assert _last_value(slots[slot] if reuses else batch) == expected
-        jobs.put((slot, next(sampler)))
+        jobs.put((slot, job := next(sampler)))
+        zlib.crc32(pack(*job[1]))
 
     workers, expected = [fork.Process(target=work) for _ in range(2)], _last_value(dataset[-1])
     for worker in workers:

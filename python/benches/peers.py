@@ -250,8 +250,6 @@ def rows(photos: Path) -> list[Row]:
             "pyzmq", steps(broadcasts.Zmq), 3),
         Row("Broadcast: the floor of those, msgspec alone", "k/s", steps(broadcasts.NoChannel),
             "pyzmq", steps(broadcasts.Zmq)),
-        Row("Broadcast: the floor of those, `None` with msgspec's work", "k/s",
-            broadcasts.empty_messages, "pyzmq", steps(broadcasts.Zmq)),
         Row("Scale: small messages, with 200,000 arrays held and 64 idle forks", "k/s",
             alone("small_messages", 200_000, 64), "nothing held", alone("small_messages", 0, 0),
             at_least=0.9, rounds=5),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pickling_queue::__binding::{
-    self as core, Deadline, Failed, KeptJob, MAX_INLINE, Messages, Pickle, RawQueue, Readers,
+    self as core, Deadline, Failed, KeptJob, MAX_INLINE, Messages, RawQueue,
 };
 use pickling_queue::PutError;
 use pyo3::IntoPyObjectExt;
@@ -110,10 +110,8 @@ impl Engine {
     #[pyo3(signature = (number, pickle, limits, /))]
     fn offer(&self, py: Python<'_>, number: u64, pickle: &[u8], limits: Limits) -> bool {
         let fits = pickle.len() <= MAX_INLINE && self.pool.room() > 0;
-        let (pickle, blocks, descriptors) = (Pickle::Inline(pickle), Vec::new(), Vec::new());
-        let message = core::Message { pickle, blocks, descriptors, readers: Readers::None };
         let mut messages = Messages::default();
-        if !fits || messages.push(&*self.jobs, message, false).is_err() {
+        if !fits || messages.push(&*self.jobs, core::Message::plain(pickle), false).is_err() {
             return false;
         }
         let outcome =

@@ -4,9 +4,10 @@
 //! call returns.
 
 use std::collections::VecDeque;
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use pickling_queue::__binding::{self as core, Messages, Source, fork_generation};
+use pickling_queue::__binding::{self as core, Messages, SHORT_PICKLE, Source, fork_generation};
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 
@@ -109,7 +110,13 @@ impl Inbox {
         if self.hand_out(taken, limit)? {
             return Ok(());
         }
-        append_all(taken, take(taken.py(), &*source, limit, deadline)?, convert)
+        let (py, mut room) = (taken.py(), [MaybeUninit::uninit(); SHORT_PICKLE]);
+        if limit == 1
+            && let Some(pickle) = source.get_plain(&mut room, at_once(py))
+        {
+            return taken.append(convert(py, core::Message::plain(pickle))?);
+        }
+        append_all(taken, take(py, &*source, limit, deadline)?, convert)
     }
 
     /// Appends a message or its object to `taken` if one is there, without waiting even for a lock.

@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::{HeldBlock, Messages, Voucher};
 use crate::queue::{
     GetError, NameError, Pause, PutError, QueueOptions, RawBroadcast, RawQueue, RawSubscriber,
-    Transport, Waiting,
+    ShortPickle, Transport, Waiting,
 };
 use crate::shm::{self, Arena, MemoryError};
 use crate::sys::time::Deadline;
@@ -27,6 +27,12 @@ pub trait Sink: InArena + Send + Sync + 'static {
     /// Publishes `messages` in order, waiting only for locks. After an error, such as `Full`, the
     /// rest are still in it.
     fn try_put(&self, messages: &mut Messages, deadline: Deadline) -> Result<(), PutError>;
+
+    /// A shortcut for a message that is only a pickle of up to [`MAX_INLINE`](super::MAX_INLINE) bytes.
+    /// If it returns false, nothing has been sent, and [`try_put`](Self::try_put) is to be used.
+    fn put_plain(&self, _pickle: &[u8], _deadline: Deadline) -> bool {
+        false
+    }
 
     /// False only if the first of `messages` would not have fitted at some moment during the call.
     fn has_room_for(&self, _messages: &mut Messages) -> bool {
@@ -82,6 +88,11 @@ pub trait Source: Send + Sync + 'static {
         deadline: Deadline,
     ) -> Result<(), GetError>;
 
+    /// A shortcut for a first message that is only a short pickle of Python's. It takes no other.
+    fn get_plain<'r>(&self, _room: &'r mut ShortPickle, _deadline: Deadline) -> Option<&'r [u8]> {
+        None
+    }
+
     /// Whether a get is worth trying before any wait, and needs no [`tidy`](Self::tidy) after it.
     fn is_worth_trying(&self) -> bool {
         true
@@ -127,6 +138,11 @@ impl Sink for RawQueue {
     }
 
     #[inline]
+    fn put_plain(&self, pickle: &[u8], deadline: Deadline) -> bool {
+        self.put_given(pickle, deadline).is_some()
+    }
+
+    #[inline]
     fn has_room_for(&self, messages: &mut Messages) -> bool {
         self.status().has_room_for(messages.first_weight())
     }
@@ -165,6 +181,12 @@ impl Source for RawQueue {
             return self.get_tasks(messages, limit, deadline);
         }
         self.get_if_any(messages.0.get(), limit, deadline)
+    }
+
+    #[inline]
+    fn get_plain<'r>(&self, room: &'r mut ShortPickle, deadline: Deadline) -> Option<&'r [u8]> {
+        let may = self.is_worth_trying() && !self.for_users().holders.is_following();
+        may.then(|| self.get_given(room, deadline)).flatten()
     }
 
     #[inline]

@@ -39,6 +39,13 @@ pub struct Message<'a> {
 }
 
 impl<'a> Message<'a> {
+    /// One of Python's that refers to nothing.
+    #[inline]
+    pub fn plain(pickle: &'a [u8]) -> Self {
+        let (blocks, descriptors) = (Vec::new(), Vec::new());
+        Self { pickle: Pickle::Inline(pickle), blocks, descriptors, readers: Readers::None }
+    }
+
     #[inline]
     pub(super) fn pop_from(batch: &'a mut MessageBatch) -> Option<Self> {
         let envelope = batch.envelopes.pop_front()?;

@@ -39,7 +39,8 @@ pub use crate::{
 
 pub use crate::process::engine::{Death, Event, Failed, JobLimits, Tagged, Why};
 pub use crate::queue::{
-    BroadcastOptions, MAX_INLINE, Pause, RawBroadcast, RawQueue, RawSubscriber, Status, Waiting,
+    BroadcastOptions, MAX_INLINE, Pause, RawBroadcast, RawQueue, RawSubscriber, SHORT_PICKLE,
+    Status, Waiting,
 };
 pub use crate::shm::tidy;
 pub use crate::sys::fork::generation as fork_generation;

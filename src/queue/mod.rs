@@ -71,5 +71,6 @@ pub(crate) use batch::{Envelope, MessageBatch, SpareBatch};
 pub use broadcast::{BroadcastOptions, RawBroadcast, RawSubscriber};
 pub(crate) use encoded::EncodedMessage;
 pub(crate) use handover::Handover;
+pub use log::{SHORT_PICKLE, ShortPickle};
 pub(crate) use raw::QueueOptions;
 pub use {batch::MAX_INLINE, pause::Pause, raw::RawQueue, status::Status, stepwise::Waiting};

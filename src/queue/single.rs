@@ -5,7 +5,7 @@
 
 use super::batch::{MessageBatch, SpareBatch};
 use super::log::{self, ShortPickle};
-use super::protocol::{Reading, Writing};
+use super::protocol::{Protocol, Reading, Writing};
 use super::raw::RawQueue;
 use super::wait::Blocking;
 use super::{GetError, PutError};
@@ -30,7 +30,7 @@ impl RawQueue {
         let mut writing = self.begin_put(pickle.len() as u64, deadline)?;
         let now = time::coarse_millis();
         if self.common.anchor.state.log.is_for_pipe(pickle.len())
-            || log::append_plain(&mut writing, &self.common, pickle, now).is_none()
+            || log::append_plain(&mut writing, &self.common, (pickle, false), now).is_none()
         {
             self.put_the_long_way(writing, batch, now, deadline)?;
         } else {
@@ -60,11 +60,41 @@ impl RawQueue {
         deadline: Deadline,
     ) -> Result<Taken<'r>, GetError> {
         let mut reading = self.begin_get(deadline)?;
-        let Some(pickle) = log::take_plain(&mut reading, &self.common, room) else {
+        let Some(pickle) = log::take_plain(&mut reading, &self.common, room, false) else {
             return self.get_the_long_way(reading, deadline).map(Taken::Batch);
         };
         reading.finish(deadline);
         Ok(Taken::Pickle(pickle))
+    }
+
+    /// Publishes a pickle of Python's, if that takes no wait for room. Otherwise nothing has changed,
+    /// and the long way will meet the same obstacle or error.
+    #[inline]
+    pub(crate) fn put_given(&self, pickle: &[u8], deadline: Deadline) -> Option<()> {
+        let weight = pickle.len() as u64;
+        if self.is_piped() || !self.status().has_room_for(weight) {
+            return None;
+        }
+        self.expect_receivers().ok()?;
+        let (mut writing, now) =
+            (self.try_begin_put(weight, deadline).ok()??, time::coarse_millis());
+        log::append_plain(&mut writing, &self.common, (pickle, true), now)?;
+        drop(writing);
+        self.arena().tidy_if_due_at(now);
+        Some(())
+    }
+
+    /// Takes the first message, if it is such a pickle and fits in `room`.
+    #[inline]
+    pub(crate) fn get_given<'r>(
+        &self,
+        room: &'r mut ShortPickle,
+        deadline: Deadline,
+    ) -> Option<&'r [u8]> {
+        let mut reading = self.try_begin_get(deadline).ok()??;
+        let pickle = log::take_plain(&mut reading, &self.common, room, true)?;
+        reading.finish(deadline);
+        Some(pickle)
     }
 
     #[inline(never)]

@@ -81,8 +81,9 @@ def _native_encoder(options: EncoderOptions, placement: Placement[Any]) -> _nati
     by_type, by_name = options.reducers.tables()
     is_in_use = not (options.shares_tensors or options.persistent_id)
     rules = {
-        "by_type": [*by_type, FORKING_TABLE, copyreg.dispatch_table],
+        "by_type": by_type,
         "by_name": by_name,
+        "standard": [FORKING_TABLE, copyreg.dispatch_table],
         "avoids_main": options.sends_main or options.inherited is not None,
         "by_value": stdlib.modules_by_value() if options.sends_main else None,
         "acts_as_joblib": options.acts_as_joblib,

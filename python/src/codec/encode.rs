@@ -35,6 +35,8 @@ pub(super) struct Rules {
     /// The reducers that may apply, by type, and by the type's `__name__`. These are the live dicts.
     pub by_type: Vec<Py<PyDict>>,
     pub by_name: Vec<Py<PyDict>>,
+    /// The standard library's tables, which pickle does not ask about a function or a plain class.
+    pub standard: Vec<Py<PyDict>>,
     /// Whether what `__main__` defines may have to go by value.
     pub avoids_main: bool,
     /// While this set has any module in it, so may all other code.
@@ -310,7 +312,9 @@ impl<'a, 'py> Walk<'a, 'py> {
         if self.unreduced == class.as_ptr() {
             return Ok(());
         }
-        for table in self.rules.by_type.iter().map(|table| table.bind(self.py)) {
+        let is_code = class.is(self.py.get_type::<PyType>()) || class.is(&self.known.function);
+        let standard = if is_code { &[][..] } else { &self.rules.standard };
+        for table in self.rules.by_type.iter().chain(standard).map(|table| table.bind(self.py)) {
             let reducer = if table.is_empty() { None } else { table.get_item(class)? };
             require(reducer.is_none_or(|reducer| stock.is_some_and(|stock| reducer.is(stock))))?;
         }

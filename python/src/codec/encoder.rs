@@ -175,24 +175,30 @@ impl Encoder {
     #[pyo3(signature = (object, deadline, /))]
     fn put(&self, object: &Bound<'_, PyAny>, deadline: Option<f64>) -> PyResult<bool> {
         let (py, Some(channel)) = (object.py(), &self.channel) else { return Ok(false) };
-        let (deadline, mut messages) = (wait::deadline(deadline), Messages::default());
-        let sink = self.with_walk(object, |out| {
+        let unsent = self.with_walk(object, |out| {
             let sink = channel.sink(py)?;
+            if out.is_plain() && sink.put_plain(&out.bytes, wait::at_once(py)) {
+                return Ok(None);
+            }
+            let (deadline, mut messages) = (wait::deadline(deadline), Messages::default());
             let spilled = spill(py, out, &*sink, deadline)?;
             let blocks = self.blocks(py, out, &*sink, deadline)?;
             let (pickle, readers) =
                 (spilled.map_or(Pickle::Inline(&out.bytes), Pickle::Spilled), Readers::None);
             let message = core::Message { pickle, blocks, descriptors: Vec::new(), readers };
-            messages.push(&*sink, message, false).map(|()| sink).map_err(Failure::raise)
+            messages.push(&*sink, message, false).map_err(Failure::raise)?;
+            Ok(Some((sink, messages, deadline)))
         })?;
+        let Some(Some((sink, mut messages, deadline))) = unsent else {
+            return Ok(unsent.is_some());
+        };
         // The walk is over by now, so other threads may resize or drop its parts while we wait.
-        sink.map_or(Ok(false), |sink| {
-            sending::publish(py, &*sink, &mut messages, deadline).map(|()| true)
-        })
+        sending::publish(py, &*sink, &mut messages, deadline).map(|()| true)
     }
 
     /// A reducer may refer to the queue that has this encoder.
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        self.rules.by_type.iter().chain(&self.rules.by_name).try_for_each(|table| visit.call(table))
+        let Rules { by_type, by_name, standard, .. } = &self.rules;
+        by_type.iter().chain(by_name).chain(standard).try_for_each(|table| visit.call(table))
     }
 }

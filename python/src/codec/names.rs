@@ -7,8 +7,9 @@ use pyo3::types::{PyCFunction, PyDict, PyModule, PyString, PyType};
 use smallvec::SmallVec;
 
 use super::classes::{self, Known};
-use super::objects::{dict_of, modules};
+use super::objects::{dict_of, modules, references};
 use super::{Attempt, Declined, require};
+use crate::gil_cell::GilCell;
 
 /// Whether it is of a kind that pickle writes as a name.
 #[inline]
@@ -74,12 +75,28 @@ pub(super) fn find<'py>(
     known: &Known,
 ) -> Attempt<Bound<'py, PyAny>> {
     let (py, globals) = (module.py(), globals_of(module)?);
-    // An import waits for another thread that is still running the module.
+    if !FINISHED.borrow(py).as_ref().is_some_and(|last| globals.is(last)) {
+        require_finished(&globals)?;
+    }
+    look_in(&globals, name, known)
+}
+
+/// The globals of the last module that was found to have been run to its end.
+static FINISHED: GilCell<Option<Py<PyDict>>> = GilCell::new(None);
+
+/// An import waits for another thread that is still running the module.
+fn require_finished(globals: &Bound<'_, PyDict>) -> Attempt {
+    let py = globals.py();
     if let Some(spec) = globals.get_item(intern!(py, "__spec__"))?.filter(|spec| !spec.is_none()) {
         let is_running = dict_of(&spec)?.get_item(intern!(py, "_initializing"))?;
         require(is_running.is_none_or(|flag| flag.extract().is_ok_and(|flag: bool| !flag)))?;
     }
-    look_in(&globals, name, known)
+    // The last reference to a module's globals is not dropped here, since that could run finalisers.
+    let mut last = FINISHED.borrow(py);
+    if last.as_ref().is_none_or(|last| references(last.bind(py)) > 1) {
+        *last = Some(globals.clone().unbind());
+    }
+    Ok(())
 }
 
 /// What has this qualified name among `globals`.

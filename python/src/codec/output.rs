@@ -1,6 +1,7 @@
 //! A pickle of protocol 5 as it is written. It has no frames, by which a decoder tells it at once
 //! from one of CPython's.
 
+use pickling_queue::__binding::MAX_INLINE;
 use pickling_queue::__binding::opcode::*;
 
 use super::objects::Memory;
@@ -112,6 +113,12 @@ impl<'py> Output<'py> {
     pub(super) fn next_buffer(&mut self, buffer: OutOfBand<'py>) {
         self.op(NEXT_BUFFER);
         self.out_of_band.push(buffer);
+    }
+
+    /// Whether `bytes` is the whole message, and fits in a ticket.
+    #[inline]
+    pub(super) fn is_plain(&self) -> bool {
+        self.long.is_empty() && self.out_of_band.is_empty() && self.bytes.len() <= MAX_INLINE
     }
 
     /// The whole pickle, in order.

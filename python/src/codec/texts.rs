@@ -1,40 +1,52 @@
 //! Short strings that messages have had, so that keys and names need no allocation and no hashing.
 
 use std::cell::RefMut;
-use std::hash::BuildHasher;
 
 use pyo3::prelude::*;
 use pyo3::types::PyString;
-use rustc_hash::FxBuildHasher;
 
 use super::Attempt;
 use super::objects::interned;
 use crate::gil_cell::GilCell;
 
-const LONGEST: usize = 23;
-const PLACES: usize = 512;
+const PLACE_BITS: u32 = 9;
 
-struct Entry {
-    bytes: [u8; LONGEST],
-    len: u8,
-    text: Py<PyString>,
+/// A text of up to 24 bytes: its length, and three words that cover it between them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Key(usize, [u64; 3]);
+
+impl Key {
+    #[inline(always)]
+    fn of(utf8: &[u8]) -> Option<Self> {
+        let len = utf8.len();
+        let eight = |at: usize| Some(u64::from_le_bytes(*utf8[at..].first_chunk()?));
+        let four = |at: usize| Some(u32::from_le_bytes(*utf8[at..].first_chunk()?).into());
+        let words = match len {
+            1..4 => [0, len / 2, len - 1].map(|at| utf8[at].into()),
+            4..8 => [four(0)?, 0, four(len - 4)?],
+            8..=24 => [eight(0)?, eight((len - 8) / 2)?, eight(len - 8)?],
+            _ => return None,
+        };
+        Some(Self(len, words))
+    }
+
+    #[inline(always)]
+    fn place(self) -> usize {
+        let Self(len, [first, middle, last]) = self;
+        let mixed = first ^ middle.rotate_left(21) ^ last.rotate_left(42) ^ len as u64;
+        (mixed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - PLACE_BITS)) as usize
+    }
 }
 
-type Table = [Option<Entry>; PLACES];
+type Table = [Option<(Key, Py<PyString>)>; 1 << PLACE_BITS];
 
 pub(super) struct Texts(Option<RefMut<'static, Table>>);
 
 impl Texts {
     #[inline]
     pub(super) fn new(py: Python<'_>) -> Self {
-        static TABLE: GilCell<Table> = GilCell::new([const { None }; PLACES]);
+        static TABLE: GilCell<Table> = GilCell::new([const { None }; _]);
         Self(TABLE.try_borrow(py))
-    }
-
-    #[inline(always)]
-    fn place(&mut self, utf8: &[u8]) -> Option<&mut Option<Entry>> {
-        let table = self.0.as_mut().filter(|_| utf8.len() <= LONGEST)?;
-        Some(&mut table[FxBuildHasher.hash_one(utf8) as usize % PLACES])
     }
 
     #[inline(always)]
@@ -43,11 +55,22 @@ impl Texts {
         py: Python<'py>,
         utf8: &[u8],
     ) -> Attempt<Bound<'py, PyString>> {
-        let Some(place) = self.place(utf8) else { return Ok(PyString::from_bytes(py, utf8)?) };
-        if let Some(entry) = place.as_ref().filter(|it| &it.bytes[..it.len.into()] == utf8) {
-            return Ok(entry.text.bind(py).clone());
+        if let (Some(table), Some(key)) = (&self.0, Key::of(utf8))
+            && let Some((known, text)) = &table[key.place()]
+            && *known == key
+        {
+            return Ok(text.bind(py).clone());
         }
-        Ok(PyString::from_bytes(py, utf8).inspect(|text| keep(place, utf8, text))?)
+        Ok(PyString::from_bytes(py, utf8).inspect(|text| self.keep(utf8, text))?)
+    }
+
+    #[inline]
+    fn keep(&mut self, utf8: &[u8], text: &Bound<'_, PyString>) {
+        if let (Some(table), Some(key)) = (&mut self.0, Key::of(utf8))
+            && let Some((_, old)) = table[key.place()].replace((key, text.clone().unbind()))
+        {
+            old.drop_ref(text.py());
+        }
     }
 
     /// For the name of an attribute, a module or a global. Later messages get the interned one at once.
@@ -58,17 +81,8 @@ impl Texts {
     ) -> Attempt<Bound<'py, PyString>> {
         let interned = interned(name.cast_exact()?.clone());
         if !interned.is(name) {
-            let utf8 = interned.to_str()?.as_bytes();
-            self.place(utf8).into_iter().for_each(|place| keep(place, utf8, &interned));
+            self.keep(interned.to_str()?.as_bytes(), &interned);
         }
         Ok(interned)
     }
-}
-
-#[inline]
-fn keep(place: &mut Option<Entry>, utf8: &[u8], text: &Bound<'_, PyString>) {
-    let mut bytes = [0; LONGEST];
-    bytes[..utf8.len()].copy_from_slice(utf8);
-    let entry = Entry { bytes, len: utf8.len() as u8, text: text.clone().unbind() };
-    place.replace(entry).into_iter().for_each(|old| old.text.drop_ref(text.py()));
 }

@@ -28,7 +28,8 @@ use crate::shm::{Anchor, Arena, BlockId, Lease, Mark, MemoryError};
 use crate::sys::time::{self, Deadline};
 use crate::sys::{crash, mmap};
 
-pub(super) use plain::{SHORT_PICKLE, ShortPickle, append_plain, take_plain};
+pub use plain::{SHORT_PICKLE, ShortPickle};
+pub(super) use plain::{append_plain, take_plain};
 
 const JUMP: u64 = 1 << 63;
 const PIPED: u64 = 1 << 62;
