@@ -173,6 +173,23 @@ def other_state():
     return {"a": 2}
 
 
+def test_short_texts_that_differ_in_any_one_place_stay_apart():
+    queue = pq.Queue()
+    for size in range(30):
+        texts = ["a" * size] + ["a" * at + "b" + "a" * (size - at - 1) for at in range(size)]
+        for text in texts * 2:
+            assert through(queue, {text: texts[0], "then": text}) == {text: texts[0], "then": text}
+
+
+def test_instances_that_were_sent_with_one_dict_get_one_each():
+    first, second = Changing(), Changing()
+    first.__dict__ = second.__dict__ = shared = {"value": 1}
+    for _ in range(2):  # The second time, the key is known.
+        got = through(pq.Queue(), [first, second, shared])
+        got[0].value = 2
+        assert (got[1].value, got[2]) == (1, {"value": 1})
+
+
 def test_an_instance_may_have_a_hook_of_its_own():
     (obj := Changing()).__getstate__ = other_state
     assert vars(through(pq.Queue(), obj)) == vars(as_standard(obj)) == {"a": 2}
@@ -195,6 +212,9 @@ def test_a_reducer_that_comes_later_is_used(monkeypatch, table, obj):
     if table in ("copyreg", "forking"):
         tables = {"copyreg": copyreg.dispatch_table, "forking": ForkingPickler._extra_reducers}
         monkeypatch.setitem(tables[table], kind, reducer)
+        if kind is type:  # The standard pickler asks neither about a class.
+            assert through(queue, obj) is through(queue, [obj, 1j])[0] is as_standard(obj) is obj
+            return
     else:
         key = f"{kind.__module__}.{kind.__name__}" if table == "name" else kind
         (ctx if table == "context" else queue).register(key, reducer)

@@ -543,6 +543,40 @@ def test_threads_share_an_executor_and_callbacks_may_submit():
         assert {it.result() for it in sums} == {sum(range(3000))}
 
 
+@pytest.mark.parametrize("way", ["result", "wait", "as_completed", "callback"])
+def test_a_future_that_is_first_watched_as_it_finishes_tells_each_watcher_once(way):
+    def watch(futures):
+        if way == "callback":
+            called = pq.Queue()
+            for future in futures:
+                future.add_done_callback(lambda it: called.put(it.result()))
+            return sorted(called.get(timeout=PATIENCE) for _ in futures), called.empty()
+        if way == "wait":
+            futures = concurrent.futures.wait(futures, PATIENCE).done
+        elif way == "as_completed":
+            futures = concurrent.futures.as_completed(futures, PATIENCE)
+        return sorted(it.result(PATIENCE) for it in futures), True
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with pq.Executor(2, fork) as pool, concurrent.futures.ThreadPoolExecutor(3) as threads:
+            for _ in range(40):
+                futures = [pool.submit(abs, number) for number in range(50)]
+                assert list(threads.map(watch, [futures] * 3)) == [(list(range(50)), True)] * 3
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def test_a_forked_worker_starts_no_threads_of_blas():
+    def threads():
+        return len(os.listdir("/proc/self/task")) - threading.active_count()
+
+    np.ones((200, 200)) @ np.ones((200, 200))
+    with pq.Executor(len(os.sched_getaffinity(0)), fork) as pool:
+        assert pool.submit(threads).result() == 1  # That one watches the parent.
+
+
 def test_a_dropped_executor_finishes_its_jobs_and_ends_its_workers():
     pool = pq.Executor(2, fork)
     future, reference = pool.submit(time.sleep, 0.1), weakref.ref(pool)

@@ -171,12 +171,13 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         kind: type = type(obj)
-        if (kind is FunctionType or kind is type) and obj in REBUILDERS:
+        is_code = kind is FunctionType or kind is type
+        if is_code and obj in REBUILDERS:
             return NotImplemented
         reducer = self.options.reducers.find(kind)
         if reducer is not None:
             return reducer(obj)
-        adapter, reducer = _adapter_for(kind), FORKING_TABLE.get(kind)
+        adapter, reducer = _adapter_for(kind), None if is_code else FORKING_TABLE.get(kind)
         if reducer is not None and not (adapter and _is_stock(reducer)):
             return reducer(obj)
         if kind in copyreg.dispatch_table:
