@@ -1,6 +1,7 @@
 """An exception from a signal handler, at every bytecode of a call in turn."""
 
 import collections
+import concurrent.futures
 import dataclasses
 import gc
 import importlib
@@ -16,6 +17,7 @@ import pytest
 from common import PATIENCE, descriptors, eventually, finish, in_use, kill, start, stop, torch
 
 import pickling_queue as pq
+from pickling_queue import _pool
 from pickling_queue._files.unpickler import Unpickler
 
 
@@ -334,3 +336,45 @@ def test_ctrl_c_ends_every_call_that_waits_for_a_stopped_peer(tmp_path):
     finally:
         kill(peer, creator)
     assert held
+
+
+def test_a_future_whose_cancelling_is_interrupted_is_cancelled_or_runs():
+    gate, futures = pq.Queue(), []
+    with pq.Executor(1, pq.get_context("fork")) as pool:
+        pool.submit(gate.get)
+
+        def submit():
+            futures.append(pool.submit(abs, -1))
+
+        for _ in at_every_step(lambda: futures[-1].cancel(), submit):
+            # A real signal cannot come between the end of a `with` block and its unlocking.
+            for lock in pool._dispatcher._gate, futures[-1]._condition, _pool.future._watching:
+                while lock._is_owned():
+                    lock.release()
+        gate.put(None)
+        assert not concurrent.futures.wait(futures, PATIENCE).not_done
+    assert {it.cancelled() or it.result() for it in futures} == {1} and futures[-1].cancelled()
+    assert not futures[0].cancelled()
+
+
+@pytest.mark.parametrize("then", ["result", "wait", "shutdown"])
+def test_a_wait_that_is_interrupted_as_it_locks_its_futures_holds_up_no_job(then):
+    class Interrupting(pq.Future):
+        @property
+        def _condition(self):
+            raise Interrupt
+
+    gate = pq.Queue()
+    with pq.Executor(1, pq.get_context("fork")) as pool:
+        pool.submit(gate.get)
+        futures = sorted((pool.submit(abs, -1) for _ in range(3)), key=id)
+        futures[2].__class__ = Interrupting  # They are locked in the order of their ids.
+        with pytest.raises(Interrupt):
+            concurrent.futures.wait(futures)
+        futures[2].__class__ = pq.Future
+        gate.put(None)
+        if then == "result":
+            assert pool.submit(abs, -2).result(PATIENCE) == 2
+        elif then == "wait":
+            assert not concurrent.futures.wait(futures, PATIENCE).not_done
+    assert [it.result(0) for it in futures] == [1] * 3

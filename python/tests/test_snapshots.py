@@ -114,6 +114,19 @@ def test_a_cancelled_job_that_was_already_on_the_queue_lets_go_too():
     assert is_cancelled and after < before + MB < during
 
 
+def test_at_the_limit_a_large_result_waits_for_the_small_ones_that_fill_its_queue(tmp_path):
+    code = """
+        import numpy as np
+        def widened(item):
+            return np.full(3000, item) if type(item) is int and item < 3000 else item
+
+        with pq.Executor(2, pq.get_context("fork")) as pool:
+            items = (np.full(500_000, n) if n % 2000 == 1 else n for n in range(60_000))
+            print([np.max(it) for it in pool.map(widened, items)] == list(range(60_000)))
+    """
+    assert run_script(tmp_path, code, PICKLING_QUEUE_MEMORY_LIMIT="2M") == "True\n"
+
+
 def test_at_the_arenas_limit_jobs_and_results_go_around_it(tmp_path):
     code = """
         import numpy as np

@@ -20,7 +20,7 @@ from .._workers.dispatcher import Dispatcher
 from .._workers.driver import JobLimits
 from .._workers.launchers import LAUNCHERS, Launcher
 from . import exiting, mapping
-from .future import Future
+from .future import Future, release_forgotten_locks
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -165,6 +165,7 @@ class Executor(futures.Executor):
             return_exceptions=return_exceptions,
             progress=progress,
         )
+        release_forgotten_locks()
         return mapping.start(self, self._running_dispatcher(), fn, iterables, options)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -178,6 +179,7 @@ class Executor(futures.Executor):
             self._is_shut_down, dispatcher = True, self._dispatcher
         if dispatcher is None or dispatcher.pid != os.getpid():
             return
+        release_forgotten_locks()
         if cancel_futures:
             dispatcher.cancel_all()
         try:

@@ -11,6 +11,7 @@ from typing import Any
 
 from .._private import stdlib
 from .._workers.dispatcher import Dispatcher
+from .future import release_forgotten_locks
 
 _running: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 _exit_hook: list[Any] = []
@@ -26,6 +27,7 @@ def finish_at_exit(dispatcher: Dispatcher) -> None:
 
 def _at_exit() -> None:
     """Jobs are finished before the program ends, as by the standard executor, but for Ctrl-C."""
+    release_forgotten_locks()
     drivers = [driver for driver in _running if driver.pid == os.getpid()]
     for driver in drivers:
         if (

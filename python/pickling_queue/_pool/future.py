@@ -8,7 +8,7 @@ from concurrent import futures
 from typing import Any, TypeVar
 
 from .._native import Message
-from .._private.stdlib import RLock
+from .._private.stdlib import RLock, is_held_by_this_thread
 from .._workers import failures
 from .._workers.dispatcher import Dispatcher
 from .._workers.driver import Death
@@ -26,9 +26,36 @@ class _Condition(RLock):  # type: ignore[misc]
 
     wait, notify = threading.Condition.wait, threading.Condition.notify
 
+    # Only `wait` and `as_completed` call these two. If Ctrl-C cuts those short, their thread keeps
+    # the locks, which would stop the dispatcher for good.
+
+    def acquire(self) -> None:
+        _held.conditions.add(self)
+        if not is_held_by_this_thread(self):
+            super().acquire()
+
+    def release(self) -> None:
+        if is_held_by_this_thread(self):
+            super().release()
+        _held.conditions.discard(self)
+
     def notify_all(self) -> None:
         if self._waiters:
             self.notify(len(self._waiters))
+
+
+class _Held(threading.local):
+    def __init__(self) -> None:
+        self.conditions: set[_Condition] = set()
+
+
+_held = _Held()
+
+
+def release_forgotten_locks() -> None:
+    """For a thread that is about to wait for the dispatcher."""
+    for condition in list(_held.conditions):
+        condition.release()
 
 
 def _renew_lock() -> None:
@@ -52,6 +79,8 @@ class Future(futures.Future[T]):
     """
 
     __module__ = "pickling_queue"
+
+    _was_killed_running = False
 
     def __init__(self) -> None:
         # The standard future's condition and lists, and running the garbage collector over them,
@@ -100,6 +129,7 @@ class Future(futures.Future[T]):
         # The state is the last thing that is set, so this needs no lock.
         if self._state == "FINISHED" and self._exception is None:
             return self._result  # type: ignore[return-value]
+        release_forgotten_locks()
         try:
             result = super().result(timeout)
             # The standard future takes a falsy exception for none.
@@ -112,15 +142,16 @@ class Future(futures.Future[T]):
     def _take_back(self, kills: bool) -> bool:
         if (dispatcher := self._dispatcher) is not None:
             dispatcher.check_owner()
-            was_running = kills and self.running()
-            if dispatcher.cancel(self._number, kills):
-                self._had_last_try, self._dispatcher = was_running, None
-                self._set_cancelled()
+            self._was_killed_running = kills and self.running()
+            dispatcher.cancel(self._number, kills)
         return self.cancelled()
 
     def _set_cancelled(self) -> None:
+        """After Ctrl-C, it may be called again."""
         super().cancel()
-        self.set_running_or_notify_cancel()
+        with self._condition:
+            if self._state == "CANCELLED":
+                self.set_running_or_notify_cancel()
 
     def _describe(self, number: int) -> str:
         return f"job {number} ({self._function})"
@@ -137,7 +168,8 @@ class Future(futures.Future[T]):
                     self._state = "FINISHED"
                     return None
             return self.set_result(result)
-        self._had_last_try, self._dispatcher = type(message) in (Message, TimeoutError), None
+        self._had_last_try = type(message) in (Message, TimeoutError) or self._was_killed_running
+        self._dispatcher = None
         if isinstance(message, futures.CancelledError):
             return self._set_cancelled()
         is_failure, value = failures.outcome_of(message)

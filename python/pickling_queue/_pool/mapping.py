@@ -149,8 +149,8 @@ class MapJobs:
         """Submits no more, and takes back what has not started, the last job first."""
         self._end_with(CancelledError("the map was cancelled"))
         for number in reversed(range(self.given, self.submitted)):
-            if number in self.dispatcher.owners and self.dispatcher.cancel(number, kills=False):
-                self._finish(number, CancelledError())
+            if number in self.dispatcher.owners:
+                self.dispatcher.cancel(number, kills=False)
 
     def has_ended_at(self, number: int) -> bool:
         with self._lock:

@@ -12,6 +12,7 @@ import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from multiprocessing import connection
 from typing import Any, Protocol
 
@@ -145,18 +146,29 @@ class Dispatcher(Driver):
                     return number, error
         return None
 
-    def cancel(self, number: int, kills: bool) -> bool:
-        """Takes a job back if it has not started, or if it `kills`. Returns whether it did."""
-        with self._gate:
-            if self._held_back.pop(number, None) is not None:
-                self.engine.wake()  # It may have been the last.
-                return self._forget(number) is not None
-            if not self.take_back(number, kills):
-                return False
-            lost = self.engine.purge()
-        for other, error in lost:
-            self.fail_with(other, error)
-        return True
+    def cancel(self, number: int, kills: bool) -> None:
+        """Takes a job back if it has not started, or if it `kills`. Its owner is then told."""
+        taken: list[object] = []
+        try:
+            with self._gate:
+                # A signal handler cannot come between taking the job and noting that.
+                taken += filter(None, map(self._held_back.pop, [number], [None]))
+                taken += filter(None, map(self.engine.take_back, [number], [kills]))
+                lost = self.engine.purge()
+            for other, error in lost:
+                self.fail_with(other, error)
+            if taken:
+                self._end_cancelled(number)
+        except BaseException:
+            if taken:
+                self._end_cancelled(number)
+            raise
+
+    def _end_cancelled(self, number: int) -> None:
+        if (owner := self.owners.get(number)) is not None:
+            owner._finish(number, CancelledError())
+        self._forget(number)
+        self.engine.wake()
 
     def cancel_all(self) -> None:
         """Cancels the jobs that have not started. The last go first, so none starts meanwhile."""

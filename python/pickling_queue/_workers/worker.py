@@ -190,17 +190,16 @@ class Runner:
             return self._seat.reply(message, is_failure)
         except (SharedMemoryError, TooManyDescriptors):
             message = None
+        results = self._worker_args.results._channel
         while True:
             # The queue itself may be short of room, until the parent has taken what it holds.
-            is_last_try = self._worker_args.results.empty()
+            taken = results.taken()
             try:
-                message = around_the_arena(
-                    outcome, self._worker_args.results._channel, self._encoder.options
-                )
+                message = around_the_arena(outcome, results, self._encoder.options)
                 return self._seat.reply(message, is_failure)
             except (SharedMemoryError, TooManyDescriptors):
-                if is_last_try:
-                    raise
+                if not results.waiting() and results.taken() == taken:
+                    raise  # It was empty all along.
             time.sleep(_LOOK_EVERY)
 
 
