@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 
 import broadcasts
+import caches
 import chart
 import faster_fifo
 import loaders
@@ -150,6 +151,7 @@ def rows(photos: Path) -> list[Row]:
 
     plain = "the job as a dict", "100 rows", "a dataclass"
     images, floats = partial(loaders.Ready, (3, 224, 224)), partial(loaders.Ready, (512,))
+    epoch = partial(caches.images_a_second, photos)
     executor, others = "ProcessPoolExecutor", ("loky", "pebble", "mpire")
     standard, by_torch = "multiprocessing.Queue", "torch.multiprocessing.Queue"
     fifo, batch = partial(faster_fifo.Queue, max_size_bytes=1 << 20), 32 * 3 * 224 * 224 * 4
@@ -171,6 +173,14 @@ def rows(photos: Path) -> list[Row]:
         own("tokenized text with padding", own_loader.Tokens, "stock", 3),
         *(own("32x3x224x224 floats", images, peer, 1) for peer in ("our context", "SPDL's arena")),
         own("decoding JPEGs", partial(loaders.Photos, photos), "stock", 1),
+        *(Row("`pq.cached`, a later epoch of JPEGs", "images/s", partial(epoch, "cached"),
+            peer, partial(epoch, peer), target, rounds=5)
+            for peer, target in (("stock", 4), ("a decoded list", 0.85))),
+        Row("`pq.cached`, the first epoch", "images/s", partial(epoch, "cached", True),
+            "no cache", partial(epoch, "no cache"), 0.9, rounds=5),
+        Row("`pq.cached`, two ranks of four workers", "MB",
+            partial(caches.memory_of_two_ranks, photos), "one copy", caches.one_copy,
+            at_most=1.1, rounds=1),
         stream("32x512 floats", floats, "stock", None),
         stream("32x512 floats", floats, "unchecked", 0.95),
         stream("tokenized text", own_loader.Tokens, "unchecked", 0.95),

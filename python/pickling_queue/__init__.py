@@ -18,8 +18,9 @@ from ._digests.fingerprint import fingerprint
 from ._errors import Busy, DecodeError, FileError, SharedMemoryError, ShutDown, WorkerDied
 from ._files import load, metadata_in, names_in, save
 from ._files.unknown import Unknown
+from ._loader.caching import cached
 from ._loader.install import install
-from ._loader.report import Incident, LoaderReport
+from ._loader.report import CacheStats, Incident, LoaderReport
 from ._memory.shared_list import SharedList
 from ._memory.sharing import empty, share
 from ._memory.stats import ArenaStats, ProcessStats, QueueStats, set_memory_limit, stats, trim
@@ -37,6 +38,7 @@ __all__ = [
     "ArenaStats",
     "Broadcast",
     "Busy",
+    "CacheStats",
     "Context",
     "DecodeError",
     "Event",
@@ -57,6 +59,7 @@ __all__ = [
     "Subscriber",
     "Unknown",
     "WorkerDied",
+    "cached",
     "dumps",
     "empty",
     "fingerprint",

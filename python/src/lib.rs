@@ -7,6 +7,7 @@ mod assigned;
 #[allow(unsafe_code)]
 mod block;
 mod broadcast;
+mod cache;
 mod codec;
 #[allow(unsafe_code)]
 mod copy;
@@ -45,6 +46,8 @@ mod _native {
     use crate::block::{Block, find_shared, has_loans, has_shared, return_loan, take_loan};
     #[pymodule_export]
     use crate::broadcast::{Broadcast, Subscriber};
+    #[pymodule_export]
+    use crate::cache::Store;
     #[pymodule_export]
     use crate::codec::{Encoder, know_torch};
     #[pymodule_export]

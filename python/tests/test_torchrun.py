@@ -87,3 +87,33 @@ FED = """
 
 def test_rust_loaders_feed_two_ranks_in_equal_steps(tmp_path):
     assert torchrun(tmp_path, FED, rust_example("feeder")) == [0, 1]
+
+
+def test_ranks_share_one_cache_by_name(tmp_path):
+    code = """
+        import os, sys, torch, torch.distributed as dist
+        from torch.utils.data import DistributedSampler
+
+        class Images(torch.utils.data.Dataset):
+            def __len__(self):
+                return 64
+
+            def __getitem__(self, index):
+                return torch.full([10_000], index)
+
+        if __name__ == "__main__":
+            dist.init_process_group("gloo")
+            data = pq.cached(Images(), name=sys.argv[1])
+            sampler = DistributedSampler(data)
+            for epoch in range(2):
+                sampler.set_epoch(epoch)
+                got = torch.cat(list(pq.DataLoader(data, 8, sampler=sampler, num_workers=2)))
+                assert got.equal(torch.tensor(list(sampler))[:, None].expand(-1, 10_000))
+                dist.barrier()
+            stats = data.stats()
+            assert (stats.misses, stats.hits, stats.samples) == (64, 64, 64)
+            assert stats.bytes < 1.01 * 64 * 80_000
+            print(f"[rank {dist.get_rank()} agrees]")
+            dist.destroy_process_group()
+    """
+    assert torchrun(tmp_path, code, f"images-{os.getpid()}") == [0, 1]

@@ -18,6 +18,7 @@ mod pool;
 mod seat;
 mod tasks;
 
+pub use crate::data::cache::Store;
 pub use crate::sys::ctrl_c::shield_from_ctrl_c;
 pub use block::{HeldBlock, OwnMemory, Voucher};
 pub use channel::{Sink, Source};

@@ -36,6 +36,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+pub(crate) mod cache;
 mod collate;
 mod dataset;
 mod loader;
@@ -46,6 +47,7 @@ mod shards;
 mod structs;
 mod uneven;
 
+pub use cache::{CacheError, CacheStats, Cached};
 pub use collate::{Collate, Listed, VecItem};
 pub use dataset::{Dataset, Source};
 pub use loader::{

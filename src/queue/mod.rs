@@ -72,5 +72,6 @@ pub use broadcast::{BroadcastOptions, RawBroadcast, RawSubscriber};
 pub(crate) use encoded::EncodedMessage;
 pub(crate) use handover::Handover;
 pub use log::{SHORT_PICKLE, ShortPickle};
+pub(crate) use named::{Published, fetch as fetch_named};
 pub(crate) use raw::QueueOptions;
 pub use {batch::MAX_INLINE, pause::Pause, raw::RawQueue, status::Status, stepwise::Waiting};

@@ -1,4 +1,4 @@
-//! Queues and broadcasts that unrelated programs find by name.
+//! Queues, broadcasts and caches that unrelated programs find by name.
 //!
 //! The name is an abstract Unix socket, so the kernel frees it when its creator dies, and no file
 //! is left. Each network namespace has its own such names.
@@ -57,7 +57,7 @@ pub enum NameError {
 }
 
 /// A name, for as long as it is served.
-pub(super) struct Published {
+pub(crate) struct Published {
     generation: u32,
     server: Mutex<Option<Server>>,
 }
@@ -73,7 +73,7 @@ type Export = dyn Fn() -> Result<Vec<OwnedFd>, MemoryError>;
 
 impl Published {
     /// Starts to serve what `export` makes.
-    pub(super) fn new(
+    pub(crate) fn new(
         name: &str,
         export: impl Fn() -> Result<Vec<OwnedFd>, MemoryError> + Send + 'static,
     ) -> Result<Self, NameError> {
@@ -123,7 +123,7 @@ fn address(name: &str) -> Result<Name<'static>, NameError> {
 
 /// The descriptors that are served under `name`. While their creator is slow to answer, `goes_on`
 /// is asked often.
-pub(super) fn fetch(
+pub(crate) fn fetch(
     name: &str,
     goes_on: &mut dyn FnMut() -> bool,
 ) -> Result<Vec<OwnedFd>, NameError> {

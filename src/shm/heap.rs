@@ -58,7 +58,7 @@ impl Arena {
     }
 
     /// What counts against the limit: the pages that blocks lie in, and their records.
-    pub(super) fn bytes_charged(&self) -> u64 {
+    pub(crate) fn bytes_charged(&self) -> u64 {
         let state = &self.header().heap.0;
         state.pages.used.load(Relaxed) * PAGE + state.records.used.load(Relaxed) * RECORD_BYTES
     }

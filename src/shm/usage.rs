@@ -43,10 +43,15 @@ impl Arena {
         Usage {
             in_use,
             cached: resident.saturating_sub(in_use),
-            limit: self.notices().limit.load(Relaxed),
+            limit: self.limit(),
             processes: members.iter().filter(|member| member.is_alive()).count(),
             recoveries: self.header().heap.0.lock.recoveries(),
         }
+    }
+
+    /// The most bytes that may be in use.
+    pub(crate) fn limit(&self) -> u64 {
+        self.notices().limit.load(Relaxed)
     }
 
     /// The bytes that were asked for, in some of a group's blocks.

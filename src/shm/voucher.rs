@@ -32,6 +32,11 @@ impl Voucher {
         Ok(is_same_arena)
     }
 
+    /// Undoes [`add`](Self::add), for this voucher's copies too.
+    pub(crate) fn remove(&self, lease: &Lease) -> Result<(), MemoryError> {
+        Ok(self.0.unlock_byte(FIRST_BYTE + u64::from(lease.block()))?)
+    }
+
     pub(crate) fn from_fd(fd: OwnedFd) -> Result<Self, MemoryError> {
         Memfd::from_fd(fd).map(Self).ok_or_else(refusal)
     }
@@ -57,6 +62,12 @@ impl Voucher {
     pub(super) fn redeem_anchor(&self) -> Result<Lease, MemoryError> {
         let number = self.0.locked_byte()?.wrapping_sub(FIRST_BYTE);
         self.redeem_if(number, |kind| kind == BlockKind::Anchor)
+    }
+
+    /// A lease on the one frozen or writable block that it was made for.
+    pub(crate) fn redeem_only(&self) -> Result<Lease, MemoryError> {
+        let number = self.0.locked_byte()?.wrapping_sub(FIRST_BYTE);
+        self.redeem(number.try_into().map_err(|_| refusal())?)
     }
 
     /// A lease on one of the frozen or writable blocks that it holds.

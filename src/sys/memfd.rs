@@ -93,6 +93,10 @@ impl Memfd {
         Ok(lseek(fd, byte as i64, Whence::SeekSet).map(drop)?)
     }
 
+    pub(crate) fn unlock_byte(&self, byte: u64) -> io::Result<()> {
+        Ok(fcntl(self.fd()?, FcntlArg::F_OFD_SETLK(&lock(libc::F_UNLCK, byte))).map(drop)?)
+    }
+
     /// The byte that was last locked through this description, in any process.
     pub(crate) fn locked_byte(&self) -> io::Result<u64> {
         Ok(lseek(self.fd()?, 0, Whence::SeekCur)? as u64)

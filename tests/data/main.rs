@@ -4,6 +4,7 @@
 mod common;
 
 mod both;
+mod cached;
 mod collate;
 mod indexed;
 mod pipes;

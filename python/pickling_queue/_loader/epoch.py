@@ -5,17 +5,20 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._workers.driver import Death
 from .in_process import InProcess
 from .makers import BatchStatus
-from .report import Incident, LoaderReport
+from .report import CacheStats, Incident, LoaderReport
 from .task import Task
 from .transfers import AHEAD, Transfers
 from .workers import Workers
+
+if TYPE_CHECKING:
+    from .cache import Cached
 
 
 @dataclass
@@ -83,7 +86,10 @@ class Epoch:
         """For one that is under way when the epoch is closed."""
         self._workers.cancel(task)
 
-    def start(self, workers: Workers | InProcess, transfers: Transfers | None) -> None:
+    def start(
+        self, workers: Workers | InProcess, transfers: Transfers | None, caches: list[Cached]
+    ) -> None:
+        self._caches = [(it, it.stats()) for it in caches]
         self._workers, self._transfers, self._why_closed = workers, transfers, ""
         self._before = workers.replaced, workers.seconds()
         self._final_report, workers.on_death = None, self._on_death
@@ -215,7 +221,7 @@ class Epoch:
                     self._let_go(task)
                 task.outcome = task.transfer = task.slot = None
         finally:
-            del self._workers
+            del self._workers, self._caches
             if at_once or not self._settings.is_persistent:
                 workers.close(at_once)
             if transfers is not None:
@@ -241,4 +247,9 @@ class Epoch:
             retried=tuple(self._retried),
             skipped=tuple(self._skipped),
             repeated=tuple(self._repeated),
+            caches=tuple(_since(then, it.stats()) for it, then in self._caches),
         )
+
+
+def _since(then: CacheStats, now: CacheStats) -> CacheStats:
+    return replace(now, hits=now.hits - then.hits, misses=now.misses - then.misses)

@@ -34,6 +34,37 @@ class Incident:
 
 
 @dataclass(frozen=True)
+class CacheStats:
+    """A cache of `pq.cached` at about one moment, over all the processes that share it.
+
+    Attributes:
+        hits: The reads that found their sample.
+        misses: The reads that had to load it.
+        samples: How many samples are kept.
+        bytes: What those take.
+        max_bytes: The most that they may take.
+
+    >>> words = pq.cached(["a", "b"])
+    >>> words[0], words.stats().samples
+    ('a', 1)
+    """
+
+    __module__ = "pickling_queue"
+
+    hits: int
+    misses: int
+    samples: int
+    bytes: int
+    max_bytes: int
+
+    def __str__(self) -> str:
+        kept = (
+            f"{self.samples} samples in {self.bytes / 1e6:,.1f} of {self.max_bytes / 1e6:,.1f} MB"
+        )
+        return f"{self.hits} hits and {self.misses} misses, with {kept}"
+
+
+@dataclass(frozen=True)
 class LoaderReport:
     """How an epoch has gone so far. Print it for a summary in words.
 
@@ -53,6 +84,8 @@ class LoaderReport:
         retried: An `Incident` for each time that a batch was made again for that reason.
         skipped: An `Incident` for each sample that was left out.
         repeated: An `Incident` for each sample that came again, to keep the ranks in step.
+        caches: A `CacheStats` for each `pq.cached` in the dataset. Its hits and misses are those
+            since the epoch began, of all the processes that share it.
 
     >>> loader = pq.DataLoader(range(8), batch_size=2, num_workers=2)
     >>> len(list(loader)), loader.report().batches, loader.report().retried
@@ -74,6 +107,7 @@ class LoaderReport:
     retried: tuple[Incident, ...] = ()
     skipped: tuple[Incident, ...] = ()
     repeated: tuple[Incident, ...] = ()
+    caches: tuple[CacheStats, ...] = ()
 
     def __str__(self) -> str:
         if not self.batches:
@@ -82,12 +116,13 @@ class LoaderReport:
         shares = (f"{name} {time / self._all_time():.0%}" for name, time in work.items())
         who = f"{self.workers} workers" if self.workers else "With no workers, the loop"
         repeated = f" Samples repeated: {len(self.repeated)}." if self.repeated else ""
+        caches = "".join(f"The cache had {it}.\n" for it in self.caches)
         return (
             f"{self.batches} batches in {self.seconds:.3g} s. The loop waited {self.waited:.3g} s "
             f"({self.waited / self.seconds:.0%}), {self.waited_for_first:.3g} s for the first.\n"
             f"{who} spent the time on {', '.join(shares)}.\n"
             f"Workers replaced: {self.replaced}. Batches retried: {len(self.retried)}. "
-            f"Samples skipped: {len(self.skipped)}.{repeated}\n{self._advice()}"
+            f"Samples skipped: {len(self.skipped)}.{repeated}\n{caches}{self._advice()}"
         )
 
     def _all_time(self) -> float:
@@ -99,5 +134,10 @@ class LoaderReport:
         if self.workers and self.waited_for_first > self.waited / 2:
             return "Most of the wait is for the first batch. persistent_workers may shorten it."
         if not self.workers or self.loading + self.collating >= _MOST * self._all_time():
-            return "Making batches holds the loop up, so more workers would help if cores are free."
+            advice = (
+                "Making batches holds the loop up, so more workers would help if cores are free."
+            )
+            if self.caches or self.loading < self.collating:
+                return advice
+            return f"{advice} If the time goes into decoding, pq.cached spares later epochs that."
         return "The workers have time to spare. Try larger batches, or a larger prefetch_factor."

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from .._private import torch as torch_private
 from .._workers.driver import JobLimits
 from . import generators, samplers, states
+from .caching import caches_in
 from .conditions import Tracker
 from .epoch import Epoch, EpochSettings
 from .history import History, Opening
@@ -130,7 +131,7 @@ class Run:
                 epoch.resume(opening.progress, is_checked=opening.is_own)
         transfers = self._transfers(loader, extras)
         makers = self._workers(loader, extras, config) or self._in_process(config, opening)
-        epoch.start(makers, transfers)
+        epoch.start(makers, transfers, caches_in(loader.dataset))
         self._keeps_stream = config.is_stream and config.keeps_dataset
         return epoch
 

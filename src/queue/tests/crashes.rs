@@ -310,6 +310,7 @@ fn the_tables_have_every_point_in_the_source() {
     }
     let points = TABLE.iter().flat_map(|(_, points)| *points).copied();
     let points = points.chain(broadcast::tests::crash_points()).chain(SENDERS.map(|it| it.0));
+    let points = points.chain(crate::data::cache::tests::POINTS);
     assert_eq!(in_source, points.map(|point| point.trim_matches(['[', ']']).to_string()).collect());
 }
 

@@ -1,0 +1,61 @@
+"""Noticing that a cached dataset would not give the same sample each time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+from .._digests.fingerprint import fingerprint
+from . import generators, held
+
+#: Comparing kept samples with fresh ones takes one part in this many of a process's time.
+_SELDOM = 200
+
+
+class Watcher:
+    """Loads one process's samples, as the parts that a cache keeps."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        to_parts: Callable[[Any], list[Any]],
+        from_parts: Callable[[list[Any]], Any],
+    ) -> None:
+        self.dataset, self._to_parts, self._from_parts = dataset, to_parts, from_parts
+        self._known: dict[str, generators.Generator] = {}
+        self._loads, self._next_check = 0, 0.0
+
+    def load(self, index: Any) -> list[Any]:
+        # A load may make a generator, most likely an early one. Searching takes milliseconds.
+        if self._loads < 8 or self._loads.bit_count() == 1:
+            self._known = generators.GLOBAL | held.generators_in({"dataset": self.dataset})
+        self._loads += 1
+        # The first time, it may have been another thread that drew.
+        for _ in range(2):
+            before = generators.states_of(self._known)
+            sample = self.dataset[index]
+            if (after := generators.states_of(self._known)) == before:
+                return self._to_parts(sample)
+        name = next(it for it in before if before[it] != after[it])
+        source = f"the global generator of {name}" if name in generators.GLOBAL else name
+        raise RuntimeError(
+            f"the dataset draws from {source} as it loads sample {index}, and a cache would repeat "
+            "that draw in every epoch; move the random step into the cache's `transform`"
+        )
+
+    def check_now_and_then(self, index: Any, kept: list[Any]) -> None:
+        """The first call always checks."""
+        if (began := perf_counter()) < self._next_check:
+            return
+        fresh = self.load(index)
+        # Equal values may pickle differently, as a set of strings does in another process.
+        if fresh != kept and self._digest(fresh) != self._digest(kept):
+            raise RuntimeError(
+                f"sample {index} now differs from the one that was cached. If the dataset has "
+                "changed, make a new cache. If it is random, move that step into `transform`"
+            )
+        self._next_check = began + _SELDOM * (perf_counter() - began)
+
+    def _digest(self, parts: list[Any]) -> str:
+        return fingerprint(self._from_parts([parts[0], *map(bytearray, parts[1:])]))
