@@ -126,15 +126,52 @@ class Noisy(Arrays):
         self.late = self.late or np.random.default_rng(0)
         draws = {"torch": lambda: torch.rand(1), "numpy": np.random.rand, "random": random.random}
         draws |= {"dataset.own": self.own.random, "dataset.late": self.late.random}
+        draws["of numpy"] = lambda: np.random.seed(index)
         return draws.get(self.way, lambda: os.urandom(8))() if index == 2 else index
 
 
-@pytest.mark.parametrize("way", ["torch", "numpy", "random", "dataset.own", "dataset.late"])
+@pytest.mark.parametrize(
+    "way", ["torch", "numpy", "of numpy", "random", "dataset.own", "dataset.late"]
+)
 def test_a_dataset_that_draws_random_numbers_is_an_error(way):
     data = pq.cached(Noisy(way))
-    with pytest.raises(RuntimeError, match=f"draws from .*{way} as it loads sample 2.*`transform`"):
+    with pytest.raises(RuntimeError, match=f"uses .*{way} as it loads sample 2.*`transform`"):
         list(pq.DataLoader(data, None, sampler=range(3), num_workers=1))
     assert data.stats().samples == 2
+
+
+def test_among_threads_only_the_datasets_own_draws_are_an_error(tmp_path):
+    code = """
+        import time, torch
+        from concurrent.futures import ThreadPoolExecutor
+
+        class Slow(list):
+            def __getitem__(self, index):
+                time.sleep(0.002)
+                return torch.rand(1) if index == 99 else index
+
+        data = pq.cached(Slow(range(100)), transform=lambda it: (it, torch.rand(1))[0])
+        with ThreadPoolExecutor(4) as threads:
+            print(list(threads.map(data.__getitem__, range(99))) == list(range(99)))
+            print("generator of torch" in str(threads.submit(data.__getitem__, 99).exception()))
+    """
+    assert run_script(tmp_path, code) == "True\nTrue\n"
+
+
+def test_an_image_is_kept_whole_or_refused(tmp_path):
+    faint = Image.new("RGBA", (4, 4), (200, 10, 10, 50)).quantize(8)
+    data = pq.cached([faint], transform=lambda it: it.convert("RGBA").getpixel((0, 0)))
+    assert data[0] == data[0] == (200, 10, 10, 50)
+    frames = [Image.new("L", (4, 4), shade) for shade in (0, 99)]
+    frames[0].save(tmp_path / "two.tiff", save_all=True, append_images=frames[1:])
+    frames[1].save(tmp_path / "one.png")
+    with Image.open(tmp_path / "two.tiff") as two, Image.open(tmp_path / "one.png") as one:
+        two.load()
+        for image in two, one:
+            with pytest.raises(TypeError, match="have the dataset decode it"):
+                pq.cached([image])[0]
+        one.load()
+        assert pq.cached([one])[0].getpixel((0, 0)) == 99
 
 
 def test_a_dataset_that_changes_in_any_other_way_is_noticed_by_the_next_workers():
@@ -155,6 +192,8 @@ def test_other_keys_and_attributes_are_the_datasets():
     data = pq.cached(Arrays(4))
     assert data[-1][0][0] == data[np.int64(3)][0][0] == data[torch.tensor(3)][0][0] == 3
     assert data.classes == ("cat", "dog") and [label for _, label in data] == [0, 1, 2, 3]
+    with pytest.raises(AttributeError, match="make a new cache"):
+        data.size = 5
     assert pq.cached({"a": 1})["a"] == 1 and pq.cached([1, 2, 3])[1:] == [2, 3]
     assert pq.cached(torch.arange(4))[torch.tensor([2])].tolist() == [2]
 

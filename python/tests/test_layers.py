@@ -53,7 +53,8 @@ def test_the_private_names_of_torch_and_the_standard_library_are_used_in_one_pla
     assert users == {"_private"}
 
 
-RUST = "sys", "pickle shm", "tensor", "queue", "process", "formats", "data fingerprint", "binding"
+RUST = "sys", "pickle shm", "tensor", "queue", "process", "formats", "fingerprint"
+RUST += "data", "binding"
 FORMATS = "error libraries parallel", "env", "input output parts", "archive compress", "arrays"
 FORMATS += (
     "categories flo mat npy safetensors torch",

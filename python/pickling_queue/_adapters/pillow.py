@@ -15,6 +15,8 @@ _MAPPED_AS = {"L": "L", "RGB": "RGBA", "RGBA": "RGBA", "CMYK": "RGBA", "I": "RGB
 
 
 def reduce_image(image: Image.Image, writer: MessageWriter) -> Any:
+    if writer.placement.replaces_original:
+        return _reduce_whole(image)
     size = len(_MAPPED_AS.get(image.mode, "")) * image.width * image.height
     # An image that was opened from a file pickles more than its pixels.
     if type(image) is not Image.Image or size < SHARED_FROM or not writer.placement.shares_memory:
@@ -23,6 +25,33 @@ def reduce_image(image: Image.Image, writer: MessageWriter) -> Any:
         return NotImplemented
     data = writer.placement.copy(image, size, lambda it: _copy(image, _over(it, image)))
     return _rebuild, (image.mode, image.size, image.info, data)
+
+
+def _reduce_whole(image: Image.Image) -> Any:
+    """Pillow's own pickle drops the file, all frames but one, and a palette's alpha."""
+    if getattr(image, "tile", None) or getattr(image, "is_animated", False):
+        raise TypeError(
+            "an image that still reads from its file, or has several frames, cannot be cached; "
+            'have the dataset decode it, as with image.convert("RGB") or image.copy()'
+        )
+    if image.palette is None or image.palette.mode != "RGBA":
+        return NotImplemented
+    return _with_alpha, (
+        image.mode,
+        image.size,
+        image.tobytes(),
+        image.getpalette("RGBA"),
+        image.info,
+    )
+
+
+def _with_alpha(
+    mode: str, size: tuple[int, int], data: bytes, palette: list[int], info: dict[Any, Any]
+) -> Image.Image:
+    image = Image.frombytes(mode, size, data)
+    image.putpalette(palette, "RGBA")
+    image.info = info
+    return image
 
 
 def _over(memory: Memory, like: Image.Image) -> Image.Image:

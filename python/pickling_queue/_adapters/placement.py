@@ -31,6 +31,8 @@ class Placement(Generic[M]):
     has_one_reader = False
     #: Whether a Rust program may read it, which needs the names of fields.
     may_reach_rust = False
+    #: Whether the copy takes the place of an object that the program has not asked to have pickled.
+    replaces_original = False
     #: Where the native codec may put large memory by itself. It then makes the `Message` too.
     channel: Queue | Broadcast | None = None
     #: Where that codec notes the loans that it takes, if it may take any.

@@ -8,6 +8,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from multiprocessing import context, reduction
+from threading import get_ident
 from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset
@@ -22,10 +23,12 @@ from .._pickling.encoder import Encoder
 from .._pickling.options import EncoderOptions
 from .caching import cached
 from .report import CacheStats
-from .sameness import Watcher
+from .sameness import Watcher, readers
 
 
 class _InParts(Placement[list[Any]]):
+    replaces_original = True
+
     def copy(self, source: object, size: int, fill: Fill, locate: Locate = None) -> object:
         data = super().copy(source, size, fill)
         return data if size < SHARED_FROM else self.out_of_band(data)
@@ -67,6 +70,7 @@ class Cached(Dataset[Any]):
     def __getitem__(self, index: Any) -> Any:
         if (watcher := _watchers.get(self)) is None or watcher.dataset is not self.dataset:
             watcher = _watchers[self] = Watcher(self.dataset, _to_parts, _from_parts)
+        readers.add(get_ident())
         if (number := _number_of(index)) is None:
             parts = watcher.load(index)
         elif (kept := self._store.get(number)) is None:
@@ -84,6 +88,12 @@ class Cached(Dataset[Any]):
         if name.startswith("_") or name == "dataset":
             raise AttributeError(f"a cached dataset has no attribute {name!r}")
         return getattr(self.dataset, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        is_own = name in ("dataset", "transform") or name.startswith("_")
+        if not is_own and hasattr(self.dataset, name):
+            raise AttributeError(f"{name!r} is the dataset's; change that, and make a new cache")
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return f"<cached {type(self.dataset).__name__}: {self.stats()}>"

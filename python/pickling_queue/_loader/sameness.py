@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import secrets
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
@@ -11,6 +13,10 @@ from . import generators, held
 
 #: Comparing kept samples with fresh ones takes one part in this many of a process's time.
 _SELDOM = 200
+
+#: The threads that have read any cache. One's transform may draw while another loads.
+readers: set[int] = set()
+os.register_at_fork(after_in_child=readers.clear)
 
 
 class Watcher:
@@ -31,16 +37,15 @@ class Watcher:
         if self._loads < 8 or self._loads.bit_count() == 1:
             self._known = generators.GLOBAL | held.generators_in({"dataset": self.dataset})
         self._loads += 1
-        # The first time, it may have been another thread that drew.
-        for _ in range(2):
-            before = generators.states_of(self._known)
-            sample = self.dataset[index]
-            if (after := generators.states_of(self._known)) == before:
-                return self._to_parts(sample)
-        name = next(it for it in before if before[it] != after[it])
+        before = generators.states_of(self._known)
+        parts = self._to_parts(self.dataset[index])
+        after = generators.states_of(self._known)
+        name = next((it for it in before if before[it] != after[it]), None)
+        if name is None or self._is_blameless(index, parts, self._known[name]):
+            return parts
         source = f"the global generator of {name}" if name in generators.GLOBAL else name
         raise RuntimeError(
-            f"the dataset draws from {source} as it loads sample {index}, and a cache would repeat "
+            f"the dataset uses {source} as it loads sample {index}, and a cache would repeat "
             "that draw in every epoch; move the random step into the cache's `transform`"
         )
 
@@ -49,13 +54,30 @@ class Watcher:
         if (began := perf_counter()) < self._next_check:
             return
         fresh = self.load(index)
-        # Equal values may pickle differently, as a set of strings does in another process.
-        if fresh != kept and self._digest(fresh) != self._digest(kept):
+        if not self._are_same(fresh, kept):
             raise RuntimeError(
                 f"sample {index} now differs from the one that was cached. If the dataset has "
                 "changed, make a new cache. If it is random, move that step into `transform`"
             )
         self._next_check = began + _SELDOM * (perf_counter() - began)
+
+    def _is_blameless(self, index: Any, parts: list[Any], moved: generators.Generator) -> bool:
+        """Loads the sample again, since it may have been another thread or an import that drew."""
+        if len(readers) > 1:
+            return self._are_same(self._to_parts(self.dataset[index]), parts)
+        # From another state, so that a dataset which seeds the generator changes it again.
+        state = moved.get()
+        moved.seed(secrets.randbits(32))
+        other = moved.get()
+        try:
+            self.dataset[index]
+            return bool(moved.get() == other)
+        finally:
+            moved.set(state)
+
+    def _are_same(self, first: list[Any], second: list[Any]) -> bool:
+        """Equal values may pickle differently, as a set of strings does in another process."""
+        return first == second or self._digest(first) == self._digest(second)
 
     def _digest(self, parts: list[Any]) -> str:
         return fingerprint(self._from_parts([parts[0], *map(bytearray, parts[1:])]))

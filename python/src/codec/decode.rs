@@ -249,8 +249,7 @@ impl<'py> Machine<'_, 'py> {
     fn build(&mut self) -> Attempt {
         let state = self.pop()?;
         let target = self.stack[self.floor..].last().ok_or(Declined)?;
-        if !self.class.as_ref().is_some_and(|it| it.class.as_ptr() == target.get_type_ptr().cast())
-        {
+        if self.class.as_ref().is_none_or(|it| it.class.as_ptr() != target.get_type_ptr().cast()) {
             let class = target.get_type();
             if !self.known.is_made_in_python(&class) {
                 require(Numpy::loaded(self.py).is_some_and(|numpy| numpy.is_dtype(target)))?;

@@ -98,8 +98,9 @@ pub(super) fn new_instance<'py>(
     class: &Bound<'py, PyType>,
     arguments: &Bound<'py, PyTuple>,
 ) -> Attempt<Bound<'py, PyAny>> {
+    let object = &raw mut ffi::PyBaseObject_Type;
     // SAFETY: from Python 3.10 the call takes any class.
-    let slot = unsafe { ffi::PyType_GetSlot(&raw mut ffi::PyBaseObject_Type, ffi::Py_tp_new) };
+    let slot = unsafe { ffi::PyType_GetSlot(object, ffi::Py_tp_new) };
     // SAFETY: that slot holds such a function, and `object` has one.
     let new = unsafe { std::mem::transmute::<*mut c_void, ffi::newfunc>(slot) };
     // SAFETY: both are alive, and the class's instances have no state that only C knows of.
