@@ -51,7 +51,8 @@ fn epochs<D: Dataset<Sample = (Tensor, u64)>>(dataset: D) -> Result<Vec<Vec<u8>>
 #[test]
 fn batches_are_the_same_with_a_cache_of_any_size() {
     let expected = epochs(images(40)).unwrap();
-    for (max_bytes, kept) in [(None, 40), (Some(1_050_000), 10), (Some(0), 0)] {
+    for (max_bytes, kept) in [(None, 40), (Some(u64::MAX), 40), (Some(1_050_000), 10), (Some(0), 0)]
+    {
         let cached = Cached::new(images(40), max_bytes).unwrap();
         assert!(epochs(cached.clone()).unwrap() == expected);
         let stats = cached.stats();

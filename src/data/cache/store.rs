@@ -104,11 +104,12 @@ fn words_of(lease: &Lease) -> &[AtomicU64] {
 }
 
 impl Store {
-    /// An empty cache for `len` samples. With no `max_bytes`, it may take half of the arena's limit.
+    /// An empty cache for `len` samples. `max_bytes` is cut to the arena's limit, and by default is half
+    /// of that.
     pub fn new(len: usize, max_bytes: Option<u64>) -> Result<Self, MemoryError> {
         let arena = shm::home()?;
-        let budget = max_bytes.unwrap_or(arena.limit() / 2);
-        let entries = (len as u64).min(budget.min(arena.limit()) / BYTES_FOR_AN_ENTRY) as usize;
+        let budget = max_bytes.map_or(arena.limit() / 2, |bytes| bytes.min(arena.limit()));
+        let entries = (len as u64).min(budget / BYTES_FOR_AN_ENTRY) as usize;
         let size = (HEADER + extents_for(budget) + entries) * size_of::<u64>();
         let mut block = arena.allocate(size, WaitFor::Lock(Deadline::Never))?;
         block.bytes_mut().fill(0);
