@@ -13,6 +13,7 @@ use pyo3::types::{PyByteArray, PyBytes};
 use crate::copy::Exported;
 use crate::descriptor::{self, Descriptor};
 use crate::error::Failure;
+use crate::wait;
 
 /// The methods are those of the crate's `Store`, which documents them.
 #[pyclass(frozen, module = "pickling_queue._native")]
@@ -52,14 +53,9 @@ impl Store {
         len: usize,
         max_bytes: Option<u64>,
     ) -> PyResult<Self> {
-        let mut signals = Ok(());
-        let mut goes_on = || {
-            signals = Python::attach(|py| py.check_signals());
-            signals.is_ok()
-        };
-        let opened =
-            py.detach(|| core::Store::named(name, identity, (len, max_bytes), &mut goes_on));
-        signals?;
+        let opened = wait::heeding_signals(py, |goes_on| {
+            core::Store::named(name, identity, (len, max_bytes), goes_on)
+        })?;
         opened.map(Self::from).map_err(|error| match error {
             CacheError::Name(error) => error.raise(),
             CacheError::Memory(error) => error.raise(),

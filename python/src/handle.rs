@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 
 use crate::error::Failure;
 use crate::gil_cell::GilCell;
+use crate::wait;
 
 pub(crate) struct Handle<T>(GilCell<Option<Open<T>>>);
 
@@ -34,13 +35,7 @@ impl<T: Send + Sync> Handle<T> {
         py: Python<'_>,
         open: impl FnOnce(&mut dyn FnMut() -> bool) -> Result<T, NameError> + Send,
     ) -> PyResult<Self> {
-        let mut signals = Ok(());
-        let mut goes_on = || {
-            signals = Python::attach(|py| py.check_signals());
-            signals.is_ok()
-        };
-        let opened = py.detach(|| open(&mut goes_on));
-        signals.and_then(|()| opened.map(Self::new).map_err(Failure::raise))
+        wait::heeding_signals(py, open)?.map(Self::new).map_err(Failure::raise)
     }
 
     #[inline]

@@ -30,6 +30,21 @@ pub(crate) fn at_once(_gil: Python<'_>) -> Deadline {
     Deadline::At(*PAST.get_or_init(Instant::now))
 }
 
+/// Runs `call` without the GIL. While it waits, it asks often whether to go on, which runs the signal
+/// handlers. Their exception takes the place of its result.
+pub(crate) fn heeding_signals<T: Send>(
+    py: Python<'_>,
+    call: impl FnOnce(&mut dyn FnMut() -> bool) -> T + Send,
+) -> PyResult<T> {
+    let mut signals = Ok(());
+    let mut goes_on = || {
+        signals = Python::attach(|py| py.check_signals());
+        signals.is_ok()
+    };
+    let result = py.detach(|| call(&mut goes_on));
+    signals.map(|()| result)
+}
+
 /// Repeats `attempt` until it succeeds, fails for any reason but a lock, or the deadline passes.
 pub(crate) fn for_locks<T: Send, E: Failure>(
     py: Python<'_>,

@@ -94,7 +94,7 @@ impl Arena {
             (has - has / 8..=has).contains(&size)
         };
         // The limit may have been lowered.
-        if self.bytes_charged() > self.notices().limit.load(Relaxed) {
+        if self.bytes_charged() > self.limit() {
             return None;
         }
         self.suspects().take(REUSE_LOOKS.get()).filter(|&block| fits(block)).find_map(|block| {

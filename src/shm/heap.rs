@@ -72,7 +72,7 @@ impl Heap<'_> {
         len: u64,
         size: u64,
     ) -> Result<Exclusive, MemoryError> {
-        let (in_use, limit) = (arena.bytes_charged(), arena.notices().limit.load(Relaxed));
+        let (in_use, limit) = (arena.bytes_charged(), arena.limit());
         if in_use.saturating_add(size) > limit {
             return Err(MemoryError::limit(len, in_use, limit));
         }

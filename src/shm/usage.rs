@@ -50,6 +50,7 @@ impl Arena {
     }
 
     /// The most bytes that may be in use.
+    #[inline]
     pub(crate) fn limit(&self) -> u64 {
         self.notices().limit.load(Relaxed)
     }

@@ -58,16 +58,18 @@ impl Voucher {
         std::iter::once(Ok(self.into_fd())).chain(copies).collect()
     }
 
+    fn last_added(&self) -> Result<u64, MemoryError> {
+        Ok(self.0.locked_byte()?.wrapping_sub(FIRST_BYTE))
+    }
+
     /// A lease on the anchor that it was made for.
     pub(super) fn redeem_anchor(&self) -> Result<Lease, MemoryError> {
-        let number = self.0.locked_byte()?.wrapping_sub(FIRST_BYTE);
-        self.redeem_if(number, |kind| kind == BlockKind::Anchor)
+        self.redeem_if(self.last_added()?, |kind| kind == BlockKind::Anchor)
     }
 
     /// A lease on the one frozen or writable block that it was made for.
     pub(crate) fn redeem_only(&self) -> Result<Lease, MemoryError> {
-        let number = self.0.locked_byte()?.wrapping_sub(FIRST_BYTE);
-        self.redeem(number.try_into().map_err(|_| refusal())?)
+        self.redeem(self.last_added()?.try_into().map_err(|_| refusal())?)
     }
 
     /// A lease on one of the frozen or writable blocks that it holds.

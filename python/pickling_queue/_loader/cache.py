@@ -1,9 +1,8 @@
-"""`cached`. A sample is kept as its pickle, followed by the memory of each of its large arrays."""
+"""The dataset that `cached` makes."""
 
 from __future__ import annotations
 
 import os
-import pickle
 import sys
 import weakref
 from collections.abc import Callable
@@ -14,37 +13,13 @@ from typing import Any
 from torch.utils.data import Dataset, IterableDataset
 
 from .._adapters import MessageWriter
-from .._adapters.placement import Fill, Locate, Placement
 from .._digests.fingerprint import fingerprint
-from .._native import SHARED_FROM, Store
+from .._native import Store
 from .._pickling import descriptors
-from .._pickling.decoder import loads
-from .._pickling.encoder import Encoder
-from .._pickling.options import EncoderOptions
 from .caching import cached
 from .report import CacheStats
 from .sameness import Watcher, readers
-
-
-class _InParts(Placement[list[Any]]):
-    replaces_original = True
-
-    def copy(self, source: object, size: int, fill: Fill, locate: Locate = None) -> object:
-        data = super().copy(source, size, fill)
-        return data if size < SHARED_FROM else self.out_of_band(data)
-
-    def finish(self, parts: list[Any]) -> list[Any]:
-        all_parts = [b"".join(parts), *self.buffers]
-        self.clear()
-        return all_parts
-
-
-_to_parts = Encoder(EncoderOptions(), _InParts).encode
-
-
-def _from_parts(parts: list[Any]) -> Any:
-    """The sample's arrays lie in the parts themselves."""
-    return loads(parts[0]) if len(parts) == 1 else pickle.loads(parts[0], buffers=parts[1:])
+from .sample_parts import from_parts
 
 
 def _number_of(index: Any) -> int | None:
@@ -69,7 +44,7 @@ class Cached(Dataset[Any]):
 
     def __getitem__(self, index: Any) -> Any:
         if (watcher := _watchers.get(self)) is None or watcher.dataset is not self.dataset:
-            watcher = _watchers[self] = Watcher(self.dataset, _to_parts, _from_parts)
+            watcher = _watchers[self] = Watcher(self.dataset)
         readers.add(get_ident())
         if (number := _number_of(index)) is None:
             parts = watcher.load(index)
@@ -77,7 +52,7 @@ class Cached(Dataset[Any]):
             self._store.insert(number, parts := watcher.load(number))
         else:
             watcher.check_now_and_then(number, parts := kept)
-        sample = _from_parts(parts)
+        sample = from_parts(parts)
         return sample if self.transform is None else self.transform(sample)
 
     def stats(self) -> CacheStats:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import secrets
-from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
 from .._digests.fingerprint import fingerprint
 from . import generators, held
+from .sample_parts import from_parts, to_parts
 
 #: Comparing kept samples with fresh ones takes one part in this many of a process's time.
 _SELDOM = 200
@@ -22,13 +22,8 @@ os.register_at_fork(after_in_child=readers.clear)
 class Watcher:
     """Loads one process's samples, as the parts that a cache keeps."""
 
-    def __init__(
-        self,
-        dataset: Any,
-        to_parts: Callable[[Any], list[Any]],
-        from_parts: Callable[[list[Any]], Any],
-    ) -> None:
-        self.dataset, self._to_parts, self._from_parts = dataset, to_parts, from_parts
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
         self._known: dict[str, generators.Generator] = {}
         self._loads, self._next_check = 0, 0.0
 
@@ -38,7 +33,7 @@ class Watcher:
             self._known = generators.GLOBAL | held.generators_in({"dataset": self.dataset})
         self._loads += 1
         before = generators.states_of(self._known)
-        parts = self._to_parts(self.dataset[index])
+        parts = to_parts(self.dataset[index])
         after = generators.states_of(self._known)
         name = next((it for it in before if before[it] != after[it]), None)
         if name is None or self._is_blameless(index, parts, self._known[name]):
@@ -64,7 +59,7 @@ class Watcher:
     def _is_blameless(self, index: Any, parts: list[Any], moved: generators.Generator) -> bool:
         """Loads the sample again, since it may have been another thread or an import that drew."""
         if len(readers) > 1:
-            return self._are_same(self._to_parts(self.dataset[index]), parts)
+            return self._are_same(to_parts(self.dataset[index]), parts)
         # From another state, so that a dataset which seeds the generator changes it again.
         state = moved.get()
         moved.seed(secrets.randbits(32))
@@ -80,4 +75,4 @@ class Watcher:
         return first == second or self._digest(first) == self._digest(second)
 
     def _digest(self, parts: list[Any]) -> str:
-        return fingerprint(self._from_parts([parts[0], *map(bytearray, parts[1:])]))
+        return fingerprint(from_parts([parts[0], *map(bytearray, parts[1:])]))

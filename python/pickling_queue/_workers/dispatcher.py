@@ -154,7 +154,7 @@ class Dispatcher(Driver):
                 # A signal handler cannot come between taking the job and noting that.
                 taken += filter(None, map(self._held_back.pop, [number], [None]))
                 taken += filter(None, map(self.engine.take_back, [number], [kills]))
-                lost = self.engine.purge()
+                lost = self.engine.purge() if taken else []
             for other, error in lost:
                 self.fail_with(other, error)
             if taken:
