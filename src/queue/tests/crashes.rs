@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
 use super::one_at_a_time;
-use super::victims::{PATIENCE, asleep, await_stop, eventually, expect_kill, signal};
+use super::victims::{PATIENCE, asleep, await_death, await_stop, eventually, expect_kill, signal};
 use crate::queue::broadcast;
 use crate::sys::crash;
 use crate::{
@@ -154,9 +154,11 @@ fn clean(arm: impl Fn()) {
     let held = (TensorMut::zeros::<u8>(&[8 << 20]), crate::SharedTensor::zeros::<u8>(&[100]));
     let own = PicklingQueue::<Message>::new().unwrap();
     let earlier = victim(&own, Act::Put(Load::Tensor), "put: block claimed", Signal::SIGKILL);
+    // Joining it may already clean up after it, so the point is armed between its death and that.
+    await_death(&earlier);
+    arm();
     expect_kill(earlier);
     drop(held);
-    arm();
     loop {
         crate::trim().unwrap();
         own.put(Message::small(0)).unwrap();

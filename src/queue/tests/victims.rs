@@ -4,7 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
-use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::sys::wait::{Id, WaitPidFlag, waitid, waitpid};
 use nix::unistd::Pid;
 
 use crate::{JoinError, JoinHandle};
@@ -46,4 +46,10 @@ pub(crate) fn signal<O>(worker: &JoinHandle<O>, signal: Signal) {
 
 pub(crate) fn await_stop<O>(worker: &JoinHandle<O>) {
     waitpid(Pid::from_raw(worker.pid() as i32), Some(WaitPidFlag::WUNTRACED)).unwrap();
+}
+
+/// Unlike a join, it leaves the arena alone, and the process to be reaped.
+pub(crate) fn await_death<O>(worker: &JoinHandle<O>) {
+    let pid = Pid::from_raw(worker.pid() as i32);
+    waitid(Id::Pid(pid), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT).unwrap();
 }
