@@ -157,7 +157,7 @@ def on_bare_queues(make: Callable[[], Samples], reuses: bool) -> float:
             if reuses:
                 torch.stack(samples, out=slots[slot])
             batch = None if reuses else default_collate(samples)
-            batches.send((slot, batch), lambda it: done._channel.put(it, None))
+            batches.send((slot, batch), lambda encoder, it: encoder.native.put(it, None))
 
     def step() -> None:
         slot = next(order)

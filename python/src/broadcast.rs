@@ -119,7 +119,7 @@ impl Broadcast {
     }
 }
 
-#[pyclass(frozen, module = "pickling_queue._native")]
+#[pyclass(frozen, mapping, module = "pickling_queue._native")]
 pub(crate) struct Subscriber {
     handle: Handle<RawSubscriber>,
     inbox: Inbox,
@@ -127,21 +127,20 @@ pub(crate) struct Subscriber {
 
 #[pymethods]
 impl Subscriber {
-    #[pyo3(signature = (taken, limit, deadline, wants_torch, /))]
-    fn get_objects(
+    fn __getitem__<'py>(
         &self,
-        taken: &Bound<'_, PyList>,
-        limit: usize,
+        py: Python<'py>,
         deadline: Option<f64>,
-        wants_torch: bool,
-    ) -> PyResult<()> {
-        self.inbox.get(self.handle.get(taken.py())?, taken, limit, deadline, |py, it| {
-            Message::opened(py, it, wants_torch)
-        })
+    ) -> PyResult<Bound<'py, PyAny>> {
+        self.inbox.get_one(py, self.handle.get(py)?, deadline)
     }
 
-    fn attempt_get(&self, taken: &Bound<'_, PyList>, wants_torch: bool) -> PyResult<Option<Pause>> {
-        self.inbox.attempt_get(self.handle.get(taken.py())?, taken, wants_torch)
+    fn attempt_get(&self, taken: &Bound<'_, PyList>) -> PyResult<Option<Pause>> {
+        self.inbox.attempt_get(self.handle.get(taken.py())?, taken)
+    }
+
+    fn want_torch(&self) {
+        self.inbox.want_torch();
     }
 
     fn give_back(&self, py: Python<'_>, messages: Vec<Py<Message>>) {

@@ -68,6 +68,12 @@ impl Message {
         self.blocks.as_ref().map_or_else(|| PyList::empty(py), |blocks| blocks.bind(py).clone())
     }
 
+    /// The bytes in its blocks.
+    #[getter]
+    fn block_bytes(&self, py: Python<'_>) -> PyResult<usize> {
+        self.blocks.iter().flat_map(|blocks| blocks.bind(py)).map(|block| block.len()).sum()
+    }
+
     /// The object that it stands for, or itself if the codec declines it. With `are_blocks_kept`, the
     /// object gets copies of them.
     #[pyo3(signature = (are_blocks_kept=false, /))]

@@ -14,6 +14,7 @@ use pyo3::types::PyDict;
 use rustc_hash::FxHashMap;
 
 use crate::block::Block;
+use crate::codec::Encoder;
 use crate::descriptor::Descriptor;
 use crate::error::{Failure, ShutDown};
 use crate::gil_cell::GilCell;
@@ -21,24 +22,12 @@ use crate::message::{Delivery, Message};
 use crate::queue::Queue;
 use crate::{receiving, wait};
 
-/// The crate's `Event`, which documents the variants.
+/// The crate's `Event`, which documents the variants. Results, being far the commonest, are a dict.
 #[pyclass(frozen, module = "pickling_queue._native")]
 pub(crate) enum Event {
-    Start {
-        seat: usize,
-    },
-    /// Each job's message by its number, with the first last. A message that cannot be mapped is its
-    /// exception, which fails that job alone.
-    Results {
-        results: Py<PyDict>,
-    },
-    Ended {
-        seat: usize,
-    },
-    Failed {
-        number: u64,
-        error: Py<PyBaseException>,
-    },
+    Start { seat: usize },
+    Ended { seat: usize },
+    Failed { number: u64, error: Py<PyBaseException> },
     Woken {},
 }
 
@@ -176,11 +165,13 @@ impl Engine {
         self.pool.stop();
     }
 
-    /// `None` after the last.
-    fn next(&self, py: Python<'_>, deadline: Option<f64>) -> PyResult<Option<Event>> {
+    /// An [`Event`], or `None` after the last. Results are each job's message by its number, with the
+    /// first last. A message that cannot be mapped is its exception, which fails that job alone.
+    #[pyo3(signature = (deadline, /))]
+    fn next(&self, py: Python<'_>, deadline: Option<f64>) -> PyResult<Py<PyAny>> {
         let deadline = wait::deadline(deadline);
-        let Some(event) = py.detach(|| self.pool.next(deadline)) else { return Ok(None) };
-        Ok(Some(match event {
+        let Some(event) = py.detach(|| self.pool.next(deadline)) else { return Ok(py.None()) };
+        let event = match event {
             core::Event::Start(seat) => Event::Start { seat },
             core::Event::Ended(seat, _) => Event::Ended { seat },
             core::Event::Failed(failed) => {
@@ -198,9 +189,10 @@ impl Engine {
                 for (number, message) in self.pool.finish(messages, take).rev() {
                     results.set_item(self.forget(py, number), message)?;
                 }
-                Event::Results { results: results.unbind() }
+                return Ok(results.into_any().unbind());
             }
-        }))
+        };
+        event.into_py_any(py)
     }
 
     fn started(&self, seat: usize, pid: u32, sentinel: &mut Descriptor) -> PyResult<()> {
@@ -240,6 +232,7 @@ pub(crate) struct Seat {
     jobs: Arc<RawQueue>,
     results: Arc<RawQueue>,
     has_job: bool,
+    generation: u32,
 }
 
 #[pymethods]
@@ -258,7 +251,12 @@ impl Seat {
         let (jobs, results) = (jobs.get().handle.get(py)?, results.handle.get(py)?);
         let seat = core::Seat::take(board, seats, number, max_jobs);
         let seat = seat.ok_or_else(|| PyValueError::new_err("that is not this pool's board"))?;
-        Ok(Self { seat, jobs, results, has_job: false })
+        Ok(Self { seat, jobs, results, has_job: false, generation: core::fork_generation() })
+    }
+
+    /// Whether this is a child that a job has forked. Asking for its id would take a system call.
+    fn is_inherited(&self) -> bool {
+        self.generation != core::fork_generation()
     }
 
     fn time_set_up(&self) {
@@ -273,8 +271,12 @@ impl Seat {
         self.seat.restart_clock();
     }
 
-    fn set_place(&self, place: Option<u32>) {
-        self.seat.set_place(place);
+    fn next_place(&self) {
+        self.seat.next_place();
+    }
+
+    fn leave_places(&self) {
+        self.seat.leave_places();
     }
 
     fn wait_for_room(&self, py: Python<'_>) -> bool {
@@ -299,13 +301,27 @@ impl Seat {
     }
 
     /// Sends the job's result, or the exception that takes its place.
+    #[pyo3(signature = (message, is_failure=false, /))]
     fn reply(&self, message: &Bound<'_, Message>, is_failure: bool) -> PyResult<()> {
+        let (py, results, mut messages) = (message.py(), &*self.results, Messages::default());
+        message.get().move_into(py, &mut messages, results, Deadline::Never, Delivery::Ordinary)?;
+        self.send(py, messages, is_failure)
+    }
+
+    /// Encodes `result`, and sends that. Returns false if `encoder` declines it.
+    #[pyo3(signature = (encoder, result, /))]
+    fn encode_and_reply(&self, encoder: &Encoder, result: &Bound<'_, PyAny>) -> PyResult<bool> {
+        let Some(messages) = encoder.encode_for(result, &*self.results)? else { return Ok(false) };
+        self.send(result.py(), messages, false).map(|()| true)
+    }
+}
+
+impl Seat {
+    fn send(&self, py: Python<'_>, messages: Messages, is_failure: bool) -> PyResult<()> {
         if !self.has_job {
             return Err(PyValueError::new_err("this worker has no job"));
         }
-        let (py, results, mut messages) = (message.py(), &*self.results, Messages::default());
-        message.get().move_into(py, &mut messages, results, Deadline::Never, Delivery::Ordinary)?;
-        py.detach(|| self.seat.reply(results, messages, is_failure)).map_err(Failure::raise)
+        py.detach(|| self.seat.reply(&self.results, messages, is_failure)).map_err(Failure::raise)
     }
 }
 

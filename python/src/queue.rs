@@ -19,7 +19,7 @@ use crate::sending::{self, Unsent};
 use crate::wait;
 
 /// The methods that say no more are those of the crate's `RawQueue`, which documents them.
-#[pyclass(frozen, module = "pickling_queue._native")]
+#[pyclass(frozen, mapping, module = "pickling_queue._native")]
 pub(crate) struct Queue {
     pub handle: Handle<RawQueue>,
     inbox: Inbox,
@@ -131,21 +131,31 @@ impl Queue {
     }
 
     /// Like `get`, but each message that the codec takes is its object.
-    #[pyo3(signature = (taken, limit, deadline, wants_torch, /))]
+    #[pyo3(signature = (taken, limit, deadline, /))]
     fn get_objects(
         &self,
         taken: &Bound<'_, PyList>,
         limit: usize,
         deadline: Option<f64>,
-        wants_torch: bool,
     ) -> PyResult<()> {
-        self.inbox.get(self.source(taken.py())?, taken, limit, deadline, |py, it| {
-            Message::opened(py, it, wants_torch)
-        })
+        self.inbox
+            .get(self.source(taken.py())?, taken, limit, deadline, |py, it| self.inbox.open(py, it))
     }
 
-    fn attempt_get(&self, taken: &Bound<'_, PyList>, wants_torch: bool) -> PyResult<Option<Pause>> {
-        self.inbox.attempt_get(self.source(taken.py())?, taken, wants_torch)
+    fn __getitem__<'py>(
+        &self,
+        py: Python<'py>,
+        deadline: Option<f64>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        self.inbox.get_one(py, self.source(py)?, deadline)
+    }
+
+    fn attempt_get(&self, taken: &Bound<'_, PyList>) -> PyResult<Option<Pause>> {
+        self.inbox.attempt_get(self.source(taken.py())?, taken)
+    }
+
+    fn want_torch(&self) {
+        self.inbox.want_torch();
     }
 
     fn give_back(&self, py: Python<'_>, messages: Vec<Py<Message>>) {

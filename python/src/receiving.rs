@@ -1,11 +1,12 @@
 //! Getting messages from a queue or a subscriber.
 //!
-//! A get appends to the caller's list, since a result would be lost if a signal handler raised as the
-//! call returns.
+//! A result would be lost if a signal handler raised as the call returns. So a get appends to the
+//! caller's list. One message can also be had by a subscript, after which CPython runs no handler.
 
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pickling_queue::__binding::{self as core, Messages, SHORT_PICKLE, Source, fork_generation};
 use pyo3::prelude::*;
@@ -53,9 +54,13 @@ fn append_all<'py>(
     Ok(())
 }
 
-/// The messages that interrupted gets have given back. The next gets take these first.
+/// What one reader has besides its source.
 #[derive(Default)]
-pub(crate) struct Inbox(GilCell<Returned>);
+pub(crate) struct Inbox {
+    /// The messages that interrupted gets have given back. The next gets take these first.
+    returned: GilCell<Returned>,
+    wants_torch: AtomicBool,
+}
 
 #[derive(Default)]
 struct Returned {
@@ -65,24 +70,39 @@ struct Returned {
 }
 
 impl Inbox {
+    /// Leaves Rust's messages to the package, which makes tensors of their arrays.
+    pub(crate) fn want_torch(&self) {
+        self.wants_torch.store(true, Relaxed);
+    }
+
+    /// The object that `message` stands for, or a `Message` if the codec declines it.
+    #[inline]
+    pub(crate) fn open<'py>(
+        &self,
+        py: Python<'py>,
+        message: core::Message<'_>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        Message::opened(py, message, self.wants_torch.load(Relaxed))
+    }
+
     #[inline]
     pub(crate) fn len(&self, py: Python<'_>) -> usize {
-        let returned = self.0.borrow(py);
+        let returned = self.returned.borrow(py);
         if returned.generation == fork_generation() { returned.messages.len() } else { 0 }
     }
 
     /// Puts `messages` in front of all others.
     pub(crate) fn give_back(&self, py: Python<'_>, messages: Vec<Py<Message>>) {
         let (mut messages, generation) = (VecDeque::from(messages), fork_generation());
-        let mut old = std::mem::take(&mut *self.0.borrow(py));
+        let mut old = std::mem::take(&mut *self.returned.borrow(py));
         if old.generation == generation {
             messages.append(&mut old.messages);
         }
-        *self.0.borrow(py) = Returned { messages, generation };
+        *self.returned.borrow(py) = Returned { messages, generation };
     }
 
     pub(crate) fn clear(&self, py: Python<'_>) {
-        let old = std::mem::take(&mut *self.0.borrow(py));
+        let old = std::mem::take(&mut *self.returned.borrow(py));
         drop(old); // Outside the lock, since that may run a finaliser.
     }
 
@@ -91,7 +111,7 @@ impl Inbox {
     fn hand_out(&self, taken: &Bound<'_, PyList>, limit: usize) -> PyResult<bool> {
         let count = self.len(taken.py()).min(limit);
         if count > 0 {
-            let first = Vec::from_iter(self.0.borrow(taken.py()).messages.drain(..count));
+            let first = Vec::from_iter(self.returned.borrow(taken.py()).messages.drain(..count));
             first.into_iter().try_for_each(|message| taken.append(message))?;
         }
         Ok(count > 0)
@@ -110,13 +130,26 @@ impl Inbox {
         if self.hand_out(taken, limit)? {
             return Ok(());
         }
-        let (py, mut room) = (taken.py(), [MaybeUninit::uninit(); SHORT_PICKLE]);
-        if limit == 1
-            && let Some(pickle) = source.get_plain(&mut room, at_once(py))
+        append_all(taken, take(taken.py(), &*source, limit, deadline)?, convert)
+    }
+
+    /// Waits for a message, and [opens](Self::open) it.
+    #[inline]
+    pub(crate) fn get_one<'py>(
+        &self,
+        py: Python<'py>,
+        source: Arc<impl Source>,
+        deadline: Option<f64>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let mut room = [MaybeUninit::uninit(); SHORT_PICKLE];
+        if self.len(py) > 0
+            && let Some(first) = self.returned.borrow(py).messages.pop_front()
         {
-            return taken.append(convert(py, core::Message::plain(pickle))?);
+            return Ok(first.into_bound(py).into_any());
+        } else if let Some(pickle) = source.get_plain(&mut room, at_once(py)) {
+            return self.open(py, core::Message::plain(pickle));
         }
-        append_all(taken, take(py, &*source, limit, deadline)?, convert)
+        self.open(py, take(py, &*source, 1, deadline)?.pop().expect("a get gives a message"))
     }
 
     /// Appends a message or its object to `taken` if one is there, without waiting even for a lock.
@@ -124,7 +157,6 @@ impl Inbox {
         &self,
         source: Arc<impl Source>,
         taken: &Bound<'_, PyList>,
-        wants_torch: bool,
     ) -> PyResult<Option<Pause>> {
         if self.hand_out(taken, 1)? {
             return Ok(None);
@@ -132,7 +164,7 @@ impl Inbox {
         let (py, mut messages) = (taken.py(), Messages::default());
         let outcome = source.try_get(&mut messages, 1, at_once(py));
         let outcome = outcome.inspect(|()| source.tidy(at_once(py)));
-        append_all(taken, messages, |py, it| Message::opened(py, it, wants_torch))?;
+        append_all(taken, messages, |py, it| self.open(py, it))?;
         Pause::after(py, outcome, || source.message_pause())
     }
 }

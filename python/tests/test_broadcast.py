@@ -126,6 +126,27 @@ def hoard(broadcast, ready):
     return held
 
 
+def test_messages_on_either_side_of_a_slots_size_arrive_whole():
+    broadcast, messages = pq.Broadcast(2), [bytes([size % 251]) * size for size in range(1100)]
+    subscriber = broadcast.subscribe()
+    for message in messages:
+        broadcast.put(message)
+        assert subscriber.get() == message
+
+
+def test_a_subscriber_that_is_overtaken_never_reads_a_torn_message():
+    def publish():
+        for number in range(200_000):
+            broadcast.put([number] * 60)
+        broadcast.shutdown()
+
+    broadcast = pq.Broadcast(63, overwrite=True)
+    subscriber, publisher = broadcast.subscribe(), start(publish)
+    numbers = [number for message in subscriber for (number,) in [set(message)]]
+    finish(publisher)
+    assert numbers == sorted(set(numbers)) and len(numbers) + subscriber.missed == 200_000
+
+
 def test_a_stopped_subscriber_holds_up_puts_and_a_dead_one_nothing():
     broadcast, ready = pq.Broadcast(1), pq.Queue()
     before = in_use()

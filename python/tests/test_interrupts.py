@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import dataclasses
+import dis
 import gc
 import importlib
 import itertools
@@ -26,13 +27,20 @@ class Interrupt(Exception):
 
 
 def interrupted_at(step, call):
-    """Raises before the `step`th bytecode that `call` runs. Returns false if it has fewer."""
-    steps = itertools.count()
+    """Raises before the `step`th bytecode that `call` runs. Returns false if it has fewer.
+
+    The one after a subscript does not count: `get` relies on CPython's running no handler there,
+    which the test with real signals checks.
+    """
+    steps, last = itertools.count(), ""
 
     def trace(frame, event, argument):
+        nonlocal last
         frame.f_trace_opcodes = True
-        if event == "opcode" and next(steps) == step:
-            raise Interrupt
+        if event == "opcode":
+            before, last = last, dis.opname[frame.f_code.co_code[frame.f_lasti]]
+            if before not in ("BINARY_SUBSCR", "BINARY_OP") and next(steps) == step:
+                raise Interrupt
         return trace
 
     # A finaliser that ran meanwhile would swallow the exception.

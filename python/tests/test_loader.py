@@ -109,6 +109,20 @@ def place_in_the_arena(tensor):
     raise AssertionError("it is not in the arena")
 
 
+@pytest.mark.parametrize("side", [2, 100])
+def test_small_and_large_batches_have_the_stock_dtypes_and_strides(side):
+    def make(index):
+        clip = torch.full((3, 2, side, side), index)
+        last = clip[:, 0, None].permute(1, 0, 2, 3).contiguous(memory_format=torch.channels_last)
+        return clip.permute(3, 2, 1, 0), last, clip.double() if index % 2 else clip.float()
+
+    def layouts(ctx):
+        batches = loader(Indexed(make, 8), ctx)
+        return [(it.dtype, it.stride(), it.sum().item()) for batch in batches for it in batch]
+
+    assert layouts(fork) == layouts(multiprocessing.get_context("fork"))
+
+
 def test_a_batch_is_stacked_in_the_arena_and_not_copied_again():
     def collate(samples):
         batch = default_collate(samples)

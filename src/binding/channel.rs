@@ -30,9 +30,7 @@ pub trait Sink: InArena + Send + Sync + 'static {
 
     /// A shortcut for a message that is only a pickle of up to [`MAX_INLINE`](super::MAX_INLINE) bytes.
     /// If it returns false, nothing has been sent, and [`try_put`](Self::try_put) is to be used.
-    fn put_plain(&self, _pickle: &[u8], _deadline: Deadline) -> bool {
-        false
-    }
+    fn put_plain(&self, pickle: &[u8], deadline: Deadline) -> bool;
 
     /// False only if the first of `messages` would not have fitted at some moment during the call.
     fn has_room_for(&self, _messages: &mut Messages) -> bool {
@@ -89,9 +87,7 @@ pub trait Source: Send + Sync + 'static {
     ) -> Result<(), GetError>;
 
     /// A shortcut for a first message that is only a short pickle of Python's. It takes no other.
-    fn get_plain<'r>(&self, _room: &'r mut ShortPickle, _deadline: Deadline) -> Option<&'r [u8]> {
-        None
-    }
+    fn get_plain<'r>(&self, room: &'r mut ShortPickle, deadline: Deadline) -> Option<&'r [u8]>;
 
     /// Whether a get is worth trying before any wait, and needs no [`tidy`](Self::tidy) after it.
     fn is_worth_trying(&self) -> bool {
@@ -223,6 +219,11 @@ impl Sink for RawBroadcast {
         self.put_if_room(messages.0.get(), deadline)
     }
 
+    #[inline]
+    fn put_plain(&self, pickle: &[u8], deadline: Deadline) -> bool {
+        self.put_given(pickle, deadline).is_some()
+    }
+
     fn room_wait(&self, _: &mut Messages, deadline: Deadline) -> Waiting<'_, PutError> {
         self.wait_for_room(deadline)
     }
@@ -244,6 +245,11 @@ impl Source for RawSubscriber {
     #[inline]
     fn try_get(&self, messages: &mut Messages, _: usize, by: Deadline) -> Result<(), GetError> {
         self.get_if_any(messages.0.get(), by)
+    }
+
+    #[inline]
+    fn get_plain<'r>(&self, room: &'r mut ShortPickle, _: Deadline) -> Option<&'r [u8]> {
+        self.get_given(room)
     }
 
     fn message_wait(&self, deadline: Deadline) -> Waiting<'_, GetError> {

@@ -38,10 +38,16 @@ impl Seat {
         self.seat.restart_clock();
     }
 
-    /// Says where in its job the worker is. Each place has retries of its own.
+    /// Says that the worker has come to the next place in its job. Each has retries of its own.
     #[inline]
-    pub fn set_place(&self, place: Option<u32>) {
-        self.seat.set_place(place);
+    pub fn next_place(&self) {
+        self.seat.next_place();
+    }
+
+    /// Says that the worker is at no place. The next is the first again.
+    #[inline]
+    pub fn leave_places(&self) {
+        self.seat.leave_places();
     }
 
     /// For a result that has found no room. Waits a little, or returns false if no room will come.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from time import perf_counter
@@ -37,7 +38,7 @@ class _Failed(Exception):
 
 class Epoch:
     def __init__(self, settings: EpochSettings) -> None:
-        self._settings, self._pid = settings, os.getpid()
+        self._settings = settings
         self.has_ended = self.was_asked = False
         #: Why it cannot go on, if it has been closed before its end.
         self._why_closed = "it has not started"
@@ -89,6 +90,7 @@ class Epoch:
     def start(
         self, workers: Workers | InProcess, transfers: Transfers | None, caches: list[Cached]
     ) -> None:
+        _started.add(self)
         self._caches = [(it, it.stats()) for it in caches]
         self._workers, self._transfers, self._why_closed = workers, transfers, ""
         self._before = workers.replaced, workers.seconds()
@@ -103,8 +105,7 @@ class Epoch:
     def next(self) -> Any:
         if self.has_ended:
             raise StopIteration
-        if self._why_closed or self._pid != os.getpid():
-            why = self._why_closed or "it belongs to another process"
+        if why := self._why_closed:
             raise RuntimeError(f"this epoch of the DataLoader cannot go on, since {why}")
         began, self.was_asked = perf_counter(), True
         try:
@@ -146,7 +147,7 @@ class Epoch:
             if status is not None and not self._has_batch(task, status):
                 continue
             if self._settings.workers:
-                self._fill(leaving=task)
+                self._fill(task)
             if self._transfers is not None:
                 batch = self._transferred(task, self._transfers)
             task.outcome, task.transfer, task.slot = (None, status, place), None, None
@@ -210,7 +211,7 @@ class Epoch:
 
     def close(self, why: str, at_once: bool = False) -> None:
         """Lets go of its batches, and ends the workers unless they are persistent and sound."""
-        if self._why_closed or self._pid != os.getpid():
+        if self._why_closed:
             return
         self._final_report, self._why_closed = self.report(), why
         workers, transfers = self._workers, self._transfers
@@ -253,3 +254,12 @@ class Epoch:
 
 def _since(then: CacheStats, now: CacheStats) -> CacheStats:
     return replace(now, hits=now.hits - then.hits, misses=now.misses - then.misses)
+
+
+def _after_fork() -> None:
+    for epoch in _started:
+        epoch._why_closed = epoch._why_closed or "it belongs to another process"
+
+
+_started: weakref.WeakSet[Epoch] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_after_fork)

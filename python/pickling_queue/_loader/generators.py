@@ -57,7 +57,15 @@ def _of_random(source: Any) -> Generator:
         version, words, spare = json.loads(data)
         return version, tuple(words), spare
 
-    return Generator(source.getstate, source.setstate, source.seed, loads)
+    seed_words = super(random.Random, source).seed
+
+    def seed(number: int) -> None:
+        """What `Random.seed` comes to for an integer, after its many questions about the type."""
+        seed_words(number)
+        source.gauss_next = None
+
+    is_plain = type(source) is random.Random
+    return Generator(source.getstate, source.setstate, seed if is_plain else source.seed, loads)
 
 
 def _with_lists(state: Any) -> Any:
@@ -78,7 +86,7 @@ def _of_old_numpy(source: Any) -> Generator:
     def seed(number: int) -> None:
         try:
             # torch has the same generator, and so would give the same bits from the same seed.
-            source.seed((number + (1 << 31)) % (1 << 32))
+            source.seed((number & 0xFFFF_FFFF) ^ 0x8000_0000)
         except TypeError:  # Only MT19937 can be seeded so.
             source.set_state(
                 numpy.random.RandomState(type(source._bit_generator)(number)).get_state(False)

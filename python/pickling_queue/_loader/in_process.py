@@ -16,11 +16,9 @@ from .task import Task
 
 
 class _NoSeat:
-    def restart_clock(self) -> None:
-        pass
-
-    #: This method is called for each sample, and a function of Python's would be slower.
-    set_place: Any = staticmethod(id)
+    #: One of these is called for each sample, and a function of Python's would be slower.
+    restart_clock: Any = staticmethod(type(None))
+    next_place = leave_places = restart_clock
 
 
 class InProcess:
@@ -73,7 +71,7 @@ class IndexedInProcess(InProcess):
         known = generators.GLOBAL | self._maker.seeder.held
         states = generators.states_of(known)
         try:
-            tasks[0].outcome = self._maker.make(*self._arguments)
+            tasks[0].outcome = self._maker.make(self._arguments)
         finally:
             generators.restore(known, states)
 
@@ -97,7 +95,7 @@ class StreamInProcess(InProcess):
 
     def wait(self, tasks: list[Task]) -> None:
         with self._copies:
-            tasks[0].outcome = self._maker.make(*self._arguments)
+            tasks[0].outcome = self._maker.make(self._arguments)
 
     def close(self, at_once: bool = False) -> None:
         self._maker.close()

@@ -110,7 +110,8 @@ class Watched(Protocol):
     """What a maker tells the engine, through its worker's seat."""
 
     def restart_clock(self) -> None: ...
-    def set_place(self, place: int | None) -> None: ...
+    def next_place(self) -> None: ...
+    def leave_places(self) -> None: ...
 
 
 class Maker:
@@ -121,7 +122,7 @@ class Maker:
         #: The nanoseconds spent on each since its user last set them to zero.
         self.loading = self.collating = 0
 
-    def make(self, batch: int, *details: Any) -> Reply:
+    def make(self, job: tuple[Any, ...]) -> Reply:
         raise NotImplementedError
 
     def _collate(self, samples: Any, began: int) -> Any:
@@ -141,22 +142,22 @@ class IndexedMaker(Maker):
         super().__init__(config, seat)
         self.seeder, self._is_first = Seeder(config.roots()), True
 
-    def make(self, batch: int, *details: Any) -> Reply:
-        """The details are an `EpochSeed`'s fields, the batch's number for seeding, its indices,
-        and whether to try `__getitems__` on each of those alone first."""
+    def make(self, job: tuple[Any, ...]) -> Reply:
+        """A job has the batch's number, an `EpochSeed`'s fields, the batch's number for seeding,
+        its indices, and whether to try `__getitems__` on each of those alone first."""
         if not self._is_first:
-            return self._make(batch, *details)
+            return self._make(job)
         states, datasets = states_of(self.seeder.held), self._datasets()
-        reply = self._make(batch, *details)
+        reply = self._make(job)
         # A dataset may draw something at its first use that all workers must agree on, or make its
         # generator then. Neither may follow from whichever batch came first.
         if has_set_up := any(_has_new_parts(*it) for it in datasets):
             datasets = _put_back(datasets)
             restore(self.seeder.held, states)
-            if (status := self._make(batch, *details, seeds=False)[1]) and status.error:
+            if (status := self._make(job, seeds=False)[1]) and status.error:
                 _put_back(datasets)  # It cannot be set up twice.
         if self.seeder.search() or has_set_up:
-            reply = self._make(batch, *details)
+            reply = self._make(job)
         self._is_first = False
         return reply
 
@@ -166,17 +167,10 @@ class IndexedMaker(Maker):
         datasets = (it for path, it in found if path == "dataset" or isinstance(it, Dataset))
         return [(it, dict(it)) for it in map(held.attributes_of, datasets)]
 
-    def _make(
-        self,
-        batch: int,
-        epoch: tuple[int, ...],
-        number: int,
-        indices: Any,
-        probes: bool,
-        *,
-        seeds: bool = True,
-    ) -> Reply:
-        config, skipped, began = self._config, list[tuple[Any, str]](), monotonic_ns()
+    def _make(self, job: tuple[Any, ...], seeds: bool = True) -> Reply:
+        batch, epoch, number, indices, probes = job
+        config, began = self._config, monotonic_ns()
+        skipped: list[tuple[Any, str]] = []
         try:
             if seeds:
                 self.seeder.seed(epoch, number)
@@ -196,16 +190,16 @@ class IndexedMaker(Maker):
     def _load_each(
         self, load: Callable[[Any], Any], indices: Any, skipped: list[tuple[Any, str]]
     ) -> list[Any]:
-        samples, set_place = [], self._seat.set_place
-        for place, index in enumerate(indices):
-            set_place(place)
+        samples, next_place = [], self._seat.next_place
+        for index in indices:
+            next_place()
             try:
                 samples.append(load(index))
             except Exception as error:
                 if not self._config.skips:
                     raise BadSample(capture(f"as it loaded sample {index}")) from None
                 skipped.append((index, cause_of(error)))
-        set_place(None)
+        self._seat.leave_places()
         return samples
 
     def _load_together(

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import time
 import zlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from .._native import Block
@@ -49,11 +50,11 @@ class Seeder:
         self.held: dict[str, Generator] = {}
         #: By path, what is added to a generator's seed.
         self._offset_of: dict[str, int] = {}
+        #: The latest epoch. For each generator, what seeds it and its seed for that one's batch 0.
+        self._epoch: tuple[int, ...] = ()
+        self._firsts: list[tuple[Callable[[int], object], int]] = []
         self.search()
         self._before = self._states()
-        #: The latest epoch, and each word's seed in it.
-        self._epoch: tuple[int, ...] = ()
-        self._seeds: list[int] = []
 
     def search(self) -> bool:
         """Finds the generators that are held now, and says whether any is new.
@@ -66,7 +67,7 @@ class Seeder:
             if path not in self._offset_of:
                 first = first_with.setdefault(to_text(it.get()), path)
                 self._offset_of[path] = zlib.crc32(first.encode())
-        self._offsets = [(it.seed, self._offset_of[path]) for path, it in self.held.items()]
+        self._epoch = ()
         return not self.held.keys() <= before.keys()
 
     def _states(self) -> list[dict[str, Any]]:
@@ -89,8 +90,11 @@ class Seeder:
     def seed(self, epoch: tuple[int, ...], batch: int) -> None:
         """`epoch` has the fields of an `EpochSeed`."""
         if epoch != self._epoch:
-            self._epoch, self._seeds = epoch, [*map(EpochSeed(*epoch).for_word, self._words)]
-        for generator, seed in zip(GLOBAL.values(), self._seeds, strict=False):
-            generator.seed(seed + batch)
-        for seed_one, offset in self._offsets:
-            seed_one(self._seeds[-1] + batch + offset)
+            self._epoch, self._firsts = epoch, [*self._first_seeds(EpochSeed(*epoch))]
+        for seed, first in self._firsts:
+            seed(first + batch)
+
+    def _first_seeds(self, epoch: EpochSeed) -> Iterator[tuple[Callable[[int], object], int]]:
+        *of_global, of_held = map(epoch.for_word, self._words)
+        yield from zip((it.seed for it in GLOBAL.values()), of_global, strict=True)
+        yield from ((it.seed, of_held + self._offset_of[path]) for path, it in self.held.items())

@@ -90,12 +90,14 @@ class ShardReader(Maker):
         self._has_begun = False
         self._at_start: dict[str, Any] | None = None
 
-    def make(self, batch: int, *details: Any) -> Reply:
-        """The details are what tells passes apart, a data pipe's seed and a `Position`'s fields.
+    def make(self, job: tuple[Any, ...]) -> Reply:
+        """A job has the batch's number, what tells passes apart, a data pipe's seed and a
+        `Position`'s fields.
 
         The reply's last part has the checksums before and after the batch, its checkpoint, and
         what the stream has buffered.
         """
+        batch, *details = job
         if details[0] != self._token:
             self.begin(*details)
         if self._failure is not None:

@@ -1,26 +1,24 @@
 """What a loader's worker runs in place of a pool's `Runner`.
 
-A job's pickle is `(a slot or None, the arguments of Maker.make)`. Its answer has the `Reply`, and
-the nanoseconds that have gone into loading, collating and sending since the last.
+A job's pickle is `(a slot or None, what Maker.make takes)`. Its result is an `_Answer`.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import os
 import random
 import sys
 from collections.abc import Callable
 from time import monotonic_ns
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from .._errors import SharedMemoryError
 from .._native import Block, Message, Seat
 from .._pickling.decoder import decode_job
-from .._pickling.encoder import dumps
+from .._pickling.encoder import Encoder, dumps
 from .._pickling.options import EncoderOptions
 from .._private import torch as torch_private
 from .._torch_workers import stacking
@@ -31,6 +29,9 @@ from .conditions import Tracker
 from .makers import BatchConfig, BatchStatus, IndexedMaker, Maker, Reply, capture, failure
 from .shard_reader import ShardReader
 from .staging import StagingFile
+
+#: The reply, and the nanoseconds that have gone into loading, collating and sending since the last.
+_Answer: TypeAlias = tuple[Reply, int, int, int]
 
 
 @dataclasses.dataclass
@@ -63,7 +64,7 @@ def _act_as_torchs(worker: int, config: BatchConfig) -> None:
 
 class _Runner:
     def __init__(self, seat: Seat, worker_args: WorkerArgs, args: LoaderArgs) -> None:
-        self._seat, self._staging, self._pid, self._sending = seat, args.staging, os.getpid(), 0
+        self._seat, self._staging, self._sending = seat, args.staging, 0
         config = self._config = args.config() if callable(args.config) else args.config
         options, worker = worker_args.options, args.first_id + worker_args.seat
         encoding = EncoderOptions(reducers=options.reducers, sends_main=options.sends_main)
@@ -95,23 +96,24 @@ class _Runner:
         """A call for each job, so that the worker holds nothing of one as it waits for the next."""
         if (message := self._seat.next_job()) is None:
             return False
+        maker = self._maker
         try:
             slot, arguments = decode_job(message)
-            reply = self._make(arguments) if slot is None else self._make_in(slot, arguments)
+            if self._setup_error is not None:
+                reply = failure(self._setup_error, is_empty=self._config.is_stream)
+            else:
+                reply = maker.make(arguments) if slot is None else self._make_in(slot, arguments)
         except Exception:
             reply = failure(capture("as it began a batch"))
-        if os.getpid() != self._pid:
+        if self._seat.is_inherited():
             sys.exit()  # The dataset forked, and this is its child.
-        maker, began = self._maker, monotonic_ns()
-        times = maker.loading, maker.collating, self._sending
-        self._send(reply, times)
+        began, answer = monotonic_ns(), (reply, maker.loading, maker.collating, self._sending)
+        try:
+            self._send_when_there_is_room(answer)
+        except Exception:
+            self._send_around(answer, None, BatchStatus(error=capture("as it sent a batch")))
         maker.loading, maker.collating, self._sending = 0, 0, monotonic_ns() - began
         return True
-
-    def _make(self, arguments: tuple[Any, ...]) -> Reply:
-        if self._setup_error is not None:
-            return failure(self._setup_error, is_empty=self._config.is_stream)
-        return self._maker.make(*arguments)
 
     def _make_in(self, slot: tuple[int, int], arguments: tuple[Any, ...]) -> Reply:
         assert self._staging is not None
@@ -120,33 +122,32 @@ class _Runner:
         is_safe = self._config.collate_fn is torch.utils.data.default_collate
         self._maker.stacks_in = filler.allocate if is_safe else None
         try:
-            batch, status, place = self._make(arguments)
+            batch, status, place = self._maker.make(arguments)
         finally:
             self._maker.stacks_in = None
         return filler.stage(batch), status, place
 
-    def _send(self, reply: Reply, times: tuple[int, ...]) -> None:
-        try:
-            self._send_when_there_is_room(reply, times)
-        except Exception:
-            status = BatchStatus(error=capture("as it sent a batch"))
-            self._reply(self._batches.around_the_arena(((None, status, reply[2]), times)))
+    def _reply(self, encoder: Encoder[Message], answer: object) -> None:
+        if not self._seat.encode_and_reply(encoder.native, answer):
+            self._seat.reply(encoder.encode_declined(answer, None))
 
-    def _reply(self, message: Message) -> None:
-        self._seat.reply(message, False)
-
-    def _send_when_there_is_room(self, reply: Reply, times: tuple[int, ...]) -> None:
+    def _send_when_there_is_room(self, answer: _Answer) -> None:
         may_come = True
         while True:
             try:
-                self._batches.send((reply, times), self._reply)
+                self._batches.send(answer, self._reply)
                 return
             except SharedMemoryError as error:
                 why = str(error)
             if not may_come:
                 # No room could come even before that try, so the loop has let go of all it will.
-                batch, status, place = reply
+                batch, status, _ = answer[0]
                 status = dataclasses.replace(status or BatchStatus(), no_room=why)
-                self._reply(self._batches.around_the_arena(((batch, status, place), times)))
+                self._send_around(answer, batch, status)
                 return
             may_come = self._seat.wait_for_room()
+
+    def _send_around(self, answer: _Answer, batch: Any, status: BatchStatus) -> None:
+        """Sends `answer` around the arena, with this batch and status in place of its own."""
+        (_, _, place), *times = answer
+        self._seat.reply(self._batches.around_the_arena(((batch, status, place), *times)))

@@ -28,7 +28,7 @@ from .._workers.driver import Death, Driver, JobLimits, Owner
 from .._workers.launchers import LAUNCHERS
 from .._workers.worker import Options
 from . import seeds
-from .makers import BatchConfig, Reply, failure
+from .makers import BatchConfig, failure
 from .staging import Loan, Slots
 from .task import Task, TimedOut
 from .worker import LoaderArgs
@@ -66,8 +66,8 @@ class Workers:
         self._count, self._limits, self._slots = config.workers, limits, slots
         self.pid, self.is_closed = os.getpid(), False
         self._numbers, self._last_look = itertools.count(), 0.0
-        #: The nanoseconds of loading, collating and sending.
-        self._times = 0, 0, 0
+        #: The nanoseconds that the workers have spent on each.
+        self._loading = self._collating = self._sending = 0
         #: For each job that the engines have: its task, and the slot that it may write.
         self._jobs: dict[int, tuple[Task, Loan | None]] = {}
         self._drivers: list[_Driver] = []
@@ -110,7 +110,7 @@ class Workers:
 
     def seconds(self) -> list[float]:
         """All that the workers have spent on loading, on collating and on sending."""
-        return [it / 1e9 for it in self._times]
+        return [it / 1e9 for it in (self._loading, self._collating, self._sending)]
 
     def dumps(self, obj: object) -> bytes:
         """A pickle that a worker can load."""
@@ -182,25 +182,26 @@ class Workers:
         if (job := self._jobs.pop(number, None)) is None or (task := job[0]).job != number:
             return
         task.job = None
-        if isinstance(message, BrokenProcessPool):
-            _check_set_ups(self._drivers[task.shard])
-        if not isinstance(message, BaseException):
-            task.outcome = self._decode(task, message)
-        elif not isinstance(message, CancelledError):
-            task.outcome = failure(message)
-
-    def _decode(self, task: Task, message: Message) -> Reply:
+        if isinstance(message, BaseException):
+            self._fail(task, message)
+            return
         try:
-            if not message.is_plain:
-                task.arena_bytes = sum(map(len, message.blocks))
-                task.file_bytes = sum(os.fstat(it.fileno()).st_size for it in message.descriptors)
-            reply, times = decode(message)
+            task.arena_bytes, files = message.block_bytes, message.descriptors
+            task.file_bytes = sum(os.fstat(it.fileno()).st_size for it in files) if files else 0
+            task.outcome, loading, collating, sending = decode(message)
         except Exception as error:
             error.add_note(f"This was raised while unpickling batch {task.batch}.")
-            return failure(error)
-        loading, collating, sending = self._times
-        self._times = loading + times[0], collating + times[1], sending + times[2]
-        return reply  # type: ignore[no-any-return]
+            task.outcome = failure(error)
+            return
+        self._loading += loading
+        self._collating += collating
+        self._sending += sending
+
+    def _fail(self, task: Task, error: BaseException) -> None:
+        if isinstance(error, BrokenProcessPool):
+            _check_set_ups(self._drivers[task.shard])
+        if not isinstance(error, CancelledError):
+            task.outcome = failure(error)
 
     def check_room(self, task: Task, later: int, why: str) -> None:
         """For a batch that came around the arena: raises unless `later` bytes were in its way."""

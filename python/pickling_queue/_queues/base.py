@@ -124,7 +124,7 @@ class BaseQueue(Putter[T], Getter[T]):
             try:
                 if not errors:
                     deadline = deadline_of(block, timeout)
-                    self._channel.get_objects(taken, limit, deadline, self._wants_torch)
+                    self._channel.get_objects(taken, limit, deadline)
                     if Message not in map(type, taken):
                         return taken
                 for at in range(len(items), len(taken)):

@@ -141,7 +141,9 @@ class Broadcast(Generic[T]):
         end = self._end
         if end._closed:
             end._check_open()
-        end._put(obj, None if block and timeout is None else deadline_of(block, timeout))
+        deadline = None if block and timeout is None else deadline_of(block, timeout)
+        if not end._encoder.native.put(obj, deadline):
+            end._put_declined(obj, deadline)
 
     def put_nowait(self, obj: T) -> None:
         """The same as `put(obj, block=False)`."""

@@ -24,11 +24,13 @@ from .pauses import YIELD, Pauses
 
 T = TypeVar("T")
 
+_NOTHING: Any = object()
+
 
 class End:
     def _open_end(self, channel: Any, tensors: Tensors) -> None:
         self._channel, self._tensors = channel, tensors
-        self._closed, self._pauses, self._wants_torch = False, Pauses(), tensors == "torch"
+        self._closed, self._pauses = False, Pauses()
 
     def _check_open(self) -> None:
         if self._closed:
@@ -37,6 +39,11 @@ class End:
 
 class Getter(End, Generic[T]):
     _channel: _native.Queue | _native.Subscriber
+
+    def _open_end(self, channel: Any, tensors: Tensors) -> None:
+        super()._open_end(channel, tensors)
+        if tensors == "torch":
+            channel.want_torch()
 
     def get(self, block: bool = True, timeout: float | None = None) -> T:
         """Removes the oldest message, and returns it.
@@ -55,18 +62,19 @@ class Getter(End, Generic[T]):
         if self._closed:
             self._check_open()
         deadline = None if block and timeout is None else deadline_of(block, timeout)
-        taken: list[T | Message] = []
-        at = -1
+        got: Any = _NOTHING
         try:
-            self._channel.get_objects(taken, 1, deadline, self._wants_torch)
-            got, at = taken[0], 0
+            # A subscript, since a handler may raise as a call returns, and the result be lost.
+            got = self._channel[deadline]
             if type(got) is not Message:
-                return got
+                return got  # type: ignore[no-any-return]
             # The codec has had its try.
             obj: T = pickle.loads(got.pickle) if got.is_plain else decode(got, self._tensors)
             return obj
         except BaseException as error:
-            interrupts.give_back(self._channel, taken, [], at, error)
+            taken = [] if got is _NOTHING else [got]
+            del got  # The traceback would keep its blocks alive.
+            interrupts.give_back(self._channel, taken, [], 0, error)
             raise
 
     async def get_async(self) -> T:
@@ -96,7 +104,7 @@ class Getter(End, Generic[T]):
         taken: list[Any] = []
         at = -1
         try:
-            if (pause := self._channel.attempt_get(taken, self._wants_torch)) is None:
+            if (pause := self._channel.attempt_get(taken)) is None:
                 one, at = taken[0], 0
                 got.append(one if type(one) is not Message else decode(one, self._tensors))
             return pause

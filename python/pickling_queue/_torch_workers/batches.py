@@ -29,10 +29,10 @@ class Batches:
         self._channel, self._loans = channel, (loans := list[Block]())
         self._encoder = Encoder(options, lambda: _Lending(channel, loans))
 
-    def send(self, obj: object, put: Callable[[Message], None]) -> None:
-        """After an error, the next try can hand on the same loans."""
+    def send(self, obj: object, put: Callable[[Encoder[Message], object], None]) -> None:
+        """`put` encodes and sends. After an error, the next try can hand on the same loans."""
         try:
-            put(self._encoder.encode(obj))
+            put(self._encoder, obj)
         except BaseException:
             for block in self._loans:
                 return_loan(block)

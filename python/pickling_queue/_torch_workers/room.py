@@ -21,7 +21,8 @@ import weakref
 from typing import Any
 
 from .._errors import SharedMemoryError, TooManyDescriptors
-from .._native import Block, has_loans
+from .._native import Block, Message, has_loans
+from .._pickling.encoder import Encoder
 from .._queues.event import Event
 from .._queues.queue import Queue
 from .batches import Batches
@@ -103,12 +104,16 @@ class BatchSender:
         """Returns why there was no room."""
         try:
             try:
-                self._batches.send(message, lambda it: self._queue._channel.put(it, None))
+                self._batches.send(message, self._put)
             except TooManyDescriptors:
                 self._queue.put(message)
         except SharedMemoryError as error:
             return str(error)
         return None
+
+    def _put(self, encoder: Encoder[Message], message: object) -> None:
+        if not encoder.native.put(message, None):
+            self._queue._channel.put(encoder.encode_declined(message, None), None)
 
     def _is_stuck(self) -> bool:
         """Whether the loop waits for this batch, and nobody else can do anything about that."""

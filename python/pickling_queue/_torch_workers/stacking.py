@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +15,9 @@ from .._private import torch as torch_private
 from .._private import warn_of_change
 from .._private.torch import COLLATE_FUNCTIONS, IS_COLLATING_KNOWN, collate, collate_tensors
 from .._torch import untyped, view
+
+#: Fewer bytes are copied into the arena sooner than a tensor can be made there.
+_IN_PLACE_FROM = 128 << 10
 
 
 def warn_if_unknown() -> None:
@@ -59,10 +61,16 @@ def _stack(
 ) -> Any:
     """The call that torch's own function makes, but into the arena instead of a new file."""
     first = batch[0]
-    if is_wrapper(first) or first.requires_grad or not is_dense(first):
+    is_wrapped = type(first) is not torch.Tensor and is_wrapper(first)
+    if is_wrapped or first.requires_grad or not is_dense(first):
         return collate_tensors(batch, collate_fn_map=collate_fn_map)
-    shape, dtype = (len(batch), *first.shape), first.dtype
-    size = math.prod(shape) * dtype.itemsize
+    size, dtype = len(batch) * first.nbytes, first.dtype
+    if size < _IN_PLACE_FROM and allocate is None:
+        stacked = torch.stack(batch)  # type: ignore[arg-type]
+        # Otherwise it is `out` that decides the result, as it does in torch's worker.
+        if stacked.dtype is dtype and stacked.is_contiguous():
+            return stacked
+    shape = len(batch), *first.shape
     if memory := (allocate and allocate(size)) or _loan(size):
         out = view(memory, dtype, shape)
     else:

@@ -118,9 +118,10 @@ class Driver:
 
     def take_event(self, deadline: float | None) -> bool:
         """Waits for the engine's next event, and deals with it. Returns False after the last."""
-        match event := self.engine.next(deadline):
-            case Event.Results():
-                self._hand_on(event.results)
+        if type(event := self.engine.next(deadline)) is dict:
+            self._hand_on(event)
+            return True
+        match event:
             case Event.Failed(number, error):
                 self.fail_with(number, error)
             case Event.Ended(seat):

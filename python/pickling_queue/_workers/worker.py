@@ -7,7 +7,6 @@ once. Each job unpickles it again, and so has its own copy of all that is bound 
 from __future__ import annotations
 
 import logging
-import os
 import signal
 import sys
 import time
@@ -143,7 +142,7 @@ def _set_up(worker_args: WorkerArgs) -> None:
 
 class Runner:
     def __init__(self, seat: Seat, worker_args: WorkerArgs) -> None:
-        self._seat, self._worker_args, self._pid = seat, worker_args, os.getpid()
+        self._seat, self._worker_args = seat, worker_args
         self._encoder = encoder_for(worker_args.results._channel, worker_args.options.encoding())
         #: The last function that a map has sent as no more than its name.
         self._named: Any = None
@@ -160,12 +159,12 @@ class Runner:
                 function = self._named if function == self._its_pickle else self._load(function)
             stage = ""
             result = function(*args, **kwargs) if kwargs else function(*args)
-            if os.getpid() != self._pid:
+            if self._seat.is_inherited():
                 sys.exit()
             stage = "sending the result of the job"
             self._reply(result, False)
         except BaseException as error:
-            if os.getpid() != self._pid:
+            if self._seat.is_inherited():
                 raise  # The job forked, and this is its child on the way out.
             self._fail(error, stage)
         if worker_globals.covered:
@@ -185,11 +184,11 @@ class Runner:
 
     def _reply(self, outcome: object, is_failure: bool) -> None:
         try:
-            message: Any = self._encoder.native.encode(outcome, None)
-            message = message or self._encoder.encode_declined(outcome, None)
-            return self._seat.reply(message, is_failure)
+            if is_failure or not self._seat.encode_and_reply(self._encoder.native, outcome):
+                self._seat.reply(self._encoder.encode_declined(outcome, None), is_failure)
+            return None
         except (SharedMemoryError, TooManyDescriptors):
-            message = None
+            pass
         results = self._worker_args.results._channel
         while True:
             # The queue itself may be short of room, until the parent has taken what it holds.

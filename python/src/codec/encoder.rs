@@ -111,6 +111,33 @@ impl Encoder {
         };
         out.out_of_band.iter().map(place).collect()
     }
+
+    /// The walk's message, ready to be published on `sink`.
+    #[inline]
+    fn messages(
+        &self,
+        py: Python<'_>,
+        out: &mut Output<'_>,
+        sink: &dyn Sink,
+        deadline: Deadline,
+    ) -> PyResult<Messages> {
+        let (spilled, mut messages) = (spill(py, out, sink, deadline)?, Messages::default());
+        let blocks = self.blocks(py, out, sink, deadline)?;
+        let pickle = spilled.map_or(Pickle::Inline(&out.bytes), Pickle::Spilled);
+        let message =
+            core::Message { pickle, blocks, descriptors: Vec::new(), readers: Readers::None };
+        messages.push(sink, message, false).map(|()| messages).map_err(Failure::raise)
+    }
+
+    /// The message for `object`, unless that is declined. `sink` is this encoder's channel.
+    #[inline]
+    pub(crate) fn encode_for(
+        &self,
+        object: &Bound<'_, PyAny>,
+        sink: &dyn Sink,
+    ) -> PyResult<Option<Messages>> {
+        self.with_walk(object, |out| self.messages(object.py(), out, sink, Deadline::Never))
+    }
 }
 
 /// Copies a pickle that is too long for a ticket into a block. This comes before all else that may
@@ -180,13 +207,8 @@ impl Encoder {
             if out.is_plain() && sink.put_plain(&out.bytes, wait::at_once(py)) {
                 return Ok(None);
             }
-            let (deadline, mut messages) = (wait::deadline(deadline), Messages::default());
-            let spilled = spill(py, out, &*sink, deadline)?;
-            let blocks = self.blocks(py, out, &*sink, deadline)?;
-            let (pickle, readers) =
-                (spilled.map_or(Pickle::Inline(&out.bytes), Pickle::Spilled), Readers::None);
-            let message = core::Message { pickle, blocks, descriptors: Vec::new(), readers };
-            messages.push(&*sink, message, false).map_err(Failure::raise)?;
+            let deadline = wait::deadline(deadline);
+            let messages = self.messages(py, out, &*sink, deadline)?;
             Ok(Some((sink, messages, deadline)))
         })?;
         let Some(Some((sink, mut messages, deadline))) = unsent else {

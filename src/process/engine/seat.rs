@@ -93,11 +93,17 @@ impl Seat {
         self.board.seat(self.number, BEGAN).store(time::nanos(), Relaxed);
     }
 
-    /// Says where in its job the worker is. Each place has retries of its own.
+    /// Says that the worker has come to the next place in its job. Each has retries of its own.
     #[inline]
-    pub(crate) fn set_place(&self, place: Option<u32>) {
-        let word = place.map_or(0, |place| u64::from(place) + 1);
-        self.board.seat(self.number, PLACE).store(word, Release);
+    pub(crate) fn next_place(&self) {
+        let word = self.board.seat(self.number, PLACE);
+        word.store(word.load(Relaxed) + 1, Release);
+    }
+
+    /// Says that the worker is at no place. The next is the first again.
+    #[inline]
+    pub(crate) fn leave_places(&self) {
+        self.board.seat(self.number, PLACE).store(0, Release);
     }
 
     /// For a result that has found no room. Waits a little, off the job's clock, or returns false at
@@ -124,7 +130,7 @@ impl Seat {
         }
         // Any job may be given a timeout, even once it has started.
         self.board.seat(self.number, BEGAN).store(now, Relaxed);
-        self.set_place(None);
+        self.leave_places();
         let (board, seat) = (&self.board, self.number);
         board.seat(seat, JOB).store(tag.0, Release);
         let claim = board.word(tag).compare_exchange(tag.0, CLAIMED + seat as u64, AcqRel, Acquire);

@@ -14,7 +14,7 @@ use super::wait::{Awaited, Wait};
 use crate::queue::batch::MessageBatch;
 use crate::queue::host::{Bell, Stop};
 use crate::queue::named::{self, Published};
-use crate::queue::{GetError, NameError, Pause, PutError, Waiting};
+use crate::queue::{GetError, NameError, Pause, PutError, ShortPickle, Waiting};
 use crate::shm::{self, Anchor, Arena, Mark, MemoryError, Voucher};
 use crate::sys::checked::Checked;
 use crate::sys::time::Deadline;
@@ -168,6 +168,18 @@ impl RawBroadcast {
         Ok(())
     }
 
+    /// Publishes a short pickle of Python's, if that takes no wait for room. Otherwise nothing has
+    /// changed, and the long way will meet the same obstacle or error.
+    #[inline]
+    pub(crate) fn put_given(&self, pickle: &[u8], deadline: Deadline) -> Option<()> {
+        let (common, message) = (&*self.common, Staged::given(pickle)?);
+        let token = self.arena().token(deadline).ok()?;
+        let writing = common.try_begin_put(deadline).ok()??;
+        common.slots.append((common, &common.anchor), writing, &message, token, deadline).ok()?;
+        self.arena().tidy_if_due();
+        Some(())
+    }
+
     /// Refuses further puts, and wakes everyone.
     pub fn shutdown(&self, deadline: Deadline) -> Result<(), PutError> {
         Ok(self.common.shut_down(self.arena().token(deadline)?, deadline)?)
@@ -269,6 +281,15 @@ impl RawSubscriber {
             batch.leases.truncate(sizes.1);
             read?;
         }
+    }
+
+    /// Takes the next message, if it is such a pickle as [`RawBroadcast::put_given`] sends.
+    #[inline]
+    pub(crate) fn get_given<'r>(&self, room: &'r mut ShortPickle) -> Option<&'r [u8]> {
+        self.check_owner().ok()?;
+        let (common, place) = (&*self.common, self.place());
+        let turn = common.turn(place).ok()?.filter(|turn| turn.skipped == 0)?;
+        common.slots.read_given(common, turn.number, room).filter(|_| common.finish(place, turn))
     }
 
     /// Fails in a forked child, whose reading would take messages from its parent.

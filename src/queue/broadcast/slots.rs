@@ -9,14 +9,16 @@
 //! number instead. Subscribers read a slot while it may be overwritten, so all its words are atomic.
 
 use std::borrow::Cow;
+use std::collections::vec_deque;
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::protocol::{Protocol, Writing};
-use crate::queue::PutError;
 use crate::queue::batch::{Envelope, MessageBatch};
 use crate::queue::segment::WORD;
+use crate::queue::{PutError, ShortPickle};
 use crate::shm::{Anchor, Arena, BlockId, Lease, Mark, MemoryError, WaitFor, Word};
 use crate::sys::crash;
 use crate::sys::time::Deadline;
@@ -54,13 +56,18 @@ impl<W: Word> Slot<'_, W> {
     pub(super) fn read(&self, out: &mut Vec<u8>) -> Envelope {
         let envelope = self.envelope();
         let len = if is_outside(envelope) { ID } else { body_len(envelope) };
-        let (words, start) = (&self.0[HEADER_WORDS..], out.len());
+        let start = out.len();
         out.resize(start + len.next_multiple_of(WORD), 0);
-        for (bytes, word) in out[start..].as_chunks_mut().0.iter_mut().zip(words) {
-            *bytes = word.load(Acquire).to_le_bytes();
+        for (to, bytes) in out[start..].as_chunks_mut().0.iter_mut().zip(self.body()) {
+            *to = bytes;
         }
         out.truncate(start + len);
         envelope
+    }
+
+    #[inline]
+    fn body(&self) -> impl Iterator<Item = [u8; WORD]> {
+        self.0[HEADER_WORDS..].iter().map(|word| word.load(Acquire).to_le_bytes())
     }
 
     #[inline]
@@ -69,6 +76,21 @@ impl<W: Word> Slot<'_, W> {
         let (len, leases) = (header as u32 as usize, (header >> 32) as usize & 0xff_ffff);
         let (spilled, given) = (header & SPILLED != 0, header & GIVEN != 0);
         Envelope { len, leases, descriptors: 0, spilled, given, has_other_readers: true, weight }
+    }
+}
+
+impl Slot<'_, AtomicU64> {
+    /// Copies a message that is only a pickle of Python's, and lies in the slot. It may all be torn.
+    #[inline]
+    fn read_given<'r>(&self, room: &'r mut ShortPickle) -> Option<&'r [u8]> {
+        // A block or another flag sets a high bit, and so looks like a pickle that is too long.
+        let len = (self.0[0].load(Acquire) ^ GIVEN) as usize;
+        let words = (len <= BODY_BYTES).then(|| &mut room[..len.next_multiple_of(WORD)])?;
+        for (to, bytes) in words.as_chunks_mut().0.iter_mut().zip(self.body()) {
+            *to = bytes.map(MaybeUninit::new);
+        }
+        // SAFETY: the ring's slots have bodies of `BODY_BYTES`, so the loop has written `len` or more.
+        Some(unsafe { std::slice::from_raw_parts(room.as_ptr().cast(), len) })
     }
 }
 
@@ -82,14 +104,25 @@ fn is_outside(envelope: Envelope) -> bool {
     body_len(envelope) > BODY_BYTES
 }
 
-/// The first message of a batch, as it goes into a slot. It is made before the lock is taken.
+/// A message as it goes into a slot. It is made before the lock is taken.
 pub(super) struct Staged<'a> {
-    batch: &'a MessageBatch,
+    envelope: Envelope,
+    leases: vec_deque::Iter<'a, Lease>,
     body: Cow<'a, [u8]>,
     outside: Option<Lease>,
 }
 
 impl<'a> Staged<'a> {
+    /// A message that is only a pickle of Python's, if a slot has room for that.
+    #[inline]
+    pub(super) fn given(pickle: &'a [u8]) -> Option<Self> {
+        let (len, weight) = (pickle.len(), pickle.len() as u64);
+        let envelope = Envelope { len, weight, given: true, ..Envelope::default() };
+        let staged = Self { envelope, leases: <_>::default(), body: pickle.into(), outside: None };
+        (!is_outside(envelope)).then_some(staged)
+    }
+
+    /// The first message of `batch`.
     #[inline]
     pub(super) fn new(
         batch: &'a MessageBatch,
@@ -98,7 +131,8 @@ impl<'a> Staged<'a> {
     ) -> Result<Self, MemoryError> {
         let envelope = batch.envelopes[0];
         let mut body = Cow::Borrowed(&batch.bytes[batch.start..][..envelope.len]);
-        for lease in batch.leases.range(..envelope.leases) {
+        let leases = batch.leases.range(..envelope.leases);
+        for lease in leases.clone() {
             body.to_mut().extend(lease.block().to_le_bytes());
         }
         let mut outside = None;
@@ -106,7 +140,7 @@ impl<'a> Staged<'a> {
             let copy = outside.insert(arena.copy_in(&body, deadline)?);
             body = copy.block().to_le_bytes().to_vec().into();
         }
-        Ok(Self { batch, body, outside })
+        Ok(Self { envelope, leases, body, outside })
     }
 }
 
@@ -166,8 +200,8 @@ impl SlotRing {
         };
         // There is one only if the last publisher was killed.
         drop_expired(&writing);
-        let (envelope, number) = (message.batch.envelopes[0], writing.tail.number);
-        let blocks = message.batch.leases.range(..envelope.leases).chain(&message.outside);
+        let (envelope, number) = (message.envelope, writing.tail.number);
+        let blocks = message.leases.clone().chain(&message.outside);
         let claiming = (envelope.leases > 0 || message.outside.is_some())
             .then(|| anchor.claim_all(blocks, number, deadline))
             .transpose()?;
@@ -193,6 +227,18 @@ impl SlotRing {
         anchor.ledger.head.set(Mark { number: head.number + 1, weight, ..head });
         crash::point("broadcast: head moved");
         held.iter().for_each(|lease| anchor.expire(lease, head.number));
+    }
+
+    /// A message's pickle, if it is only a short one of Python's and no publisher has dropped it.
+    #[inline]
+    pub(super) fn read_given<'r>(
+        &self,
+        host: &impl Protocol,
+        number: u64,
+        room: &'r mut ShortPickle,
+    ) -> Option<&'r [u8]> {
+        let pickle = self.slot(number).read_given(room)?;
+        host.is_intact(number).then_some(pickle)
     }
 
     /// Adds a message's pickle and leases to `batch`, and gives its envelope and the block of its
