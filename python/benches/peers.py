@@ -25,7 +25,9 @@ import own_loader
 import pools
 import queues
 import scale
+import starting
 import torch
+import tuning
 
 import pickling_queue as pq
 
@@ -181,6 +183,15 @@ def rows(photos: Path) -> list[Row]:
         Row("`pq.cached`, two ranks of four workers", "MB",
             partial(caches.memory_of_two_ranks, photos), "one copy", caches.one_copy,
             at_most=1.1, rounds=1),
+        *(Row(f"Starting: {title}, under forkserver", unit, partial(measure, kind, photos), "stock",
+            partial(measure, "stock", photos), at_most=target, rounds=3)
+            for kind in ("our context", "pq.DataLoader")
+            for title, unit, measure, target in (
+                (f"a later epoch's first batch with {kind}", "ms", starting.first_batch, 1 / 20),
+                (f"the memory of four workers with {kind}", "MiB", starting.memory, 0.4))),
+        *(Row(f'`num_workers="auto"`, {work}', "batches/s", partial(tuning.auto, work, photos),
+            "the best fixed setting", partial(tuning.best_fixed, work, photos), 0.9, rounds=3)
+            for work in tuning.WORK),
         stream("32x512 floats", floats, "stock", None),
         stream("32x512 floats", floats, "unchecked", 0.95),
         stream("tokenized text", own_loader.Tokens, "unchecked", 0.95),

@@ -66,7 +66,8 @@ mod _native {
     use crate::pause::Pause;
     #[pymodule_export]
     use crate::pool::{
-        Death, Engine, Event, Seat, end_with_parent, shield_from_ctrl_c, usable_cores,
+        Death, Engine, Event, Seat, end_with_parent, shield_from_ctrl_c, shield_from_sigterm,
+        usable_cores, usable_memory,
     };
     #[pymodule_export]
     use crate::queue::Queue;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pickling_queue::__binding::{
-    self as core, Deadline, Failed, KeptJob, MAX_INLINE, Messages, RawQueue,
+    self as core, Arrival, Deadline, Failed, KeptJob, MAX_INLINE, Messages, RawQueue,
 };
 use pickling_queue::PutError;
 use pyo3::IntoPyObjectExt;
@@ -95,6 +95,14 @@ impl Engine {
         self.pool.unfinished()
     }
 
+    fn want(&self, workers: usize) {
+        self.pool.want(workers);
+    }
+
+    fn ready_workers(&self) -> Vec<u32> {
+        self.pool.ready_workers()
+    }
+
     /// Submits a short pickle, unless there is no room or anything else hinders that. Says whether it did.
     #[pyo3(signature = (number, pickle, limits, /))]
     fn offer(&self, py: Python<'_>, number: u64, pickle: &[u8], limits: Limits) -> bool {
@@ -166,7 +174,8 @@ impl Engine {
     }
 
     /// An [`Event`], or `None` after the last. Results are each job's message by its number, with the
-    /// first last. A message that cannot be mapped is its exception, which fails that job alone.
+    /// first last. A message that cannot be mapped is its exception, which fails that job alone. A
+    /// notice has a pair for its key, which begins with its job's number or `None`.
     #[pyo3(signature = (deadline, /))]
     fn next(&self, py: Python<'_>, deadline: Option<f64>) -> PyResult<Py<PyAny>> {
         let deadline = wait::deadline(deadline);
@@ -186,8 +195,11 @@ impl Engine {
                     message.unwrap_or_else(|error| error.into_value(py).into_any())
                 };
                 let results = PyDict::new(py);
-                for (number, message) in self.pool.finish(messages, take).rev() {
-                    results.set_item(self.forget(py, number), message)?;
+                for (arrival, message) in self.pool.finish(messages, take).rev() {
+                    match arrival {
+                        Arrival::Result(job) => results.set_item(self.forget(py, job), message)?,
+                        Arrival::Notice(job) => results.set_item((job, results.len()), message)?,
+                    }
                 }
                 return Ok(results.into_any().unbind());
             }
@@ -308,6 +320,12 @@ impl Seat {
         self.send(py, messages, is_failure)
     }
 
+    fn notify(&self, message: &Bound<'_, Message>, is_failure: bool) -> PyResult<()> {
+        let (py, results, mut messages) = (message.py(), &*self.results, Messages::default());
+        message.get().move_into(py, &mut messages, results, Deadline::Never, Delivery::Ordinary)?;
+        py.detach(|| self.seat.notify(results, messages, is_failure)).map_err(Failure::raise)
+    }
+
     /// Encodes `result`, and sends that. Returns false if `encoder` declines it.
     #[pyo3(signature = (encoder, result, /))]
     fn encode_and_reply(&self, encoder: &Encoder, result: &Bound<'_, PyAny>) -> PyResult<bool> {
@@ -333,6 +351,16 @@ pub(crate) fn end_with_parent(parent: u32, sentinel: &mut Descriptor) -> PyResul
 #[pyfunction]
 pub(crate) fn shield_from_ctrl_c() -> PyResult<()> {
     Ok(core::shield_from_ctrl_c()?)
+}
+
+#[pyfunction]
+pub(crate) fn shield_from_sigterm(parent: u32) -> PyResult<()> {
+    Ok(core::shield_from_sigterm(parent)?)
+}
+
+#[pyfunction]
+pub(crate) fn usable_memory() -> PyResult<u64> {
+    Ok(core::usable_memory()?)
 }
 
 /// The cores that this process may use, by its affinity and its control group's quota.

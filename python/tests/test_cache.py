@@ -140,6 +140,16 @@ def test_a_dataset_that_draws_random_numbers_is_an_error(way):
     assert data.stats().samples == 2
 
 
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(1)])
+def test_a_draw_is_an_error_however_late_it_comes(draw):
+    class Late(list):
+        def __getitem__(self, index):
+            return draw() if index == 21 else index
+
+    with pytest.raises(RuntimeError, match="as it loads sample 21"):
+        list(map(pq.cached(Late(range(30))).__getitem__, range(30)))
+
+
 def test_among_threads_only_the_datasets_own_draws_are_an_error(tmp_path):
     code = """
         import time, torch

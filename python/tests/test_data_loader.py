@@ -408,7 +408,10 @@ def test_the_report_says_where_the_time_went():
     [
         ({"waited": 0.1, "loading": 19}, "would not help"),
         ({"waited": 8, "loading": 19}, "more workers would help"),
-        ({"waited": 8, "loading": 2}, "time to spare"),
+        ({"waited": 8, "loading": 2}, "larger prefetch_factor, or in_order=False"),
+        ({"waited": 8, "loading": 2, "in_order": False}, "a larger prefetch_factor."),
+        ({"waited": 8, "loading": 0.001}, "larger ones, or no workers"),
+        ({"waited": 8, "loading": 19}, "pq.cached"),
         ({"waited": 8, "waited_for_first": 7}, "persistent_workers"),
     ],
 )

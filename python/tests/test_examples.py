@@ -20,6 +20,20 @@ def test_digits_reach_the_same_loss():
     assert stock == ours < 0.2
 
 
+def test_fine_tuning_reaches_the_same_loss_with_the_cache_and_without(tmp_path):
+    from sklearn.datasets import load_sample_images
+
+    for label, photo in enumerate(load_sample_images().images):
+        (folder := tmp_path / f"class {label}").mkdir()
+        for at in range(8):
+            Image.fromarray(photo[20 * at :, 40 * at :]).save(folder / f"{at}.jpg")
+    (folder / "notes.txt").write_text("no image")
+    printed = run(sys.executable, EXAMPLES / "fine_tune.py", "--size=56", tmp_path)
+    plain, cached = (numbers(line) for line in printed.splitlines()[:2])
+    assert plain[:2] == cached[:2] and plain[1] < plain[0] / 4
+    assert "0 misses, with 16 samples" in printed
+
+
 def test_actors_learn_from_weights_that_are_never_half_written():
     first, last, versions, torn = numbers(run(sys.executable, EXAMPLES / "actor_learner.py"))
     assert first < 0.5 < 0.8 < last and versions > 10 and torn == 0

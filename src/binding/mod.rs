@@ -19,7 +19,8 @@ mod seat;
 mod tasks;
 
 pub use crate::data::cache::Store;
-pub use crate::sys::ctrl_c::shield_from_ctrl_c;
+pub use crate::sys::limits::usable_memory;
+pub use crate::sys::shield::{shield_from_ctrl_c, shield_from_sigterm};
 pub use block::{HeldBlock, OwnMemory, Voucher};
 pub use channel::{Sink, Source};
 #[cfg(feature = "files")]
@@ -27,7 +28,7 @@ pub use files::{Holding, Pickled, PythonBytes, metadata_in};
 #[cfg(feature = "files")]
 pub use loaded::{ArraysIn, Loaded, LoadedMemory, Program};
 pub use messages::{Message, Messages, Pickle, Readers};
-pub use pool::{KeptJob, Pool, Worker};
+pub use pool::{Arrival, KeptJob, Pool, Worker};
 pub use seat::{Seat, end_with_parent};
 
 #[cfg(feature = "files")]

@@ -99,6 +99,15 @@ impl engine::Worker for Worker {
     }
 }
 
+/// What a message from a worker is.
+#[derive(Debug)]
+pub enum Arrival {
+    /// The result of the job with this number.
+    Result(u64),
+    /// A [notice](super::Seat::notify) about the job with this number, or about a set-up.
+    Notice(Option<u64>),
+}
+
 /// A pool. One thread drives it, and any may use its jobs, which it knows by their tags.
 pub struct Pool {
     jobs: Arc<Jobs<KeptJob>>,
@@ -125,6 +134,17 @@ impl Pool {
     /// How many more jobs it should be given now, going by how heavy they have been of late.
     pub fn room(&self) -> usize {
         self.jobs.backlog().saturating_sub(self.unfinished())
+    }
+
+    /// Says how many seats are to have a worker. No worker is ended to bring them down to that.
+    pub fn want(&self, workers: usize) {
+        self.jobs.want(workers);
+    }
+
+    /// The ids of the workers that are set up.
+    pub fn ready_workers(&self) -> Vec<u32> {
+        let board = &self.jobs.board;
+        (0..board.seats()).filter_map(|seat| board.worker(seat)).collect()
     }
 
     /// How many jobs it has.
@@ -235,21 +255,29 @@ impl Pool {
         self.supervisor().next(deadline)
     }
 
-    /// Gives each result to `take`, with whether it is a failure. Returns what that made of them, with
-    /// each job's number.
+    /// Gives each message to `take`, with whether it is a failure. Returns what that made of them.
+    /// The notices come first, so that none follows its job's result.
     pub fn finish<T>(
         &self,
         mut messages: Tagged,
         mut take: impl FnMut(Message<'_>, bool) -> T,
-    ) -> impl DoubleEndedIterator<Item = (u64, T)> {
-        let (mut results, mut heaviest) = (Vec::new(), 0);
+    ) -> impl DoubleEndedIterator<Item = (Arrival, T)> {
+        let (mut notices, mut results, mut heaviest) = (Vec::new(), Vec::new(), 0);
         while let (weight, Some((tag, is_failure))) = (messages.weight(), messages.next_tag()) {
             heaviest = heaviest.max(weight);
-            let result = Message::pop_from(messages.batch()).map(|it| take(it, is_failure));
-            results.extend(result.map(|result| (tag, false, result)));
+            let taken = Message::pop_from(messages.batch()).map(|it| take(it, is_failure));
+            match tag.of_notice() {
+                None => results.extend(taken.map(|result| (tag, false, result))),
+                Some(None) => notices.extend(taken.map(|it| (Arrival::Notice(None), it))),
+                Some(Some(job)) => {
+                    let arrival = self.jobs.look_at(job, |it| Arrival::Notice(Some(it.number)));
+                    notices.extend(arrival.zip(taken));
+                }
+            }
         }
         let finished = self.jobs.finish(results, heaviest).into_iter();
-        finished.filter_map(|(job, _, result)| Some((job?.number, result)))
+        let results = finished.filter_map(|(job, _, it)| Some((Arrival::Result(job?.number), it)));
+        notices.into_iter().chain(results)
     }
 
     /// Gives a seat its worker's id and a descriptor that becomes readable when that ends. Or else

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use super::{HeldBlock, Messages};
-use crate::process::engine::{self, Board, Tagged, own_job};
+use crate::process::engine::{self, Board, Tag, Tagged, own_job};
 use crate::queue::{PutError, RawQueue};
 use crate::sys::poll::{self, Woken};
 use crate::sys::process;
@@ -74,6 +74,16 @@ impl Seat {
     ) -> Result<(), PutError> {
         let tag = own_job().expect("a job was claimed");
         Tagged::around(message.0).send(tag, is_failure, results)
+    }
+
+    /// Sends a message that finishes no job. It is about the claimed one, or else about the set-up.
+    pub fn notify(
+        &self,
+        results: &RawQueue,
+        message: Messages,
+        is_failure: bool,
+    ) -> Result<(), PutError> {
+        Tagged::around(message.0).send(Tag::for_notice(own_job()), is_failure, results)
     }
 
     /// Says whether the worker is to take another job.

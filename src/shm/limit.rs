@@ -9,10 +9,7 @@ pub(crate) fn initial_limit() -> Result<u64, MemoryError> {
             let text = text.to_string_lossy();
             parse_size(&text).ok_or_else(|| MemoryError::BadLimit(text.into_owned()))
         }
-        None => {
-            let cgroup = limits::cgroup_memory().unwrap_or(u64::MAX);
-            Ok(limits::machine_memory()?.min(cgroup) / 4 * 3)
-        }
+        None => Ok(limits::usable_memory()? / 4 * 3),
     }
 }
 

@@ -32,9 +32,11 @@ pub(crate) fn machine_memory() -> io::Result<u64> {
     Ok(nix::sys::sysinfo::sysinfo()?.ram_total())
 }
 
-/// The tightest memory limit on this process's control group or one above it.
-pub(crate) fn cgroup_memory() -> Option<u64> {
-    cgroup_limit(&fs::read_to_string("/proc/self/cgroup").ok()?, Path::new("/sys/fs/cgroup"))
+/// The machine's memory, or the tightest limit on this process's control group or one above it.
+pub fn usable_memory() -> io::Result<u64> {
+    let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let limit = cgroup_limit(&memberships, Path::new("/sys/fs/cgroup")).unwrap_or(u64::MAX);
+    Ok(machine_memory()?.min(limit))
 }
 
 fn cgroup_limit(memberships: &str, root: &Path) -> Option<u64> {

@@ -5,8 +5,6 @@
 
 pub(crate) mod checked;
 pub(crate) mod crash;
-#[allow(unsafe_code)]
-pub mod ctrl_c;
 pub(crate) mod epoll;
 pub(crate) mod eventfd;
 #[allow(unsafe_code)]
@@ -31,6 +29,8 @@ pub(crate) mod private;
 pub(crate) mod process;
 #[cfg(feature = "files")]
 pub(crate) mod replace;
+#[allow(unsafe_code)]
+pub mod shield;
 pub(crate) mod socket;
 pub(crate) mod tally;
 #[allow(unsafe_code)]

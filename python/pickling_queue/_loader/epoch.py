@@ -93,7 +93,7 @@ class Epoch:
         _started.add(self)
         self._caches = [(it, it.stats()) for it in caches]
         self._workers, self._transfers, self._why_closed = workers, transfers, ""
-        self._before = workers.replaced, workers.seconds()
+        self._before = workers.replaced, workers.seconds(), workers.all_time(self._began)
         self._final_report, workers.on_death = None, self._on_death
         try:
             self._begin()
@@ -162,8 +162,11 @@ class Epoch:
             for task in candidates:
                 if task.outcome is not None:
                     return task
-            self._workers.wait(candidates)
+            self._wait(candidates)
         return None
+
+    def _wait(self, candidates: list[Task]) -> None:
+        self._workers.wait(candidates)
 
     def _has_batch(self, task: Task, status: BatchStatus) -> bool:
         self._note_skipped(task, status)
@@ -231,19 +234,22 @@ class Epoch:
     def report(self) -> LoaderReport:
         if self._final_report is not None:
             return self._final_report
-        (replaced, before), seconds = self._before, self._latest - self._began
+        (replaced, before, all_before), seconds = self._before, self._latest - self._began
         spent = zip(self._workers.seconds(), before, strict=True)
         loading, collating, sending = (now - then for now, then in spent)
+        all_time = self._workers.all_time(self._latest) - all_before
         return LoaderReport(
             batches=self._batches,
             seconds=seconds,
             waited=min(self._waited, seconds),
             waited_for_first=self._waited_for_first,
             workers=self._settings.workers,
+            prefetched=self._settings.workers * self._settings.prefetch,
+            in_order=self._settings.in_order,
             loading=loading,
             collating=collating,
             sending=sending,
-            idle=max(seconds * self._settings.workers - loading - collating - sending, 0.0),
+            idle=max(all_time - loading - collating - sending, 0.0),
             replaced=self._workers.replaced - replaced,
             retried=tuple(self._retried),
             skipped=tuple(self._skipped),

@@ -21,6 +21,9 @@ try:
 except ImportError:
     numpy = None  # type: ignore[assignment]
 
+#: 624 words, and the place among them.
+_MT19937_BYTES = 4 * 625
+
 
 class Generator(NamedTuple):
     """Any library's generator. A state is bytes or plain values, so two can be compared."""
@@ -31,6 +34,8 @@ class Generator(NamedTuple):
     seed: Callable[[int], object]
     #: Gives a state from the bytes that `to_text` has packed.
     loads: Callable[[bytes], Any] = json.loads
+    #: Is much quicker than `get`. It changes with each draw, but for that of a spare normal number.
+    glance: Callable[[], Any] | None = None
 
     def from_text(self, text: str) -> Any:
         return self.loads(zlib.decompress(base64.b64decode(text)))
@@ -64,8 +69,10 @@ def _of_random(source: Any) -> Generator:
         seed_words(number)
         source.gauss_next = None
 
-    is_plain = type(source) is random.Random
-    return Generator(source.getstate, source.setstate, seed if is_plain else source.seed, loads)
+    if type(source) is not random.Random:
+        return Generator(source.getstate, source.setstate, source.seed, loads)
+    glance = functools.partial(stdlib.twisters_memory, source)
+    return Generator(source.getstate, source.setstate, seed, loads, glance)
 
 
 def _with_lists(state: Any) -> Any:
@@ -92,7 +99,15 @@ def _of_old_numpy(source: Any) -> Generator:
                 numpy.random.RandomState(type(source._bit_generator)(number)).get_state(False)
             )
 
-    return Generator(lambda: _with_lists(source.get_state(False)), source.set_state, seed)
+    def get() -> Any:
+        return _with_lists(source.get_state(False))
+
+    def glance() -> Any:
+        if type(bits := source._bit_generator) is not numpy.random.MT19937:
+            return get()
+        return bytes(bytes_at(bits.ctypes.state_address, _MT19937_BYTES))
+
+    return Generator(get, source.set_state, seed, glance=glance)
 
 
 #: The types of those that may have a state.

@@ -36,6 +36,9 @@ class InProcess:
     def seconds(self) -> list[float]:
         return [self._maker.loading / 1e9, self._maker.collating / 1e9, 0.0]
 
+    def all_time(self, until: float) -> float:
+        return 0.0
+
     def submit(self, task: Task, arguments: tuple[Any, ...]) -> None:
         self._arguments = arguments
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import struct
 import zlib
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,7 +46,7 @@ class IndexedEpoch(Epoch):
         self._drawn = 0, 0
         #: The drawn batches that the loop has not had, by number.
         self._pending: dict[int, Task] = {}
-        self._unsent: list[Task] = []
+        self._unsent: deque[Task] = deque()
         self._last_indices: Any = None
 
     def progress(self) -> dict[str, Any]:
@@ -74,7 +75,6 @@ class IndexedEpoch(Epoch):
                 "the sampler does not give the batches that it gave when the state was saved; "
                 "make it as it was made then, and if it is random, give it a generator of its own"
             )
-        self._unsent.reverse()
 
     def _add(self, indices: Any) -> Task:
         if not self._is_batched:
@@ -104,18 +104,20 @@ class IndexedEpoch(Epoch):
         # We draw exactly when the stock loader would, since the sampler may share a generator.
         pending, unsent = self._pending, self._unsent
         while len(pending) - len(unsent) < self._window + (leaving is not None):
-            if unsent:
-                self._submit(unsent.pop())
-                continue
-            if self._own.states:
-                with self._own:
-                    indices = next(self._sampler, _END)
-            else:
-                indices = next(self._sampler, _END)
-            if indices is _END:
-                self._sampler = iter(())
+            if (task := unsent.popleft() if unsent else self._draw()) is None:
                 return
-            self._submit(self._add(indices))
+            self._submit(task)
+
+    def _draw(self) -> Task | None:
+        if self._own.states:
+            with self._own:
+                indices = next(self._sampler, _END)
+        else:
+            indices = next(self._sampler, _END)
+        if indices is not _END:
+            return self._add(indices)
+        self._sampler = iter(())
+        return None
 
     def _submit(self, task: Task) -> None:
         task.outcome, number = None, self._passed_over + task.batch

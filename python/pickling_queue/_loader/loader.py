@@ -8,16 +8,25 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, IterableDataset
 
 from .._contexts.context import Context, get_context
 from . import frameworks, samplers, stock_context
 from .report import LoaderReport
 from .run import Extras, Run
+from .tuned import STREAM_NEEDS_A_NUMBER, AutoWorkers
 
 T_co = TypeVar("T_co", covariant=True)
 
 _STOCK_CONTEXT: Any = vars(torch.utils.data.DataLoader)["multiprocessing_context"]
+#: Where `num_workers` is among the arguments that follow the dataset.
+_NUM_WORKERS = 4
+
+
+def _as_number(num_workers: Any) -> Any:
+    if isinstance(num_workers, str) and num_workers != "auto":
+        raise ValueError(f'num_workers must be a number or "auto", not {num_workers!r}')
+    return AutoWorkers() if isinstance(num_workers, str) else num_workers
 
 
 class Surviving(torch.utils.data.DataLoader[T_co]):
@@ -45,6 +54,13 @@ class Surviving(torch.utils.data.DataLoader[T_co]):
     def multiprocessing_context(self, context: Any) -> None:
         # Unlike torch, it lets a program with a context turn its workers off.
         _STOCK_CONTEXT.fset(self, context if self.num_workers else None)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, _as_number(value) if name == "num_workers" else value)
+
+    def check_worker_number_rationality(self) -> None:
+        if not isinstance(self.num_workers, AutoWorkers):
+            super().check_worker_number_rationality()
 
     @property
     def _iterator(self) -> None:
@@ -121,6 +137,7 @@ class DataLoader(Resumable[T_co]):
         dataset: As for torch's loader.
         args, kwargs: All the other arguments of torch's loader. Its `timeout` is the most seconds
             that a worker may spend on one batch, after which it is replaced as if it had died.
+            For an indexed dataset, `num_workers="auto"` adds workers while the loop waits.
         device: Batches arrive on this device. They are copied there ahead of the loop.
         direct_bytes: For a CUDA device, how much memory may be registered with CUDA for workers to
             write batches in, which saves a copy. This path has not been run on a GPU.
@@ -160,7 +177,12 @@ class DataLoader(Resumable[T_co]):
         self.skip_bad_samples = skip_bad_samples
         if direct_bytes and getattr(self.device, "type", None) != "cuda":
             raise ValueError(f"direct_bytes needs a CUDA device, and device is {device}")
+        args = tuple(_as_number(it) if at == _NUM_WORKERS else it for at, it in enumerate(args))
+        if "num_workers" in kwargs:
+            kwargs["num_workers"] = _as_number(kwargs["num_workers"])
         super().__init__(dataset, *args, **kwargs)
+        if isinstance(self.num_workers, AutoWorkers) and isinstance(dataset, IterableDataset):
+            raise ValueError(STREAM_NEEDS_A_NUMBER)
 
     def _extras(self) -> Extras:
         return Extras(self.retries, self.skip_bad_samples, self.device, self.direct_bytes)

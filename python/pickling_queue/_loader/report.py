@@ -7,6 +7,8 @@ from typing import Any
 
 # The loop waits too little to matter, or the workers are as busy as they can be.
 _LITTLE, _MOST = 0.05, 0.7
+#: A batch that is made in fewer seconds takes about as long to hand over.
+_TINY = 0.001
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,10 @@ class LoaderReport:
         waited: How much of that the loop spent waiting for a batch.
         waited_for_first: How much of that was for the first batch, which workers must start for.
         workers: How many workers there are.
+        prefetched: How many batches they may be ahead of the loop.
+        is_auto: Whether `num_workers="auto"` has chosen those two.
+        limit: In words, what has kept that from adding workers while the loop waits, or `None`.
+        in_order: Whether the loop gets the batches in order.
         loading: Their time in the dataset.
         collating: Their time in `collate_fn`.
         sending: Their time in sending batches, and in waiting for room to.
@@ -108,13 +114,17 @@ class LoaderReport:
     skipped: tuple[Incident, ...] = ()
     repeated: tuple[Incident, ...] = ()
     caches: tuple[CacheStats, ...] = ()
+    prefetched: int = 0
+    is_auto: bool = False
+    limit: str | None = None
+    in_order: bool = True
 
     def __str__(self) -> str:
         if not self.batches:
             return "No batch has been loaded."
         work = {"loading": self.loading, "collating": self.collating, "sending": self.sending}
         shares = (f"{name} {time / self._all_time():.0%}" for name, time in work.items())
-        who = f"{self.workers} workers" if self.workers else "With no workers, the loop"
+        who = _counted(self.workers) if self.workers else "With no workers, the loop"
         repeated = f" Samples repeated: {len(self.repeated)}." if self.repeated else ""
         caches = "".join(f"The cache had {it}.\n" for it in self.caches)
         return (
@@ -122,22 +132,40 @@ class LoaderReport:
             f"({self.waited / self.seconds:.0%}), {self.waited_for_first:.3g} s for the first.\n"
             f"{who} spent the time on {', '.join(shares)}.\n"
             f"Workers replaced: {self.replaced}. Batches retried: {len(self.retried)}. "
-            f"Samples skipped: {len(self.skipped)}.{repeated}\n{caches}{self._advice()}"
+            f"Samples skipped: {len(self.skipped)}.{repeated}\n{caches}"
+            f"{self._choice() if self.is_auto else ''}{self._advice()}"
         )
 
     def _all_time(self) -> float:
+        if self.is_auto:  # The number of workers may have changed.
+            return self.loading + self.collating + self.sending + self.idle
         return self.seconds * max(self.workers, 1)
 
+    def _choice(self) -> str:
+        limit = f" It adds no more, since {self.limit}." if self.limit else ""
+        return (
+            f'"auto" has chosen {_counted(self.workers)}, {self.prefetched} batches ahead.{limit}\n'
+        )
+
     def _advice(self) -> str:
+        making = self.loading + self.collating
         if self.waited <= _LITTLE * self.seconds:
             return "The loop hardly waits, so more workers would not help."
         if self.workers and self.waited_for_first > self.waited / 2:
             return "Most of the wait is for the first batch. persistent_workers may shorten it."
-        if not self.workers or self.loading + self.collating >= _MOST * self._all_time():
-            advice = (
-                "Making batches holds the loop up, so more workers would help if cores are free."
-            )
+        if not self.workers or making >= _MOST * self._all_time():
+            more = "" if self.is_auto else ", so more workers would help if cores are free"
+            advice = f"Making batches holds the loop up{more}."
             if self.caches or self.loading < self.collating:
                 return advice
             return f"{advice} If the time goes into decoding, pq.cached spares later epochs that."
-        return "The workers have time to spare. Try larger batches, or a larger prefetch_factor."
+        if making < _TINY * self.batches:
+            return "Batches take little to make. Try larger ones, or no workers."
+        cures = [] if self.is_auto else ["a larger prefetch_factor"]
+        cures += ["in_order=False if their order does not matter"] if self.in_order else []
+        advice = f" Try {', or '.join(cures)}." if cures else ""
+        return f"The workers have time to spare, while the loop waits for slow batches.{advice}"
+
+
+def _counted(workers: int) -> str:
+    return "1 worker" if workers == 1 else f"{workers} workers"

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from .._private import torch as torch_private
 from .._workers.driver import JobLimits
 from . import generators, samplers, states
+from .budget import Budget
 from .caching import caches_in
 from .conditions import Tracker
 from .epoch import Epoch, EpochSettings
@@ -28,6 +29,8 @@ from .report import LoaderReport
 from .staging import Slots
 from .streaming import StreamEpoch
 from .transfers import Transfers
+from .tuned import STREAM_NEEDS_A_NUMBER, AutoWorkers, TunedEpoch
+from .tuner import Tuner
 from .workers import Workers
 
 
@@ -57,6 +60,8 @@ class Run:
         #: The workers that are kept between epochs.
         self.workers: Workers | None = None
         self.slots: Slots | None = None
+        #: With `num_workers="auto"`, what the epochs so far have learnt.
+        self._tuner: Tuner | None = None
         #: Watches a stream that is read with no workers.
         self._tracker: Tracker | None = None
         #: Whether the latest epoch's copies of a stream serve the next one too.
@@ -108,6 +113,7 @@ class Run:
     def _start_epoch(self, loader: DataLoader[Any], extras: Extras, origins: Any) -> Epoch:
         if loader.num_workers and loader.prefetch_factor == 0:
             raise ValueError("prefetch_factor must be greater than 0")
+        tuner = self._tuner_for(loader)
         opening = self.history.begin(loader)
         config = _config(loader, extras, opening)
         settings = EpochSettings(
@@ -126,7 +132,8 @@ class Run:
         else:
             passed_over = samplers.passed_over(samplers.chain_of(loader))
             drawing = opening.sampler, self.history.own
-            epoch = IndexedEpoch(settings, config, *drawing, opening.seed, passed_over)
+            arguments = settings, config, *drawing, opening.seed, passed_over
+            epoch = IndexedEpoch(*arguments) if tuner is None else TunedEpoch(tuner, *arguments)
             if opening.progress is not None:
                 epoch.resume(opening.progress, is_checked=opening.is_own)
         transfers = self._transfers(loader, extras)
@@ -134,6 +141,15 @@ class Run:
         epoch.start(makers, transfers, caches_in(loader.dataset))
         self._keeps_stream = config.is_stream and config.keeps_dataset
         return epoch
+
+    def _tuner_for(self, loader: DataLoader[Any]) -> Tuner | None:
+        if not isinstance(loader.num_workers, AutoWorkers):
+            self._tuner = None
+        elif isinstance(loader.dataset, IterableDataset):
+            raise ValueError(STREAM_NEEDS_A_NUMBER)
+        elif self._tuner is None:
+            self._tuner = Tuner(loader.num_workers, loader.prefetch_factor or 2, Budget.now())
+        return self._tuner
 
     def _origins(self) -> list[dict[str, Any]] | None:
         epoch = self._epoch
@@ -159,7 +175,8 @@ class Run:
         if self.workers is not None and not self.workers.is_closed:
             return self.workers
         limits = JobLimits(extras.retries, float(loader.timeout) or None, retries_timeouts=True)
-        workers = Workers(config, context, limits, self.slots)
+        count = config.workers if self._tuner is None else self._tuner.workers
+        workers = Workers(config, count, context, limits, self.slots)
         self.workers = workers if loader.persistent_workers else None
         return workers
 
@@ -209,7 +226,10 @@ class Run:
 
     def report(self, loader: DataLoader[Any]) -> LoaderReport:
         epoch = self._epoch_of_copy or self._epoch
-        return LoaderReport(workers=loader.num_workers) if epoch is None else epoch.report()
+        if epoch is not None:
+            return epoch.report()
+        is_auto = isinstance(loader.num_workers, AutoWorkers)
+        return LoaderReport(workers=0 if is_auto else loader.num_workers, is_auto=is_auto)
 
 
 def _config(loader: DataLoader[Any], extras: Extras, opening: Opening) -> BatchConfig:
@@ -222,7 +242,7 @@ def _config(loader: DataLoader[Any], extras: Extras, opening: Opening) -> BatchC
         drop_last=loader.drop_last,
         skips=extras.skip_bad_samples,
         worker_init_fn=loader.worker_init_fn,
-        workers=loader.num_workers,
+        workers=int(loader.num_workers),
         keeps_dataset=loader.persistent_workers or not loader.num_workers,
         seed=opening.workers_seed,
         rank=samplers.process_rank(),

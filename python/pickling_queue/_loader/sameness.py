@@ -29,12 +29,12 @@ class Watcher:
 
     def load(self, index: Any) -> list[Any]:
         # A load may make a generator, most likely an early one. Searching takes milliseconds.
-        if self._loads < 8 or self._loads.bit_count() == 1:
+        if is_thorough := self._loads < 8 or self._loads.bit_count() == 1:
             self._known = generators.GLOBAL | held.generators_in({"dataset": self.dataset})
         self._loads += 1
-        before = generators.states_of(self._known)
+        before = self._states(is_thorough)
         parts = to_parts(self.dataset[index])
-        after = generators.states_of(self._known)
+        after = self._states(is_thorough)
         name = next((it for it in before if before[it] != after[it]), None)
         if name is None or self._is_blameless(index, parts, self._known[name]):
             return parts
@@ -55,6 +55,12 @@ class Watcher:
                 "changed, make a new cache. If it is random, move that step into `transform`"
             )
         self._next_check = began + _SELDOM * (perf_counter() - began)
+
+    def _states(self, is_thorough: bool) -> dict[str, Any]:
+        return {
+            name: it.get() if is_thorough or it.glance is None else it.glance()
+            for name, it in self._known.items()
+        }
 
     def _is_blameless(self, index: Any, parts: list[Any], moved: generators.Generator) -> bool:
         """Loads the sample again, since it may have been another thread or an import that drew."""

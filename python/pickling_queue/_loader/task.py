@@ -31,8 +31,8 @@ class Task:
         #: Its latest job's number while that is unanswered, and then what has come of it.
         self.job: int | None = None
         self.outcome: Reply | None = None
-        #: The bytes of its reply that are in the arena, and that came around it.
-        self.arena_bytes = self.file_bytes = 0
+        #: The bytes of its reply that are in the arena, that came around it, and in its pickle.
+        self.arena_bytes = self.file_bytes = self.pickle_bytes = 0
         #: The slot that its latest job may put tensors in.
         self.slot: Loan | None = None
         #: Its batch on the device, once that copy has begun.

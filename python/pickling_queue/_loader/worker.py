@@ -1,6 +1,7 @@
 """What a loader's worker runs in place of a pool's `Runner`.
 
-A job's pickle is `(a slot or None, what Maker.make takes)`. Its result is an `_Answer`.
+A job's pickle is `(a slot or None, what Maker.make takes)`. Its result is an `_Answer`. The job
+`None` tells the worker to leave.
 """
 
 from __future__ import annotations
@@ -98,7 +99,10 @@ class _Runner:
             return False
         maker = self._maker
         try:
-            slot, arguments = decode_job(message)
+            if (job := decode_job(message)) is None:
+                self._batches.send(None, self._reply)
+                return False
+            slot, arguments = job
             if self._setup_error is not None:
                 reply = failure(self._setup_error, is_empty=self._config.is_stream)
             else:

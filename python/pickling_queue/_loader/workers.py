@@ -39,19 +39,41 @@ _LOOK_AT_ANY_EVERY = 0.001
 # How many seconds workers get to finish their batches and exit.
 _GRACE = 5
 # An engine has two queues and a bell, and each of its workers a link and a pidfd.
-_DESCRIPTORS_FOR_A_SHARD = 16
+_DESCRIPTORS_FOR_A_SHARD, _DESCRIPTORS_FOR_A_WORKER = 16, 3
 
 
 class _Driver(Driver):
-    started = 0
+    replaced = 0
+    #: How many workers have ended and are yet to be replaced, and have been told to leave.
+    lost = leaving = 0
 
     def _start_worker(self, seat: int) -> None:
         super()._start_worker(seat)
-        self.started += 1
+        if self.lost:
+            self.lost, self.replaced = self.lost - 1, self.replaced + 1
+
+    def _on_end(self, pid: int | None, exitcode: int | None, why: str) -> None:
+        if self.leaving and exitcode == 0:
+            self.leaving -= 1
+        else:
+            self.lost += 1
 
     def _on_last_death(self, number: int, owner: Owner, death: Death) -> None:
         """The epoch has decided what comes of it."""
         self._forget(number)
+
+
+class _Dismissal:
+    """Owns a job that makes whichever worker takes it leave."""
+
+    def _describe(self, number: int) -> str:
+        return "a worker's dismissal"
+
+    def _finish(self, number: int, message: Message | BaseException) -> None:
+        pass
+
+    def _note_death(self, number: int, death: Death) -> None:
+        pass
 
 
 class Workers:
@@ -61,9 +83,17 @@ class Workers:
     on_death: Callable[[Task, Death], None] | None = None
 
     def __init__(
-        self, config: BatchConfig, context: Context, limits: JobLimits, slots: Slots | None
+        self,
+        config: BatchConfig,
+        count: int,
+        context: Context,
+        limits: JobLimits,
+        slots: Slots | None,
     ) -> None:
-        self._count, self._limits, self._slots = config.workers, limits, slots
+        """It starts `count` of the `config`'s workers. A stream needs them all."""
+        self._count, self._limits, self._slots = count, limits, slots
+        #: When their number last changed, and their time until then.
+        self._resized, self._earlier_time = time.perf_counter(), 0.0
         self.pid, self.is_closed = os.getpid(), False
         self._numbers, self._last_look = itertools.count(), 0.0
         #: The nanoseconds that the workers have spent on each.
@@ -83,7 +113,7 @@ class Workers:
             raise
 
     def _start(self, config: BatchConfig, is_inherited: bool) -> None:
-        shards, seats = (self._count, 1) if config.is_stream else (1, self._count)
+        shards, seats = (config.workers, 1) if config.is_stream else (1, config.workers)
         logging.getLogger("pickling_queue").info("pq.DataLoader starts %d workers", self._count)
         stacking.warn_if_unknown()
         _allow_descriptors(_DESCRIPTORS_FOR_A_SHARD * shards)
@@ -96,7 +126,7 @@ class Workers:
             self._drivers[-1].engine.stop_waiting()
         self._launcher.expect([driver.args_for(0) for driver in self._drivers])
         for driver in self._drivers:
-            driver.start_workers()
+            driver.start_workers(min(self._count, seats))
 
     def _frozen(self, config: BatchConfig) -> Frozen:
         """`config` is pickled once, so that a replacement gets the first workers' dataset."""
@@ -106,7 +136,30 @@ class Workers:
 
     @property
     def replaced(self) -> int:
-        return sum(driver.started for driver in self._drivers) - self._count
+        return sum(driver.replaced for driver in self._drivers)
+
+    def resize(self, count: int) -> None:
+        """For an indexed dataset. The workers come and go as the loop waits."""
+        if count == self._count:
+            return
+        (driver,), now = self._drivers, time.perf_counter()
+        _allow_descriptors(_DESCRIPTORS_FOR_A_WORKER * count)
+        driver.engine.want(count)
+        for _ in range(self._count - count):
+            driver.leaving += 1
+            driver.send(next(self._numbers), _Dismissal(), driver.encoder.encode(None), JobLimits())
+        self._count, self._resized, self._earlier_time = count, now, self.all_time(now)
+
+    def ready(self) -> list[int]:
+        """The ids of an indexed dataset's workers that are set up."""
+        return self._drivers[0].engine.ready_workers()
+
+    def unfinished(self) -> int:
+        return len(self._jobs)
+
+    def all_time(self, until: float) -> float:
+        """The seconds that the workers have had between them, by `perf_counter`."""
+        return self._earlier_time + self._count * (until - self._resized)
 
     def seconds(self) -> list[float]:
         """All that the workers have spent on loading, on collating and on sending."""
@@ -186,7 +239,8 @@ class Workers:
             self._fail(task, message)
             return
         try:
-            task.arena_bytes, files = message.block_bytes, message.descriptors
+            task.arena_bytes, task.pickle_bytes = message.block_bytes, len(message.pickle)
+            files = message.descriptors
             task.file_bytes = sum(os.fstat(it.fileno()).st_size for it in files) if files else 0
             task.outcome, loading, collating, sending = decode(message)
         except Exception as error:

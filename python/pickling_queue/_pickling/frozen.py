@@ -17,7 +17,7 @@ from .snapshot import Copy, Handle, InSnapshot, Snapshot, restore
 
 #: From this size, processes share a copy until they write to it. That takes a mapping, of which a
 #: process may have about 65,000.
-COPY_ON_WRITE_FROM = 4 << 20
+_COPY_ON_WRITE_FROM = 4 << 20
 
 
 class Frozen:
@@ -42,7 +42,7 @@ def _private(copy: Copy, placement: Placement[Any]) -> object:
     source: Any = copy.memory
     if copy.is_shared():
         return placement.handle(source)
-    if len(source) >= COPY_ON_WRITE_FROM and isinstance(placement, OnChannel):
+    if len(source) >= _COPY_ON_WRITE_FROM and isinstance(placement, OnChannel):
         return Call(Block.private_view, placement.handle(copy.into_arena(placement.channel)))
 
     def fill(memory: Memory) -> None:

@@ -7,25 +7,23 @@ from __future__ import annotations
 
 import pickle
 import threading
-from collections.abc import Callable
 from multiprocessing import context, reduction
 from typing import Any
 
 from .._native import Assigned, Message, Queue
 from . import descriptors
 from .decoder import decode
-from .encoder import Encoder, encoder_for
+from .encoder import encoder_for
 from .options import EncoderOptions
 
 _unpacking = threading.local()
 
 
-def reduce(obj: object, new_encoder: Callable[[Queue], Encoder[Message]] | None = None) -> Any:
+def reduce(obj: object, options: EncoderOptions | None = None) -> Any:
     """Reduces `obj` for the process that is being started."""
     context.assert_spawning(obj)
     channel = Queue()
-    encoder = new_encoder(channel) if new_encoder else encoder_for(channel, EncoderOptions())
-    channel.put(encoder.encode(obj), None)
+    channel.put(encoder_for(channel, options or EncoderOptions()).encode(obj), None)
     channel.close(receive=False)
     # Its descriptors must stay open until the process has them.
     vars(context.get_spawning_popen()).setdefault("_handovers", []).append(channel)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _compat_pickle
+import _random
 import _thread
 import atexit
 import copyreg
@@ -18,7 +19,7 @@ from concurrent.futures import process as executor
 from multiprocessing import context, reduction, spawn, util
 from typing import Any, NamedTuple
 
-from .._native import Assigned
+from .._native import Assigned, bytes_at
 from . import look_up
 
 # Pickling.
@@ -196,3 +197,9 @@ def is_held_by_this_thread(lock: Any) -> bool:
 GLOBAL_RANDOM = look_up(random, "_inst")
 #: The interpreter's `-X` options.
 X_OPTIONS: dict[str, Any] = look_up(sys, "_xoptions")
+
+
+def twisters_memory(source: random.Random) -> bytes:
+    """Its words and its place among them, without the 625 integers that `getstate` would make."""
+    start, end = object.__basicsize__, _random.Random.__basicsize__
+    return bytes(bytes_at(id(source) + start, end - start))

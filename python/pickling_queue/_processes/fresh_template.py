@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._native import MAX_DESCRIPTORS, Descriptor
-from .._pickling import descriptors
+from .._pickling import descriptors, main_module
 from .._private import stdlib
 from . import spawn_arguments
 from .process import Process
@@ -29,7 +29,9 @@ from .template import Popen, Template, TemplateLost
 from .template_server import Server
 
 #: Importing these leaves no thread, lock or device that a fork would break.
-_SAFE_TO_FORK = "numpy", "scipy", "torch", "torchvision", "joblib", "sklearn", "cloudpickle"
+_SAFE_TO_FORK = "numpy scipy torch torchvision PIL.Image joblib sklearn cloudpickle"
+#: What the workers of both loaders need of ours. It is imported after torch.
+_WITH_TORCH = "pickling_queue._torch_workers.role", "pickling_queue._loader.worker"
 #: How many templates are kept for later pools.
 _KEPT = 2
 #: A worker's orders, by how it is to end: at once as a fork does, or as an interpreter does.
@@ -56,7 +58,8 @@ class Surroundings(NamedTuple):
     @classmethod
     def now(cls, variables: dict[str, str]) -> Surroundings:
         """The caller's, with some more environment `variables`."""
-        modules = [name for name in _SAFE_TO_FORK if name in sys.modules]
+        modules = [name for name in _SAFE_TO_FORK.split() if name in sys.modules]
+        modules += _WITH_TORCH if "torch" in modules else ()
         modules += [name for name in stdlib.forkserver_preloads() if name != "__main__"]
         path = [os.path.abspath(it) for it in sys.path if isinstance(it, str)]
         status = Path("/proc/self/status").read_bytes()
@@ -100,6 +103,14 @@ class FreshTemplate(Template):
         self._has_started(program.pid)
 
 
+def standard_preparation() -> dict[str, Any]:
+    """What a child of the standard forkserver would do first, such as running the script."""
+    steps = spawn.get_preparation_data("")
+    if not main_module.is_importable():
+        steps.pop("init_main_from_path", None)
+    return steps | {"sys_argv": list(sys.argv)}
+
+
 class Starter:
     """Starts one pool's workers, from a template that it replaces if that is lost."""
 
@@ -111,9 +122,9 @@ class Starter:
         self._orders = _EXIT_IN_FULL if exits_in_full else _EXIT_AT_ONCE
 
     def start(self, process: Process) -> None:
-        stdlib.start_through(process, lambda it: spawn_arguments.start(self._send, it))
+        stdlib.start_through(process, lambda it: spawn_arguments.start(self.launch, it))
 
-    def _send(self, process: Any) -> Popen:
+    def launch(self, process: Any) -> Popen:
         with open(Descriptor.anonymous_file().detach(), "wb") as file:
             attached = [
                 Descriptor.copy(it) for it in (file.fileno(), resource_tracker.getfd() or 0)

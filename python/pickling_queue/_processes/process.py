@@ -83,7 +83,9 @@ class SpawnProcess(Process, context.SpawnProcess):
 class ForkServerProcess(Process, context.ForkServerProcess):
     @staticmethod
     def _Popen(process: Any) -> Any:
-        return spawn_arguments.start(context.ForkServerProcess._Popen, process)
+        role: Role | None = vars(process).get("_role")
+        launch = context.ForkServerProcess._Popen if role is None else role.launch_from_server
+        return spawn_arguments.start(launch, process)
 
 
 def how_it_ended(exitcode: int | None) -> str:

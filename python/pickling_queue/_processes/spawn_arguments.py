@@ -8,9 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from .._native import Assigned, Message, Queue
+from .._native import Assigned
 from .._pickling import handover, main_module
-from .._pickling.encoder import Encoder, encoder_for
 from .._pickling.options import EncoderOptions
 from .._pickling.reducers import Reducers
 
@@ -18,8 +17,11 @@ from .._pickling.reducers import Reducers
 class Role(Protocol):
     """What is special about a process that a library starts. It travels with the process."""
 
-    def encoder(self, process: Any, channel: Queue, options: EncoderOptions) -> Encoder[Message]:
-        """The encoder for the process and its arguments, under spawn and forkserver."""
+    def before_pickling(self, process: Any, options: EncoderOptions) -> None:
+        """Is called under spawn and forkserver. It may change the process's arguments."""
+
+    def launch_from_server(self, process: Any) -> object:
+        """Takes the place of the standard forkserver's launcher."""
 
     def prepare(self, process: Any) -> None:
         """Is called in the child, just before its `run`."""
@@ -49,11 +51,6 @@ class _StandIn:
         process = self._process
         reducers = getattr(process, "_reducers", None) or Reducers()
         options = EncoderOptions(reducers=reducers, sends_main=not main_module.is_importable())
-        role: Role | None = vars(process).get("_role")
-
-        def new_encoder(channel: Queue) -> Encoder[Message]:
-            return (
-                role.encoder(process, channel, options) if role else encoder_for(channel, options)
-            )
-
-        return handover.reduce(process, new_encoder)
+        if (role := vars(process).get("_role")) is not None:
+            role.before_pickling(process, options)
+        return handover.reduce(process, options)

@@ -70,7 +70,7 @@ class Template:
         with contextlib.suppress(ConnectionError):
             rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))]
             link.sendmsg([orders], rights, socket.MSG_NOSIGNAL)
-        return Popen(pid, link)
+        return Popen(pid, link, self)
 
     def _blank_worker(self) -> tuple[int, socket.socket]:
         patience = 0.0  # One may be left over from a request that was made twice.
@@ -107,8 +107,9 @@ def _end(requests: socket.socket, template: int, caller: int) -> None:
 class Popen(popen_fork.Popen):
     """What `multiprocessing` knows a worker by."""
 
-    def __init__(self, pid: int, link: socket.socket) -> None:
-        self.pid, self._link = pid, link
+    def __init__(self, pid: int, link: socket.socket, template: Template) -> None:
+        """It keeps the `template`, whose end a worker of torch's would take for the loop's."""
+        self.pid, self._link, self._template = pid, link, template
         self.sentinel, self.returncode = link.fileno(), None
         self.finalizer = util.Finalize(self, link.close)
 

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import operator
 import weakref
 from typing import Any
 
 from .. import _native
-from .._native import Message
-from .._pickling.encoder import Encoder
+from .._pickling.frozen import Frozen
 from .._pickling.options import EncoderOptions
+from .._pickling.placements import Call
 from .._private import stdlib
 from .._private.torch import ExceptionWrapper
+from .._processes.fresh_template import Starter, Surroundings, standard_preparation
 from .._queues.queue import Queue
 from . import room, stacking
-from .datasets import LargeCopies, OnceForAll
 
-#: For each loader whose workers are being started, by its queue of batches.
-_copies: weakref.WeakKeyDictionary[Queue[Any], LargeCopies] = weakref.WeakKeyDictionary()
+#: The arguments that are sent by themselves. All the rest may refer to each other.
+_APART = "index_queue", "data_queue", "done_event", "worker_id", "worker_state"
+
+#: For each loader whose workers are being started, by its queue of batches: the rest, pickled.
+_pickled: weakref.WeakKeyDictionary[Queue[Any], tuple[list[Any], Frozen]]
+_pickled = weakref.WeakKeyDictionary()
 
 
 class LoaderWorker:
@@ -35,15 +40,22 @@ class LoaderWorker:
     def _arguments_of(self, process: Any) -> dict[str, Any]:
         return dict(zip(self._names, stdlib.target_of(process).args, strict=True))
 
-    def encoder(
-        self, process: Any, channel: _native.Queue, options: EncoderOptions
-    ) -> Encoder[Message]:
+    def before_pickling(self, process: Any, options: EncoderOptions) -> None:
         arguments = self._arguments_of(process)
-        copies = _copies.setdefault(arguments["data_queue"], {})
-        if arguments["worker_id"] == arguments["num_workers"] - 1:
-            del _copies[arguments["data_queue"]]
-        options = dataclasses.replace(options, shares_tensors=True)
-        return Encoder(options, lambda: OnceForAll(channel, copies))
+        names, queue = [name for name in arguments if name not in _APART], arguments["data_queue"]
+        common, known = [arguments[name] for name in names], _pickled.pop(queue, None)
+        if known is None or not _is_same(common, known[0]):
+            options = dataclasses.replace(options, shares_tensors=True)
+            known = common, Frozen(common, _native.Queue(), options)
+        if arguments["worker_id"] < arguments["num_workers"] - 1:
+            _pickled[queue] = known
+        thawed = Call(operator.call, known[1])
+        arguments |= {name: Call(operator.getitem, thawed, at) for at, name in enumerate(names)}
+        stdlib.set_arguments(process, tuple(arguments.values()))
+
+    def launch_from_server(self, process: Any) -> object:
+        starter = Starter(Surroundings.now({}), standard_preparation(), exits_in_full=False)
+        return starter.launch(process)
 
     def prepare(self, process: Any) -> None:
         arguments = self._arguments_of(process)
@@ -53,6 +65,13 @@ class LoaderWorker:
         arguments["data_queue"] = _Results(queue, sender, worker, "worker_state" in arguments)
         stdlib.set_arguments(process, tuple(arguments.values()))
         stacking.hook()
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    """torch gives each worker the dataset in a new list."""
+    if first is second or type(first) is not list or type(second) is not list:
+        return first is second
+    return len(first) == len(second) and all(map(_is_same, first, second))
 
 
 class _Indices:

@@ -87,8 +87,11 @@ class Driver:
         self._failed_setups: set[int] = set()
         self.encoder = encoder_for(self.channel, options.encoding())
 
-    def start_workers(self) -> None:
-        for seat in range(self._options.seats):
+    def start_workers(self, count: int | None = None) -> None:
+        """Fills `count` seats, or all."""
+        if count is not None:
+            self.engine.want(count)
+        for seat in range(count or self._options.seats):
             self._start_worker(seat)
 
     @property
@@ -176,11 +179,15 @@ class Driver:
         why = f"the initializer raised:\n{note.decode(errors='replace')}" if note else how
         killer = signal.SIGKILL if exitcode == UNKNOWN_EXIT else max(-(exitcode or 0), 0) or None
         it = self.engine.ended(seat, why, killer)
+        self._on_end(pid, exitcode, why)
         if it is not None and (owner := self.owners.get(it.number)) is not None:
             death = Death(pid, exitcode, it.is_last, it.place, it.tries, it.timeout)
             owner._note_death(it.number, death)
             if death.is_last:
                 self._on_last_death(it.number, owner, death)
+
+    def _on_end(self, pid: int | None, exitcode: int | None, why: str) -> None:
+        """Is told of each worker that ends, before the owner of its job is."""
 
     def _on_last_death(self, number: int, owner: Owner, death: Death) -> None:
         tries = f" (try {death.tries} of {death.tries})" if death.tries > 1 else ""

@@ -9,7 +9,6 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from multiprocessing import spawn
 from typing import Any
 
 from .._pickling import main_module, worker_globals
@@ -78,10 +77,9 @@ class FromFreshTemplate(Launcher):
         self._starter.start(process)
 
     def _preparation(self) -> dict[str, Any]:
-        steps = spawn.get_preparation_data("")
-        if not main_module.is_importable():
-            steps.pop("init_main_from_path", None)
-        return steps | {"sys_argv": list(sys.argv)}
+        from .._processes.fresh_template import standard_preparation
+
+        return standard_preparation()
 
     def close(self) -> None:
         super().close()

@@ -61,6 +61,17 @@ impl Tag {
     /// What a driver waits for while it is busy with other things.
     pub(crate) const NONE: Self = Self(u64::MAX);
 
+    /// What a worker sends a notice under: a message that does not finish its job, if it has one.
+    pub(crate) fn for_notice(job: Option<Self>) -> Self {
+        Self(CLAIMED | job.map_or(0, |tag| tag.0))
+    }
+
+    /// What was given to [`for_notice`](Self::for_notice), if this has come from there.
+    #[inline]
+    pub(crate) fn of_notice(self) -> Option<Option<Self>> {
+        self.0.checked_sub(CLAIMED).map(|tag| (tag != 0).then_some(Self(tag)))
+    }
+
     /// Where a pool starts to count. It is random, so that two pools' jobs do not have the same tag,
     /// and in the lower half, so that later jobs have greater ones.
     pub(super) fn first_serial() -> u64 {
@@ -185,7 +196,7 @@ impl Board {
     }
 
     /// The id of a seat's worker, once that has finished setting up.
-    pub(super) fn worker(&self, seat: usize) -> Option<u32> {
+    pub(crate) fn worker(&self, seat: usize) -> Option<u32> {
         Some(self.seat(seat, WORKER).load(Acquire) as u32).filter(|&pid| pid != 0)
     }
 

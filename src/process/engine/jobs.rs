@@ -114,6 +114,8 @@ pub(super) struct Table<J> {
     /// While any job has a timeout, none is shorter than this.
     timeout_floor: Duration,
     pub stage: Stage,
+    /// How many seats are to have a worker. No worker is ended to bring them down to this.
+    pub wanted: usize,
     /// For each seat, its worker.
     pub pids: Vec<Option<u32>>,
     /// The seats whose workers are to be killed, and their jobs.
@@ -203,6 +205,7 @@ impl<J> Jobs<J> {
             timed_jobs: 0,
             timeout_floor: Duration::ZERO,
             stage: Stage::Running,
+            wanted: board.seats(),
             pids: vec![None; board.seats()],
             doomed: Vec::new(),
             outage: None,
@@ -240,6 +243,12 @@ impl<J> Jobs<J> {
 
     pub(crate) fn pids(&self) -> Vec<u32> {
         self.lock().pids.iter().flatten().copied().collect()
+    }
+
+    /// Says how many seats are to have a worker. At first, all are.
+    pub(crate) fn want(&self, workers: usize) {
+        self.lock().wanted = workers;
+        self.wake_supervisor();
     }
 
     pub(crate) fn unfinished(&self) -> usize {
@@ -314,7 +323,7 @@ impl<J> Jobs<J> {
         let shortest = table.shortest_timeout();
         let tag = table.insert(job, limits, self.queue.status().sent());
         let is_news = shortest != table.shortest_timeout()
-            || (table.unfinished() == 1 && table.pids.contains(&None));
+            || (table.unfinished() == 1 && table.pids.iter().flatten().count() < table.wanted);
         self.board.offer(tag);
         self.watchdog.count(table.unfinished());
         drop(table);
@@ -388,6 +397,11 @@ impl<J> Jobs<J> {
         table
             .get_mut(tag)
             .is_some_and(|it| !it.deaths.is_empty() || self.board.holder(tag).is_some())
+    }
+
+    /// Looks at a job, unless it has finished.
+    pub(crate) fn look_at<T>(&self, tag: Tag, look: impl FnOnce(&J) -> T) -> Option<T> {
+        self.lock().get_mut(tag).map(|entry| look(&entry.job))
     }
 
     /// Looks at the job that a seat's worker has, or has died with.

@@ -190,12 +190,12 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
         if (&self.bell).read(&mut [0; 4096]).is_ok_and(|read| read > 0) {
             self.events.push_back(Event::Woken);
         }
-        let (stage, is_idle, doomed) = {
+        let (stage, is_idle, wanted, doomed) = {
             let mut table = self.jobs.lock();
             if self.outage_ends.take_if(|end| *end <= Instant::now()).is_some() {
                 table.outage = None;
             }
-            (table.stage, table.unfinished() == 0, std::mem::take(&mut table.doomed))
+            (table.stage, table.unfinished() == 0, table.wanted, std::mem::take(&mut table.doomed))
         };
         doomed.into_iter().for_each(|(seat, job)| self.kill(seat, job));
         if stage == Stage::Draining && is_idle && !self.is_closing {
@@ -210,8 +210,14 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
         if stage == Stage::Draining && is_idle && !self.is_closing {
             look_in(ROUNDS_EVERY);
         }
+        let taken = self.seats.iter().filter(|seat| !seat.is_empty()).count();
+        let mut lacking = wanted.saturating_sub(taken);
         for (number, seat) in self.seats.iter_mut().enumerate() {
-            let is_wanted = !self.is_closing && (!is_idle || !seat.failures.is_given_up());
+            // The first empty seats are the ones to fill, even while they wait to be tried again.
+            let is_to_fill = seat.is_empty() && lacking > 0;
+            lacking -= usize::from(is_to_fill);
+            let is_wanted =
+                is_to_fill && !self.is_closing && (!is_idle || !seat.failures.is_given_up());
             seat.occupant = match replace(&mut seat.occupant, Occupant::WithDriver) {
                 Occupant::Running(worker) if poll::is_ready_by(worker.as_fd(), Deadline::Now) => {
                     look_in(Duration::ZERO);
@@ -243,8 +249,7 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
         self.next_round = soonest.map_or(Deadline::Never, Deadline::after);
         // The result that leaves it idle rings no bell.
         self.is_draining = stage == Stage::Draining;
-        let is_empty = self.seats.iter().all(|seat| matches!(seat.occupant, Occupant::None));
-        stage != Stage::Dropped && !(self.is_closing && is_empty)
+        stage != Stage::Dropped && !(self.is_closing && self.seats.iter().all(SeatState::is_empty))
     }
 
     fn kill(&self, seat: usize, job: Tag) {
@@ -391,6 +396,10 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
 impl<W> SeatState<W> {
     fn empty() -> Self {
         Self { occupant: Occupant::None, failures: FailedSetups::default(), timed_out: None }
+    }
+
+    fn is_empty(&self) -> bool {
+        matches!(self.occupant, Occupant::None)
     }
 
     fn has_worker(&self) -> bool {
