@@ -38,7 +38,7 @@ environment() {
     step install_in "$1" --group "$3"
 }
 
-# Puts the wheel in the folder $2 into the virtual environment $1, in place of any earlier build.
+# Puts the native wheel in the folder $2 into the virtual environment $1, in place of any earlier build.
 install_wheel() {
-    step install_in "$1" --reinstall-package pickling-queue "$2"/*.whl
+    step install_in "$1" --reinstall-package pickling-queue "$2"/*linux*.whl
 }

@@ -1,4 +1,5 @@
-# Builds and tests a wheel on each processor. For a tag, it attaches them to a draft release.
+# Builds and tests a wheel on each processor, and the portable one. For a tag, it attaches them to
+# a draft release.
 name: Release
 
 on:
@@ -46,7 +47,7 @@ jobs:
       contents: write
     steps:
       - uses: actions/download-artifact@v4
-      - run: gh release create "$GITHUB_REF_NAME" --draft --generate-notes ./*/*.whl x86_64/*.tar.gz
+      - run: gh release create "$GITHUB_REF_NAME" --draft --generate-notes x86_64/* aarch64/*manylinux*.whl
         env:
           GH_TOKEN: ${{ github.token }}
           GH_REPO: ${{ github.repository }}

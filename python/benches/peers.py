@@ -25,6 +25,7 @@ import own_loader
 import pools
 import queues
 import scale
+import services
 import starting
 import torch
 import tuning
@@ -261,6 +262,13 @@ def rows(photos: Path) -> list[Row]:
             partial(pools.grid_search, "loky", True), "loky", partial(pools.grid_search, "loky")),
         Row("Pools: messages through `get_async`", "k/s", partial(pools.messages, True),
             "`get`", partial(pools.messages, False), 0.5, rounds=5),
+        *(Row("Service: one call's round trip", "µs", partial(services.round_trip, "ours"), peer,
+            partial(services.round_trip, peer), at_most=target, rounds=rounds)
+            for peer, target, rounds in (("our executor", 1.2, 9), ("a Dask actor", 1 / 5, 3))),
+        Row("Service: a 1080p frame in and a number out", "ms of CPU", services.a_frame,
+            "one `memcpy`", services.one_copy, at_most=2),
+        Row("Service: 256 tasks that call a small model", "k/s", partial(services.predictions, True),
+            "full batches in one process", partial(services.predictions, False), 0.8, rounds=5),
         Row("Broadcast: 45 MB to four subscribers", "ms", weights(broadcasts.Ours, False),
             "one `memcpy`", broadcasts.one_copy, at_most=2),
         Row("Broadcast: 45 MB to four subscribers", "ms", weights(broadcasts.Ours, False),

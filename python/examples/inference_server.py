@@ -1,102 +1,110 @@
-"""An asyncio server whose workers may crash, and whose model changes while it runs.
+"""A language model behind HTTP, in workers that may crash.
 
-    python python/examples/inference_server.py
+    python python/examples/inference_server.py --port 8000
+    curl 127.0.0.1:8000/score -d 'The cat sat on the mat.'
+    curl 127.0.0.1:8000/generate -d 'Once upon a time'
 
-Each line that a client sends is a JSON list of numbers, and is answered with the model's output.
-An executor runs the model, so the request of a worker that is killed is answered by another. The
-weights are on a broadcast that keeps the newest, so a new worker starts with those, and an old one
-takes them before its next request.
-
-The server listens on a Unix socket in a temporary folder, and this script is its client too.
+The first run downloads the model, which has 350 MB. Requests for scores that arrive together are
+run as one batch, and generated tokens are sent as they come. If a worker dies, only its own
+requests fail, and a new worker takes its place. After SIGTERM, those that are under way finish.
 """
 
-import asyncio
-import contextlib
+import argparse
 import json
 import os
-import signal
-import tempfile
-import time
-from pathlib import Path
-from queue import Empty
+import socket
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-import numpy as np
+import uvicorn
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse, StreamingResponse
+from starlette.routing import Route
 
 import pickling_queue as pq
 
-WORKERS, FEATURES = 2, 512
+LONGEST = 256
 
 
 class Model:
-    """A worker's copy. The pool's initializer sets it up."""
+    """Each worker has one. Only the workers import torch."""
 
-    updates: pq.Subscriber[Any]
-    version: int
-    weights: np.ndarray
+    def __init__(self, name: str) -> None:
+        import torch
+        import transformers
 
-    @classmethod
-    def set_up(cls, versions: pq.Broadcast[Any]) -> None:
-        cls.updates = versions.subscribe()
-        cls.version, cls.weights = cls.updates.get()
+        torch.set_grad_enabled(False)
+        self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(name).to(self.device)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        self.tokenizer.pad_token = self.tokenizer.eos_token
 
-    @classmethod
-    def predict(cls, features: np.ndarray) -> dict[str, Any]:
-        with contextlib.suppress(Empty):
-            cls.version, cls.weights = cls.updates.get_nowait()
-        time.sleep(0.01)  # A real model takes a while.
-        output = float((cls.weights @ features).mean())
-        return {"output": output, "version": cls.version, "worker": os.getpid()}
+    def _tokens(self, texts: list[str]) -> Any:
+        texts = [self.tokenizer.bos_token + text for text in texts]
+        options = {"padding": True, "truncation": True, "max_length": LONGEST}
+        return self.tokenizer(texts, return_tensors="pt", **options).to(self.device)
 
+    @pq.batched(max_size=16)
+    def score(self, texts: list[str]) -> list[dict[str, Any]]:
+        """The logarithm of each text's probability."""
+        tokens = self._tokens(texts)
+        chances = self.model(**tokens).logits[:, :-1].log_softmax(-1)
+        chosen = chances.gather(-1, tokens.input_ids[:, 1:, None])[..., 0]
+        scores = (chosen * tokens.attention_mask[:, 1:]).sum(-1).tolist()
+        return [{"score": it, "batch": len(texts), "worker": os.getpid()} for it in scores]
 
-async def serve(
-    pool: pq.Executor, requests: asyncio.StreamReader, answers: asyncio.StreamWriter
-) -> None:
-    loop = asyncio.get_running_loop()
-    with contextlib.closing(answers):
-        async for line in requests:
-            try:
-                answer = await loop.run_in_executor(pool, Model.predict, np.array(json.loads(line)))
-            except (ValueError, TypeError, TimeoutError, pq.WorkerDied) as error:
-                answer = {"error": str(error)}
-            answers.write(json.dumps(answer).encode() + b"\n")
-            await answers.drain()
-
-
-async def ask(path: Path, count: int) -> list[dict[str, Any]]:
-    """One client, which sends `count` requests in turn."""
-    answers, requests = await asyncio.open_unix_connection(path)
-    with contextlib.closing(requests):
-        requests.write((json.dumps([1 / FEATURES] * FEATURES).encode() + b"\n") * count)
-        return [json.loads(await answers.readline()) for _ in range(count)]
+    def generate(self, prompt: str, count: int) -> Iterator[dict[str, Any]]:
+        ids, past = self._tokens([prompt]).input_ids, None
+        for _ in range(count):
+            output = self.model(ids, past_key_values=past)
+            ids, past = output.logits[:, -1:].argmax(-1), output.past_key_values
+            yield {"token": self.tokenizer.decode(ids[0]), "worker": os.getpid()}
 
 
-async def ask_from_many(path: Path) -> list[dict[str, Any]]:
-    clients = await asyncio.gather(*(ask(path, 25) for _ in range(8)))
-    return [answer for answers in clients for answer in answers]
+def application(service: pq.Service) -> Starlette:
+    async def text_of(request: Request) -> str:
+        return (await request.body()).decode(errors="replace")
+
+    async def score(request: Request) -> JSONResponse:
+        try:
+            return JSONResponse(await service.call_async("score", await text_of(request)))
+        except (pq.WorkerDied, TimeoutError) as error:
+            return JSONResponse({"error": str(error)}, 503)
+
+    async def lines(prompt: str, count: int) -> AsyncIterator[str]:
+        try:
+            # If the client goes away, this block is left, and the worker stops generating.
+            with service.stream("generate", prompt, count) as tokens:
+                async for token in tokens:
+                    yield json.dumps(token) + "\n"
+        except (pq.WorkerDied, TimeoutError) as error:
+            yield json.dumps({"error": str(error)}) + "\n"
+
+    async def generate(request: Request) -> StreamingResponse:
+        count = min(request.path_params.get("count", 20), LONGEST)
+        return StreamingResponse(
+            lines(await text_of(request), count), 200, None, "application/jsonl"
+        )
+
+    routes = {"/score": score, "/generate": generate, "/generate/{count:int}": generate}
+    return Starlette(routes=[Route(*it, methods=["POST"]) for it in routes.items()])
 
 
-async def main(path: Path) -> None:
-    versions = pq.Broadcast(1, overwrite=True)
-    await versions.put_async((1, np.full((FEATURES, FEATURES), 1.0)))
-    with pq.Executor(
-        WORKERS, initializer=Model.set_up, initargs=(versions,), retries=1, timeout=60
-    ) as pool:
-        async with await asyncio.start_unix_server(lambda *ends: serve(pool, *ends), path):
-            (first,) = await ask(path, 1)
-            # With eight clients on two workers, it is in the middle of a request by then.
-            asyncio.get_running_loop().call_later(0.2, os.kill, first["worker"], signal.SIGKILL)
-            answers = await ask_from_many(path)
-            right = sum(answer.get("output") == 1 for answer in answers)
-            print(f"{right} of {len(answers)} requests were answered, though a worker was killed")
-
-            await versions.put_async((2, np.full((FEATURES, FEATURES), 2.0)))
-            answers = await ask_from_many(path)
-            new = sum(answer.get("output") == 2 for answer in answers)
-            workers = len({answer.get("worker") for answer in answers})
-            print(f"{new} of {len(answers)} then had the new weights, from {workers} workers")
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="its name, or its folder")
+    parser.add_argument("--port", type=int, default=8000, help="0 picks a free one")
+    parser.add_argument("--workers", type=int, default=2)
+    options = parser.parse_args()
+    with pq.Service(
+        Model, [options.model], workers=options.workers, restart=True, timeout=60
+    ) as service:
+        service.wait_ready()
+        listener = socket.create_server(("127.0.0.1", options.port))
+        print(f"listening on port {listener.getsockname()[1]}", flush=True)
+        uvicorn.Server(uvicorn.Config(application(service), log_level="warning")).run([listener])
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        asyncio.run(main(Path(folder) / "socket"))
+    main()

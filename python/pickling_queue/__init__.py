@@ -32,6 +32,9 @@ from ._queues.broadcast import Broadcast, Subscriber
 from ._queues.event import Event
 from ._queues.queue import JoinableQueue, Queue
 from ._queues.simple import SimpleQueue
+from ._service.batching import batched
+from ._service.calls import Stream
+from ._service.service import Service
 
 # `DataLoader` is left out, since `import *` would then import torch.
 __all__ = [
@@ -51,14 +54,17 @@ __all__ = [
     "ProcessStats",
     "Queue",
     "QueueStats",
+    "Service",
     "SharedList",
     "SharedMemoryError",
     "ShutDown",
     "SimpleQueue",
     "Stats",
+    "Stream",
     "Subscriber",
     "Unknown",
     "WorkerDied",
+    "batched",
     "cached",
     "dumps",
     "empty",
@@ -77,6 +83,8 @@ __all__ = [
 ]
 
 __version__: str = _native.VERSION
+#: False in the portable package, whose classes are faces on the standard ones.
+IS_NATIVE: bool = True
 
 if _TYPE_CHECKING:
     from ._loader.loader import DataLoader as DataLoader
@@ -85,6 +93,9 @@ else:
     def __getattr__(name: str) -> object:
         if name != "DataLoader":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from ._loader.needs_torch import check_for_torch
+
+        check_for_torch()
         from ._loader import adoption
         from ._loader.loader import DataLoader
 

@@ -1,11 +1,18 @@
 """The examples, run as a user runs them."""
 
+import contextlib
+import json
+import os
 import re
+import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import numpy as np
-from common import ROOT, run, rust_example
+import pytest
+from common import PATIENCE, ROOT, run, rust_example
 from PIL import Image
 
 EXAMPLES = ROOT / "python" / "examples"
@@ -39,8 +46,43 @@ def test_actors_learn_from_weights_that_are_never_half_written():
     assert first < 0.5 < 0.8 < last and versions > 10 and torn == 0
 
 
-def test_the_server_answers_every_request_and_with_the_newest_weights():
-    assert numbers(run(sys.executable, EXAMPLES / "inference_server.py")) == [200] * 4 + [2]
+@contextlib.contextmanager
+def server():
+    """The example's process, and a client for it."""
+    command = sys.executable, EXAMPLES / "inference_server.py", "--port=0"
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0) as program:
+        try:
+            (port,) = numbers(program.stdout.readline())
+            address = f"http://127.0.0.1:{port:.0f}"
+            with httpx.Client(base_url=address, timeout=2 * PATIENCE, trust_env=False) as client:
+                yield program, client
+        finally:
+            program.kill()
+
+
+def test_the_server_batches_streams_and_outlives_a_killed_worker_and_a_sigterm():
+    def score(text):
+        return client.post("/score", content=text).json()
+
+    def generate(count, after_first):
+        with client.stream("POST", f"/generate/{count}", content="Once upon a time") as response:
+            lines = map(json.loads, response.iter_lines())
+            after_first(first := next(lines))
+            return [first, *lines]
+
+    texts = ["The cat sat on the mat.", "Mat the on sat cat The.", "Hello"] * 8
+    with server() as (program, client), ThreadPoolExecutor(len(texts)) as threads:
+        alone = [score(text)["score"] for text in texts[:3]]
+        together = list(threads.map(score, texts))
+        assert alone[0] > alone[1] and max(it["batch"] for it in together) > 1
+        assert [it["score"] for it in together] == pytest.approx(alone * 8, abs=0.01)
+
+        *cut, error = generate(256, lambda it: os.kill(it["worker"], signal.SIGKILL))
+        assert "SIGKILL" in error["error"] and score("Hello")["worker"] != cut[0]["worker"]
+
+        whole = generate(40, lambda _: os.killpg(program.pid, signal.SIGTERM))
+        assert len([it["token"] for it in whole]) == 40 and whole[0]["token"] == cut[0]["token"]
+        assert program.wait(PATIENCE) == -signal.SIGTERM
 
 
 def test_rust_decodes_images_for_torch_and_names_what_it_cannot(tmp_path):

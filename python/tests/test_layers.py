@@ -9,7 +9,7 @@ from common import ROOT
 #: From the bottom up. Those in one string may not import each other.
 PYTHON = "_errors _native _signals", "_private", "_numpy _torch", "_adapters", "_pickling"
 PYTHON += "_files _memory _queues", "_attached _digests _processes", "_torch_workers _workers"
-PYTHON += "_contexts", "_pool", "_loader", "_stored"
+PYTHON += "_contexts", "_pool", "_loader _service", "_stored"
 PACKAGE = ROOT / "python" / "pickling_queue"
 
 

@@ -64,7 +64,7 @@ class Pool(standard.Pool):
             max_jobs=maxtasksperchild,
             initializer=None if initializer is None else (initializer, tuple(initargs)),
             inherited=Inherited() if is_notebook and method == "fork" else None,
-            gets_ctrl_c=True,
+            gets_signals=True,
             runner=_Runner,
         )
         launcher = LAUNCHERS[method](functools.partial(_new_worker, context.Process))

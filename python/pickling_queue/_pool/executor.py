@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import os
 import threading
@@ -219,9 +220,12 @@ class Executor(futures.Executor):
         call: tuple[Any, ...],
         limits: JobLimits,
         snapshot: Callable[[Dispatcher, Any], Any] | None = None,
+        future: Future[Any] | None = None,
     ) -> Future[Any]:
         dispatcher = self._running_dispatcher()
-        future: Future[Any] = Future()
+        if future is None:
+            future = Future()
+            future._function = failures.name_of(call[0])
         try:
             if snapshot is None:
                 taken = dispatcher.short_snapshot(call, None) or dispatcher.long_snapshot(call)
@@ -233,7 +237,7 @@ class Executor(futures.Executor):
             future._had_last_try = False
             future.set_exception(error)
             return future
-        future._dispatcher, future._function = dispatcher, failures.name_of(call[0])
+        future._dispatcher = dispatcher
         future._number = number = next(dispatcher.numbers)
         dispatcher.submit(number, future, taken, limits)
         return future
@@ -249,15 +253,20 @@ class Executor(futures.Executor):
             if self._is_shut_down:
                 raise RuntimeError("cannot schedule new futures after shutdown")
             if self._dispatcher is None:
-                (dispatcher := Dispatcher(self._options, self._new_launcher())).start()
+                (dispatcher := self._new_dispatcher()).start()
                 exiting.finish_at_exit(dispatcher)
                 self._dispatcher = dispatcher
                 weakref.finalize(self, _close, weakref.ref(dispatcher)).atexit = False
             return self._dispatcher
 
+    def _new_dispatcher(self) -> Dispatcher:
+        return Dispatcher(self._options, self._new_launcher())
+
     def _new_launcher(self) -> Launcher:
         context: Any = self._mp_context
-        return LAUNCHERS[context.get_start_method()](context.Process)
+        # A daemonic process's children would be daemonic too, and jobs could start no processes.
+        kind = functools.partial(context.Process, daemon=False)
+        return LAUNCHERS[context.get_start_method()](kind)
 
 
 def _checked(retries: int, timeout: float | None) -> JobLimits:

@@ -117,7 +117,7 @@ class Future(futures.Future[T]):
     def running(self) -> bool:
         """Whether a worker has started the job, and it is not done."""
         dispatcher = self._dispatcher
-        return dispatcher is not None and dispatcher.engine.has_started(self._number)
+        return dispatcher is not None and dispatcher.has_started(self._number)
 
     @property
     def tries(self) -> int:
@@ -161,16 +161,19 @@ class Future(futures.Future[T]):
 
     def _finish(self, number: int, message: Message | BaseException) -> None:
         if type(message) is Message and (result := message.try_decode()) is not message:
-            self._dispatcher = None
-            with _watching:
-                if self._own_condition is None:
-                    self._result = result
-                    self._state = "FINISHED"
-                    return None
-            return self.set_result(result)
+            return self._succeed(result)
         self._had_last_try = type(message) in (Message, TimeoutError) or self._was_killed_running
         self._dispatcher = None
         if isinstance(message, futures.CancelledError):
             return self._set_cancelled()
         is_failure, value = failures.outcome_of(message)
         return self.set_exception(value) if is_failure else self.set_result(value)
+
+    def _succeed(self, result: Any) -> None:
+        self._dispatcher = None
+        with _watching:
+            if self._own_condition is None:
+                self._result = result
+                self._state = "FINISHED"
+                return
+        self.set_result(result)

@@ -92,14 +92,15 @@ def spawning(popen: object) -> Assigned:
 
 
 def start_through(process: Any, launch: Callable[[Any], object]) -> None:
-    """Starts `process` with `launch` in place of its start method's launcher."""
+    """What `Process.start` does, with this launcher, and also in a daemonic process.
 
-    def launch_once(process: Any) -> object:
-        del process._Popen  # The launcher may pickle the process.
-        return launch(process)
-
-    process._Popen = launch_once
-    process.start()
+    The standard library forbids that so as to leave no orphans, and a pool's workers never are.
+    """
+    multiprocessing.active_children()  # This forgets those that have ended.
+    process._popen = launch(process)
+    process._sentinel = process._popen.sentinel
+    del process._target, process._args, process._kwargs
+    look_up(multiprocessing, "process._children").add(process)
 
 
 def run_forked(process: Any, parent_sentinel: int) -> int:

@@ -80,6 +80,9 @@ class Dispatcher(Driver):
     def is_backed_up(self) -> bool:
         return bool(self._held_back)
 
+    def has_started(self, number: int) -> bool:
+        return self.engine.has_started(number)
+
     def snapshot(self, obj: object) -> Any:
         return self.short_snapshot(obj, None) or self.long_snapshot(obj)
 
@@ -125,7 +128,7 @@ class Dispatcher(Driver):
     def _send_held_back(self) -> None:
         while (failed := self._send_while_there_is_room()) is not None:
             self.fail(*failed)
-        if self.is_closed and not self._held_back and not self._is_draining:
+        if self.is_closed and not self.is_backed_up() and not self._is_draining:
             self._is_draining = True
             self.engine.drain()
 
@@ -202,10 +205,14 @@ class Dispatcher(Driver):
 
     def _run(self) -> None:
         try:
-            while self.take_event(None):
+            while self.take_event(self._deadline()):
                 self._send_held_back()
         finally:
             self.clean_up()
+
+    def _deadline(self) -> float | None:
+        """When its thread must wake, even if nothing has happened."""
+        return None
 
     def clean_up(self) -> None:
         with self._gate:

@@ -138,7 +138,7 @@ class Driver:
                 return False
         return True
 
-    def _hand_on(self, results: dict[int, Message | BaseException]) -> None:
+    def _hand_on(self, results: dict[Any, Message | BaseException]) -> None:
         """Each is let go of as it is handed on."""
         owners, sources = self.owners, self._sources
         while results:
@@ -146,6 +146,11 @@ class Driver:
             owner = self._forget(number) if sources else owners.pop(number, None)
             if owner is not None:
                 owner._finish(number, message)
+            elif type(number) is tuple:
+                self._on_notice(number[0], message)
+
+    def _on_notice(self, number: int | None, message: Message | BaseException) -> None:
+        """For a message that finishes no job. With no `number`, it says why a set-up failed."""
 
     def fail(self, number: int, error: BaseException) -> None:
         if (owner := self._forget(number)) is not None:

@@ -13,6 +13,7 @@ from typing import Any
 
 from .._pickling import main_module, worker_globals
 from .._pickling.frozen import Frozen
+from .._private import stdlib
 from .._processes.forked_template import ForkedTemplate
 from .._processes.process import ForkServerProcess, Process
 from .._processes.template import TemplateLost
@@ -49,7 +50,7 @@ class Launcher:
         return process
 
     def _start(self, process: Process, worker_args: WorkerArgs) -> None:
-        process.start()
+        stdlib.start_through(process, process._Popen)  # type: ignore[attr-defined]
 
     def expect(self, all_args: list[WorkerArgs]) -> None:
         """To serve several engines, a launcher must first see one worker's arguments from each."""

@@ -17,7 +17,15 @@ from pickle import MEMOIZE, STACK_GLOBAL, STOP
 from typing import Any
 
 from .._errors import SharedMemoryError, TooManyDescriptors
-from .._native import Block, Descriptor, Seat, end_with_parent, shield_from_ctrl_c
+from .._native import (
+    Block,
+    Descriptor,
+    Message,
+    Seat,
+    end_with_parent,
+    shield_from_ctrl_c,
+    shield_from_sigterm,
+)
 from .._pickling import worker_globals
 from .._pickling.decoder import decode_job, loads
 from .._pickling.encoder import encoder_for
@@ -50,7 +58,10 @@ class Options:
     initializer: Any = None
     inherited: Inherited | None = None
     acts_as_joblib: bool = False
-    gets_ctrl_c: bool = False
+    #: Whether Ctrl-C, and a SIGTERM from outside the program, reach the workers.
+    gets_signals: bool = False
+    #: Whether the driver gets the initializer's exception as a notice, in place of a log's entry.
+    reports_set_up: bool = False
     #: Makes what a worker uses in place of a `Runner`, from its seat and its arguments.
     runner: Callable[[Seat, WorkerArgs], Any] | None = None
 
@@ -83,21 +94,22 @@ class WorkerArgs:
 def serve(worker_args: WorkerArgs, parent_sentinel: int) -> None:
     """The whole life of a pool's worker."""
     _detach(worker_args, parent_sentinel)
-    _set_up(worker_args)
-    runner = (worker_args.options.runner or Runner)(seat := _take_seat(worker_args), worker_args)
+    _set_up(worker_args, seat := _take_seat(worker_args))
+    runner = (worker_args.options.runner or Runner)(seat, worker_args)
     seat.declare_ready()
     while runner.run_next():
         pass
 
 
 def _detach(worker_args: WorkerArgs, parent_sentinel: int) -> None:
-    """Leaves Ctrl-C to the parent, and ends with it."""
-    if not worker_args.options.gets_ctrl_c:
-        signal.signal(signal.SIGINT, _interrupt)
-        shield_from_ctrl_c()
+    """Leaves Ctrl-C and SIGTERM to the parent, and ends with it."""
     # A fork inherits the parent's handlers, and the descriptor by which they wake its event loop.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
+    if not worker_args.options.gets_signals:
+        signal.signal(signal.SIGINT, _interrupt)
+        shield_from_ctrl_c()
+        shield_from_sigterm(worker_args.parent)
     end_with_parent(worker_args.parent, Descriptor.copy(parent_sentinel))
 
 
@@ -120,7 +132,7 @@ def _take_seat(worker_args: WorkerArgs) -> Seat:
     )
 
 
-def _set_up(worker_args: WorkerArgs) -> None:
+def _set_up(worker_args: WorkerArgs, seat: Seat) -> None:
     options = worker_args.options
     try:
         threads.apply(options.thread_limits)
@@ -131,12 +143,14 @@ def _set_up(worker_args: WorkerArgs) -> None:
         if options.initializer is not None:
             worker_globals.run_initializer(*options.initializer)
     except BaseException as error:
-        if not worker_args.is_retry:
+        text = "".join(traceback.format_exception(error)).encode(errors="replace")[-NOTE:]
+        memoryview(worker_args.notes)[worker_args.seat * NOTE :][: len(text)] = text
+        if options.reports_set_up:
+            Runner(seat, worker_args).notify(failures.pack(error, options.encoding()), True)
+        elif not worker_args.is_retry:
             logging.getLogger("concurrent.futures").critical(
                 "Exception in initializer:", exc_info=True
             )
-        text = "".join(traceback.format_exception(error)).encode(errors="replace")[-NOTE:]
-        memoryview(worker_args.notes)[worker_args.seat * NOTE :][: len(text)] = text
         sys.exit(1)
 
 
@@ -186,16 +200,28 @@ class Runner:
         try:
             if is_failure or not self._seat.encode_and_reply(self._encoder.native, outcome):
                 self._seat.reply(self._encoder.encode_declined(outcome, None), is_failure)
-            return None
+            return
         except (SharedMemoryError, TooManyDescriptors):
             pass
+        self._send_around_the_arena(outcome, is_failure, self._seat.reply)
+
+    def notify(self, outcome: object, is_failure: bool = False) -> None:
+        """Sends a message that finishes no job."""
+        try:
+            return self._seat.notify(self._encoder.encode(outcome), is_failure)
+        except (SharedMemoryError, TooManyDescriptors):
+            pass
+        return self._send_around_the_arena(outcome, is_failure, self._seat.notify)
+
+    def _send_around_the_arena(
+        self, outcome: object, is_failure: bool, send: Callable[[Message, bool], None]
+    ) -> None:
         results = self._worker_args.results._channel
         while True:
             # The queue itself may be short of room, until the parent has taken what it holds.
             taken = results.taken()
             try:
-                message = around_the_arena(outcome, results, self._encoder.options)
-                return self._seat.reply(message, is_failure)
+                return send(around_the_arena(outcome, results, self._encoder.options), is_failure)
             except (SharedMemoryError, TooManyDescriptors):
                 if not results.waiting() and results.taken() == taken:
                     raise  # It was empty all along.

@@ -1,0 +1,1 @@
+../../pickling_queue/_errors.py

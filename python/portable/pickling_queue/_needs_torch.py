@@ -1,0 +1,1 @@
+../../pickling_queue/_loader/needs_torch.py
