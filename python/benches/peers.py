@@ -267,7 +267,7 @@ def rows(photos: Path) -> list[Row]:
             for peer, target, rounds in (("our executor", 1.2, 9), ("a Dask actor", 1 / 5, 3))),
         Row("Service: a 1080p frame in and a number out", "ms of CPU", services.a_frame,
             "one `memcpy`", services.one_copy, at_most=2),
-        Row("Service: 256 tasks that call a small model", "k/s", partial(services.predictions, True),
+        Row("Service: 256 tasks on a small model", "k/s", partial(services.predictions, True),
             "full batches in one process", partial(services.predictions, False), 0.8, rounds=5),
         Row("Broadcast: 45 MB to four subscribers", "ms", weights(broadcasts.Ours, False),
             "one `memcpy`", broadcasts.one_copy, at_most=2),

@@ -102,7 +102,7 @@ def one_copy() -> float:
 
 
 def predictions(is_served: bool) -> float:
-    """Thousands a second. Each of 256 tasks awaits one call at a time, or else there are no calls."""
+    """Thousands a second. If it `is_served`, each of 256 tasks awaits one call at a time."""
     inputs, network = list(np.eye(BATCH, WIDTH, dtype="f4")), Network()
     expected = network.predict(inputs)
     if not is_served:

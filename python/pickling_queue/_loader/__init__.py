@@ -1,4 +1,4 @@
-"""`DataLoader`. Its files need torch, but for this one, `caching`, `install` and `report`.
+"""`DataLoader`. Its files need torch, but for `caching`, `install`, `report` and a few small ones.
 
     loader -> Run -> History -> Epoch -> Workers -> the pool's engine -> worker -> Maker
                                   |                                                  |
@@ -14,5 +14,6 @@ engine, whenever it asks for a batch.
 A batch can be made again exactly because of `seeds` for an indexed dataset, and because of
 `checksums` and `conditions` for a stream. `states` has the stored format. `adoption` turns the
 loaders that a framework makes into ours, and `frameworks` mends how those resume. `cache` is a
-dataset for any loader, and `sameness` guards it.
+dataset for any loader, and `sameness` guards it. With `num_workers="auto"`, a `tuned` epoch measures,
+and the `tuner` decides within a `budget`.
 """

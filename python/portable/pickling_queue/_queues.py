@@ -86,11 +86,11 @@ class Queue(_Face, queues.Queue):  # type: ignore[type-arg]
         return items
 
 
-class JoinableQueue(Queue, queues.JoinableQueue):  # type: ignore[type-arg, misc]
+class JoinableQueue(Queue, queues.JoinableQueue):  # type: ignore[type-arg]
     """`multiprocessing.JoinableQueue`, with `put_many` and `get_many`."""
 
 
-class SimpleQueue(_Face, queues.SimpleQueue):  # type: ignore[type-arg]
+class SimpleQueue(_Face, queues.SimpleQueue):  # type: ignore[type-arg, misc]
     """`multiprocessing.SimpleQueue`."""
 
     put_many, get_many = absent("put_many"), absent("get_many")
