@@ -33,8 +33,8 @@ from ._queues.event import Event
 from ._queues.queue import JoinableQueue, Queue
 from ._queues.simple import SimpleQueue
 from ._service.batching import batched
-from ._service.calls import Stream
 from ._service.service import Service
+from ._service.stream import Stream
 
 # `DataLoader` is left out, since `import *` would then import torch.
 __all__ = [

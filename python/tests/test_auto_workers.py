@@ -62,6 +62,14 @@ def test_workers_are_added_while_the_loop_waits_and_leave_once_it_does_not():
     assert f'"auto" has chosen 1 worker, {report.prefetched} batches ahead' in str(report)
 
 
+def test_it_goes_on_with_the_workers_that_it_has_if_no_more_can_start(monkeypatch):
+    monkeypatch.setenv("PYTHON_CPU_COUNT", "2")
+    one = loader(Remote(10_000), 1, "auto", worker_init_fn=lambda it: it < 2 or os._exit(1))
+    taken = batches(until(lambda it: it.limit == "no more could be started", one))
+    assert taken == batches(itertools.islice(loader(Noisy(10_000), 1, 1), len(taken)))
+    assert one.report().workers == 2
+
+
 class WaitsForLater:
     """The first sample is ready only once the hundredth has been loaded."""
 

@@ -419,6 +419,22 @@ def test_the_report_says_whether_more_workers_would_help(times, words):
     assert words in str(pq.LoaderReport(batches=9, seconds=10, workers=2, **times))
 
 
+def test_after_a_break_workers_that_take_turns_at_a_lock_all_get_to_release_it(monkeypatch):
+    def under_the_lock(index):
+        if index:
+            waiting.release()
+            with lock:
+                time.sleep(0.4)
+        return index
+
+    monkeypatch.setattr("pickling_queue._loader.workers._GRACE", 1.5)
+    lock, waiting = multiprocessing.Lock(), multiprocessing.Semaphore(0)
+    epoch = iter(loader(Indexed(under_the_lock, 7), None, 6))
+    assert next(epoch) == 0 and all(waiting.acquire(timeout=60) for _ in range(6))
+    del epoch
+    assert lock.acquire(block=False)
+
+
 INTERRUPTED = """
     import os, time
 

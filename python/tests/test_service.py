@@ -224,6 +224,27 @@ def test_a_generator_is_held_back_by_its_reader_and_stopped_when_that_leaves():
             next(never_started)
 
 
+def test_a_reader_that_waits_for_the_worker_of_its_own_stream_gets_an_error():
+    async def main():
+        async for _ in one.stream("count"):
+            await one.call_async("add")
+
+    with service() as one:
+        for waits_for_itself in (
+            lambda: [one.submit("add").result() for _ in one.stream("count")],
+            lambda: list(zip(one.stream("count"), one.stream("count"), strict=True)),
+            lambda: asyncio.run(main()),
+        ):
+            with pytest.raises(RuntimeError, match="every worker has a stream"):
+                waits_for_itself()
+            gc.collect()
+        assert [one.submit("run", abs, -it).result() for it in one.stream("count", 3)] == [1, 2, 3]
+    with service(workers=2) as two:
+        stream = two.stream("count", 40)
+        assert next(stream) == 1 and two.submit("run", time.sleep, 0.7).result() is None
+        stream.close()
+
+
 def stop_iteration():
     raise StopIteration
 

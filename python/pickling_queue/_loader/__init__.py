@@ -14,6 +14,6 @@ engine, whenever it asks for a batch.
 A batch can be made again exactly because of `seeds` for an indexed dataset, and because of
 `checksums` and `conditions` for a stream. `states` has the stored format. `adoption` turns the
 loaders that a framework makes into ours, and `frameworks` mends how those resume. `cache` is a
-dataset for any loader, and `sameness` guards it. With `num_workers="auto"`, a `tuned` epoch measures,
-and the `tuner` decides within a `budget`.
+dataset for any loader, and `sameness` guards it. With `num_workers="auto"`, a `tuned` epoch
+measures, and the `tuner` decides within a `budget`.
 """

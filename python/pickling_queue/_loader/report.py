@@ -161,10 +161,11 @@ class LoaderReport:
             return f"{advice} If the time goes into decoding, pq.cached spares later epochs that."
         if making < _TINY * self.batches:
             return "Batches take little to make. Try larger ones, or no workers."
-        cures = [] if self.is_auto else ["a larger prefetch_factor"]
-        cures += ["in_order=False if their order does not matter"] if self.in_order else []
-        advice = f" Try {', or '.join(cures)}." if cures else ""
-        return f"The workers have time to spare, while the loop waits for slow batches.{advice}"
+        if self.is_auto:
+            return "The loop waited mostly while workers were being added, or for single batches."
+        unordered = ", or in_order=False if their order does not matter" if self.in_order else ""
+        advice = f"Try a larger prefetch_factor{unordered}."
+        return f"The workers have time to spare, while the loop waits for slow batches. {advice}"
 
 
 def _counted(workers: int) -> str:

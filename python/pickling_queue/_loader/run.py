@@ -175,7 +175,7 @@ class Run:
         if self.workers is not None and not self.workers.is_closed:
             return self.workers
         limits = JobLimits(extras.retries, float(loader.timeout) or None, retries_timeouts=True)
-        count = config.workers if self._tuner is None else self._tuner.workers
+        count = None if self._tuner is None else self._tuner.workers
         workers = Workers(config, count, context, limits, self.slots)
         self.workers = workers if loader.persistent_workers else None
         return workers

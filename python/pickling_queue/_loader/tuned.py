@@ -15,6 +15,7 @@ from .workers import Workers
 
 #: The kernel counts a process's time in hundredths of a second.
 _SHORTEST_PERIOD = 0.1
+_LOOK_FOR_WORKERS_EVERY = 0.01
 
 STREAM_NEEDS_A_NUMBER = (
     'num_workers="auto" is for an indexed dataset. The batches of a stream depend on the number of '
@@ -88,7 +89,10 @@ class TunedEpoch(IndexedEpoch):
         if began is not None and batches - began.figures.batches < 2 * tuner.workers:
             return
         if len(pids := workers.ready()) != tuner.workers:
-            self._period_began = None
+            self._period_began, self._next_look = None, now + _LOOK_FOR_WORKERS_EVERY
+            if pids and workers.cannot_add():
+                tuner.note_failed_start(len(pids))
+                workers.resize(tuner.workers)
             return
         on_cores = sum(map(budget.seconds_on_cores, pids))
         totals = _Totals(

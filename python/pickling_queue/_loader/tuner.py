@@ -22,7 +22,7 @@ _LARGEST_STEP = 4
 #: Workers go once they have had to spare for this many seconds, in at least this many periods. So
 #: one pause of the loop's, as for a checkpoint, costs none.
 _SPARE_FOR, _SPARE_PERIODS = 2.0, 3
-#: After more workers have brought no gain, they are tried again in this many seconds.
+#: After more workers have brought no gain or have not started, the seconds until the next try.
 _TRY_AGAIN_AFTER = 30.0
 
 
@@ -63,6 +63,10 @@ class Tuner:
         """For workers that have nothing to do while the loop waits for a slow batch."""
         self._ahead = self.window + count
 
+    def note_failed_start(self, running: int) -> None:
+        self.workers, self._seconds_to_hold, self._before_step = running, _TRY_AGAIN_AFTER, None
+        self.limit = "no more could be started"
+
     def note_period(self, period: Period, bytes_of_a_worker: Callable[[], int]) -> None:
         before, self._before_step = self._before_step, None
         rate, self._seconds_to_hold = period.batches / period.seconds, self._left_to_hold(period)
@@ -92,7 +96,7 @@ class Tuner:
         enough = math.ceil(self.workers * min(period.seconds / own_time, _LARGEST_STEP))
         cores_of_one = max(period.on_cores / period.seconds / self.workers, 1e-3)
         by_cores = max(round(budget.cores / cores_of_one), budget.cores)
-        limits = {"they use this rank's cores": by_cores, "that is the most": self._most}
+        limits = {"this rank's cores are busy": by_cores, "that is the most": self._most}
         # Finding a worker's memory takes milliseconds.
         if min(limits.values()) > self.workers:
             fit = min(budget.for_workers // max(bytes_of_a_worker(), 1), self._batches_that_fit())

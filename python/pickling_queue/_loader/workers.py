@@ -36,7 +36,8 @@ from .worker import LoaderArgs
 # The seconds between looks at the shards that the loop is not waiting for, or if it waits for any.
 _LOOK_EVERY = 0.05
 _LOOK_AT_ANY_EVERY = 0.001
-# How many seconds workers get to finish their batches and exit.
+# The seconds for each busy worker to finish its batch and exit, as in the stock loader. They add
+# up, since workers may take turns at a lock, which one that is killed would never release.
 _GRACE = 5
 # An engine has two queues and a bell, and each of its workers a link and a pidfd.
 _DESCRIPTORS_FOR_A_SHARD, _DESCRIPTORS_FOR_A_WORKER = 16, 3
@@ -85,13 +86,14 @@ class Workers:
     def __init__(
         self,
         config: BatchConfig,
-        count: int,
+        count: int | None,
         context: Context,
         limits: JobLimits,
         slots: Slots | None,
     ) -> None:
-        """It starts `count` of the `config`'s workers. A stream needs them all."""
-        self._count, self._limits, self._slots = count, limits, slots
+        """With a `count`, it starts that many of the `config`'s workers, and needs only one."""
+        self._count, self._limits, self._slots = count or config.workers, limits, slots
+        self._needs_all = count is None
         #: When their number last changed, and their time until then.
         self._resized, self._earlier_time = time.perf_counter(), 0.0
         self.pid, self.is_closed = os.getpid(), False
@@ -145,7 +147,7 @@ class Workers:
         (driver,), now = self._drivers, time.perf_counter()
         _allow_descriptors(_DESCRIPTORS_FOR_A_WORKER * count)
         driver.engine.want(count)
-        for _ in range(self._count - count):
+        for _ in range(len(self.ready()) - driver.leaving - count):
             driver.leaving += 1
             driver.send(next(self._numbers), _Dismissal(), driver.encoder.encode(None), JobLimits())
         self._count, self._resized, self._earlier_time = count, now, self.all_time(now)
@@ -153,6 +155,10 @@ class Workers:
     def ready(self) -> list[int]:
         """The ids of an indexed dataset's workers that are set up."""
         return self._drivers[0].engine.ready_workers()
+
+    def cannot_add(self) -> bool:
+        """Whether a worker's set-up has kept failing."""
+        return self._drivers[0].engine.failed_set_up() is not None
 
     def unfinished(self) -> int:
         return len(self._jobs)
@@ -211,7 +217,7 @@ class Workers:
             self._last_look = now
             for driver in self._drivers:
                 driver.take_event(0)
-                _check_set_ups(driver)
+                self._check_set_ups(driver)
         for task in tasks:
             if task.outcome is not None:
                 for driver in awaited:
@@ -253,9 +259,17 @@ class Workers:
 
     def _fail(self, task: Task, error: BaseException) -> None:
         if isinstance(error, BrokenProcessPool):
-            _check_set_ups(self._drivers[task.shard])
+            self._check_set_ups(self._drivers[task.shard])
         if not isinstance(error, CancelledError):
             task.outcome = failure(error)
+
+    def _check_set_ups(self, driver: Driver) -> None:
+        """The stock loader needs all its workers too, and ours may wait for worker 0's seeds."""
+        if (why := driver.engine.failed_set_up()) is None or (not self._needs_all and self.ready()):
+            return
+        if "timed out" in why:
+            raise TimedOut(f"DataLoader timed out in worker_init_fn: {why}")
+        raise BrokenProcessPool(f"the DataLoader lacks a worker, since none could be set up: {why}")
 
     def check_room(self, task: Task, later: int, why: str) -> None:
         """For a batch that came around the arena: raises unless `later` bytes were in its way."""
@@ -287,19 +301,10 @@ class Workers:
             driver.engine.wait_for(None)
             driver.engine.drain()
             driver.take_event(0)
-        deadline = time.monotonic() + _GRACE
+        deadline = time.monotonic() + _GRACE * max(sum(len(it.owners) for it in self._drivers), 1)
         for driver in self._drivers:
             while time.monotonic() < deadline and driver.take_event(deadline):
                 pass
-
-
-def _check_set_ups(driver: Driver) -> None:
-    """The stock loader needs all its workers too, and ours may be waiting for worker 0's seeds."""
-    if (why := driver.engine.failed_set_up()) is None:
-        return
-    if "timed out" in why:
-        raise TimedOut(f"DataLoader timed out in worker_init_fn: {why}")
-    raise BrokenProcessPool(f"the DataLoader lacks a worker, since none could be set up: {why}")
 
 
 def _allow_descriptors(count: int) -> None:

@@ -27,9 +27,11 @@ class Host(Dispatcher):
     def __init__(self, options: Options, launcher: Launcher, limits: JobLimits, restart: bool):
         super().__init__(options, launcher)
         self._limits, self._restart = limits, restart
-        self._line, self._workers = Line(), options.seats
+        self._line, self.workers = Line(), options.seats
         #: The numbers of the calls whose batch has been sent.
         self.in_batches: set[int] = set()
+        #: The generators that have sent an item, and still have their workers.
+        self.streaming: set[StreamCall] = set()
         #: Why it takes no more calls, and the latest error of the constructor's.
         self._refusal: BaseException | None = None
         self._setup_error: Message | BaseException | None = None
@@ -65,14 +67,14 @@ class Host(Dispatcher):
             # Only the dispatcher's thread sends them, since Ctrl-C cannot come between its steps.
             if self._wake_at != 0 and (
                 self._line.deadline() != self._wake_at
-                or self._line.next_due(self._free(), self._workers)
+                or self._line.next_due(self._free(), self.workers)
             ):
                 self.engine.wake()
                 self._wake_at = 0
             return None
 
     def _free(self) -> int:
-        return self._workers - self.engine.unfinished() - len(self._held_back)
+        return self.workers - self.engine.unfinished() - len(self._held_back)
 
     def is_backed_up(self) -> bool:
         return bool(self._line) or super().is_backed_up()
@@ -106,7 +108,7 @@ class Host(Dispatcher):
         return self._wake_at
 
     def _send_held_back(self) -> None:
-        if self._refusal is not None and not self._workers:
+        if self._refusal is not None and not self.workers:
             self._fail_waiting(self._refusal)
         while self._hold_back_groups():
             super()._send_held_back()
@@ -117,7 +119,7 @@ class Host(Dispatcher):
         with self._gate:
             # Asked first, so that a group which falls due meanwhile is not left without a timer.
             deadline = self._line.deadline()
-            groups = [*self._line.take(self._free(), self._workers)]
+            groups = [*self._line.take(self._free(), self.workers)]
             self._wake_at, errors = deadline, [*filter(None, map(self._hold_back, groups))]
         for number, error in errors:
             self.fail(number, error)
@@ -158,6 +160,7 @@ class Host(Dispatcher):
     def _on_notice(self, number: int | None, message: Message | BaseException) -> None:
         if number is not None:
             if isinstance(owner := self.owners.get(number), StreamCall):
+                self.streaming.add(owner)
                 owner.add_item(message)
             return
         self._setup_error = message
@@ -173,13 +176,13 @@ class Host(Dispatcher):
         if not self._restart:
             how = f"process {pid} was killed, since {killed_for}" if killed_for else why
             text = f"the service has lost an object, and only restart=True makes a new one: {how}"
-            self._refuse(WorkerDied(text, pid, exitcode), max(self._workers - 1, 0))
+            self._refuse(WorkerDied(text, pid, exitcode), max(self.workers - 1, 0))
         elif not self._failed_setups and self._refusal is None:
             self._setup_error = None
 
     def _refuse(self, refusal: BaseException, workers: int) -> None:
         with self._gate:
-            self._refusal, self._workers = self._refusal or refusal, workers
+            self._refusal, self.workers = self._refusal or refusal, workers
             self._line.close_groups()
         self.engine.want(workers)
 

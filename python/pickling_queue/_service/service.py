@@ -13,8 +13,9 @@ from .._pool.executor import Executor
 from .._pool.future import Future
 from . import worker
 from .batching import BatchRule, rule_of
-from .calls import Call, Stream, StreamCall, waker_for_task
+from .calls import Call, StreamCall
 from .host import Host
+from .stream import Stream
 
 
 class _Pool(Executor):
@@ -112,10 +113,9 @@ class Service:
 
         If it is cancelled, as by `asyncio.timeout`, a call that has not started never does.
         """
-        (wake, is_done), future = waker_for_task(), self.submit(method, *args, **kwargs)
+        future: Any = self.submit(method, *args, **kwargs)
         try:
-            future.add_done_callback(wake)
-            await is_done.wait()
+            await future._wait_async(future.add_done_callback)
             return future.result()
         finally:
             future.cancel()
