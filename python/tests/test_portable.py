@@ -177,6 +177,7 @@ REFUSALS = """
         (ctx.SimpleQueue, {"capacity_bytes": None}),
         (pq.Executor, {"retries": 1}),
         (pq.Executor, {"timeout": 1}),
+        (pq.Executor, {"retries": sys.version_info >= (3, 14), "max_tasks_per_child": 1}),
         (lambda **it: pool.schedule(print, **it), {"timeout": 1}),
         (lambda **it: pool.map(print, [], **it), {"return_exceptions": True}),
         (lambda **it: pool.map(print, [], **it), {"progress": True}),

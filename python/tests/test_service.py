@@ -153,6 +153,12 @@ def test_a_constructor_that_crashes_is_an_error_too(restart, error):
         one.wait_ready(PATIENCE)
 
 
+def test_a_constructor_that_hangs_does_not_hold_up_the_end():
+    with pytest.raises(TimeoutError), service(0, pq.Event().wait, workers=2) as two:
+        two.wait_ready(0.05)
+    assert not fork.active_children()
+
+
 def test_a_batch_has_the_calls_that_wait_and_none_passes_a_plain_call():
     with service() as one:
         let_go, _ = held(one)
@@ -243,6 +249,31 @@ def test_a_reader_that_waits_for_the_worker_of_its_own_stream_gets_an_error():
         stream = two.stream("count", 40)
         assert next(stream) == 1 and two.submit("run", time.sleep, 0.7).result() is None
         stream.close()
+
+
+def test_a_stream_that_is_dropped_in_a_cycle_does_not_keep_its_worker():
+    async def respond():
+        (cycle := [one.stream("count")]).append(cycle)
+        async for _ in cycle[0]:
+            has_begun.set()
+            await asyncio.sleep(PATIENCE)
+
+    async def main():
+        task = asyncio.create_task(respond())
+        await has_begun.wait()
+        task.cancel()
+        await asyncio.wait([task])
+        del task
+        await asyncio.sleep(0)
+        return await asyncio.wait_for(one.call_async("state"), PATIENCE)
+
+    has_begun = asyncio.Event()
+    gc.disable()
+    try:
+        with service() as one:
+            assert asyncio.run(main())[1]
+    finally:
+        gc.enable()
 
 
 def stop_iteration():
@@ -403,6 +434,17 @@ def test_ending_at_once_cancels_every_kind_of_call():
         next(stream)
 
 
+def test_cancel_futures_takes_back_a_batch_that_no_worker_has():
+    one = service()
+    let_go, running = held(one)
+    futures = [one.submit("sizes", n) for n in range(10)]
+    eventually(futures[0].running)
+    one.shutdown(wait=False, cancel_futures=True)
+    let_go()
+    one.shutdown()
+    assert running.result() > 0 and all(it.cancelled() for it in futures)
+
+
 def test_a_dropped_service_finishes_its_calls_and_ends():
     future, stream = service().submit("patient", list), service().stream("count", 30)
     gc.collect()
@@ -471,6 +513,29 @@ def test_when_every_process_gets_sigterm_the_parent_finishes_the_calls(tmp_path,
         assert program.stdout.readline() == "True\n"
         os.killpg(program.pid, signal.SIGTERM)
         assert program.communicate(timeout=PATIENCE)[0] == "[True, True, True, True]\n"
+
+
+SIGNALLED_AS_IT_STARTS = """
+    import os, signal, sys
+    from pathlib import Path
+
+    if __name__ != "__main__" and not (mark := Path(__file__).with_name("signalled")).exists():
+        mark.touch()
+        os.killpg(0, int(sys.argv[2]))
+
+    if __name__ == "__main__":
+        os.setpgid(0, 0)
+        signal.signal(int(sys.argv[2]), lambda *_: None)
+        with pq.Service(list, ["ab"], mp_context=pq.get_context(sys.argv[1])) as service:
+            service.wait_ready(60)
+            print(service.submit("pop").result())
+"""
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_worker_that_is_signalled_as_it_starts_is_started_again(tmp_path, method, number):
+    assert run_script(tmp_path, SIGNALLED_AS_IT_STARTS, method, str(number.value)) == "b\n"
 
 
 def sigterm_from_outside(pid):

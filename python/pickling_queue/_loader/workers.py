@@ -53,7 +53,7 @@ class _Driver(Driver):
         if self.lost:
             self.lost, self.replaced = self.lost - 1, self.replaced + 1
 
-    def _on_end(self, pid: int | None, exitcode: int | None, why: str) -> None:
+    def _on_end(self, pid: int | None, exitcode: int | None, why: str, was_ready: bool) -> None:
         if self.leaving and exitcode == 0:
             self.leaving -= 1
         else:

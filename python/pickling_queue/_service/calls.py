@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -16,8 +18,15 @@ from .credit import AHEAD, Credit
 #: Has its argument called once, on any thread, when there is news.
 Listen: TypeAlias = Callable[[Callable[..., object]], object]
 
-#: The seconds between looks at whether a caller is waiting for itself.
-_LOOK_EVERY = 0.5
+#: The seconds until a wait is looked into, and the same if a stream's task is known to have ended.
+_LOOK_EVERY, _SOON = 0.5, 0.02
+
+
+def this_task() -> object:
+    """It is weak, since a cancelled task keeps its frames, and so any stream in those."""
+    import asyncio  # It takes a while, and many programs never need it.
+
+    return weakref.ref(asyncio.current_task())
 
 
 class Call(Future[Any]):
@@ -43,9 +52,9 @@ class Call(Future[Any]):
             self._check_for_deadlock(caller)
 
     async def _wait_async(self, listen: Listen) -> None:
-        import asyncio  # It takes a while, and many programs never need it.
+        import asyncio
 
-        loop, event, caller = asyncio.get_running_loop(), asyncio.Event(), asyncio.current_task()
+        loop, event, caller = asyncio.get_running_loop(), asyncio.Event(), this_task()
 
         def wake(*_: object) -> None:
             with contextlib.suppress(RuntimeError):  # The loop has been closed.
@@ -71,7 +80,7 @@ class Call(Future[Any]):
 
     def _check_for_deadlock(self, caller: object) -> None:
         streams = self._streams_in_the_way(caller)
-        if streams and all(len(it.items) >= AHEAD for it in streams):
+        if streams and all(it.is_full() for it in streams):
             raise RuntimeError(
                 f"{self._describe(self._number)} cannot start, since every worker has a stream "
                 "that this same caller is reading; finish or close that first, or add a worker"
@@ -85,9 +94,24 @@ class StreamCall(Call):
         super().__init__(name)
         self.credit = Credit()
         self.items: deque[Message | BaseException] = deque()
-        #: The thread's id or the task that has last asked for an item.
+        #: The id of the thread that has last asked for an item, or a weak reference to the task.
         self.reader: object = None
+        #: When its latest item came, and how often garbage has been collected for its sake.
+        self._latest, self.collections = 0.0, 0
         self._wakers: list[Callable[[], object]] = []
+
+    def is_full(self) -> bool:
+        return len(self.items) >= AHEAD
+
+    def may_be_dropped(self) -> bool:
+        """For a full one. A slow reader is suspected less and less often."""
+        task = self.reader() if isinstance(self.reader, weakref.ref) else self
+        patience = _SOON if task is None or task.done() else _LOOK_EVERY
+        return bool(time.monotonic() >= self._latest + patience * 4**self.collections)
+
+    def next_look(self) -> float:
+        now = time.monotonic()
+        return now + max((now - self._latest) / 2, _SOON)
 
     def has_news(self) -> bool:
         return bool(self.items) or self.done()
@@ -99,6 +123,7 @@ class StreamCall(Call):
 
     def add_item(self, message: Message | BaseException) -> None:
         self.items.append(message)
+        self._latest = time.monotonic()
         if self.credit.has_left():
             self.items.clear()
         self._wake()

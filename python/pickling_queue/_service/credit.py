@@ -7,6 +7,7 @@ Only the reader's process writes the last two.
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 
@@ -16,7 +17,6 @@ from .._native import Block, Flag
 AHEAD = 16
 #: After a shutdown, the seconds that a generator waits for a reader that takes nothing.
 _PATIENCE = 1.0
-_LOOK_EVERY = 0.01
 
 _TAKEN, _HAS_LEFT, _IS_CLOSING, _WORDS = 1, 2, 3, 4
 
@@ -39,20 +39,25 @@ class Credit:
     def close(self) -> None:
         """For a service that is shutting down, and must not wait for ever."""
         self._words[_IS_CLOSING] = 1
+        self._flag.set()
 
     def has_left(self) -> bool:
         return bool(self._words[_HAS_LEFT])
 
-    def wait_for_room(self, sent: int, while_waiting: Callable[[], None]) -> bool:
-        """Returns whether the reader wants another item, after `sent`."""
-        words, give_up_at = self._words, None
+    def wait_for_room(self, sent: int, restart_clock: Callable[[], None], limit: float) -> bool:
+        """Returns whether the reader wants another item, after `sent`.
+
+        It keeps the job's clock from reaching that `limit` meanwhile.
+        """
+        words, give_up_at = self._words, math.inf
         while True:
             self._flag.clear()
-            while_waiting()
+            restart_clock()
             if words[_HAS_LEFT] or sent - words[_TAKEN] < AHEAD:
                 return not words[_HAS_LEFT]
+            if (now := time.monotonic()) >= give_up_at:
+                raise RuntimeError("the service was shut down while nobody read this stream")
             if words[_IS_CLOSING]:
-                give_up_at = give_up_at or time.monotonic() + _PATIENCE
-                if time.monotonic() >= give_up_at:
-                    raise RuntimeError("the service was shut down while nobody read this stream")
-            self._flag.wait(time.monotonic() + _LOOK_EVERY)
+                give_up_at = min(give_up_at, now + _PATIENCE)
+            deadline = min(give_up_at, now + limit / 10)
+            self._flag.wait(None if deadline == math.inf else deadline)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import gc
+import signal
 import time
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
@@ -19,6 +21,8 @@ from .calls import Call, StreamCall
 from .line import Group, Line
 
 _LOOK_EVERY = 0.005
+#: The exit status after an exception, such as Ctrl-C's. One of the constructor's comes as a notice.
+_BY_EXCEPTION = 1
 
 
 class Host(Dispatcher):
@@ -40,6 +44,7 @@ class Host(Dispatcher):
         self._killed_for: str | None = None
         #: When its thread is to look at the line. It is 0 while that has been told to.
         self._wake_at: float | None = None
+        self._collect_at: float | None = None
 
     def wait_ready(self, timeout: float | None) -> None:
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
@@ -60,6 +65,8 @@ class Host(Dispatcher):
     def submit(self, number: int, owner: Any, call: Any, limits: JobLimits) -> None:
         with self._gate:
             self._check_refusal()
+            if self.streaming and self._collect_at is None and self._full_streams():
+                self.engine.wake()
             if self.is_closed or (owner.rule is None and not self._line):
                 return super().submit(number, owner, call, limits)
             self.owners[number] = owner
@@ -105,7 +112,7 @@ class Host(Dispatcher):
         super().close()
 
     def _deadline(self) -> float | None:
-        return self._wake_at
+        return min((it for it in (self._wake_at, self._collect_at) if it is not None), default=None)
 
     def _send_held_back(self) -> None:
         if self._refusal is not None and not self.workers:
@@ -113,6 +120,29 @@ class Host(Dispatcher):
         while self._hold_back_groups():
             super()._send_held_back()
         super()._send_held_back()
+        if self.streaming or self._collect_at:
+            self._find_dropped_streams()
+        if self._is_draining and not self.owners:
+            ready = self.engine.ready_workers()
+            for process in (it for it in self.processes.values() if it.pid not in ready):
+                process.kill()
+
+    def _full_streams(self) -> list[StreamCall]:
+        return [it for it in list(self.streaming) if it.is_full()]
+
+    def _find_dropped_streams(self) -> None:
+        """Collects garbage if a stream that is not being read keeps calls waiting.
+
+        A web framework drops the stream of a client that has gone, but within a cycle, and a server
+        whose calls all wait makes too little garbage for Python to look for that.
+        """
+        with self._gate:
+            full = self._full_streams() if self._line or self._free() < 0 else []
+            self._collect_at = min((it.next_look() for it in full), default=None)
+        if any(it.may_be_dropped() for it in full):
+            gc.collect()
+            for stream in full:
+                stream.collections += 1
 
     def _hold_back_groups(self) -> bool:
         """Makes jobs of the groups that are due, and returns whether there were any."""
@@ -130,7 +160,7 @@ class Host(Dispatcher):
             self._held_back |= {number: (it, self._limits) for number, it in group.calls.items()}
             return None
         number, snapshots = next(self.numbers), list(group.calls.values())
-        self.owners[number] = _Batch(self, group.name, list(group.calls))
+        self.owners[number] = _Batch(self, number, group.name, list(group.calls))
         self.in_batches.update(group.calls)
         try:
             job = self.snapshot((worker.call_with_batch, (group.name, snapshots), None))
@@ -171,7 +201,10 @@ class Host(Dispatcher):
             self._refuse(refusal, workers=0)
             self.close()
 
-    def _on_end(self, pid: int | None, exitcode: int | None, why: str) -> None:
+    def _on_end(self, pid: int | None, exitcode: int | None, why: str, was_ready: bool) -> None:
+        # Until it has imported the script, a worker is not shielded. It has no object to lose yet.
+        if not was_ready and exitcode in (-signal.SIGINT, -signal.SIGTERM, _BY_EXCEPTION):
+            return
         killed_for, self._killed_for, self._has_had_death = self._killed_for, None, True
         if not self._restart:
             how = f"process {pid} was killed, since {killed_for}" if killed_for else why
@@ -190,8 +223,8 @@ class Host(Dispatcher):
 class _Batch:
     """Owns a batch's job, and hands each of its calls a part of the result."""
 
-    def __init__(self, host: Host, name: str, calls: list[int]) -> None:
-        self._host, self._name, self._calls = host, name, calls
+    def __init__(self, host: Host, number: int, name: str, calls: list[int]) -> None:
+        self._host, self._number, self._name, self._calls = host, number, name, calls
 
     def _describe(self, number: int) -> str:
         return f"a batch of {len(self._calls)} calls ({self._name})"
@@ -200,7 +233,7 @@ class _Batch:
         pass
 
     def cancel(self) -> None:
-        """Its calls count as running."""
+        self._host.cancel(self._number, kills=False)
 
     def _finish(self, number: int, message: Message | BaseException) -> None:
         is_failure, outcome = failures.outcome_of(message)

@@ -136,8 +136,9 @@ class Service:
         if rule_of(self._checked(method, streams=True)):
             raise TypeError(f"{method} is batched, so it cannot stream; use submit")
         stream = Stream[Any](call := StreamCall(method), self)
-        job = worker.stream, (call.credit.block, method, args, kwargs), None
-        self._pool._submit(job, self._pool._limits, None, call)
+        limits = self._pool._limits
+        job = worker.stream, (call.credit.block, limits.timeout, method, args, kwargs), None
+        self._pool._submit(job, limits, None, call)
         return stream
 
     def _checked(self, name: str, streams: bool) -> object:
@@ -154,7 +155,8 @@ class Service:
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Takes no more calls, and lets the workers exit once the others are done.
 
-        A stream whose reader then takes nothing for a second ends with an error.
+        A stream whose reader then takes nothing for a second ends with an error. A worker that is
+        still making its object when no call is left is killed.
 
         Args:
             wait: Whether to wait for that. Ctrl-C meanwhile kills the workers.

@@ -7,7 +7,7 @@ import threading
 from typing import Any, Generic, Self, TypeVar
 
 from .._workers import failures
-from .calls import StreamCall
+from .calls import StreamCall, this_task
 
 T = TypeVar("T")
 
@@ -28,6 +28,8 @@ class Stream(Generic[T]):
 
     __module__ = "pickling_queue"
 
+    _pid, _why_closed = 0, "has been closed"
+
     def __init__(self, call: StreamCall, service: object) -> None:
         self._call, self._service, self._pid = call, service, os.getpid()
 
@@ -46,9 +48,7 @@ class Stream(Generic[T]):
         return self
 
     async def __anext__(self) -> T:
-        import asyncio  # It takes a while, and many programs never need it.
-
-        self._call.reader = asyncio.current_task()
+        self._call.reader = this_task()
         while not self._is_ready():
             await self._call._wait_async(self._call.listen)
         if (item := self._take()) is _END:
@@ -59,7 +59,7 @@ class Stream(Generic[T]):
         if self._pid != os.getpid():
             raise RuntimeError("a stream can be read only by the process that started it")
         if self._call.credit.has_left():
-            raise ValueError("this stream has been closed, or has lost an item to an exception")
+            raise ValueError(f"this stream {self._why_closed}")
         return self._call.has_news()
 
     def _take(self) -> T:
@@ -80,6 +80,7 @@ class Stream(Generic[T]):
             self._call.credit.take_one()
             return item  # type: ignore[no-any-return]
         except BaseException:
+            self._why_closed = "has lost an item to an exception"
             self.close()  # Going on would hide the gap.
             raise
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,7 +24,7 @@ class Runner(worker.Runner):
         super().__init__(seat, worker_args)
         _runner = self
 
-    def send_items(self, start: Callable[[], Any], credit: Credit) -> None:
+    def send_items(self, start: Callable[[], Any], credit: Credit, timeout: float) -> None:
         """Each item is a notice, and has the whole timeout. Waiting for the reader has no limit."""
         if credit.has_left():
             return
@@ -33,7 +34,7 @@ class Runner(worker.Runner):
             if hasattr(items, "close"):
                 stack.callback(items.close)
             sent = 0
-            while credit.wait_for_room(sent, self._seat.restart_clock):
+            while credit.wait_for_room(sent, self._seat.restart_clock, timeout):
                 if (item := next(items, _END)) is _END:
                     break
                 if self._seat.is_inherited():
@@ -64,5 +65,5 @@ def call_with_batch(name: str, snapshots: list[Any]) -> list[Any]:
     return list(results)
 
 
-def stream(credit: Block, *arguments: Any) -> None:
-    _runner.send_items(lambda: call(*arguments), Credit(credit))
+def stream(credit: Block, timeout: float | None, *arguments: Any) -> None:
+    _runner.send_items(lambda: call(*arguments), Credit(credit), timeout or math.inf)

@@ -183,15 +183,16 @@ class Driver:
         how = f"process {pid} {how_it_ended(exitcode)}"
         why = f"the initializer raised:\n{note.decode(errors='replace')}" if note else how
         killer = signal.SIGKILL if exitcode == UNKNOWN_EXIT else max(-(exitcode or 0), 0) or None
+        was_ready = pid in self.engine.ready_workers()
         it = self.engine.ended(seat, why, killer)
-        self._on_end(pid, exitcode, why)
+        self._on_end(pid, exitcode, why, was_ready)
         if it is not None and (owner := self.owners.get(it.number)) is not None:
             death = Death(pid, exitcode, it.is_last, it.place, it.tries, it.timeout)
             owner._note_death(it.number, death)
             if death.is_last:
                 self._on_last_death(it.number, owner, death)
 
-    def _on_end(self, pid: int | None, exitcode: int | None, why: str) -> None:
+    def _on_end(self, pid: int | None, exitcode: int | None, why: str, was_ready: bool) -> None:
         """Is told of each worker that ends, before the owner of its job is."""
 
     def _on_last_death(self, number: int, owner: Owner, death: Death) -> None:

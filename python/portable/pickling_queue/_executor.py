@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent import futures
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from ._queues import Snapshot
 from ._unavailable import absent, refuse
 
-_HAS_LATER_METHODS = hasattr(futures.ProcessPoolExecutor, "kill_workers")
+_IS_FROM_3_14 = sys.version_info >= (3, 14)
 
 
 class Future(futures.Future[Any]):
@@ -26,13 +27,16 @@ def _run(call: tuple[Any, ...]) -> Any:
 class Executor(futures.ProcessPoolExecutor):
     """`ProcessPoolExecutor`. A worker's death breaks it."""
 
-    if not _HAS_LATER_METHODS:
+    if not _IS_FROM_3_14:
         kill_workers, terminate_workers = absent("kill_workers"), absent("terminate_workers")
 
     def __init__(
         self, *args: Any, retries: int = 0, timeout: float | None = None, **kwargs: Any
     ) -> None:
         refuse("an executor", retries=retries, timeout=timeout is not None)
+        # There, the standard executor may hang once it has replaced a worker.
+        if not _IS_FROM_3_14:
+            refuse("an executor", max_tasks_per_child=kwargs.get("max_tasks_per_child"))
         super().__init__(*args, **kwargs)
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future:
@@ -68,7 +72,7 @@ class Executor(futures.ProcessPoolExecutor):
     ) -> Iterator[Any]:
         refuse("map", return_exceptions=return_exceptions, progress=progress)
         if buffersize is not None:
-            refuse("map", buffersize=not _HAS_LATER_METHODS)
+            refuse("map", buffersize=not _IS_FROM_3_14)
             options["buffersize"] = buffersize
         # The standard `map` gathers a chunk before it submits, and an input may reuse its buffer.
         calls = (_snapshot_or_error(fn, args) for args in zip(*iterables, strict=False))
