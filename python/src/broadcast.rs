@@ -19,7 +19,7 @@ use crate::wait;
 
 /// The methods are those of a `Queue`, or of the crate's `RawBroadcast`.
 #[pyclass(frozen, module = "pickling_queue._native")]
-pub(crate) struct Broadcast(Handle<RawBroadcast>);
+pub(crate) struct Broadcast(pub Handle<RawBroadcast>);
 
 impl Broadcast {
     #[inline]
@@ -132,7 +132,7 @@ impl Subscriber {
         py: Python<'py>,
         deadline: Option<f64>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        self.inbox.get_one(py, self.handle.get(py)?, deadline)
+        self.inbox.get_one(py, &self.handle, |_| true, deadline)
     }
 
     fn attempt_get(&self, taken: &Bound<'_, PyList>) -> PyResult<Option<Pause>> {

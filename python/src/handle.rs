@@ -50,6 +50,13 @@ impl<T: Send + Sync> Handle<T> {
         channel.filter(|channel| has_end(channel)).ok_or_else(closed)
     }
 
+    /// Lends the channel, unless it is closed, which spares counting a reference to it. `step` must
+    /// neither run Python code nor give up the GIL.
+    #[inline(always)]
+    pub(crate) fn with<R>(&self, py: Python<'_>, step: impl FnOnce(&T) -> Option<R>) -> Option<R> {
+        self.0.borrow(py).as_ref().and_then(|open| step(&open.channel))
+    }
+
     /// Keeps only what `rest` makes of the channel.
     pub(crate) fn close_but(&self, py: Python<'_>, rest: impl FnOnce(&T) -> Option<T>) {
         let mut state = self.0.borrow(py);

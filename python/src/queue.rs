@@ -147,7 +147,7 @@ impl Queue {
         py: Python<'py>,
         deadline: Option<f64>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        self.inbox.get_one(py, self.source(py)?, deadline)
+        self.inbox.get_one(py, &self.handle, RawQueue::can_receive, deadline)
     }
 
     fn attempt_get(&self, taken: &Bound<'_, PyList>) -> PyResult<Option<Pause>> {

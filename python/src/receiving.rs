@@ -14,6 +14,7 @@ use pyo3::types::PyList;
 
 use crate::error::Failure;
 use crate::gil_cell::GilCell;
+use crate::handle::Handle;
 use crate::message::Message;
 use crate::pause::Pause;
 use crate::wait::{self, at_once};
@@ -135,19 +136,25 @@ impl Inbox {
 
     /// Waits for a message, and [opens](Self::open) it.
     #[inline]
-    pub(crate) fn get_one<'py>(
+    pub(crate) fn get_one<'py, S: Source>(
         &self,
         py: Python<'py>,
-        source: Arc<impl Source>,
+        handle: &Handle<S>,
+        can_receive: impl Fn(&S) -> bool,
         deadline: Option<f64>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let mut room = [MaybeUninit::uninit(); SHORT_PICKLE];
+        let room = &mut [MaybeUninit::uninit(); SHORT_PICKLE];
+        if self.len(py) == 0
+            && let Some(pickle) =
+                handle.with(py, |it| can_receive(it).then(|| it.get_plain(room, at_once(py)))?)
+        {
+            return self.open(py, core::Message::plain(pickle));
+        }
+        let source = handle.get_if(py, can_receive)?;
         if self.len(py) > 0
             && let Some(first) = self.returned.borrow(py).messages.pop_front()
         {
             return Ok(first.into_bound(py).into_any());
-        } else if let Some(pickle) = source.get_plain(&mut room, at_once(py)) {
-            return self.open(py, core::Message::plain(pickle));
         }
         self.open(py, take(py, &*source, 1, deadline)?.pop().expect("a get gives a message"))
     }

@@ -38,7 +38,7 @@ pub(crate) fn decode<'py>(
     // CPython frames its pickles, and what it has written we would most likely decline.
     let [PROTO, 5, first, ..] = *pickle else { return None };
     let known = Known::get(py).ok().filter(|_| first != FRAME)?;
-    let (stack, marks, memo) = (Vec::with_capacity(32), SmallVec::new(), SmallVec::new());
+    let (stack, marks, memo) = (SmallVec::new(), SmallVec::new(), SmallVec::new());
     let mut machine = Machine {
         py,
         known,
@@ -63,7 +63,7 @@ struct Machine<'a, 'py> {
     py: Python<'py>,
     known: &'static Known,
     texts: Texts,
-    stack: Vec<Object<'py>>,
+    stack: SmallVec<[Object<'py>; 32]>,
     /// The stack's length at the last mark, below which nothing may be touched, and the earlier ones.
     floor: usize,
     marks: SmallVec<[usize; 8]>,

@@ -28,6 +28,18 @@ enum Channel {
 }
 
 impl Channel {
+    #[inline(always)]
+    fn put_plain(&self, py: Python<'_>, pickle: &[u8]) -> bool {
+        let now = wait::at_once(py);
+        let sent = match self {
+            Self::Queue(queue) => {
+                queue.get().handle.with(py, |it| Some(it.can_send() && it.put_plain(pickle, now)))
+            }
+            Self::Broadcast(one) => one.get().0.with(py, |it| Some(it.put_plain(pickle, now))),
+        };
+        sent == Some(true)
+    }
+
     #[inline]
     fn sink(&self, py: Python<'_>) -> PyResult<Arc<dyn Sink>> {
         Ok(match self {
@@ -203,11 +215,10 @@ impl Encoder {
     fn put(&self, object: &Bound<'_, PyAny>, deadline: Option<f64>) -> PyResult<bool> {
         let (py, Some(channel)) = (object.py(), &self.channel) else { return Ok(false) };
         let unsent = self.with_walk(object, |out| {
-            let sink = channel.sink(py)?;
-            if out.is_plain() && sink.put_plain(&out.bytes, wait::at_once(py)) {
+            if out.is_plain() && channel.put_plain(py, &out.bytes) {
                 return Ok(None);
             }
-            let deadline = wait::deadline(deadline);
+            let (sink, deadline) = (channel.sink(py)?, wait::deadline(deadline));
             let messages = self.messages(py, out, &*sink, deadline)?;
             Ok(Some((sink, messages, deadline)))
         })?;
