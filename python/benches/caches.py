@@ -1,5 +1,6 @@
 """`pq.cached` on real JPEGs, which are decoded and scaled, then cropped and flipped at random."""
 
+import mmap
 import multiprocessing
 import os
 import random
@@ -31,6 +32,20 @@ class Decoded(torch.utils.data.Dataset[tuple[Image.Image, int]]):
             return image.convert("RGB").resize((SCALED, SCALED), Image.Resampling.BILINEAR), index
 
 
+class Written(Decoded):
+    """A floor: it only writes the pixels to new shared memory, and gives the transform a copy."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.memory = mmap.mmap(-1, COUNT * SCALED * SCALED * 3)
+
+    def __getitem__(self, index: int) -> tuple[Image.Image, int]:
+        image, label = super().__getitem__(index)
+        pixels = image.tobytes()
+        self.memory[index * len(pixels) : (index + 1) * len(pixels)] = pixels
+        return image.copy(), label
+
+
 def augment(sample: tuple[Image.Image, int]) -> tuple[torch.Tensor, int]:
     (image, label), (x, y) = sample, random.choices(range(SCALED - CROPPED + 1), k=2)
     image = image.crop((x, y, x + CROPPED, y + CROPPED))
@@ -60,7 +75,7 @@ def _epoch(loader: Any) -> float:
 
 def images_a_second(folder: Path, kind: str, is_first: bool = False) -> float:
     """Over a whole epoch, which includes starting its two workers."""
-    data: Any = Decoded(folder)
+    data: Any = Written(folder) if kind == "the floor" else Decoded(folder)
     if kind == "a decoded list":
         data = [data[index] for index in range(COUNT)]
     data = pq.cached(data, transform=augment) if kind == "cached" else Augmented(data)

@@ -180,7 +180,9 @@ def rows(photos: Path) -> list[Row]:
             peer, partial(epoch, peer), target, rounds=5)
             for peer, target in (("stock", 4), ("a decoded list", 0.85))),
         Row("`pq.cached`, the first epoch", "images/s", partial(epoch, "cached", True),
-            "no cache", partial(epoch, "no cache"), 0.9, rounds=5),
+            "no cache", partial(epoch, "no cache"), 0.9),
+        Row("`pq.cached`, the floor of that", "images/s", partial(epoch, "the floor"),
+            "no cache", partial(epoch, "no cache")),
         Row("`pq.cached`, two ranks of four workers", "MB",
             partial(caches.memory_of_two_ranks, photos), "one copy", caches.one_copy,
             at_most=1.1, rounds=1),

@@ -168,6 +168,15 @@ def test_among_threads_only_the_datasets_own_draws_are_an_error(tmp_path):
     assert run_script(tmp_path, code) == "True\nTrue\n"
 
 
+@pytest.mark.parametrize("mode", ["1", "L", "LA", "P", "RGB", "RGBA", "CMYK", "I", "I;16", "F"])
+@pytest.mark.parametrize("size", [(0, 0), (3, 2), (301, 199)])
+def test_an_image_of_any_mode_comes_back_equal(mode, size):
+    image = Image.frombytes(mode, size, random.Random(0).randbytes(4 * size[0] * size[1]))
+    image.info["dpi"] = 72, 72
+    data = pq.cached([image])
+    assert data[0] == data[0] == image and data.stats().hits == 1
+
+
 def test_an_image_is_kept_whole_or_refused(tmp_path):
     faint = Image.new("RGBA", (4, 4), (200, 10, 10, 50)).quantize(8)
     data = pq.cached([faint], transform=lambda it: it.convert("RGBA").getpixel((0, 0)))

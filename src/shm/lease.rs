@@ -23,6 +23,11 @@ unsafe impl Send for Lease {}
 unsafe impl Sync for Lease {}
 
 impl Lease {
+    /// Maps its pages in one call, for a process that is about to write many of them.
+    pub(crate) fn populate(&self) {
+        self.arena().populate(self.arena().start_of(self.block()), self.len());
+    }
+
     /// Takes a lease on `block`. The deadline matters only if the arena has no place for this
     /// process.
     ///

@@ -16,7 +16,7 @@ _MAPPED_AS = {"L": "L", "RGB": "RGBA", "RGBA": "RGBA", "CMYK": "RGBA", "I": "RGB
 
 def reduce_image(image: Image.Image, writer: MessageWriter) -> Any:
     if writer.placement.replaces_original:
-        return _reduce_whole(image)
+        return _reduce_whole(image, writer)
     size = len(_MAPPED_AS.get(image.mode, "")) * image.width * image.height
     # An image that was opened from a file pickles more than its pixels.
     if type(image) is not Image.Image or size < SHARED_FROM or not writer.placement.shares_memory:
@@ -27,13 +27,16 @@ def reduce_image(image: Image.Image, writer: MessageWriter) -> Any:
     return _rebuild, (image.mode, image.size, image.info, data)
 
 
-def _reduce_whole(image: Image.Image) -> Any:
+def _reduce_whole(image: Image.Image, writer: MessageWriter) -> Any:
     """Pillow's own pickle drops the file, all frames but one, and a palette's alpha."""
     if getattr(image, "tile", None) or getattr(image, "is_animated", False):
         raise TypeError(
             "an image that still reads from its file, or has several frames, cannot be cached; "
             'have the dataset decode it, as with image.convert("RGB") or image.copy()'
         )
+    if type(image) is Image.Image and image.palette is None and image.mode in _MAPPED_AS:
+        pixels = writer.placement.out_of_band(image.tobytes())
+        return _unpack, (image.mode, image.size, image.info, pixels)
     if image.palette is None or image.palette.mode != "RGBA":
         return NotImplemented
     return _with_alpha, (
@@ -43,6 +46,14 @@ def _reduce_whole(image: Image.Image) -> Any:
         image.getpalette("RGBA"),
         image.info,
     )
+
+
+def _unpack(mode: str, size: tuple[int, int], info: dict[Any, Any], pixels: Any) -> Image.Image:
+    """Unlike Pillow's own pickle, it neither copies the pixels first nor clears their memory."""
+    image = Image.new(mode, size, None)
+    image.frombytes(pixels)
+    image.info = info
+    return image
 
 
 def _with_alpha(

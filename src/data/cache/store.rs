@@ -269,6 +269,7 @@ impl Space for Store {
         for (number, offset, part) in self.pieces(at, bytes.len()) {
             let (extent, part) = (self.extents[number].get().expect("provided"), &bytes[part]);
             assert!(offset + part.len() <= extent.len());
+            extent.populate();
             let target = extent.as_ptr().wrapping_add(offset);
             // SAFETY: that lies within the extent, and the table has given these bytes to us alone.
             unsafe { target.copy_from_nonoverlapping(part.as_ptr(), part.len()) };
