@@ -59,6 +59,7 @@ class Surviving(torch.utils.data.DataLoader[T_co]):
         super().__setattr__(name, _as_number(value) if name == "num_workers" else value)
 
     def check_worker_number_rationality(self) -> None:
+        """torch's warning of more workers than cores, which `"auto"` is spared."""
         if not isinstance(self.num_workers, AutoWorkers):
             super().check_worker_number_rationality()
 
