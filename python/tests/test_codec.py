@@ -137,7 +137,7 @@ def test_put_and_get_run_no_python_code_of_their_own(with_torch, size):
     queue, news = pq.Queue(), pq.Broadcast(1)
     assert frames_of(lambda: through(queue, obj)) == ["through", "put", "get"]
     with news.subscribe() as subscriber:
-        assert frames_of(lambda: (news.put(obj), subscriber.get())) == ["put", "_put", "get"]
+        assert frames_of(lambda: (news.put(obj), subscriber.get())) == ["put", "get"]
     assert described(through(queue, obj)) == described(obj)
 
 

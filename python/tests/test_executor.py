@@ -36,7 +36,9 @@ from common import (
     in_use,
     run_script,
     script,
+    stop,
     templates,
+    wait_until_asleep,
 )
 
 import pickling_queue as pq
@@ -334,6 +336,20 @@ def test_with_a_timeout_a_worker_that_is_stopped_at_any_moment_holds_up_no_other
             assert len(got) == 3000 and all(type(it) is TimeoutError for it in wrong)
             assert len(wrong) <= 2  # The last round's worker may be found only now.
         pool.kill_workers()
+
+
+def test_a_lone_worker_that_dies_before_claiming_a_job_leaves_the_order_as_it_was():
+    with pq.Executor(1, fork) as pool:
+        pool.submit(int).result()
+        (worker,) = multiprocessing.active_children()
+        wait_until_asleep(worker)
+        stop(worker)
+        futures = [pool.submit(time.monotonic_ns) for _ in range(3)]
+        # In the worker's place, so that its death comes between taking the job and claiming it.
+        pool._dispatcher.channel.get([], 1, None)
+        worker.kill()
+        times = [future.result(PATIENCE) for future in futures]
+        assert times == sorted(times)
 
 
 def note_sigterm(heard, is_ready):

@@ -28,7 +28,9 @@ _BY_EXCEPTION = 1
 class Host(Dispatcher):
     """Every call has a number and an owner. Those in a batch have no job of their own."""
 
-    def __init__(self, options: Options, launcher: Launcher, limits: JobLimits, restart: bool):
+    def __init__(
+        self, options: Options, launcher: Launcher, limits: JobLimits, restart: bool
+    ) -> None:
         super().__init__(options, launcher)
         self._limits, self._restart = limits, restart
         self._line, self.workers = Line(), options.seats

@@ -450,12 +450,16 @@ impl<J: Job> Jobs<J> {
         self.resend_unclaimed()
     }
 
-    /// Sends again, in their order, the jobs that have left the queue and are not claimed. Returns
-    /// those that could not be sent.
-    pub(super) fn resend_unclaimed(&self) -> Vec<Failed<J>> {
+    /// The jobs that have left the queue and are not claimed, in no order.
+    pub(super) fn unclaimed(&self) -> Vec<Tag> {
         let taken = self.queue.status().taken();
         let is_in_doubt = |it: &&Entry<J>| it.after < taken && self.board.holder(it.tag).is_none();
-        let mut tags = Vec::from_iter(self.lock().entries().filter(is_in_doubt).map(|it| it.tag));
+        self.lock().entries().filter(is_in_doubt).map(|it| it.tag).collect()
+    }
+
+    /// Sends those again, in their order. Returns any that could not be sent.
+    pub(super) fn resend_unclaimed(&self) -> Vec<Failed<J>> {
+        let mut tags = self.unclaimed();
         tags.sort_unstable_by_key(|tag| tag.0);
         tags.into_iter().filter_map(|tag| self.resend(tag)).collect()
     }

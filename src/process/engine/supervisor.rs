@@ -325,9 +325,9 @@ impl<J: Job, W: Worker> Supervisor<J, W> {
         }
 
         self.jobs.unlock_with_room(table);
-        // The worker may have died between taking a job and claiming it. And a lone worker is to get
-        // another try before the later jobs, since it may be reading a stream.
-        let goes_first = self.seats.len() == 1 && matches!(death, Some(Death { lost: None, .. }));
+        // The worker may also have died between taking a job and claiming it. A lone worker is to get
+        // such a job, or another try, before the later ones, since it may be reading a stream.
+        let goes_first = self.seats.len() == 1 && !self.jobs.unclaimed().is_empty();
         let unsent = if goes_first { self.jobs.purge() } else { self.jobs.resend_unclaimed() };
         self.events.extend(unsent.into_iter().map(Event::Failed));
 
