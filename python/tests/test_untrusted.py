@@ -193,6 +193,12 @@ def doubled_record(levels):
     return inner
 
 
+def with_keys(empty, keys):
+    return Ops(empty + b"(" + b"".join(ops(key) + b"N" for key in keys) + b"u")
+
+
+ONE_HASH = range(0, 20_000 * (2**61 - 1), 2**61 - 1)
+
 COSTLY = {
     "many references": lambda: Ops(b"](" + b"N" * 2 * MB + b"e"),
     "many sets": lambda: Ops(b"](" + b"\x8f" * (MB // 2) + b"e"),
@@ -216,9 +222,10 @@ COSTLY = {
     "a key of shared tuples": lambda: {DOUBLED: None},
     "a member of shared tuples": lambda: Ops(b"(" + DOUBLED.code + pickle.FROZENSET),
     "an ordered key of shared tuples": lambda: call("collections.OrderedDict", ((DOUBLED, 1),)),
-    "keys with one hash": lambda: Ops(
-        b"}(" + b"".join(ops(n * (2**61 - 1)) + b"N" for n in range(20_000)) + b"u"
-    ),
+    "keys with one hash": lambda: with_keys(b"}", ONE_HASH),
+    "tuples with one hash": lambda: with_keys(b"}", [(key, None) for key in ONE_HASH]),
+    "ordered keys with one hash": lambda: with_keys(ops(call("collections.OrderedDict")), ONE_HASH),
+    "members with one hash": lambda: call("builtins.set", list(ONE_HASH)),
     "a dtype of shared fields": lambda: doubled_record(60),
     "a large common divisor": lambda: call("fractions.Fraction", 3 << MB, 5 << MB),
     "a sparse tensor of one index": lambda: call(
@@ -271,9 +278,24 @@ def test_keys_that_probe_the_same_slots_meet_max_size(load):
 
     keys = [*path, *itertools.islice(filter(stays_on_the_path, itertools.count(size)), size // 4)]
     with pytest.raises(pq.FileError, match="max_size"):
-        load(Ops(b"}(" + b"".join(ops(key) + b"N" for key in keys) + b"u"), max_size=50 * MB)
+        load(with_keys(b"}", keys), max_size=50 * MB)
     honest = dict.fromkeys(range(len(keys)))
     assert load(Ops(ops(honest)), max_size=50 * MB) == honest
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        lambda n: n << 70,
+        lambda n: (n, "a" * 99),
+        lambda n: f"{n:999}",
+        fractions.Fraction(1, 7).__mul__,
+    ],
+    ids=["large numbers", "tuples", "long text", "fractions"],
+)
+def test_honest_keys_that_are_slow_to_hash_stay_within_max_size(key):
+    honest = dict.fromkeys(map(key, range(20_000)))
+    assert pq.load(io.BytesIO(pickle.dumps(honest)), max_size=50 * MB) == honest
 
 
 LINKS = {

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import collections
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from time import thread_time_ns
 from typing import Any, TypeVar
@@ -17,13 +17,14 @@ ITEM, ENTRY = 8, 64
 #: Keys are added in runs of this many. A smaller table than this is quick whatever its keys.
 _RUN = 256
 
-#: A key that is added here may hash itself in Python, so it has the time of this many simple ones.
+#: These add a key without running Python code. In any other table, it has `_SLOWER` times as long.
+_BUILT_IN_TABLES = (dict, set, OrderedDict, defaultdict, Counter)
 _SLOWER = 25
 
 #: CPython frees these by plain recursion. So the levels that each counts for, when it lies directly
 #: in another, follow the stack that this takes. Any other container puts off what lies over 50
 #: deep, so there may be 50 such chains at once.
-_LEVELS = {collections.deque: 20, collections.defaultdict: 20, slice: 20}
+_LEVELS = {deque: 20, defaultdict: 20, slice: 20}
 _LEVELS_OF_AN_ARRAY = 100
 
 
@@ -54,10 +55,11 @@ class Allowance:
         if len(keys) + (len(table) if isinstance(table, dict | set) else _RUN) < _RUN:
             add(items)
             return
+        slower = 1 if type(table) in _BUILT_IN_TABLES else _SLOWER
         for start in range(0, len(items), _RUN):
-            began, run = thread_time_ns(), items[start : start + _RUN]
+            run, began = items[start : start + _RUN], thread_time_ns()
             add(run)
-            self._machine.spend_on_probing(_SLOWER * len(run), thread_time_ns() - began)
+            self._machine.spend_on_probing(slower * len(run), thread_time_ns() - began)
 
     def set_of(self, keys: Collection[Any]) -> set[Any]:
         self.spend(len(keys) * ENTRY)

@@ -2,7 +2,7 @@
 
 use pickling_queue::__binding::{thread_time, too_deep, too_many};
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyFrozenSet, PyInt, PySlice, PyString, PyTuple};
+use pyo3::types::{PyBool, PyBytes, PyFloat, PyFrozenSet, PyInt, PySlice, PyString, PyTuple};
 
 use super::refused;
 
@@ -20,6 +20,12 @@ pub(super) mod cost {
 pub(super) const KEYS_IN_A_RUN: usize = 256;
 /// Far more than an honest key takes, with its share of the table's growth.
 const NANOS_FOR_A_KEY: u64 = 2000;
+/// What a key has besides, for each built-in part, and for each character or bit of such a part.
+const NANOS_FOR_A_PART: u64 = 250;
+const NANOS_FOR_A_CHARACTER: u64 = 8;
+/// The most that keys have besides, on average. A part of any other class gets all of that, since
+/// it may hash itself in Python.
+const NANOS_FOR_A_SLOW_KEY: u64 = 100_000;
 
 pub(super) struct Allowance {
     left: u64,
@@ -80,10 +86,11 @@ impl Allowance {
         Ok(())
     }
 
-    /// Spends what it takes to hash and compare `keys`. That goes through a shared part each time
-    /// it occurs, and by recursion with no limit.
+    /// Spends what it takes to hash and compare `keys`, and sets that time aside for adding them.
+    /// Hashing goes through a shared part each time it occurs, and by recursion with no limit.
     pub(super) fn spend_on_keys(&mut self, keys: &Bound<'_, PyAny>) -> PyResult<()> {
         let (py, mut open, mut visits) = (keys.py(), vec![keys.try_iter()?], 0u16);
+        let mut nanos = 0u64;
         while let Some(parts) = open.last_mut() {
             let Some(key) = parts.next().transpose()? else {
                 open.pop();
@@ -101,13 +108,31 @@ impl Allowance {
                 0
             };
             self.spend(cost::REFERENCE + len as u64 / 16)?;
+            nanos = nanos.saturating_add(match is_built_in(&key) {
+                true => NANOS_FOR_A_PART + len as u64 * NANOS_FOR_A_CHARACTER,
+                false => NANOS_FOR_A_SLOW_KEY,
+            });
             visits = visits.wrapping_add(1);
             if visits == 0 {
                 py.check_signals()?;
             }
         }
+        let most = keys.len()? as u64 * NANOS_FOR_A_SLOW_KEY;
+        self.spare_time = self.spare_time.saturating_add(nanos.min(most));
         Ok(())
     }
+}
+
+/// Whether hashing `key` surely runs no Python code, unless for its parts.
+fn is_built_in(key: &Bound<'_, PyAny>) -> bool {
+    key.is_exact_instance_of::<PyString>()
+        || key.is_exact_instance_of::<PyBytes>()
+        || key.is_exact_instance_of::<PyInt>()
+        || key.is_exact_instance_of::<PyFloat>()
+        || key.is_exact_instance_of::<PyBool>()
+        || key.is_exact_instance_of::<PyTuple>()
+        || key.is_exact_instance_of::<PyFrozenSet>()
+        || key.is_none()
 }
 
 /// What a key's hash is made of, if it has parts.
