@@ -14,7 +14,7 @@ use pyo3::types::PyDict;
 use rustc_hash::FxHashMap;
 
 use crate::block::Block;
-use crate::codec::Encoder;
+use crate::codec::{Encoder, untracked};
 use crate::descriptor::Descriptor;
 use crate::error::{Failure, ShutDown};
 use crate::gil_cell::GilCell;
@@ -191,8 +191,9 @@ impl Engine {
             core::Event::Results(messages) => {
                 let take = |result: core::Message<'_>, is_failure| {
                     let message = Message::arrived(py, result).map(|it| it.of_job(is_failure));
-                    let message = message.and_then(|it| it.into_py_any(py));
-                    message.unwrap_or_else(|error| error.into_value(py).into_any())
+                    // Those of a map may wait in any number, and would make for many collections.
+                    let message = message.and_then(|it| Bound::new(py, it)).map(untracked);
+                    message.unwrap_or_else(|error| error.into_value(py).into_bound(py).into_any())
                 };
                 let results = PyDict::new(py);
                 for (arrival, message) in self.pool.finish(messages, take).rev() {
@@ -315,15 +316,12 @@ impl Seat {
     /// Sends the job's result, or the exception that takes its place.
     #[pyo3(signature = (message, is_failure=false, /))]
     fn reply(&self, message: &Bound<'_, Message>, is_failure: bool) -> PyResult<()> {
-        let (py, results, mut messages) = (message.py(), &*self.results, Messages::default());
-        message.get().move_into(py, &mut messages, results, Deadline::Never, Delivery::Ordinary)?;
-        self.send(py, messages, is_failure)
+        self.send(message.py(), self.ready(message)?, is_failure)
     }
 
     fn notify(&self, message: &Bound<'_, Message>, is_failure: bool) -> PyResult<()> {
-        let (py, results, mut messages) = (message.py(), &*self.results, Messages::default());
-        message.get().move_into(py, &mut messages, results, Deadline::Never, Delivery::Ordinary)?;
-        py.detach(|| self.seat.notify(results, messages, is_failure)).map_err(Failure::raise)
+        let (py, messages) = (message.py(), self.ready(message)?);
+        py.detach(|| self.seat.notify(&self.results, messages, is_failure)).map_err(Failure::raise)
     }
 
     /// Encodes `result`, and sends that. Returns false if `encoder` declines it.
@@ -335,6 +333,13 @@ impl Seat {
 }
 
 impl Seat {
+    /// `message`, ready to be published among the results.
+    fn ready(&self, message: &Bound<'_, Message>) -> PyResult<Messages> {
+        let (py, results, mut messages) = (message.py(), &*self.results, Messages::default());
+        message.get().move_into(py, &mut messages, results, Deadline::Never, Delivery::Ordinary)?;
+        Ok(messages)
+    }
+
     fn send(&self, py: Python<'_>, messages: Messages, is_failure: bool) -> PyResult<()> {
         if !self.has_job {
             return Err(PyValueError::new_err("this worker has no job"));

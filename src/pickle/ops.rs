@@ -159,6 +159,12 @@ impl<'a> Lexer<'a> {
         self.lex(true, then).map_err(|fault| fault.into_error(self.rest().len()).at(start))
     }
 
+    /// Like [`read_with`](Self::read_with), for a caller that need not know what is wrong.
+    #[inline(always)]
+    pub fn try_read_with<T>(&mut self, then: impl FnOnce(Op<'a>) -> T) -> Option<T> {
+        self.lex(true, then).ok()
+    }
+
     /// Unless the pickle `is_whole`, its protocol and the lengths of its frames are not checked.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn lex<T>(

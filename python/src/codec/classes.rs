@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyString, PyTuple, PyType};
+use pyo3::types::{PyDict, PyInt, PyString, PyTuple, PyType};
 use pyo3::{ffi, intern};
 
 use super::names::Name;
@@ -47,6 +47,8 @@ pub(crate) struct Known {
     slot: Py<PyType>,
     dict_getter: Py<PyType>,
     hooks: [Py<PyString>; HOOKS.len()],
+    /// The numbers that take one byte, which are by far the commonest.
+    small_ints: [Py<PyAny>; 256],
     /// Whether this interpreter's classes have their versions where we look for them.
     has_versions: bool,
     /// Classes that messages have had, each in the place that its version leads to.
@@ -73,6 +75,7 @@ impl Known {
             slot: class("types", "MemberDescriptorType")?,
             dict_getter: class("types", "GetSetDescriptorType")?,
             hooks: HOOKS.map(|name| PyString::intern(py, name).unbind()),
+            small_ints: std::array::from_fn(|number| PyInt::new(py, number).into_any().unbind()),
             has_versions: versions_follow_changes(py)?,
             classes: GilCell::new([const { None }; _]),
         };
@@ -83,6 +86,14 @@ impl Known {
     #[inline]
     pub(super) fn get(py: Python<'_>) -> Attempt<&'static Self> {
         KNOWN.get(py).ok_or(Declined)
+    }
+
+    #[inline(always)]
+    pub(super) fn int<'py>(&self, py: Python<'py>, number: i64) -> Bound<'py, PyAny> {
+        match u8::try_from(number) {
+            Ok(small) => self.small_ints[usize::from(small)].bind(py).clone(),
+            Err(_) => PyInt::new(py, number).into_any(),
+        }
     }
 
     #[inline]

@@ -17,7 +17,7 @@ use smallvec::SmallVec;
 use super::classes::{Class, Form, Known};
 use super::numpy::Numpy;
 use super::objects::{
-    CollectorPause, dict_of, entries, new_bytearray, new_bytes, new_instance, references,
+    CollectorPause, dict_of, entries, exactly, new_bytearray, new_bytes, new_instance, references,
     set_attribute, set_dict,
 };
 use super::texts::Texts;
@@ -38,7 +38,7 @@ pub(crate) fn decode<'py>(
     // CPython frames its pickles, and what it has written we would most likely decline.
     let [PROTO, 5, first, ..] = *pickle else { return None };
     let known = Known::get(py).ok().filter(|_| first != FRAME)?;
-    let (stack, marks, memo) = (SmallVec::new(), SmallVec::new(), SmallVec::new());
+    let (stack, marks, memo) = (Vec::with_capacity(32), SmallVec::new(), SmallVec::new());
     let mut machine = Machine {
         py,
         known,
@@ -63,7 +63,7 @@ struct Machine<'a, 'py> {
     py: Python<'py>,
     known: &'static Known,
     texts: Texts,
-    stack: SmallVec<[Object<'py>; 32]>,
+    stack: Vec<Object<'py>>,
     /// The stack's length at the last mark, below which nothing may be touched, and the earlier ones.
     floor: usize,
     marks: SmallVec<[usize; 8]>,
@@ -79,11 +79,11 @@ struct Machine<'a, 'py> {
 impl<'py> Machine<'_, 'py> {
     fn run(&mut self, mut lexer: Lexer<'_>) -> Attempt<Object<'py>> {
         loop {
-            let step = lexer.read_with(
+            let step = lexer.try_read_with(
                 #[inline(always)]
                 |op| self.step(op),
             );
-            if step.map_err(|_| Declined)??.is_break() {
+            if step.ok_or(Declined)??.is_break() {
                 return self.pop();
             }
         }
@@ -95,7 +95,7 @@ impl<'py> Machine<'_, 'py> {
         let made = match op {
             Op::None => py.None().into_bound(py),
             Op::Bool(flag) => PyBool::new(py, flag).to_owned().into_any(),
-            Op::Int(number) => PyInt::new(py, number).into_any(),
+            Op::Int(number) => self.known.int(py, number),
             Op::Big(digits) => self.big_int(digits)?,
             Op::Float(number) => PyFloat::new(py, number).into_any(),
             Op::Str(utf8) => self.texts.get(py, utf8)?.into_any(),
@@ -267,7 +267,7 @@ impl<'py> Machine<'_, 'py> {
                 .zip(values)
                 .try_for_each(|(name, it)| set_attribute(target, name.bind(self.py), &it));
         }
-        let Ok(both) = state.cast_exact::<PyTuple>() else {
+        let Some(both) = exactly::<PyTuple>(&state) else {
             return set_attributes(target, &state, &mut self.texts, self.instances == 1);
         };
         let (attributes, slots): (Object<'py>, Bound<'py, PyDict>) = both.extract()?;

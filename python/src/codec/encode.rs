@@ -16,7 +16,7 @@ use smallvec::SmallVec;
 use super::classes::{Class, Form, Known};
 use super::memo::Memo;
 use super::names::Name;
-use super::objects::{self, CollectorPause, Item, Memory, dict_of, references};
+use super::objects::{self, CollectorPause, Item, Memory, dict_of, exactly, references};
 use super::output::{BYTES, LONG_FROM, Long, Output, TEXT};
 use super::{Attempt, Declined, names, require};
 use crate::copy::Exported;
@@ -133,19 +133,19 @@ impl<'a, 'py> Walk<'a, 'py> {
 
     #[inline(always)]
     fn value(&mut self, value: &Bound<'py, PyAny>, may_recur: bool, depth: usize) -> Attempt {
-        if let Ok(text) = value.cast_exact::<PyString>() {
+        if let Some(text) = exactly::<PyString>(value) {
             if !(may_recur && self.recall(value)) {
                 self.run(TEXT, text.to_str()?.as_bytes(), value)?;
-                return if may_recur { self.remember(value) } else { Ok(()) };
+                return self.remember_if(may_recur, value);
             }
-        } else if let Ok(number) = value.cast_exact::<PyInt>() {
+        } else if let Some(number) = exactly::<PyInt>(value) {
             match objects::small_int(number) {
                 Some(small) => self.out.int(small),
                 None => self.big_int(number)?,
             }
-        } else if let Ok(number) = value.cast_exact::<PyFloat>() {
+        } else if let Some(number) = exactly::<PyFloat>(value) {
             self.out.op_with(BINFLOAT, number.value().to_be_bytes());
-        } else if let Ok(flag) = value.cast_exact::<PyBool>() {
+        } else if let Some(flag) = exactly::<PyBool>(value) {
             self.out.op(if flag.is_true() { NEWTRUE } else { NEWFALSE });
         } else if value.is_none() {
             self.out.op(NONE);
@@ -186,15 +186,19 @@ impl<'a, 'py> Walk<'a, 'py> {
         Ok(())
     }
 
+    #[inline(always)]
+    fn remember_if(&mut self, may_recur: bool, object: &Bound<'py, PyAny>) -> Attempt {
+        if may_recur { self.remember(object) } else { Ok(()) }
+    }
+
     fn compound(&mut self, value: &Bound<'py, PyAny>, may_recur: bool, depth: usize) -> Attempt {
         if may_recur && self.recall(value) {
             return Ok(());
         }
         require(depth < DEEPEST && self.out.bytes.len() <= self.rules.most_bytes)?;
-        let remember = |this: &mut Self| if may_recur { this.remember(value) } else { Ok(()) };
-        if let Ok(dict) = value.cast_exact::<PyDict>() {
+        if let Some(dict) = exactly::<PyDict>(value) {
             self.out.op(EMPTY_DICT);
-            remember(self)?;
+            self.remember_if(may_recur, value)?;
             self.batches(objects::entries(dict), SETITEMS, |this, [key, value]| {
                 let is_text = key.is_exact_instance_of::<PyString>();
                 // Only a key that is not text can call into a library before the value's turn.
@@ -203,14 +207,14 @@ impl<'a, 'py> Walk<'a, 'py> {
                 this.value(&key, !is_written_anew && references(&key) > 1, depth + 1)?;
                 this.item(value, depth + 1)
             })
-        } else if let Ok(list) = value.cast_exact::<PyList>() {
+        } else if let Some(list) = exactly::<PyList>(value) {
             self.out.op(EMPTY_LIST);
-            remember(self)?;
+            self.remember_if(may_recur, value)?;
             self.batches(0..list.len(), APPENDS, |this, at| {
                 this.item(objects::item(list, at)?, depth + 1)
             })
-        } else if let Ok(tuple) = value.cast_exact::<PyTuple>() {
-            self.tuple(tuple, depth + 1).and_then(|()| remember(self))
+        } else if let Some(tuple) = exactly::<PyTuple>(value) {
+            self.tuple(tuple, depth + 1).and_then(|()| self.remember_if(may_recur, value))
         } else {
             self.rarer(value, may_recur, depth + 1)
         }
@@ -218,18 +222,17 @@ impl<'a, 'py> Walk<'a, 'py> {
 
     #[inline(never)]
     fn rarer(&mut self, value: &Bound<'py, PyAny>, may_recur: bool, depth: usize) -> Attempt {
-        let remember = |this: &mut Self| if may_recur { this.remember(value) } else { Ok(()) };
-        if let Ok(set) = value.cast_exact::<PySet>() {
+        if let Some(set) = exactly::<PySet>(value) {
             self.out.op(EMPTY_SET);
-            remember(self)?;
+            self.remember_if(may_recur, value)?;
             return self.batches(set.iter(), ADDITEMS, |this, item| this.held(&item, depth));
-        } else if let Ok(set) = value.cast_exact::<PyFrozenSet>() {
+        } else if let Some(set) = exactly::<PyFrozenSet>(value) {
             self.out.op(MARK);
             set.iter().try_for_each(|item| self.held(&item, depth))?;
             self.out.op(FROZENSET);
-        } else if let Ok(bytes) = value.cast_exact::<PyBytes>() {
+        } else if let Some(bytes) = exactly::<PyBytes>(value) {
             self.run(BYTES, bytes.as_bytes(), value)?;
-        } else if let Ok(bytes) = value.cast_exact::<PyByteArray>() {
+        } else if let Some(bytes) = exactly::<PyByteArray>(value) {
             let export = Exported::new(value)?;
             if bytes.len() < LONG_FROM {
                 self.out.bytearray(export.as_ref());
@@ -244,11 +247,12 @@ impl<'a, 'py> Walk<'a, 'py> {
             let class = value.get_type();
             if !(self.tensor(value, &class)? || self.array(value, &class)?) {
                 let class = self.class(&class)?;
-                self.new_instance(value, &class, depth).and_then(|()| remember(self))?;
+                self.new_instance(value, &class, depth)
+                    .and_then(|()| self.remember_if(may_recur, value))?;
                 return self.state(value, &class, depth);
             }
         }
-        remember(self)
+        self.remember_if(may_recur, value)
     }
 
     /// The contents of a `str` or of `bytes`.

@@ -3,9 +3,9 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyInt, PyList, PyString, PyTuple, PyType};
+use pyo3::{PyClass, PyTypeInfo, ffi};
 
 use super::{Attempt, require};
 
@@ -30,6 +30,26 @@ impl Drop for CollectorPause {
             unsafe { ffi::PyGC_Enable() };
         }
     }
+}
+
+/// Spares the collector an object that shows it no references. PyO3 tracks every one.
+#[inline]
+pub(crate) fn untracked<T: PyClass>(object: Bound<'_, T>) -> Bound<'_, PyAny> {
+    let object = object.into_any();
+    // SAFETY: it is alive, and the call takes any object.
+    if unsafe { ffi::PyObject_GC_IsTracked(object.as_ptr()) } != 0 {
+        // SAFETY: it is tracked. PyO3 untracks it again as it is freed, which does nothing.
+        unsafe { ffi::PyObject_GC_UnTrack(object.as_ptr().cast()) };
+    }
+    object
+}
+
+/// `cast_exact` for an object that often is no `T`. That call's error would count a reference.
+#[inline(always)]
+pub(super) fn exactly<'a, 'py, T: PyTypeInfo>(
+    object: &'a Bound<'py, PyAny>,
+) -> Option<&'a Bound<'py, T>> {
+    object.is_exact_instance_of::<T>().then(|| object.cast_exact().ok())?
 }
 
 /// How many references there are to `object`.

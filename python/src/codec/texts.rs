@@ -12,22 +12,30 @@ use crate::gil_cell::GilCell;
 const PLACE_BITS: u32 = 9;
 
 /// A text of up to 24 bytes: its length, and three words that cover it between them.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 struct Key(usize, [u64; 3]);
 
 impl Key {
     #[inline(always)]
     fn of(utf8: &[u8]) -> Option<Self> {
         let len = utf8.len();
-        let eight = |at: usize| Some(u64::from_le_bytes(*utf8[at..].first_chunk()?));
-        let four = |at: usize| Some(u32::from_le_bytes(*utf8[at..].first_chunk()?).into());
         let words = match len {
             1..4 => [0, len / 2, len - 1].map(|at| utf8[at].into()),
-            4..8 => [four(0)?, 0, four(len - 4)?],
-            8..=24 => [eight(0)?, eight((len - 8) / 2)?, eight(len - 8)?],
+            4..8 => [*utf8.first_chunk()?, [0; 4], *utf8.last_chunk()?]
+                .map(|it| u32::from_le_bytes(it).into()),
+            8..=24 => {
+                [utf8.first_chunk()?, utf8[(len - 8) / 2..].first_chunk()?, utf8.last_chunk()?]
+                    .map(|it| u64::from_le_bytes(*it))
+            }
             _ => return None,
         };
         Some(Self(len, words))
+    }
+
+    /// Word by word. `==` would store the words and load them as vectors, which stalls the processor.
+    #[inline(always)]
+    fn is(&self, Self(len, words): Self) -> bool {
+        self.0 == len && self.1[0] == words[0] && self.1[1] == words[1] && self.1[2] == words[2]
     }
 
     #[inline(always)]
@@ -57,7 +65,7 @@ impl Texts {
     ) -> Attempt<Bound<'py, PyString>> {
         if let (Some(table), Some(key)) = (&self.0, Key::of(utf8))
             && let Some((known, text)) = &table[key.place()]
-            && *known == key
+            && known.is(key)
         {
             return Ok(text.bind(py).clone());
         }
