@@ -5,14 +5,12 @@ use std::sync::Arc;
 
 use pickling_queue::__binding::{BroadcastOptions, Deadline, RawBroadcast, RawSubscriber, Sink};
 use pyo3::prelude::*;
-use pyo3::types::PyList;
 
 use crate::block::Block;
 use crate::descriptor::{self, Descriptor};
 use crate::error::Failure;
 use crate::handle::Handle;
 use crate::message::{Delivery, Message};
-use crate::pause::Pause;
 use crate::receiving::Inbox;
 use crate::sending::{self, Unsent};
 use crate::wait;
@@ -127,16 +125,8 @@ pub(crate) struct Subscriber {
 
 #[pymethods]
 impl Subscriber {
-    fn __getitem__<'py>(
-        &self,
-        py: Python<'py>,
-        deadline: Option<f64>,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        self.inbox.get_one(py, &self.handle, |_| true, deadline)
-    }
-
-    fn attempt_get(&self, taken: &Bound<'_, PyList>) -> PyResult<Option<Pause>> {
-        self.inbox.attempt_get(self.handle.get(taken.py())?, taken)
+    fn __getitem__<'py>(&self, key: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        self.inbox.get_one(&self.handle, |_| true, key)
     }
 
     fn want_torch(&self) {

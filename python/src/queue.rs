@@ -13,7 +13,6 @@ use crate::error::Failure;
 use crate::events::Tasks;
 use crate::handle::Handle;
 use crate::message::{Delivery, Message};
-use crate::pause::Pause;
 use crate::receiving::Inbox;
 use crate::sending::{self, Unsent};
 use crate::wait;
@@ -142,16 +141,8 @@ impl Queue {
             .get(self.source(taken.py())?, taken, limit, deadline, |py, it| self.inbox.open(py, it))
     }
 
-    fn __getitem__<'py>(
-        &self,
-        py: Python<'py>,
-        deadline: Option<f64>,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        self.inbox.get_one(py, &self.handle, RawQueue::can_receive, deadline)
-    }
-
-    fn attempt_get(&self, taken: &Bound<'_, PyList>) -> PyResult<Option<Pause>> {
-        self.inbox.attempt_get(self.source(taken.py())?, taken)
+    fn __getitem__<'py>(&self, key: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        self.inbox.get_one(&self.handle, RawQueue::can_receive, key)
     }
 
     fn want_torch(&self) {

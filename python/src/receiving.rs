@@ -9,8 +9,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pickling_queue::__binding::{self as core, Messages, SHORT_PICKLE, Source, fork_generation};
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::PyList;
+use pyo3::types::{PyEllipsis, PyList};
 
 use crate::error::Failure;
 use crate::gil_cell::GilCell;
@@ -134,16 +135,16 @@ impl Inbox {
         append_all(taken, take(taken.py(), &*source, limit, deadline)?, convert)
     }
 
-    /// Waits for a message, and [opens](Self::open) it.
+    /// What a channel's subscript gives: one message, [opened](Self::open). The `key` is a deadline,
+    /// or else `...` for a [`Pause`] in place of any wait, even for a lock.
     #[inline]
     pub(crate) fn get_one<'py, S: Source>(
         &self,
-        py: Python<'py>,
         handle: &Handle<S>,
         can_receive: impl Fn(&S) -> bool,
-        deadline: Option<f64>,
+        key: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let room = &mut [MaybeUninit::uninit(); SHORT_PICKLE];
+        let (py, room) = (key.py(), &mut [MaybeUninit::uninit(); SHORT_PICKLE]);
         if self.len(py) == 0
             && let Some(pickle) =
                 handle.with(py, |it| can_receive(it).then(|| it.get_plain(room, at_once(py)))?)
@@ -156,22 +157,16 @@ impl Inbox {
         {
             return Ok(first.into_bound(py).into_any());
         }
-        self.open(py, take(py, &*source, 1, deadline)?.pop().expect("a get gives a message"))
-    }
-
-    /// Appends a message or its object to `taken` if one is there, without waiting even for a lock.
-    pub(crate) fn attempt_get(
-        &self,
-        source: Arc<impl Source>,
-        taken: &Bound<'_, PyList>,
-    ) -> PyResult<Option<Pause>> {
-        if self.hand_out(taken, 1)? {
-            return Ok(None);
+        let mut messages = Messages::default();
+        if key.is_exact_instance_of::<PyEllipsis>() {
+            let outcome = source.try_get(&mut messages, 1, at_once(py));
+            let outcome = outcome.inspect(|()| source.tidy(at_once(py)));
+            if let Some(pause) = Pause::after(py, outcome, || source.message_pause())? {
+                return pause.into_bound_py_any(py);
+            }
+        } else {
+            messages = take(py, &*source, 1, key.extract()?)?;
         }
-        let (py, mut messages) = (taken.py(), Messages::default());
-        let outcome = source.try_get(&mut messages, 1, at_once(py));
-        let outcome = outcome.inspect(|()| source.tidy(at_once(py)));
-        append_all(taken, messages, |py, it| self.open(py, it))?;
-        Pause::after(py, outcome, || source.message_pause())
+        self.open(py, messages.pop().expect("a get gives a message"))
     }
 }

@@ -81,14 +81,18 @@ def test_a_put_waits_for_room_and_sends_nothing_if_cancelled(run, capacity):
     run(main())
 
 
-def test_a_queue_that_is_never_empty_lets_other_tasks_run(run):
+@pytest.mark.parametrize(("seconds_each", "most"), [(0, 100_000), (0.0001, 200)])
+def test_a_queue_that_is_never_empty_lets_other_tasks_run(run, seconds_each, most):
+    """The other task needs two turns. Each comes after 64 messages, unless those were quick."""
+
     async def main():
         queue = pq.Queue()
-        queue.put_many(range(1000))
+        queue.put_many(range(most + 1))
         other = asyncio.create_task(asyncio.sleep(0))
         while not other.done():
-            await queue.get_async()
-        assert queue.qsize() > 500
+            assert await queue.get_async() < most
+            if seconds_each:
+                time.sleep(seconds_each)
 
     run(main())
 

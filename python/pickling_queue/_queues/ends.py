@@ -90,27 +90,27 @@ class Getter(End, Generic[T]):
         'hello'
         """
         pauses = self._pauses
-        got: list[T] = []
-        if pauses.is_turn_over():
+        if next(pauses.is_time_to_look) and pauses.is_turn_over():
             await pauses.wait(YIELD)
-        pause = None if pauses.has_line(puts=False) else self._attempt_get(got)
-        if not got:
-            await pauses.repeat(lambda: self._attempt_get(got), pause, puts=False)
-        return got[0]
-
-    def _attempt_get(self, got: list[T]) -> Pause | None:
         if self._closed:
             self._check_open()
-        taken: list[Any] = []
-        at = -1
+        got: Any = YIELD
         try:
-            if (pause := self._channel.attempt_get(taken)) is None:
-                one, at = taken[0], 0
-                got.append(one if type(one) is not Message else decode(one, self._tensors))
-            return pause
+            if pauses.lines and pauses.has_line(puts=False):
+                got = await pauses.repeat(self._attempt_get, None, puts=False)
+            elif type(got := self._channel[...]) is Pause:
+                got = await pauses.repeat(self._attempt_get, got, puts=False)
+            obj: T = got if type(got) is not Message else decode(got, self._tensors)
+            return obj
         except BaseException as error:
-            interrupts.give_back(self._channel, taken, got, at, error)
+            taken = [] if type(got) is Pause else [got]
+            del got  # The traceback would keep its blocks alive.
+            interrupts.give_back(self._channel, taken, [], 0, error)
             raise
+
+    def _attempt_get(self) -> Any:
+        self._check_open()
+        return self._channel[...]
 
 
 class Putter(End, Generic[T]):
@@ -186,8 +186,8 @@ class Putter(End, Generic[T]):
 
         pauses = self._pauses
         pause: Pause | None = None
-        if not pauses.has_line(puts=True):
-            if pauses.is_turn_over():
+        if not (pauses.lines and pauses.has_line(puts=True)):
+            if next(pauses.is_time_to_look) and pauses.is_turn_over():
                 pause = YIELD
             elif (pause := unsent.attempt_put()) is None:
                 return

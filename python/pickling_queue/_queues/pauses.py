@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from .._native import Pause
 
 if TYPE_CHECKING:
     import asyncio
 
+T = TypeVar("T")
+
 #: A pause that only lets the loop's other tasks run.
 YIELD = Pause(0)
+#: A task that never has to wait makes that pause once it has had both this many messages and this
+#: many seconds. A turn of the loop costs as much as a hundred small messages.
+_TURN_MESSAGES, _TURN_SECONDS = 64, 0.001
 
 
 @dataclass
@@ -27,21 +34,20 @@ class Pauses:
 
     def __init__(self) -> None:
         self._wakers: set[Callable[[], object]] = set()
-        self._calls = 0
+        #: For each message, whether to ask `is_turn_over`.
+        self.is_time_to_look = itertools.cycle([False] * (_TURN_MESSAGES - 1) + [True])
+        self._turn_ends = 0.0
         #: By loop, and by whether they put: the tasks that wait.
         self.lines: dict[tuple[object, bool], _Line] = {}
 
     def has_line(self, puts: bool) -> bool:
-        if not self.lines:
-            return False
+        """Whether tasks of this loop wait. It is quicker to look first if there are any `lines`."""
         import asyncio
 
         return (asyncio.get_running_loop(), puts) in self.lines
 
-    async def repeat(
-        self, attempt: Callable[[], Pause | None], pause: Pause | None, puts: bool
-    ) -> None:
-        """Until `attempt` succeeds. Its last try gave `pause`, unless other tasks were waiting.
+    async def repeat(self, attempt: Callable[[], T | Pause], pause: Pause | None, puts: bool) -> T:
+        """Gives what `attempt` does in the end. Its last try gave `pause`, unless other tasks wait.
 
         Those tasks go first, so that only one task at a time has a descriptor, and is woken.
         """
@@ -52,10 +58,11 @@ class Pauses:
         line.length += 1
         try:
             async with line.front:
-                pause = pause or attempt()
-                while pause is not None:
-                    await self.wait(pause)
-                    pause = attempt()
+                outcome = pause or attempt()
+                while isinstance(outcome, Pause):
+                    await self.wait(outcome)
+                    outcome = attempt()
+                return outcome
         finally:
             line.length -= 1
             if not line.length:
@@ -63,8 +70,10 @@ class Pauses:
 
     def is_turn_over(self) -> bool:
         """True now and then, so that a task whose queue is never empty lets the others run."""
-        self._calls += 1
-        return self._calls % 64 == 0
+        if (now := time.monotonic()) < self._turn_ends:
+            return False
+        self._turn_ends = now + _TURN_SECONDS
+        return True
 
     async def wait(self, pause: Pause) -> None:
         """Waits for what an attempt said."""
