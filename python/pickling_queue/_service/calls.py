@@ -8,12 +8,15 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .._native import Message
 from .._pool.future import Future
 from .batching import BatchRule
 from .credit import AHEAD, Credit
+
+if TYPE_CHECKING:
+    from .host import Host
 
 #: Has its argument called once, on any thread, when there is news.
 Listen: TypeAlias = Callable[[Callable[..., object]], object]
@@ -30,6 +33,8 @@ def this_task() -> object:
 
 
 class Call(Future[Any]):
+    _dispatcher: Host | None
+
     def __init__(self, name: str, rule: BatchRule | None = None) -> None:
         super().__init__()
         self._function, self.rule = name, rule
@@ -69,10 +74,9 @@ class Call(Future[Any]):
 
     def _streams_in_the_way(self, caller: object) -> list[StreamCall]:
         """Those that `caller` reads, if they have all the workers."""
-        host: Any = self._dispatcher
-        if host is None or not host.streaming:
+        if (host := self._dispatcher) is None or not host.streams.calls:
             return []
-        own = [it for it in list(host.streaming) if it.reader == caller and it is not self]
+        own = [it for it in host.streams.read_by(caller) if it is not self]
         return own if len(own) >= host.workers else []
 
     def _patience(self, caller: object) -> float | None:
@@ -130,7 +134,7 @@ class StreamCall(Call):
 
     def _finish(self, number: int, message: Message | BaseException) -> None:
         if (host := self._dispatcher) is not None:
-            host.streaming.discard(self)  # type: ignore[attr-defined]
+            host.streams.calls.discard(self)
         super()._finish(number, message)
         self._wake()
 

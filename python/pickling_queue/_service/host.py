@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import gc
 import signal
 import time
 from concurrent.futures.process import BrokenProcessPool
@@ -19,6 +18,7 @@ from .._workers.worker import Options
 from . import worker
 from .calls import Call, StreamCall
 from .line import Group, Line
+from .running_streams import RunningStreams, collect_if_dropped
 
 _LOOK_EVERY = 0.005
 #: The exit status after an exception, such as Ctrl-C's. One of the constructor's comes as a notice.
@@ -36,8 +36,7 @@ class Host(Dispatcher):
         self._line, self.workers = Line(), options.seats
         #: The numbers of the calls whose batch has been sent.
         self.in_batches: set[int] = set()
-        #: The generators that have sent an item, and still have their workers.
-        self.streaming: set[StreamCall] = set()
+        self.streams = RunningStreams()
         #: Why it takes no more calls, and the latest error of the constructor's.
         self._refusal: BaseException | None = None
         self._setup_error: Message | BaseException | None = None
@@ -46,7 +45,6 @@ class Host(Dispatcher):
         self._killed_for: str | None = None
         #: When its thread is to look at the line. It is 0 while that has been told to.
         self._wake_at: float | None = None
-        self._collect_at: float | None = None
 
     def wait_ready(self, timeout: float | None) -> None:
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
@@ -67,7 +65,7 @@ class Host(Dispatcher):
     def submit(self, number: int, owner: Any, call: Any, limits: JobLimits) -> None:
         with self._gate:
             self._check_refusal()
-            if self.streaming and self._collect_at is None and self._full_streams():
+            if self.streams.calls and self.streams.look_at is None and self.streams.full():
                 self.engine.wake()
             if self.is_closed or (owner.rule is None and not self._line):
                 return super().submit(number, owner, call, limits)
@@ -114,7 +112,8 @@ class Host(Dispatcher):
         super().close()
 
     def _deadline(self) -> float | None:
-        return min((it for it in (self._wake_at, self._collect_at) if it is not None), default=None)
+        times = self._wake_at, self.streams.look_at
+        return min((it for it in times if it is not None), default=None)
 
     def _send_held_back(self) -> None:
         if self._refusal is not None and not self.workers:
@@ -122,29 +121,16 @@ class Host(Dispatcher):
         while self._hold_back_groups():
             super()._send_held_back()
         super()._send_held_back()
-        if self.streaming or self._collect_at:
-            self._find_dropped_streams()
+        if self.streams.calls or self.streams.look_at:
+            with self._gate:
+                suspects = self.streams.plan_look(
+                    do_calls_wait=bool(self._line) or self._free() < 0
+                )
+            collect_if_dropped(suspects)
         if self._is_draining and not self.owners:
             ready = self.engine.ready_workers()
             for process in (it for it in self.processes.values() if it.pid not in ready):
                 process.kill()
-
-    def _full_streams(self) -> list[StreamCall]:
-        return [it for it in list(self.streaming) if it.is_full()]
-
-    def _find_dropped_streams(self) -> None:
-        """Collects garbage if a stream that is not being read keeps calls waiting.
-
-        A web framework drops the stream of a client that has gone, but within a cycle, and a server
-        whose calls all wait makes too little garbage for Python to look for that.
-        """
-        with self._gate:
-            full = self._full_streams() if self._line or self._free() < 0 else []
-            self._collect_at = min((it.next_look() for it in full), default=None)
-        if any(it.may_be_dropped() for it in full):
-            gc.collect()
-            for stream in full:
-                stream.collections += 1
 
     def _hold_back_groups(self) -> bool:
         """Makes jobs of the groups that are due, and returns whether there were any."""
@@ -192,7 +178,7 @@ class Host(Dispatcher):
     def _on_notice(self, number: int | None, message: Message | BaseException) -> None:
         if number is not None:
             if isinstance(owner := self.owners.get(number), StreamCall):
-                self.streaming.add(owner)
+                self.streams.calls.add(owner)
                 owner.add_item(message)
             return
         self._setup_error = message
