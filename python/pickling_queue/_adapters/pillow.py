@@ -34,33 +34,23 @@ def _reduce_whole(image: Image.Image, writer: MessageWriter) -> Any:
             "an image that still reads from its file, or has several frames, cannot be cached; "
             'have the dataset decode it, as with image.convert("RGB") or image.copy()'
         )
-    if type(image) is Image.Image and image.palette is None and image.mode in _MAPPED_AS:
-        pixels = writer.placement.out_of_band(image.tobytes())
-        return _unpack, (image.mode, image.size, image.info, pixels)
-    if image.palette is None or image.palette.mode != "RGBA":
+    is_plain = type(image) is Image.Image and image.palette is None and image.mode in _MAPPED_AS
+    has_alpha = image.palette is not None and image.palette.mode == "RGBA"
+    if not is_plain and not has_alpha:
         return NotImplemented
-    return _with_alpha, (
-        image.mode,
-        image.size,
-        image.tobytes(),
-        image.getpalette("RGBA"),
-        image.info,
-    )
+    pixels = writer.placement.out_of_band(image.tobytes())
+    palette = image.getpalette("RGBA") if has_alpha else None
+    return _unpack, (image.mode, image.size, image.info, pixels, palette)
 
 
-def _unpack(mode: str, size: tuple[int, int], info: dict[Any, Any], pixels: Any) -> Image.Image:
+def _unpack(
+    mode: str, size: tuple[int, int], info: dict[Any, Any], pixels: Any, palette: list[int] | None
+) -> Image.Image:
     """Unlike Pillow's own pickle, it neither copies the pixels first nor clears their memory."""
     image = Image.new(mode, size, None)
     image.frombytes(pixels)
-    image.info = info
-    return image
-
-
-def _with_alpha(
-    mode: str, size: tuple[int, int], data: bytes, palette: list[int], info: dict[Any, Any]
-) -> Image.Image:
-    image = Image.frombytes(mode, size, data)
-    image.putpalette(palette, "RGBA")
+    if palette is not None:
+        image.putpalette(palette, "RGBA")
     image.info = info
     return image
 
