@@ -5,12 +5,14 @@ import collections
 import datetime
 import decimal
 import fractions
+import gc
 import gzip
 import io
 import itertools
 import pathlib
 import pickle
 import pickletools
+import time
 import types
 import uuid
 import zoneinfo
@@ -296,6 +298,27 @@ def test_keys_that_probe_the_same_slots_meet_max_size(load):
 def test_honest_keys_that_are_slow_to_hash_stay_within_max_size(key):
     honest = dict.fromkeys(map(key, range(20_000)))
     assert pq.load(io.BytesIO(pickle.dumps(honest)), max_size=50 * MB) == honest
+
+
+def test_a_full_collection_among_the_keys_is_not_the_files_cost(monkeypatch):
+    def hash_and_collect(key):
+        if key.int == 500:
+            gc.collect()
+        return key.int
+
+    def as_in_a_large_program(_phase, collection):
+        end = time.thread_time() + 0.2 * (collection["generation"] == 2)
+        while time.thread_time() < end:
+            pass
+
+    honest = dict.fromkeys(uuid.UUID(int=number) for number in range(1000))
+    stream = io.BytesIO(pickle.dumps(honest))
+    monkeypatch.setattr(uuid.UUID, "__hash__", hash_and_collect)
+    gc.callbacks.append(as_in_a_large_program)
+    try:
+        assert list(pq.load(stream, max_size=10 * MB)) == list(honest)
+    finally:
+        gc.callbacks.remove(as_in_a_large_program)
 
 
 LINKS = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from time import thread_time_ns
@@ -26,6 +27,10 @@ _SLOWER = 25
 #: deep, so there may be 50 such chains at once.
 _LEVELS = {deque: 20, defaultdict: 20, slice: 20}
 _LEVELS_OF_AN_ARRAY = 100
+
+
+def _full_collections() -> int:
+    return int(gc.get_stats()[-1]["collections"])
 
 
 class Allowance:
@@ -57,9 +62,13 @@ class Allowance:
             return
         slower = 1 if type(table) in _BUILT_IN_TABLES else _SLOWER
         for start in range(0, len(items), _RUN):
-            run, began = items[start : start + _RUN], thread_time_ns()
+            run, collections = items[start : start + _RUN], _full_collections()
+            began = thread_time_ns()
             add(run)
-            self._machine.spend_on_probing(slower * len(run), thread_time_ns() - began)
+            nanos = thread_time_ns() - began
+            # One takes seconds in a large program, and they are too rare for a file to hide behind.
+            if _full_collections() == collections:
+                self._machine.spend_on_probing(slower * len(run), nanos)
 
     def set_of(self, keys: Collection[Any]) -> set[Any]:
         self.spend(len(keys) * ENTRY)
