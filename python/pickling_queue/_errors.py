@@ -48,6 +48,8 @@ class SharedMemoryError(MemoryError):
 class DecodeError(pickle.UnpicklingError):
     """`get_many` took a message that does not unpickle.
 
+    `get` raises it too, in place of an exception that would pass for a timeout or for the end.
+
     Args:
         message: What went wrong. The first failure is also the exception's `__cause__`.
         items: The other messages that were taken, decoded and in order. It is an attribute too.

@@ -7,6 +7,7 @@ import select
 import socket
 import threading
 import time
+from queue import Empty
 
 import numpy as np
 import pytest
@@ -81,20 +82,69 @@ def test_a_put_waits_for_room_and_sends_nothing_if_cancelled(run, capacity):
     run(main())
 
 
-@pytest.mark.parametrize(("seconds_each", "most"), [(0, 100_000), (0.0001, 200)])
-def test_a_queue_that_is_never_empty_lets_other_tasks_run(run, seconds_each, most):
-    """The other task needs two turns. Each comes after 64 messages, unless those were quick."""
+@pytest.mark.parametrize(
+    ("readers", "seconds_each", "most"), [(1, 0, 50_000), (1, 0.002, 30), (300, 0, 50_000)]
+)
+def test_a_queue_that_is_never_empty_lets_other_tasks_run(run, readers, seconds_each, most):
+    """They may have a millisecond of each pass of the loop between them, and a few messages."""
 
-    async def main():
-        queue = pq.Queue()
-        queue.put_many(range(most + 1))
-        other = asyncio.create_task(asyncio.sleep(0))
+    async def read(queue, other):
         while not other.done():
             assert await queue.get_async() < most
             if seconds_each:
                 time.sleep(seconds_each)
 
+    async def main():
+        queue = pq.Queue()
+        queue.put_many(range(most + readers))
+        other = asyncio.create_task(asyncio.sleep(0))
+        await asyncio.gather(*(read(queue, other) for _ in range(readers)))
+
     run(main())
+
+
+def test_a_task_that_polls_gets_a_waiting_message_at_once(run):
+    async def main():
+        queue = pq.Queue()
+        queue.put_many(range(20))
+        for number in range(20):
+            await asyncio.sleep(0.002)
+            async with asyncio.timeout(0):
+                assert await queue.get_async() == number
+
+    run(main())
+
+
+def raise_one(kind):
+    raise kind
+
+
+class RaisesOnArrival:
+    def __init__(self, kind):
+        self.kind = kind
+
+    def __reduce__(self):
+        return raise_one, (self.kind,)
+
+
+@pytest.mark.parametrize("kind", [StopIteration, StopAsyncIteration, pq.ShutDown, Empty])
+def test_a_message_that_does_not_unpickle_never_passes_for_the_end(run, kind):
+    async def collect(messages):
+        return [message async for message in messages]
+
+    def in_a_task(messages):
+        return run(collect(messages))
+
+    queue, broadcast = pq.Queue(), pq.Broadcast(8)
+    loops = [(in_a_task, queue), (in_a_task, broadcast.subscribe()), (list, broadcast.subscribe())]
+    for channel in queue, broadcast:
+        for message in 1, RaisesOnArrival(kind), 2:
+            channel.put(message)
+        channel.shutdown()
+    for loop, messages in loops:
+        with pytest.raises(pq.DecodeError) as raised:
+            loop(messages)
+        assert type(raised.value.__cause__) is kind and loop(messages) == [2]
 
 
 def test_a_wait_ends_when_the_queue_is_closed_or_its_last_writer_dies(run):

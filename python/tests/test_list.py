@@ -72,3 +72,13 @@ def test_reading_it_all_copies_none_of_it():
     reader = start(read)
     assert results.get() < 3 * MB
     kill(reader)
+
+
+class EndsLoops:
+    def __reduce__(self):
+        return next, (iter(()),)
+
+
+def test_an_item_that_does_not_unpickle_never_passes_for_the_end():
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(pq.SharedList([1, EndsLoops(), 2]))

@@ -85,7 +85,8 @@ class SharedList(Sequence[T]):
         return self._load(at % self._count)
 
     def __iter__(self) -> Iterator[T]:
-        return map(self._load, range(self._count))
+        # A `map` would end quietly if unpickling raised `StopIteration`.
+        return (self._load(at) for at in range(self._count))
 
     def _load(self, at: int) -> T:
         data = self._data[self._offsets[at] : self._offsets[at + 1]]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import pickle
+import queue
 from multiprocessing import context, reduction
 from typing import Any, ClassVar, Generic, TypeVar
 
 from .. import _native
 from .._adapters import MessageWriter, Tensors
-from .._errors import TooManyDescriptors
+from .._errors import DecodeError, ShutDown, TooManyDescriptors
 from .._native import Message, Pause, Unsent
 from .._pickling import descriptors, main_module
 from .._pickling.decoder import decode
@@ -18,6 +19,7 @@ from .._pickling.options import EncoderOptions
 from .._pickling.placements import Channel, OnChannel
 from .._pickling.reducers import Reducer, Reducers, Table
 from .._private import stdlib
+from .._signals import is_interrupt
 from . import interrupts
 from .deadline import deadline_of
 from .pauses import YIELD, Pauses
@@ -25,6 +27,9 @@ from .pauses import YIELD, Pauses
 T = TypeVar("T")
 
 _NOTHING: Any = object()
+
+#: If unpickling raised one of these, a loop would take it to mean that there was no message.
+_MEAN_NO_MESSAGE = (queue.Empty, ShutDown, StopIteration, StopAsyncIteration)
 
 
 class End:
@@ -58,6 +63,7 @@ class Getter(End, Generic[T]):
             ValueError: This process has closed the queue.
 
         Whatever unpickling raises comes through too. That message is gone, and the queue goes on.
+        An exception that would pass for a timeout or for the end becomes a `DecodeError`.
         """
         if self._closed:
             self._check_open()
@@ -74,7 +80,7 @@ class Getter(End, Generic[T]):
         except BaseException as error:
             taken = [] if got is _NOTHING else [got]
             del got  # The traceback would keep its blocks alive.
-            interrupts.give_back(self._channel, taken, [], 0, error)
+            self._after_error(taken, error)
             raise
 
     async def get_async(self) -> T:
@@ -90,7 +96,8 @@ class Getter(End, Generic[T]):
         'hello'
         """
         pauses = self._pauses
-        if next(pauses.is_time_to_look) and pauses.is_turn_over():
+        pauses.until_look -= 1
+        if pauses.until_look <= 0 and pauses.is_turn_over():
             await pauses.wait(YIELD)
         if self._closed:
             self._check_open()
@@ -105,12 +112,18 @@ class Getter(End, Generic[T]):
         except BaseException as error:
             taken = [] if type(got) is Pause else [got]
             del got  # The traceback would keep its blocks alive.
-            interrupts.give_back(self._channel, taken, [], 0, error)
+            self._after_error(taken, error)
             raise
 
     def _attempt_get(self) -> Any:
         self._check_open()
         return self._channel[...]
+
+    def _after_error(self, taken: list[Any], error: BaseException) -> None:
+        has_taken = bool(taken)
+        interrupts.give_back(self._channel, taken, [], 0, error)
+        if has_taken and isinstance(error, _MEAN_NO_MESSAGE) and not is_interrupt(error):
+            raise DecodeError(f"a message does not decode: {error!r}") from error
 
 
 class Putter(End, Generic[T]):
@@ -187,7 +200,8 @@ class Putter(End, Generic[T]):
         pauses = self._pauses
         pause: Pause | None = None
         if not (pauses.lines and pauses.has_line(puts=True)):
-            if next(pauses.is_time_to_look) and pauses.is_turn_over():
+            pauses.until_look -= 1
+            if pauses.until_look <= 0 and pauses.is_turn_over():
                 pause = YIELD
             elif (pause := unsent.attempt_put()) is None:
                 return

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import time
 from collections.abc import Callable
@@ -18,9 +17,11 @@ T = TypeVar("T")
 
 #: A pause that only lets the loop's other tasks run.
 YIELD = Pause(0)
-#: A task that never has to wait makes that pause once it has had both this many messages and this
-#: many seconds. A turn of the loop costs as much as a hundred small messages.
-_TURN_MESSAGES, _TURN_SECONDS = 64, 0.001
+#: Tasks that never have to wait make that pause once the queue has had this many seconds in one
+#: pass of their loop. A pass costs as much as a hundred small messages.
+_TURN = 0.001
+#: The clock costs a sixth of such a message, so quick ones read it only once in this many.
+_LOOK_EVERY = 16
 
 
 @dataclass
@@ -34,9 +35,11 @@ class Pauses:
 
     def __init__(self) -> None:
         self._wakers: set[Callable[[], object]] = set()
-        #: For each message, whether to ask `is_turn_over`.
-        self.is_time_to_look = itertools.cycle([False] * (_TURN_MESSAGES - 1) + [True])
-        self._turn_ends = 0.0
+        #: Each message counts this down, and asks `is_turn_over` if that leaves nothing.
+        self.until_look = 0
+        self._looked_at = self._turn_ends = 0.0
+        #: The loops in whose present pass the queue has had a turn.
+        self._served: set[object] = set()
         #: By loop, and by whether they put: the tasks that wait.
         self.lines: dict[tuple[object, bool], _Line] = {}
 
@@ -69,11 +72,19 @@ class Pauses:
                 del self.lines[key]
 
     def is_turn_over(self) -> bool:
-        """True now and then, so that a task whose queue is never empty lets the others run."""
-        if (now := time.monotonic()) < self._turn_ends:
+        """Whether the task is to let the loop's others run."""
+        before, self._looked_at = self._looked_at, (now := time.monotonic())
+        self.until_look = _LOOK_EVERY if now - before < _TURN / 10 else 1
+        if now < self._turn_ends:
             return False
-        self._turn_ends = now + _TURN_SECONDS
-        return True
+        import asyncio
+
+        if (loop := asyncio.get_running_loop()) in self._served:
+            return True
+        loop.call_soon(self._served.discard, loop)
+        self._served.add(loop)
+        self._turn_ends = now + _TURN
+        return False
 
     async def wait(self, pause: Pause) -> None:
         """Waits for what an attempt said."""
