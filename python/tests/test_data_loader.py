@@ -280,6 +280,7 @@ def stop(*_):
         ({"collate_fn": lambda _: die()}, pq.WorkerDied, r"batch 0 \(samples 0, 1, 2, 3\)"),
         ({"collate_fn": stop}, RuntimeError, "StopIteration"),
         ({"collate_fn": stop, "num_workers": 0}, RuntimeError, "StopIteration"),
+        ({"collate_fn": lambda _: pq._pickling.placements.Call(stop)}, RuntimeError, "StopIter"),
         ({"collate_fn": lambda _: threading.Lock()}, TypeError, "as it sent a batch"),
         (
             {"collate_fn": lambda _: pq._pickling.placements.Call(int, "x")},

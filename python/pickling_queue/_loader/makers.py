@@ -88,9 +88,6 @@ def capture(doing: str) -> Any:
     """The exception that is being handled, as `BatchStatus.error`."""
     error, worker = sys.exception(), get_worker_info()
     assert error is not None
-    if isinstance(error, StopIteration):
-        # In the loop, it would pass for the epoch's end.
-        error, error.__cause__ = RuntimeError("StopIteration was raised"), error
     if worker is None:
         error.add_note(f"This was raised in a DataLoader, {doing}.")
         return error

@@ -263,11 +263,17 @@ class _Iterator(torch_private.BaseIterator):  # type: ignore[misc]
             self._epoch.close("its iterator is gone")
 
     def __next__(self) -> Any:
-        if (recent := self._run.recent) is None:
-            return self._epoch.next()
-        before, batch = self._run.state_of_rest(self._loader), self._epoch.next()
-        recent.append(before)
-        return batch
+        try:
+            if (recent := self._run.recent) is None:
+                return self._epoch.next()
+            before, batch = self._run.state_of_rest(self._loader), self._epoch.next()
+            recent.append(before)
+            return batch
+        except StopIteration as error:
+            if self._epoch.has_ended:
+                raise
+            # It is from the program's own code, and would pass for the epoch's end.
+            raise RuntimeError(f"a batch has failed with {error!r}") from error
 
     def __len__(self) -> int:
         return len(self._loader)
