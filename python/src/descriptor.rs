@@ -1,5 +1,6 @@
 //! Descriptors that close themselves unless someone takes them.
 
+use std::fs::File;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 
 use pyo3::exceptions::PyValueError;
@@ -17,6 +18,13 @@ impl From<OwnedFd> for Descriptor {
 impl Descriptor {
     pub(crate) fn take(&mut self) -> PyResult<OwnedFd> {
         self.0.take().ok_or_else(taken)
+    }
+
+    pub(crate) fn file_size(&mut self) -> PyResult<u64> {
+        let file = File::from(self.take()?);
+        let metadata = file.metadata();
+        self.0 = Some(file.into());
+        Ok(metadata?.len())
     }
 }
 

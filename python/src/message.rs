@@ -68,10 +68,13 @@ impl Message {
         self.blocks.as_ref().map_or_else(|| PyList::empty(py), |blocks| blocks.bind(py).clone())
     }
 
-    /// The bytes in its blocks.
+    /// The bytes in its blocks, in the files of its descriptors, and in its pickle.
     #[getter]
-    fn block_bytes(&self, py: Python<'_>) -> PyResult<usize> {
-        self.blocks.iter().flat_map(|blocks| blocks.bind(py)).map(|block| block.len()).sum()
+    fn sizes(&self, py: Python<'_>) -> PyResult<(usize, u64, usize)> {
+        let in_blocks = self.blocks.iter().flat_map(|blocks| blocks.bind(py)).map(|it| it.len());
+        let in_files = self.descriptors.iter().map(|it| it.try_borrow_mut(py)?.file_size());
+        let in_pickle = self.pickle.bind(py).len()?;
+        Ok((in_blocks.sum::<PyResult<_>>()?, in_files.sum::<PyResult<_>>()?, in_pickle))
     }
 
     /// The object that it stands for, or itself if the codec declines it. With `are_blocks_kept`, the

@@ -284,8 +284,8 @@ impl Seat {
         self.seat.restart_clock();
     }
 
-    fn next_place(&self) {
-        self.seat.next_place();
+    fn places(&self) -> Places {
+        Places(self.seat.places())
     }
 
     fn leave_places(&self) {
@@ -345,6 +345,22 @@ impl Seat {
             return Err(PyValueError::new_err("this worker has no job"));
         }
         py.detach(|| self.seat.reply(&self.results, messages, is_failure)).map_err(Failure::raise)
+    }
+}
+
+/// An endless iterator, each step of which takes a worker to the next place in its job. A loader takes
+/// one for each sample, and a method's call would cost twice as much.
+#[pyclass(frozen, module = "pickling_queue._native")]
+struct Places(core::Places);
+
+#[pymethods]
+impl Places {
+    fn __iter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this
+    }
+
+    fn __next__(&self) {
+        self.0.advance();
     }
 }
 

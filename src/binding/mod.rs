@@ -39,7 +39,7 @@ pub use crate::{
     sys::watch::Watch,
 };
 
-pub use crate::process::engine::{Death, Event, Failed, JobLimits, Tagged, Why};
+pub use crate::process::engine::{Death, Event, Failed, JobLimits, Places, Tagged, Why};
 pub use crate::queue::{
     BroadcastOptions, MAX_INLINE, Pause, RawBroadcast, RawQueue, RawSubscriber, SHORT_PICKLE,
     Status, Waiting,

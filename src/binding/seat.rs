@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use super::{HeldBlock, Messages};
-use crate::process::engine::{self, Board, Tag, Tagged, own_job};
+use crate::process::engine::{self, Board, Places, Tag, Tagged, own_job};
 use crate::queue::{PutError, RawQueue};
 use crate::sys::poll::{self, Woken};
 use crate::sys::process;
@@ -38,10 +38,9 @@ impl Seat {
         self.seat.restart_clock();
     }
 
-    /// Says that the worker has come to the next place in its job. Each has retries of its own.
-    #[inline]
-    pub fn next_place(&self) {
-        self.seat.next_place();
+    /// What the worker says its place in each job by.
+    pub fn places(&self) -> Places {
+        self.seat.places()
     }
 
     /// Says that the worker is at no place. The next is the first again.

@@ -14,7 +14,7 @@ from .._workers.driver import Death
 from .in_process import InProcess
 from .makers import BatchStatus
 from .report import CacheStats, Incident, LoaderReport
-from .task import Task
+from .task import IN_ARENA, Task
 from .transfers import AHEAD, Transfers
 from .workers import Workers
 
@@ -77,7 +77,7 @@ class Epoch:
         raise NotImplementedError
 
     def _check(self, task: Task) -> None:
-        """Looks at the outcome that the loop is about to get. It may submit the task again."""
+        """Looks at a status or a place before the loop gets it. It may submit the task again."""
         raise NotImplementedError
 
     def _mark_done(self, task: Task) -> None:
@@ -140,11 +140,8 @@ class Epoch:
             self._pass_over(self._failed)
             self._failed = None
         while (task := self._next_task()) is not None:
-            self._check(task)
-            if task.outcome is None:
-                continue
-            batch, status, place = task.outcome
-            if status is not None and not self._has_batch(task, status):
+            batch, status, place = task.outcome  # type: ignore[misc]
+            if (status is not None or place is not None) and not self._has_batch(task):
                 continue
             if self._settings.workers:
                 self._fill(task)
@@ -168,10 +165,14 @@ class Epoch:
     def _wait(self, candidates: list[Task]) -> None:
         self._workers.wait(candidates)
 
-    def _has_batch(self, task: Task, status: BatchStatus) -> bool:
+    def _has_batch(self, task: Task) -> bool:
+        """For an outcome that has a status or a place. It raises the batch's error."""
+        self._check(task)
+        if task.outcome is None or (status := task.outcome[1]) is None:
+            return task.outcome is not None
         self._note_skipped(task, status)
         if status.no_room is not None and status.error is None:
-            later = sum(it.arena_bytes for it in self._tasks() if it.outcome is not None)
+            later = sum(it.sizes[IN_ARENA] for it in self._tasks() if it.outcome is not None)
             try:
                 self._workers.check_room(task, later, status.no_room)
             except MemoryError as refusal:

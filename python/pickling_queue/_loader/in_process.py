@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._pickling.encoder import dumps
@@ -16,9 +17,12 @@ from .task import Task
 
 
 class _NoSeat:
-    #: One of these is called for each sample, and a function of Python's would be slower.
+    #: These are called for each batch, and functions of Python's would be slower.
     restart_clock: Any = staticmethod(type(None))
-    next_place = leave_places = restart_clock
+    leave_places = restart_clock
+
+    def places(self) -> Iterator[None]:
+        return itertools.repeat(None)
 
 
 class InProcess:
@@ -40,7 +44,7 @@ class InProcess:
         return 0.0
 
     def submit(self, task: Task, arguments: tuple[Any, ...]) -> None:
-        self._arguments = arguments
+        task.outcome, self._arguments = None, arguments
 
     def wait(self, tasks: list[Task]) -> None:
         raise NotImplementedError
@@ -94,7 +98,7 @@ class StreamInProcess(InProcess):
             with self._copies:
                 self._maker.begin(*arguments[1:])
             self._copies.drop_equal()
-        self._arguments = arguments
+        task.outcome, self._arguments = None, arguments
 
     def wait(self, tasks: list[Task]) -> None:
         with self._copies:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import struct
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._workers.driver import Death
@@ -19,6 +20,11 @@ from .shard_reader import digest_of
 from .task import Task, error_for
 
 _END: Any = object()
+
+
+@functools.lru_cache
+def _packer(count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{count}q").pack
 
 
 class IndexedEpoch(Epoch):
@@ -84,7 +90,7 @@ class IndexedEpoch(Epoch):
         batch, checksum = self._drawn
         try:
             numbers = tuple(indices)
-            data = struct.pack(f"{len(numbers)}q", *numbers)
+            data = _packer(len(numbers))(*numbers)
         except (TypeError, struct.error):
             data = str(digest_of(indices)).encode()
         task = self._pending[batch] = Task(batch, 0, indices)
@@ -102,11 +108,11 @@ class IndexedEpoch(Epoch):
 
     def _fill(self, leaving: Task | None = None) -> None:
         # We draw exactly when the stock loader would, since the sampler may share a generator.
-        pending, unsent = self._pending, self._unsent
-        while len(pending) - len(unsent) < self._window + (leaving is not None):
-            if (task := unsent.popleft() if unsent else self._draw()) is None:
-                return
+        unsent = self._unsent
+        room = self._window + (leaving is not None) + len(unsent) - len(self._pending)
+        while room > 0 and (task := unsent.popleft() if unsent else self._draw()):
             self._submit(task)
+            room -= 1
 
     def _draw(self) -> Task | None:
         if self._own.states:
@@ -120,7 +126,7 @@ class IndexedEpoch(Epoch):
         return None
 
     def _submit(self, task: Task) -> None:
-        task.outcome, number = None, self._passed_over + task.batch
+        number = self._passed_over + task.batch
         self._workers.submit(task, (task.batch, self._seed, number, task.given, task.probes))
 
     def _on_death(self, task: Task, death: Death) -> None:

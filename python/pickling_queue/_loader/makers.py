@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from time import monotonic_ns
 from typing import Any, Protocol, TypeAlias
@@ -107,7 +107,7 @@ class Watched(Protocol):
     """What a maker tells the engine, through its worker's seat."""
 
     def restart_clock(self) -> None: ...
-    def next_place(self) -> None: ...
+    def places(self) -> Iterator[None]: ...
     def leave_places(self) -> None: ...
 
 
@@ -138,6 +138,7 @@ class IndexedMaker(Maker):
     def __init__(self, config: BatchConfig, seat: Watched) -> None:
         super().__init__(config, seat)
         self.seeder, self._is_first = Seeder(config.roots()), True
+        self._places = seat.places()
 
     def make(self, job: tuple[Any, ...]) -> Reply:
         """A job has the batch's number, an `EpochSeed`'s fields, the batch's number for seeding,
@@ -187,9 +188,8 @@ class IndexedMaker(Maker):
     def _load_each(
         self, load: Callable[[Any], Any], indices: Any, skipped: list[tuple[Any, str]]
     ) -> list[Any]:
-        samples, next_place = [], self._seat.next_place
-        for index in indices:
-            next_place()
+        samples = []
+        for index, _ in zip(indices, self._places, strict=False):
             try:
                 samples.append(load(index))
             except Exception as error:

@@ -24,20 +24,25 @@ def error_for(death: Death, what: str) -> Exception:
     return WorkerDied(text, death.pid, death.exitcode)
 
 
+#: The places in a task's `sizes`. The third is that of the pickle.
+IN_ARENA, IN_FILES = 0, 1
+
+
 class Task:
+    #: Its latest job's number while that is unanswered, and then what has come of it.
+    job: int | None = None
+    outcome: Reply | None = None
+    #: The bytes of its reply that are in the arena, that came around it, and in its pickle.
+    sizes = 0, 0, 0
+    #: The slot that its latest job may put tensors in.
+    slot: Loan | None = None
+    #: Its batch on the device, once that copy has begun.
+    transfer: Future[Any] | None = None
+    #: Whether its samples are to be tried one by one, to find which kills the workers.
+    probes = False
+    #: Whether its own samples were all bad, and it has another batch's.
+    is_substitute = False
+
     def __init__(self, batch: int, shard: int = 0, given: Any = None) -> None:
         #: What its job is `given`: the indices, or for a stream the loop's position at that time.
         self.batch, self.shard, self.given = batch, shard, given
-        #: Its latest job's number while that is unanswered, and then what has come of it.
-        self.job: int | None = None
-        self.outcome: Reply | None = None
-        #: The bytes of its reply that are in the arena, that came around it, and in its pickle.
-        self.arena_bytes = self.file_bytes = self.pickle_bytes = 0
-        #: The slot that its latest job may put tensors in.
-        self.slot: Loan | None = None
-        #: Its batch on the device, once that copy has begun.
-        self.transfer: Future[Any] | None = None
-        #: Whether its samples are to be tried one by one, to find which kills the workers.
-        self.probes = False
-        #: Whether its own samples were all bad, and it has another batch's.
-        self.is_substitute = False

@@ -54,7 +54,7 @@ class TunedEpoch(IndexedEpoch):
 
     def _fill(self, leaving: Task | None = None) -> None:
         if leaving is not None:
-            self._tuner.note_batch(_size_of(leaving))
+            self._tuner.note_batch(sum(leaving.sizes))
             self._tune()
         self._window = self._tuner.window
         super()._fill(leaving)
@@ -73,7 +73,7 @@ class TunedEpoch(IndexedEpoch):
             return
         if (idle := self._tuner.workers - workers.unfinished()) > 0 and self._unsent:
             for task in self._tasks():
-                self._tuner.note_batch(_size_of(task))
+                self._tuner.note_batch(sum(task.sizes))
             self._tuner.note_idle_workers(idle)
             self._fill()
         began = perf_counter()
@@ -110,7 +110,3 @@ class TunedEpoch(IndexedEpoch):
         tuner = self._tuner
         chosen: Any = {"workers": tuner.workers, "prefetched": tuner.window, "limit": tuner.limit}
         return replace(super().report(), is_auto=True, **chosen)
-
-
-def _size_of(task: Task) -> int:
-    return task.arena_bytes + task.file_bytes + task.pickle_bytes

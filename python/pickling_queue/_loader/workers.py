@@ -30,7 +30,7 @@ from .._workers.worker import Options
 from . import seeds
 from .makers import BatchConfig, failure
 from .staging import Loan, Slots
-from .task import Task, TimedOut
+from .task import IN_FILES, Task, TimedOut
 from .worker import LoaderArgs
 
 # The seconds between looks at the shards that the loop is not waiting for, or if it waits for any.
@@ -245,10 +245,10 @@ class Workers:
             self._fail(task, message)
             return
         try:
-            task.arena_bytes, task.pickle_bytes = message.block_bytes, len(message.pickle)
-            files = message.descriptors
-            task.file_bytes = sum(os.fstat(it.fileno()).st_size for it in files) if files else 0
-            task.outcome, loading, collating, sending = decode(message)
+            task.sizes = message.sizes
+            if (answer := message.try_decode()) is message:
+                answer = decode(message)
+            task.outcome, loading, collating, sending = answer
         except Exception as error:
             error.add_note(f"This was raised while unpickling batch {task.batch}.")
             task.outcome = failure(error)
@@ -275,7 +275,7 @@ class Workers:
         """For a batch that came around the arena: raises unless `later` bytes were in its way."""
         figures = stats()
         own = sum(it.bytes for it in figures.processes if it.pid == self.pid)
-        if own - later + task.file_bytes > figures.bytes_limit:
+        if own - later + task.sizes[IN_FILES] > figures.bytes_limit:
             raise SharedMemoryError(why)
 
     def close(self, at_once: bool = False) -> None:

@@ -26,6 +26,7 @@ pub(crate) use board::{Board, MAX_SLOTS, Tag};
 pub use framing::Tagged;
 pub use jobs::{Failed, JobLimits, Why};
 pub(crate) use jobs::{IfFull, Job, Jobs, Stage, Unsubmitted};
+pub use seat::Places;
 pub(crate) use seat::{Seat, forget_own_job, kill_programs_of_job, own_job};
 pub use supervisor::{Death, Event};
 pub(crate) use supervisor::{Ending, Supervisor, Worker};

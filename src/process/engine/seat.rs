@@ -38,6 +38,22 @@ pub(crate) fn kill_programs_of_job() {
     }
 }
 
+/// Counts off the places in a worker's job. Each has retries of its own.
+#[allow(missing_debug_implementations, reason = "only the Python package has one")]
+pub struct Places {
+    board: Board,
+    seat: usize,
+}
+
+impl Places {
+    /// Says that the worker has come to the next.
+    #[inline]
+    pub fn advance(&self) {
+        let word = self.board.seat(self.seat, PLACE);
+        word.store(word.load(Relaxed) + 1, Release);
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Seat {
     pub board: Board,
@@ -93,11 +109,8 @@ impl Seat {
         self.board.seat(self.number, BEGAN).store(time::nanos(), Relaxed);
     }
 
-    /// Says that the worker has come to the next place in its job. Each has retries of its own.
-    #[inline]
-    pub(crate) fn next_place(&self) {
-        let word = self.board.seat(self.number, PLACE);
-        word.store(word.load(Relaxed) + 1, Release);
+    pub(crate) fn places(&self) -> Places {
+        Places { board: self.board.clone(), seat: self.number }
     }
 
     /// Says that the worker is at no place. The next is the first again.
