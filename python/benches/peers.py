@@ -35,6 +35,9 @@ import pickling_queue as pq
 #: A figure, and the CPU seconds for each unit of work if those were measured.
 Case = Callable[[], float | tuple[float, float]]
 
+#: The rounds for a row whose ratio swings by more than its distance from its target.
+MANY = 51
+
 
 @dataclass
 class Row:
@@ -87,7 +90,7 @@ def rows(photos: Path) -> list[Row]:
     ) -> Row:
         rate = partial(queues.jobs_a_second, many=many)
         cases = partial(rate, partial(pq.Queue, 1024)), peer, partial(rate, make)
-        return Row(title, "k/s", *cases, target)
+        return Row(title, "k/s", *cases, target, rounds=9 if peer == "faster-fifo" else MANY)
 
     def buffers(title: str, kind: str, size: int, waiting: int, peer: str, target: int) -> Row:
         rate = partial(queues.buffers_a_second, kind, size)
@@ -113,7 +116,7 @@ def rows(photos: Path) -> list[Row]:
     ) -> Row:
         rate = partial(own_loader.batches_a_second, dataset)
         cases = partial(rate, "ours"), peer, partial(rate, peer)
-        rounds = 9 if dataset is floats else 5
+        rounds = MANY if peer == "no workers" else 9 if dataset is floats else 5
         return Row(f"`pq.DataLoader`, {title}", "batches/s", *cases, target, rounds=rounds)
 
     def stream(
@@ -169,7 +172,8 @@ def rows(photos: Path) -> list[Row]:
         own("32x512 floats", floats, "no workers", 0.8),
         *(Row(f"`pq.DataLoader`, a floor of that, {title}", "batches/s",
             partial(own_loader.on_bare_queues, floats, reuses), "no workers",
-            partial(own_loader.batches_a_second, floats, "no workers"))
+            partial(own_loader.batches_a_second, floats, "no workers"),
+            rounds=9 if reuses else MANY)
             for title, reuses in (("on bare queues", False), ("overwriting its batches", True))),
         *(own("32x512 floats", floats, peer, None) for peer in ("stock", "our context")),
         own("100 small tensors", own_loader.ManyTensors, "stock", 10),
@@ -224,7 +228,8 @@ def rows(photos: Path) -> list[Row]:
             "one `memcpy`", partial(messages.every_four_seconds, False), at_most=1.5, rounds=3),
         jobs("Small jobs", standard, partial(stock.Queue, 1024), False, 15),
         Row("Small jobs, the floor: `None`, with msgspec's work", "k/s", queues.jobs_at_the_floor,
-            standard, partial(queues.jobs_a_second, partial(stock.Queue, 1024), False)),
+            standard, partial(queues.jobs_a_second, partial(stock.Queue, 1024), False),
+            rounds=MANY),
         jobs("Small jobs", "faster-fifo", fifo, False, 4),
         jobs("Small jobs, 100 at a time", "faster-fifo", fifo, True, None),
         buffers("19 MB NumPy arrays", "numpy", batch, 2, standard, 15),
@@ -278,7 +283,7 @@ def rows(photos: Path) -> list[Row]:
         Row("Broadcast: the same, and each reads all of it", "ms", weights(broadcasts.Ours, True),
             "pyzmq", weights(broadcasts.Zmq, True), rounds=5),
         Row("Broadcast: small messages to four subscribers", "k/s", steps(broadcasts.Ours),
-            "pyzmq", steps(broadcasts.Zmq), 3),
+            "pyzmq", steps(broadcasts.Zmq), 3, rounds=MANY),
         Row("Broadcast: the floor of those, msgspec alone", "k/s", steps(broadcasts.NoChannel),
             "pyzmq", steps(broadcasts.Zmq)),
         Row("Scale: small messages, with 200,000 arrays held and 64 idle forks", "k/s",
