@@ -161,6 +161,7 @@ impl<'a> Lexer<'a> {
 
     /// Like [`read_with`](Self::read_with), for a caller that need not know what is wrong.
     #[inline(always)]
+    #[cfg(feature = "files")]
     pub fn try_read_with<T>(&mut self, then: impl FnOnce(Op<'a>) -> T) -> Option<T> {
         self.lex(true, then).ok()
     }
