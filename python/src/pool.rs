@@ -349,7 +349,7 @@ impl Seat {
 }
 
 /// An endless iterator, each step of which takes a worker to the next place in its job. A loader takes
-/// one for each sample, and a method's call would cost twice as much.
+/// one for each sample, and a method's call would cost half as much again.
 #[pyclass(frozen, module = "pickling_queue._native")]
 struct Places(core::Places);
 
