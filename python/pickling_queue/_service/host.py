@@ -51,20 +51,18 @@ class Host(Dispatcher):
         while self._refusal or (ready := len(self.engine.ready_workers())) < self._options.seats:
             if self._setup_error is not None:
                 raise failures.outcome_of(self._setup_error)[1]
-            self._check_refusal()
+            if self._refusal is not None:
+                raise _copy_of(self._refusal)
             if (why := self.engine.failed_set_up()) is not None:
                 raise BrokenProcessPool(f"a worker of the service cannot be set up: {why}")
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"{ready} of {self._options.seats} workers are set up")
             time.sleep(_LOOK_EVERY)
 
-    def _check_refusal(self) -> None:
-        if self._refusal is not None:
-            raise _copy_of(self._refusal)
-
     def submit(self, number: int, owner: Any, call: Any, limits: JobLimits) -> None:
         with self._gate:
-            self._check_refusal()
+            if self._refusal is not None:
+                raise _copy_of(self._refusal)
             if self.streams.calls and self.streams.look_at is None and self.streams.full():
                 self.engine.wake()
             if self.is_closed or (owner.rule is None and not self._line):
@@ -111,26 +109,26 @@ class Host(Dispatcher):
                     owner.credit.close()
         super().close()
 
-    def _deadline(self) -> float | None:
-        times = self._wake_at, self.streams.look_at
-        return min((it for it in times if it is not None), default=None)
-
     def _send_held_back(self) -> None:
         if self._refusal is not None and not self.workers:
             self._fail_waiting(self._refusal)
-        while self._hold_back_groups():
+        while (self._line or self._wake_at is not None) and self._hold_back_groups():
             super()._send_held_back()
         super()._send_held_back()
+        self._deadline = self._wake_at
         if self.streams.calls or self.streams.look_at:
-            with self._gate:
-                suspects = self.streams.plan_look(
-                    do_calls_wait=bool(self._line) or self._free() < 0
-                )
-            collect_if_dropped(suspects)
+            self._look_at_streams()
         if self._is_draining and not self.owners:
             ready = self.engine.ready_workers()
             for process in (it for it in self.processes.values() if it.pid not in ready):
                 process.kill()
+
+    def _look_at_streams(self) -> None:
+        with self._gate:
+            suspects = self.streams.plan_look(do_calls_wait=bool(self._line) or self._free() < 0)
+        times = self._deadline, self.streams.look_at
+        self._deadline = min((it for it in times if it is not None), default=None)
+        collect_if_dropped(suspects)
 
     def _hold_back_groups(self) -> bool:
         """Makes jobs of the groups that are due, and returns whether there were any."""

@@ -55,6 +55,8 @@ class Dispatcher(Driver):
         ]
         #: Gives a short pickle, which is a snapshot as it is, or else `None`.
         self.short_snapshot: Callable[[object, None], Any] = self._snapshots[True].native.encode
+        #: When its thread must wake, even if nothing has happened.
+        self._deadline: float | None = None
         self._grace = 0.0
 
     def start(self) -> None:
@@ -205,14 +207,10 @@ class Dispatcher(Driver):
 
     def _run(self) -> None:
         try:
-            while self.take_event(self._deadline()):
+            while self.take_event(self._deadline):
                 self._send_held_back()
         finally:
             self.clean_up()
-
-    def _deadline(self) -> float | None:
-        """When its thread must wake, even if nothing has happened."""
-        return None
 
     def clean_up(self) -> None:
         with self._gate:
