@@ -86,11 +86,16 @@ def rows(photos: Path) -> list[Row]:
         return Row(f"DataLoader, {title}", "batches/s", *cases, target)
 
     def jobs(
-        title: str, peer: str, make: Callable[[], object], many: bool, target: int | None
+        title: str,
+        peer: str,
+        make: Callable[[], object],
+        many: bool,
+        target: int | None,
+        rounds: int = 9,
     ) -> Row:
         rate = partial(queues.jobs_a_second, many=many)
         cases = partial(rate, partial(pq.Queue, 1024)), peer, partial(rate, make)
-        return Row(title, "k/s", *cases, target, rounds=9 if peer == "faster-fifo" else MANY)
+        return Row(title, "k/s", *cases, target, rounds=rounds)
 
     def buffers(title: str, kind: str, size: int, waiting: int, peer: str, target: int) -> Row:
         rate = partial(queues.buffers_a_second, kind, size)
@@ -112,11 +117,14 @@ def rows(photos: Path) -> list[Row]:
         return Row(f"Pools: {title}", "k/s", partial(rate, "ours"), "bare queues", bare)
 
     def own(
-        title: str, dataset: Callable[[], loaders.Samples], peer: str, target: float | None
+        title: str,
+        dataset: Callable[[], loaders.Samples],
+        peer: str,
+        target: float | None,
+        rounds: int = 5,
     ) -> Row:
         rate = partial(own_loader.batches_a_second, dataset)
         cases = partial(rate, "ours"), peer, partial(rate, peer)
-        rounds = MANY if peer == "no workers" else 9 if dataset is floats else 5
         return Row(f"`pq.DataLoader`, {title}", "batches/s", *cases, target, rounds=rounds)
 
     def stream(
@@ -169,13 +177,13 @@ def rows(photos: Path) -> list[Row]:
         loader("32x3x224x224 floats", partial(loaders.Ready, (3, 224, 224)), 5),
         loader("32x512 floats", partial(loaders.Ready, (512,)), 8),
         loader("decoding JPEGs", partial(loaders.Photos, photos), 1),
-        own("32x512 floats", floats, "no workers", 0.8),
+        own("32x512 floats", floats, "no workers", 0.8, MANY),
         *(Row(f"`pq.DataLoader`, a floor of that, {title}", "batches/s",
             partial(own_loader.on_bare_queues, floats, reuses), "no workers",
             partial(own_loader.batches_a_second, floats, "no workers"),
             rounds=9 if reuses else MANY)
             for title, reuses in (("on bare queues", False), ("overwriting its batches", True))),
-        *(own("32x512 floats", floats, peer, None) for peer in ("stock", "our context")),
+        *(own("32x512 floats", floats, peer, None, 9) for peer in ("stock", "our context")),
         own("100 small tensors", own_loader.ManyTensors, "stock", 10),
         own("tokenized text with padding", own_loader.Tokens, "stock", 3),
         *(own("32x3x224x224 floats", images, peer, 1) for peer in ("our context", "SPDL's arena")),
@@ -226,7 +234,7 @@ def rows(photos: Path) -> list[Row]:
         *map(large, messages.LARGE),
         Row("A 50 MB array every four seconds", "ms", partial(messages.every_four_seconds, True),
             "one `memcpy`", partial(messages.every_four_seconds, False), at_most=1.5, rounds=3),
-        jobs("Small jobs", standard, partial(stock.Queue, 1024), False, 15),
+        jobs("Small jobs", standard, partial(stock.Queue, 1024), False, 15, MANY),
         Row("Small jobs, the floor: `None`, with msgspec's work", "k/s", queues.jobs_at_the_floor,
             standard, partial(queues.jobs_a_second, partial(stock.Queue, 1024), False),
             rounds=MANY),
@@ -271,9 +279,9 @@ def rows(photos: Path) -> list[Row]:
             "`get`", partial(pools.messages, False), 0.5, rounds=5),
         *(Row("Service: one call's round trip", "µs", partial(services.round_trip, "ours"), peer,
             partial(services.round_trip, peer), at_most=target, rounds=rounds)
-            for peer, target, rounds in (("our executor", 1.2, 9), ("a Dask actor", 1 / 5, 3))),
+            for peer, target, rounds in (("our executor", 1.2, MANY), ("a Dask actor", 1 / 5, 3))),
         Row("Service: a 1080p frame in and a number out", "ms of CPU", services.a_frame,
-            "one `memcpy`", services.one_copy, at_most=2),
+            "one `memcpy`", services.one_copy, at_most=2, rounds=MANY),
         Row("Service: 256 tasks on a small model", "k/s", partial(services.predictions, True),
             "full batches in one process", partial(services.predictions, False), 0.8, rounds=5),
         Row("Broadcast: 45 MB to four subscribers", "ms", weights(broadcasts.Ours, False),
