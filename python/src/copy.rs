@@ -7,9 +7,10 @@ use pickling_queue::__binding as core;
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{PyByteArray, PyBytes};
+use pyo3::types::{PyByteArray, PyBytes, PyList};
 use twox_hash::XxHash3_64;
 
+use crate::codec;
 use crate::wait::SLOW_FROM;
 
 /// The bytes of a buffer, in the order in which they lie.
@@ -99,6 +100,21 @@ pub(crate) fn checksum_at(
     let source =
         unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(address), len) };
     Ok(checksum_of(py, source, so_far))
+}
+
+/// zlib's CRC-32, going on from `so_far`, of a list's items as 64-bit integers in this machine's byte
+/// order. `None` if it is anything else.
+#[pyfunction]
+#[pyo3(signature = (items, so_far, /))]
+pub(crate) fn crc_of_integers(items: &Bound<'_, PyAny>, so_far: u32) -> Option<u32> {
+    let items = items.cast_exact::<PyList>().ok()?;
+    let (mut words, mut crc) = (Vec::new(), crc32fast::Hasher::new_with_initial(so_far));
+    words.reserve_exact(items.len());
+    for at in 0..items.len() {
+        words.push(codec::integer_at(items, at)?.to_ne_bytes());
+    }
+    crc.update(words.as_flattened());
+    Some(crc.finalize())
 }
 
 /// A checksum has 53 bits, so that it suits formats whose integers are floats.

@@ -25,6 +25,7 @@ mod pause;
 mod pool;
 mod queue;
 mod receiving;
+mod seat;
 mod sending;
 mod streams;
 mod unpickle;
@@ -51,7 +52,7 @@ mod _native {
     #[pymodule_export]
     use crate::codec::{Encoder, know_torch};
     #[pymodule_export]
-    use crate::copy::{bytes_at, checksum, checksum_at, gather, is_copy_of};
+    use crate::copy::{bytes_at, checksum, checksum_at, crc_of_integers, gather, is_copy_of};
     #[pymodule_export]
     use crate::descriptor::Descriptor;
     #[pymodule_export]
@@ -65,12 +66,11 @@ mod _native {
     #[pymodule_export]
     use crate::pause::Pause;
     #[pymodule_export]
-    use crate::pool::{
-        Death, Engine, Event, Seat, end_with_parent, shield_from_ctrl_c, shield_from_sigterm,
-        usable_cores, usable_memory,
-    };
+    use crate::pool::{Death, Engine, Event, usable_cores, usable_memory};
     #[pymodule_export]
     use crate::queue::Queue;
+    #[pymodule_export]
+    use crate::seat::{Seat, end_with_parent, shield_from_ctrl_c, shield_from_sigterm};
     #[pymodule_export]
     use crate::sending::Unsent;
     #[pymodule_export]

@@ -25,6 +25,16 @@ pub(crate) enum Delivery {
     Kept,
 }
 
+/// Who is to have a message's object.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Opener {
+    Reader,
+    /// The package itself makes tensors of Rust's arrays for it.
+    ReaderOfTensors,
+    /// A pool's parent keeps a job's blocks for another try, so the object gets copies of them.
+    Worker,
+}
+
 #[pyclass(frozen, module = "pickling_queue._native")]
 pub(crate) struct Message {
     /// `bytes` or a block. On the way out it may be any buffer, and only the start of the pickle.
@@ -77,11 +87,9 @@ impl Message {
         Ok((in_blocks.sum::<PyResult<_>>()?, in_files.sum::<PyResult<_>>()?, in_pickle))
     }
 
-    /// The object that it stands for, or itself if the codec declines it. With `are_blocks_kept`, the
-    /// object gets copies of them.
-    #[pyo3(signature = (are_blocks_kept=false, /))]
-    fn try_decode(this: Bound<'_, Self>, are_blocks_kept: bool) -> Bound<'_, PyAny> {
-        this.get().decoded(this.py(), are_blocks_kept).unwrap_or_else(|| this.into_any())
+    /// The object that it stands for, or itself if the codec declines it.
+    fn try_decode(this: Bound<'_, Self>) -> Bound<'_, PyAny> {
+        this.get().decoded(this.py(), false).unwrap_or_else(|| this.into_any())
     }
 
     /// Whether `pickle.loads` needs nothing but the pickle.
@@ -188,14 +196,14 @@ impl Message {
         Self::arrived(py, message)?.into_bound_py_any(py)
     }
 
-    /// The object that `message` stands for, or a `Message` if the codec declines it. The package
-    /// itself makes tensors of Rust's arrays for a reader that `wants_torch`.
+    /// The object that `message` stands for, or a `Message` if the codec declines it.
     #[inline]
     pub(crate) fn opened<'py>(
         py: Python<'py>,
         message: core::Message<'_>,
-        wants_torch: bool,
+        opener: Opener,
     ) -> PyResult<Bound<'py, PyAny>> {
+        let wants_torch = opener == Opener::ReaderOfTensors;
         if !message.descriptors.is_empty() || (wants_torch && message.readers == Readers::Sender) {
             return Self::unopened(py, message);
         }
@@ -208,7 +216,7 @@ impl Message {
             }
             _ => {
                 let arrived = Self::arrived(py, message)?;
-                match arrived.decoded(py, false) {
+                match arrived.decoded(py, opener == Opener::Worker) {
                     Some(object) => return Ok(object),
                     None => arrived,
                 }

@@ -1,4 +1,4 @@
-//! The pool's engine: the parent's side, and a worker's.
+//! The parent's side of a pool's engine.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use pickling_queue::__binding::{
 };
 use pickling_queue::PutError;
 use pyo3::IntoPyObjectExt;
-use pyo3::exceptions::{PyBaseException, PyEOFError, PyValueError};
+use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use rustc_hash::FxHashMap;
@@ -16,11 +16,11 @@ use rustc_hash::FxHashMap;
 use crate::block::Block;
 use crate::codec::{Encoder, untracked};
 use crate::descriptor::Descriptor;
-use crate::error::{Failure, ShutDown};
+use crate::error::Failure;
 use crate::gil_cell::GilCell;
 use crate::message::{Delivery, Message};
 use crate::queue::Queue;
-use crate::{receiving, wait};
+use crate::wait;
 
 /// The crate's `Event`, which documents the variants. Results, being far the commonest, are a dict.
 #[pyclass(frozen, module = "pickling_queue._native")]
@@ -114,6 +114,19 @@ impl Engine {
         let outcome =
             self.pool.submit(number, &mut messages, job_limits(limits), wait::at_once(py));
         outcome.and_then(Result::ok).map(|tag| self.tags.borrow(py).insert(number, tag)).is_some()
+    }
+
+    /// Like `offer`, for a `job` that `encoder` may make such a pickle of.
+    #[pyo3(signature = (number, encoder, job, limits, /))]
+    fn encode_and_offer(
+        &self,
+        number: u64,
+        encoder: &Encoder,
+        job: &Bound<'_, PyAny>,
+        limits: Limits,
+    ) -> PyResult<bool> {
+        let offer = |pickle: &[u8]| Ok(self.offer(job.py(), number, pickle, limits));
+        Ok(encoder.with_pickle(job, offer)? == Some(true))
     }
 
     fn submit(&self, number: u64, message: &Bound<'_, Message>, limits: Limits) -> PyResult<()> {
@@ -236,147 +249,6 @@ impl Engine {
     fn abandon(&self, py: Python<'_>) -> Vec<(u64, PyErr)> {
         self.errors_by_number(py, py.detach(|| self.pool.abandon()))
     }
-}
-
-/// A worker's place in a pool.
-#[pyclass(module = "pickling_queue._native")]
-pub(crate) struct Seat {
-    seat: core::Seat,
-    jobs: Arc<RawQueue>,
-    results: Arc<RawQueue>,
-    has_job: bool,
-    generation: u32,
-}
-
-#[pymethods]
-impl Seat {
-    #[new]
-    #[pyo3(signature = (jobs, results, board, *, seats, number, max_jobs))]
-    fn new(
-        jobs: &Bound<'_, Queue>,
-        results: &Queue,
-        board: &Block,
-        seats: usize,
-        number: usize,
-        max_jobs: Option<u64>,
-    ) -> PyResult<Self> {
-        let (py, board) = (jobs.py(), board.in_arena()?.duplicate().map_err(Failure::raise)?);
-        let (jobs, results) = (jobs.get().handle.get(py)?, results.handle.get(py)?);
-        let seat = core::Seat::take(board, seats, number, max_jobs);
-        let seat = seat.ok_or_else(|| PyValueError::new_err("that is not this pool's board"))?;
-        Ok(Self { seat, jobs, results, has_job: false, generation: core::fork_generation() })
-    }
-
-    /// Whether this is a child that a job has forked. Asking for its id would take a system call.
-    fn is_inherited(&self) -> bool {
-        self.generation != core::fork_generation()
-    }
-
-    fn time_set_up(&self) {
-        self.seat.time_set_up();
-    }
-
-    fn declare_ready(&mut self) {
-        self.seat.declare_ready();
-    }
-
-    fn restart_clock(&self) {
-        self.seat.restart_clock();
-    }
-
-    fn places(&self) -> Places {
-        Places(self.seat.places())
-    }
-
-    fn leave_places(&self) {
-        self.seat.leave_places();
-    }
-
-    fn wait_for_room(&self, py: Python<'_>) -> bool {
-        py.detach(|| self.seat.wait_for_room())
-    }
-
-    /// Lets go of the last job, and waits for the next. `None` if the worker is to exit.
-    fn next_job(&mut self, py: Python<'_>) -> PyResult<Option<Message>> {
-        self.has_job = false;
-        while self.seat.release() {
-            let message = match receiving::take(py, &*self.jobs, 1, None) {
-                Err(error) if error.is_instance_of::<ShutDown>(py) => break,
-                Err(error) if error.is_instance_of::<PyEOFError>(py) => break,
-                message => message?,
-            };
-            if let Some(mut job) = self.seat.claim(message) {
-                self.has_job = true;
-                return job.pop().map(|job| Message::arrived(py, job)).transpose();
-            }
-        }
-        Ok(None)
-    }
-
-    /// Sends the job's result, or the exception that takes its place.
-    #[pyo3(signature = (message, is_failure=false, /))]
-    fn reply(&self, message: &Bound<'_, Message>, is_failure: bool) -> PyResult<()> {
-        self.send(message.py(), self.ready(message)?, is_failure)
-    }
-
-    fn notify(&self, message: &Bound<'_, Message>, is_failure: bool) -> PyResult<()> {
-        let (py, messages) = (message.py(), self.ready(message)?);
-        py.detach(|| self.seat.notify(&self.results, messages, is_failure)).map_err(Failure::raise)
-    }
-
-    /// Encodes `result`, and sends that. Returns false if `encoder` declines it.
-    #[pyo3(signature = (encoder, result, /))]
-    fn encode_and_reply(&self, encoder: &Encoder, result: &Bound<'_, PyAny>) -> PyResult<bool> {
-        let Some(messages) = encoder.encode_for(result, &*self.results)? else { return Ok(false) };
-        self.send(result.py(), messages, false).map(|()| true)
-    }
-}
-
-impl Seat {
-    /// `message`, ready to be published among the results.
-    fn ready(&self, message: &Bound<'_, Message>) -> PyResult<Messages> {
-        let (py, results, mut messages) = (message.py(), &*self.results, Messages::default());
-        message.get().move_into(py, &mut messages, results, Deadline::Never, Delivery::Ordinary)?;
-        Ok(messages)
-    }
-
-    fn send(&self, py: Python<'_>, messages: Messages, is_failure: bool) -> PyResult<()> {
-        if !self.has_job {
-            return Err(PyValueError::new_err("this worker has no job"));
-        }
-        py.detach(|| self.seat.reply(&self.results, messages, is_failure)).map_err(Failure::raise)
-    }
-}
-
-/// An endless iterator, each step of which takes a worker to the next place in its job. A loader takes
-/// one for each sample, and a method's call would cost half as much again.
-#[pyclass(frozen, module = "pickling_queue._native")]
-struct Places(core::Places);
-
-#[pymethods]
-impl Places {
-    fn __iter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
-        this
-    }
-
-    fn __next__(&self) {
-        self.0.advance();
-    }
-}
-
-#[pyfunction]
-pub(crate) fn end_with_parent(parent: u32, sentinel: &mut Descriptor) -> PyResult<()> {
-    Ok(core::end_with_parent(parent, sentinel.take()?)?)
-}
-
-#[pyfunction]
-pub(crate) fn shield_from_ctrl_c() -> PyResult<()> {
-    Ok(core::shield_from_ctrl_c()?)
-}
-
-#[pyfunction]
-pub(crate) fn shield_from_sigterm(parent: u32) -> PyResult<()> {
-    Ok(core::shield_from_sigterm(parent)?)
 }
 
 #[pyfunction]

@@ -16,7 +16,7 @@ use pyo3::types::{PyEllipsis, PyList};
 use crate::error::Failure;
 use crate::gil_cell::GilCell;
 use crate::handle::Handle;
-use crate::message::Message;
+use crate::message::{Message, Opener};
 use crate::pause::Pause;
 use crate::wait::{self, at_once};
 
@@ -84,7 +84,9 @@ impl Inbox {
         py: Python<'py>,
         message: core::Message<'_>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        Message::opened(py, message, self.wants_torch.load(Relaxed))
+        let wants_torch = self.wants_torch.load(Relaxed);
+        let opener = if wants_torch { Opener::ReaderOfTensors } else { Opener::Reader };
+        Message::opened(py, message, opener)
     }
 
     #[inline]

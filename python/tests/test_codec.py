@@ -141,6 +141,46 @@ def test_put_and_get_run_no_python_code_of_their_own(with_torch, size):
     assert described(through(queue, obj)) == described(obj)
 
 
+def test_a_job_with_large_arrays_needs_no_pickler(with_torch):
+    job = {"array": np.arange(100_000.0).reshape(4, -1).T, "tensor": torch.arange(100_000)}
+    futures = []
+    with pq.Executor(1, fork) as pool:
+        frames = frames_of(lambda: futures.append(pool.submit(dict, job)))
+    assert "submit" in frames and "reducer_override" not in frames
+    assert described(futures[0].result()) == described(job)
+
+
+def test_generated_jobs_with_large_arrays_arrive_as_through_the_adapters(with_torch):
+    array, tensor = np.arange(40_000.0), torch.arange(40_000).view(200, 200)
+    large = array, array, array[:], array[1:], array.reshape(2, -1).T, tensor.T, tensor + 1
+    go, jobs = pq.Event(), []
+    with pq.Executor(1, fork, go.wait) as pool:
+        for seed in range(100):
+            chance = random.Random(seed)
+            job = [message(chance, is_known=True, has_tensors=True), *chance.sample(large, 3)]
+            jobs.append((pool.submit(described, job), pool.submit(described_last, 1j, job)))
+        go.set()
+    for seed, (natively, by_cpython) in enumerate(jobs):
+        assert natively.result() == by_cpython.result(), seed
+
+
+def described_last(*arguments):
+    return described(arguments[-1])
+
+
+def test_a_list_that_is_referred_to_again_is_one_list():
+    shared, holds_itself = [1, 2], [3]
+    holds_itself.append(holds_itself)
+    first, second, cycle = native_value(native_pickle((shared, shared, holds_itself)))
+    assert first is second and first == [1, 2] and cycle[0] == 3 and cycle[1] is cycle
+
+
+@pytest.mark.parametrize(("depth", "is_taken"), [(128, True), (129, False)])
+def test_a_pickle_with_more_marks_than_the_codec_keeps_is_declined(depth, is_taken):
+    data = b"\x80\5" + pickle.MARK * depth + pickle.TUPLE * depth + pickle.STOP
+    assert native_value(data) == (pickle.loads(data) if is_taken else DECLINED)
+
+
 class Changing:
     def __init__(self):
         self.a = 1

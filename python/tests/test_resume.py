@@ -1,9 +1,12 @@
 """`pq.DataLoader`'s state, alone and in the frameworks that take a loader."""
 
+import collections
 import io
 import json
 import random
+import struct
 import sys
+import zlib
 
 import numpy as np
 import pytest
@@ -22,6 +25,16 @@ def stored(state):
     torch.save({"loader": state}, file := io.BytesIO())
     file.seek(0)
     return json.loads(json.dumps(torch.load(file)["loader"]))
+
+
+@pytest.mark.parametrize("kind", [int, np.int64, bool])
+def test_a_state_has_the_crc_of_the_indices_whatever_their_type(kind):
+    drawn = [[kind(it) for it in row] for row in ([0, -1, 255], [2**63 - 1], [-(2**63), 2**32])]
+    one = pq.DataLoader(collections.defaultdict(int), batch_sampler=drawn)
+    epoch = iter(one)
+    assert len([next(epoch) for _ in drawn]) == 3
+    expected = zlib.crc32(struct.pack("6q", *(int(it) for row in drawn for it in row)))
+    assert one.state_dict()["progress"]["checksum"] == expected
 
 
 class Episodes:

@@ -43,12 +43,6 @@ impl Seat {
         self.seat.places()
     }
 
-    /// Says that the worker is at no place. The next is the first again.
-    #[inline]
-    pub fn leave_places(&self) {
-        self.seat.leave_places();
-    }
-
     /// For a result that has found no room. Waits a little, or returns false if no room will come.
     pub fn wait_for_room(&self) -> bool {
         own_job().is_some_and(|own| self.seat.wait_for_room(own))

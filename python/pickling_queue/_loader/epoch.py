@@ -14,7 +14,7 @@ from .._workers.driver import Death
 from .in_process import InProcess
 from .makers import BatchStatus
 from .report import CacheStats, Incident, LoaderReport
-from .task import IN_ARENA, Task
+from .task import Task
 from .transfers import AHEAD, Transfers
 from .workers import Workers
 
@@ -172,7 +172,7 @@ class Epoch:
             return task.outcome is not None
         self._note_skipped(task, status)
         if status.no_room is not None and status.error is None:
-            later = sum(it.sizes[IN_ARENA] for it in self._tasks() if it.outcome is not None)
+            later = sum(it.in_arena for it in self._tasks() if it.outcome is not None)
             try:
                 self._workers.check_room(task, later, status.no_room)
             except MemoryError as refusal:

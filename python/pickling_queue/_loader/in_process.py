@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from .._pickling.encoder import dumps
@@ -19,10 +18,7 @@ from .task import Task
 class _NoSeat:
     #: These are called for each batch, and functions of Python's would be slower.
     restart_clock: Any = staticmethod(type(None))
-    leave_places = restart_clock
-
-    def places(self) -> Iterator[None]:
-        return itertools.repeat(None)
+    places: Any = staticmethod(iter)
 
 
 class InProcess:

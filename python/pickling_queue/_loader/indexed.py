@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import struct
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+from .._native import crc_of_integers
 from .._workers.driver import Death
 from .epoch import Epoch, EpochSettings
 from .generators import Swapped
@@ -22,9 +22,14 @@ from .task import Task, error_for
 _END: Any = object()
 
 
-@functools.lru_cache
-def _packer(count: int) -> Callable[..., bytes]:
-    return struct.Struct(f"{count}q").pack
+def _crc_of(indices: Any, so_far: int) -> int:
+    """Stored states have it. For a list of `int`s, `crc_of_integers` gives the same."""
+    try:
+        numbers = tuple(indices)
+        data = struct.pack(f"{len(numbers)}q", *numbers)
+    except (TypeError, struct.error):
+        data = str(digest_of(indices)).encode()
+    return zlib.crc32(data, so_far)
 
 
 class IndexedEpoch(Epoch):
@@ -87,14 +92,9 @@ class IndexedEpoch(Epoch):
             indices = [indices]
         elif type(indices) is list or isinstance(indices, Iterator):
             indices = list(indices)  # A batch sampler may fill the same list again.
-        batch, checksum = self._drawn
-        try:
-            numbers = tuple(indices)
-            data = _packer(len(numbers))(*numbers)
-        except (TypeError, struct.error):
-            data = str(digest_of(indices)).encode()
+        batch, crc = self._drawn
         task = self._pending[batch] = Task(batch, 0, indices)
-        self._drawn = batch + 1, zlib.crc32(data, checksum)
+        self._drawn = batch + 1, crc_of_integers(indices, crc) or _crc_of(indices, crc)
         return task
 
     def _tasks(self) -> Iterator[Task]:

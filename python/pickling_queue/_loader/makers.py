@@ -107,8 +107,7 @@ class Watched(Protocol):
     """What a maker tells the engine, through its worker's seat."""
 
     def restart_clock(self) -> None: ...
-    def places(self) -> Iterator[None]: ...
-    def leave_places(self) -> None: ...
+    def places(self, items: list[Any], /) -> Iterator[Any]: ...
 
 
 class Maker:
@@ -138,7 +137,6 @@ class IndexedMaker(Maker):
     def __init__(self, config: BatchConfig, seat: Watched) -> None:
         super().__init__(config, seat)
         self.seeder, self._is_first = Seeder(config.roots()), True
-        self._places = seat.places()
 
     def make(self, job: tuple[Any, ...]) -> Reply:
         """A job has the batch's number, an `EpochSeed`'s fields, the batch's number for seeding,
@@ -189,14 +187,13 @@ class IndexedMaker(Maker):
         self, load: Callable[[Any], Any], indices: Any, skipped: list[tuple[Any, str]]
     ) -> list[Any]:
         samples = []
-        for index, _ in zip(indices, self._places, strict=False):
+        for index in self._seat.places(indices if type(indices) is list else list(indices)):
             try:
                 samples.append(load(index))
             except Exception as error:
                 if not self._config.skips:
                     raise BadSample(capture(f"as it loaded sample {index}")) from None
                 skipped.append((index, cause_of(error)))
-        self._seat.leave_places()
         return samples
 
     def _load_together(

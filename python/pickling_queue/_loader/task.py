@@ -24,16 +24,12 @@ def error_for(death: Death, what: str) -> Exception:
     return WorkerDied(text, death.pid, death.exitcode)
 
 
-#: The places in a task's `sizes`. The third is that of the pickle.
-IN_ARENA, IN_FILES = 0, 1
-
-
 class Task:
     #: Its latest job's number while that is unanswered, and then what has come of it.
     job: int | None = None
     outcome: Reply | None = None
     #: The bytes of its reply that are in the arena, that came around it, and in its pickle.
-    sizes = 0, 0, 0
+    in_arena = in_files = in_pickle = 0
     #: The slot that its latest job may put tensors in.
     slot: Loan | None = None
     #: Its batch on the device, once that copy has begun.
@@ -46,3 +42,6 @@ class Task:
     def __init__(self, batch: int, shard: int = 0, given: Any = None) -> None:
         #: What its job is `given`: the indices, or for a stream the loop's position at that time.
         self.batch, self.shard, self.given = batch, shard, given
+
+    def size(self) -> int:
+        return self.in_arena + self.in_files + self.in_pickle

@@ -54,7 +54,7 @@ class TunedEpoch(IndexedEpoch):
 
     def _fill(self, leaving: Task | None = None) -> None:
         if leaving is not None:
-            self._tuner.note_batch(sum(leaving.sizes))
+            self._tuner.note_batch(leaving.size())
             self._tune()
         self._window = self._tuner.window
         super()._fill(leaving)
@@ -73,7 +73,7 @@ class TunedEpoch(IndexedEpoch):
             return
         if (idle := self._tuner.workers - workers.unfinished()) > 0 and self._unsent:
             for task in self._tasks():
-                self._tuner.note_batch(sum(task.sizes))
+                self._tuner.note_batch(task.size())
             self._tuner.note_idle_workers(idle)
             self._fill()
         began = perf_counter()

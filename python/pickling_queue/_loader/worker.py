@@ -1,7 +1,7 @@
 """What a loader's worker runs in place of a pool's `Runner`.
 
 A job's pickle is `(a slot or None, what Maker.make takes)`. Its result is an `_Answer`. The job
-`None` tells the worker to leave.
+`(None, None)` tells the worker to leave.
 """
 
 from __future__ import annotations
@@ -95,14 +95,14 @@ class _Runner:
 
     def run_next(self) -> bool:
         """A call for each job, so that the worker holds nothing of one as it waits for the next."""
-        if (message := self._seat.next_job()) is None:
+        if (job := self._seat.next_job()) is None:
             return False
         maker = self._maker
         try:
-            if (job := decode_job(message)) is None:
+            slot, arguments = decode_job(job) if type(job) is Message else job
+            if arguments is None:
                 self._batches.send(None, self._reply)
                 return False
-            slot, arguments = job
             if self._setup_error is not None:
                 reply = failure(self._setup_error, is_empty=self._config.is_stream)
             else:

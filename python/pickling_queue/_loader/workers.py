@@ -30,7 +30,7 @@ from .._workers.worker import Options
 from . import seeds
 from .makers import BatchConfig, failure
 from .staging import Loan, Slots
-from .task import IN_FILES, Task, TimedOut
+from .task import Task, TimedOut
 from .worker import LoaderArgs
 
 # The seconds between looks at the shards that the loop is not waiting for, or if it waits for any.
@@ -149,7 +149,7 @@ class Workers:
         driver.engine.want(count)
         for _ in range(len(self.ready()) - driver.leaving - count):
             driver.leaving += 1
-            driver.send(next(self._numbers), _Dismissal(), driver.encoder.encode(None), JobLimits())
+            driver.encode_and_send(next(self._numbers), _Dismissal(), (None, None), JobLimits())
         self._count, self._resized, self._earlier_time = count, now, self.all_time(now)
 
     def ready(self) -> list[int]:
@@ -176,12 +176,11 @@ class Workers:
         return dumps(obj, self._options.encoding())
 
     def submit(self, task: Task, arguments: tuple[Any, ...]) -> None:
-        driver = self._drivers[task.shard]
         slot = task.slot = self._slots.lend() if self._slots else None
-        message = driver.encoder.encode((slot and slot.place, arguments))
         task.job = number = next(self._numbers)
         task.outcome = task.transfer = None
-        driver.send(number, self, message, self._limits)
+        job = slot and slot.place, arguments
+        self._drivers[task.shard].encode_and_send(number, self, job, self._limits)
         self._jobs[number] = task, slot
 
     def cancel(self, task: Task, takes_back: bool = True) -> None:
@@ -245,7 +244,7 @@ class Workers:
             self._fail(task, message)
             return
         try:
-            task.sizes = message.sizes
+            task.in_arena, task.in_files, task.in_pickle = message.sizes
             if (answer := message.try_decode()) is message:
                 answer = decode(message)
             task.outcome, loading, collating, sending = answer
@@ -275,7 +274,7 @@ class Workers:
         """For a batch that came around the arena: raises unless `later` bytes were in its way."""
         figures = stats()
         own = sum(it.bytes for it in figures.processes if it.pid == self.pid)
-        if own - later + task.sizes[IN_FILES] > figures.bytes_limit:
+        if own - later + task.in_files > figures.bytes_limit:
             raise SharedMemoryError(why)
 
     def close(self, at_once: bool = False) -> None:

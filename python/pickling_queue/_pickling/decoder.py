@@ -26,9 +26,10 @@ def decode(message: Message, tensors: Tensors = "numpy") -> Any:
 
 
 def decode_job(message: Message) -> Any:
-    """The parent keeps the blocks for another try, so the job gets copies. Large ones are lazy."""
-    if (obj := message.try_decode(True)) is not message:
-        return obj
+    """For one that the codec has declined.
+
+    The parent keeps the blocks for another try, so the job gets copies. Large ones are lazy.
+    """
     return _load(pickle.loads, message, map(Block.writable, message.blocks))
 
 

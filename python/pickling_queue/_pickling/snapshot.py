@@ -23,7 +23,7 @@ from typing import Any, TypeAlias
 from .._adapters import MessageWriter
 from .._adapters.placement import Fill, Locate, Memory, Placement
 from .._errors import SharedMemoryError
-from .._native import SHARED_FROM, Assigned, Block, Descriptor, Message, is_copy_of
+from .._native import SHARED_FROM, Assigned, Block, Descriptor, Message, gather, is_copy_of
 from . import descriptors
 from .encoder import Encoder
 from .options import EncoderOptions
@@ -138,6 +138,15 @@ class InSnapshot(Placement[Snapshot | bytes]):
         self.clear()
         return snapshot
 
+    def from_parts(self, pickled: bytes, sources: list[tuple[Any, int, int]]) -> Snapshot | bytes:
+        """Takes a whole pickle, and the owner, address and size of each out-of-band buffer."""
+        if not sources:
+            return self.finish([pickled])
+        return Snapshot([self._kept(pickled)], [self._copy_at(*it) for it in sources], [])
+
+    def _copy_at(self, owner: object, address: int, size: int) -> Copy:
+        return self.copy_of(owner, size, lambda it: gather(it, address, size), lambda: address)
+
     def clear(self) -> None:
         super().clear()
         self._late.clear()
@@ -182,6 +191,22 @@ class InSnapshot(Placement[Snapshot | bytes]):
             return bytearray(size) if self._must_wait else self._channel.allocate(size, None)
         except SharedMemoryError:
             return bytearray(size)
+
+
+class SnapshotEncoder(Encoder[Snapshot | bytes]):
+    """With this, the native codec takes large arrays too, and leaves only their copying to us."""
+
+    def __init__(
+        self, options: EncoderOptions, channel: Channel, must_wait: bool, copies: Copies
+    ) -> None:
+        new_placement = functools.partial(InSnapshot, channel, must_wait, copies)
+        super().__init__(options, new_placement)
+        self._placement = new_placement()
+
+    def encode(self, obj: object, deadline: float | None = None) -> Snapshot | bytes:
+        if (made := self.native.encode_apart(obj)) is None:
+            return self.encode_declined(obj, deadline)
+        return self._placement.from_parts(*made)
 
 
 def around_the_arena(obj: object, channel: Channel, options: EncoderOptions) -> Message:

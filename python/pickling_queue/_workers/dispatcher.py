@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import errno
-import functools
 import itertools
 import os
 import threading
@@ -17,8 +16,7 @@ from multiprocessing import connection
 from typing import Any, Protocol
 
 from .._errors import QueueRefused, SharedMemoryError
-from .._pickling.encoder import Encoder
-from .._pickling.snapshot import Copies, InSnapshot, Snapshot
+from .._pickling.snapshot import Copies, Snapshot, SnapshotEncoder
 from .._signals import is_interrupt
 from .driver import Driver, JobLimits, Owner
 from .launchers import Launcher
@@ -48,9 +46,7 @@ class Dispatcher(Driver):
         self.job_encoding = dataclasses.replace(options.encoding(), inherited=options.inherited)
         #: By whether the job must wait.
         self._snapshots = [
-            Encoder(
-                self.job_encoding, functools.partial(InSnapshot, self.channel, waits, self.copies)
-            )
+            SnapshotEncoder(self.job_encoding, self.channel, waits, self.copies)
             for waits in (False, True)
         ]
         #: Gives a short pickle, which is a snapshot as it is, or else `None`.

@@ -108,6 +108,11 @@ class Driver:
             failures.naming(owner._describe(number), error)
             raise
 
+    def encode_and_send(self, number: int, owner: Owner, job: object, limits: JobLimits) -> None:
+        self.owners[number] = owner
+        if not self.engine.encode_and_offer(number, self.encoder.native, job, limits):
+            self.send(number, owner, self.encoder.encode(job), limits)
+
     def take_back(self, number: int, kills: bool) -> bool:
         if not self.engine.take_back(number, kills):
             return False

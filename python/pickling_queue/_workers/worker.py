@@ -164,11 +164,11 @@ class Runner:
 
     def run_next(self) -> bool:
         """A call for each job, so that the worker holds nothing of one as it waits for the next."""
-        if (message := self._seat.next_job()) is None:
+        if (job := self._seat.next_job()) is None:
             return False
         stage = "unpickling the job in its worker"
         try:
-            function, args, kwargs = decode_job(message)
+            function, args, kwargs = decode_job(job) if type(job) is Message else job
             if type(function) is bytes:
                 function = self._named if function == self._its_pickle else self._load(function)
             stage = ""

@@ -3,6 +3,7 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
+use arrayvec::ArrayVec;
 use pickling_queue::__binding::opcode::{FRAME, PROTO};
 use pickling_queue::__binding::{Container, Items, Lexer, Op};
 use pyo3::intern;
@@ -24,6 +25,9 @@ use super::texts::Texts;
 use super::{Attempt, Declined, names, require, torch};
 use crate::block::Block;
 
+/// Whatever nests more deeply is left to CPython, as it is by the encoder.
+const MOST_MARKS: usize = 128;
+
 type Object<'py> = Bound<'py, PyAny>;
 
 /// The object that `pickle` stands for, unless that is declined. With `are_kept`, the sender keeps
@@ -38,7 +42,7 @@ pub(crate) fn decode<'py>(
     // CPython frames its pickles, and what it has written we would most likely decline.
     let [PROTO, 5, first, ..] = *pickle else { return None };
     let known = Known::get(py).ok().filter(|_| first != FRAME)?;
-    let (stack, marks, memo) = (Vec::with_capacity(32), SmallVec::new(), SmallVec::new());
+    let (stack, marks, memo) = (Vec::with_capacity(32), ArrayVec::new(), SmallVec::new());
     let mut machine = Machine {
         py,
         known,
@@ -66,7 +70,7 @@ struct Machine<'a, 'py> {
     stack: Vec<Object<'py>>,
     /// The stack's length at the last mark, below which nothing may be touched, and the earlier ones.
     floor: usize,
-    marks: SmallVec<[usize; 8]>,
+    marks: ArrayVec<usize, MOST_MARKS>,
     memo: SmallVec<[Object<'py>; 16]>,
     blocks: Option<&'a Bound<'py, PyList>>,
     are_kept: bool,
@@ -79,11 +83,13 @@ struct Machine<'a, 'py> {
 impl<'py> Machine<'_, 'py> {
     fn run(&mut self, mut lexer: Lexer<'_>) -> Attempt<Object<'py>> {
         loop {
-            let step = lexer.try_read_with(
+            // Returned through the lexer, this would be packed and unpacked for each operation.
+            let mut step = Err(Declined);
+            lexer.try_read_with(
                 #[inline(always)]
-                |op| self.step(op),
+                |op| step = self.step(op),
             );
-            if step.ok_or(Declined)??.is_break() {
+            if step?.is_break() {
                 return self.pop();
             }
         }
@@ -122,7 +128,10 @@ impl<'py> Machine<'_, 'py> {
     #[inline(always)]
     fn change(&mut self, op: Op<'_>) -> Attempt {
         match op {
-            Op::Mark => self.marks.push(std::mem::replace(&mut self.floor, self.stack.len())),
+            Op::Mark => {
+                let outer = std::mem::replace(&mut self.floor, self.stack.len());
+                require(self.marks.try_push(outer).is_ok())?;
+            }
             Op::Put(None) => {
                 self.memo.push(self.stack[self.floor..].last().ok_or(Declined)?.clone())
             }
@@ -191,10 +200,13 @@ impl<'py> Machine<'_, 'py> {
         match kind {
             Container::List => {
                 let list = target.cast_exact::<PyList>()?;
-                if list.is_empty() && references(list) == 1 {
+                // Items that were not remembered leave the list as the memo's last entry.
+                let entry = self.memo.last_mut().filter(|it| it.is(list));
+                if list.is_empty() && references(list) == 1 + isize::from(entry.is_some()) {
                     // Nothing else has seen it, and one of the right size is quicker to make.
-                    let whole = PyList::new(self.py, self.stack.drain(start..))?;
-                    self.stack[start - 1] = whole.into_any();
+                    let whole = PyList::new(self.py, self.stack.drain(start..))?.into_any();
+                    entry.into_iter().for_each(|it| *it = whole.clone());
+                    self.stack[start - 1] = whole;
                     return Ok(());
                 }
                 items.iter().try_for_each(|item| list.append(item))?;

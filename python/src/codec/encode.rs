@@ -49,6 +49,16 @@ pub(super) struct Rules {
     pub most_bytes: usize,
 }
 
+/// What a message may have outside its pickle's bytes. Each allows those before it too.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(super) enum Outside {
+    Nothing,
+    /// The memory of large arrays and tensors.
+    Buffers,
+    /// Long text and bytes, which are left where they lie.
+    LongParts,
+}
+
 thread_local! {
     /// The allocation that the last message has left.
     static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
@@ -59,8 +69,7 @@ pub(super) struct Walk<'a, 'py> {
     pub out: Output<'py>,
     pub rules: &'a Rules,
     pub known: &'static Known,
-    /// Whether the message has a channel, and so can have blocks and long parts.
-    pub has_channel: bool,
+    pub outside: Outside,
     /// The memory of the message's tensors.
     pub extents: Vec<Range<usize>>,
     memo: Memo<'py>,
@@ -86,7 +95,7 @@ impl<'a, 'py> Walk<'a, 'py> {
         py: Python<'py>,
         known: &'static Known,
         rules: &'a Rules,
-        has_channel: bool,
+        outside: Outside,
     ) -> Self {
         let bytes = SPARE.try_with(Cell::take).unwrap_or_default();
         Self {
@@ -94,7 +103,7 @@ impl<'a, 'py> Walk<'a, 'py> {
             out: Output { bytes, long: Vec::new(), out_of_band: Vec::new() },
             rules,
             known,
-            has_channel,
+            outside,
             extents: Vec::new(),
             memo: Memo::default(),
             classes: SmallVec::new(),
@@ -237,7 +246,7 @@ impl<'a, 'py> Walk<'a, 'py> {
             if bytes.len() < LONG_FROM {
                 self.out.bytearray(export.as_ref());
             } else {
-                require(self.has_channel)?;
+                require(self.outside >= Outside::LongParts)?;
                 self.out.op_with(BYTEARRAY8, (bytes.len() as u64).to_le_bytes());
                 self.out.leave_out(Long::Exported(export));
             }
@@ -263,7 +272,7 @@ impl<'a, 'py> Walk<'a, 'py> {
             self.out.bytes.try_reserve(bytes.len()).map_err(|_| Declined)?;
             self.out.bytes.extend_from_slice(bytes);
         } else {
-            require(self.has_channel)?;
+            require(self.outside >= Outside::LongParts)?;
             let memory = Memory::new(owner, bytes.as_ptr().expose_provenance(), bytes.len());
             self.out.leave_out(Long::Fixed(memory));
         }

@@ -7,12 +7,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use pickling_queue::__binding::{
     self as core, Deadline, HeldBlock, MAX_INLINE, Messages, Pickle, Readers, Sink,
 };
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::{IntoPyObjectExt, PyTraverseError, PyVisit};
 
 use super::Known;
-use super::encode::{Rules, Walk};
-use super::objects::new_bytes;
+use super::encode::{Outside, Rules, Walk};
+use super::objects::{Memory, new_bytes};
 use super::output::{Long, OutOfBand, Output};
 use crate::block::{self, Block};
 use crate::broadcast::Broadcast;
@@ -87,15 +88,26 @@ impl Encoder {
     fn with_walk<'py, T>(
         &self,
         object: &Bound<'py, PyAny>,
+        outside: Outside,
         then: impl FnOnce(&mut Output<'py>) -> PyResult<T>,
     ) -> PyResult<Option<T>> {
         let Some(known) = Known::get(object.py()).ok().filter(|_| !self.backoff.skips()) else {
             return Ok(None);
         };
-        let mut walk = Walk::new(object.py(), known, &self.rules, self.channel.is_some());
+        let mut walk = Walk::new(object.py(), known, &self.rules, outside);
         let is_taken = walk.message(object).is_ok();
         self.backoff.note(is_taken);
         is_taken.then(|| then(&mut walk.out)).transpose()
+    }
+
+    /// The same, for an object whose pickle refers to nothing.
+    #[inline]
+    pub(crate) fn with_pickle<T>(
+        &self,
+        object: &Bound<'_, PyAny>,
+        then: impl FnOnce(&[u8]) -> PyResult<T>,
+    ) -> PyResult<Option<T>> {
+        self.with_walk(object, Outside::Nothing, |out| then(&out.bytes))
     }
 
     /// Copies the arrays into blocks, and takes the loans. It may give up the GIL.
@@ -148,7 +160,8 @@ impl Encoder {
         object: &Bound<'_, PyAny>,
         sink: &dyn Sink,
     ) -> PyResult<Option<Messages>> {
-        self.with_walk(object, |out| self.messages(object.py(), out, sink, Deadline::Never))
+        let ready = |out: &mut Output<'_>| self.messages(object.py(), out, sink, Deadline::Never);
+        self.with_walk(object, Outside::LongParts, ready)
     }
 }
 
@@ -194,10 +207,10 @@ impl Encoder {
         deadline: Option<f64>,
     ) -> PyResult<Option<Py<PyAny>>> {
         let py = object.py();
-        self.with_walk(object, |out| {
-            let Some(channel) = &self.channel else {
-                return Ok(new_bytes(py, &out.bytes)?.unbind());
-            };
+        let Some(channel) = &self.channel else {
+            return self.with_pickle(object, |pickle| Ok(new_bytes(py, pickle)?.unbind()));
+        };
+        self.with_walk(object, Outside::LongParts, |out| {
             let (sink, deadline) = (channel.sink(py)?, wait::deadline(deadline));
             let spilled = spill(py, out, &*sink, deadline)?;
             let blocks = self.blocks(py, out, &*sink, deadline)?.into_iter().map(Block::passing);
@@ -210,11 +223,26 @@ impl Encoder {
         })
     }
 
+    /// A pickle, and for each of its out-of-band buffers the owner, the address and the size of what
+    /// the caller is to copy. `None` if declined.
+    #[pyo3(signature = (object, /))]
+    fn encode_apart<'py>(&self, object: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let py = object.py();
+        self.with_walk(object, Outside::Buffers, |out| {
+            let source = |buffer| match buffer {
+                OutOfBand::Copy(memory) => Ok(Memory::into_parts(memory)),
+                OutOfBand::Loan(_) => Err(PyValueError::new_err("a loan needs a channel")),
+            };
+            let sources = out.out_of_band.drain(..).map(source).collect::<PyResult<Vec<_>>>()?;
+            (new_bytes(py, &out.bytes)?, sources).into_bound_py_any(py)
+        })
+    }
+
     /// Encodes `object`, and puts it on the channel. Returns false if it is declined.
     #[pyo3(signature = (object, deadline, /))]
     fn put(&self, object: &Bound<'_, PyAny>, deadline: Option<f64>) -> PyResult<bool> {
         let (py, Some(channel)) = (object.py(), &self.channel) else { return Ok(false) };
-        let unsent = self.with_walk(object, |out| {
+        let unsent = self.with_walk(object, Outside::LongParts, |out| {
             if out.is_plain() && channel.put_plain(py, &out.bytes) {
                 return Ok(None);
             }

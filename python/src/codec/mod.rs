@@ -32,7 +32,7 @@ use pyo3::{CastError, CastIntoError};
 pub(crate) use classes::Known;
 pub(crate) use decode::decode;
 pub(crate) use encoder::Encoder;
-pub(crate) use objects::untracked;
+pub(crate) use objects::{integer_at, untracked};
 pub(crate) use torch::know_torch;
 
 /// The message is left to CPython.

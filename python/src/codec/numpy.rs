@@ -8,7 +8,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes, PyInt, PyString, PyTuple, PyType};
 
-use super::encode::Walk;
+use super::encode::{Outside, Walk};
 use super::names::globals_of;
 use super::objects::{Export, Memory};
 use super::output::{BYTES, OutOfBand};
@@ -209,7 +209,7 @@ impl<'py> Walk<'_, 'py> {
         self.out.text(code);
         let memory = || Memory::new(array, export.address(), len);
         if len >= SHARED_FROM {
-            require(is_dense && self.has_channel)?;
+            require(is_dense && self.outside >= Outside::Buffers)?;
             self.out.next_buffer(OutOfBand::Copy(memory()));
         } else if is_dense {
             self.out.bytearray(memory().bytes());

@@ -166,6 +166,12 @@ pub(super) fn small_int(number: &Bound<'_, PyInt>) -> Option<i64> {
     (overflow == 0).then_some(value)
 }
 
+/// A list's item, if that is an `int` of at most 64 bits.
+#[inline(always)]
+pub(crate) fn integer_at(list: &Bound<'_, PyList>, index: usize) -> Option<i64> {
+    small_int(exactly(&*item(list, index).ok()?)?)
+}
+
 /// `object.__setattr__`, whatever the object's class puts in its place.
 pub(super) fn set_attribute(
     object: &Bound<'_, PyAny>,
@@ -212,7 +218,7 @@ pub(super) fn new_bytearray<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Boun
 /// A run of another object's memory.
 pub(super) struct Memory<'py> {
     /// Keeps the memory where it is.
-    _owner: Bound<'py, PyAny>,
+    owner: Bound<'py, PyAny>,
     address: usize,
     len: usize,
 }
@@ -220,7 +226,11 @@ pub(super) struct Memory<'py> {
 impl<'py> Memory<'py> {
     /// The caller has `address` and `len` from `owner` itself, as `ctypes`'s callers do.
     pub(super) fn new(owner: &Bound<'py, PyAny>, address: usize, len: usize) -> Self {
-        Self { _owner: owner.clone(), address, len }
+        Self { owner: owner.clone(), address, len }
+    }
+
+    pub(super) fn into_parts(self) -> (Bound<'py, PyAny>, usize, usize) {
+        (self.owner, self.address, self.len)
     }
 
     /// Another thread may write to them, as [`copy`](crate::copy) explains.

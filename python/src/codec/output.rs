@@ -39,9 +39,8 @@ impl<'py> Output<'py> {
 
     #[inline(always)]
     pub(super) fn op_with<const N: usize>(&mut self, code: u8, argument: [u8; N]) {
-        let mut bytes = [code; 9];
-        bytes[1..=N].copy_from_slice(&argument);
-        self.bytes.extend_from_slice(&bytes[..=N]);
+        self.bytes.push(code);
+        self.bytes.extend(argument);
     }
 
     #[inline(always)]

@@ -69,7 +69,9 @@ impl Texts {
         {
             return Ok(text.bind(py).clone());
         }
-        Ok(PyString::from_bytes(py, utf8).inspect(|text| self.keep(utf8, text))?)
+        let text = PyString::from_bytes(py, utf8)?;
+        self.keep(utf8, &text);
+        Ok(text)
     }
 
     #[inline]

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyString, PyTuple, PyType};
 
 use super::dlpack::{self, DataType, Layout, Storage};
-use super::encode::Walk;
+use super::encode::{Outside, Walk};
 use super::objects::{Memory, dict_of, references};
 use super::output::OutOfBand;
 use super::{Attempt, Declined, require};
@@ -92,7 +92,7 @@ impl<'py> Walk<'_, 'py> {
         if span < SHARED_FROM {
             self.out.bytearray(memory.bytes());
         } else {
-            require(self.has_channel)?;
+            require(self.outside >= Outside::Buffers)?;
             let buffer = match self.rules.loans.as_ref().and_then(|_| block::loan_at(py, address)) {
                 Some(loan) if loan.memory().len() == span => OutOfBand::Loan(loan),
                 Some(_) => return Err(Declined),

@@ -38,7 +38,7 @@ pub(crate) fn kill_programs_of_job() {
     }
 }
 
-/// Counts off the places in a worker's job. Each has retries of its own.
+/// Says where in its job a worker is. Each place has retries of its own.
 #[allow(missing_debug_implementations, reason = "only the Python package has one")]
 pub struct Places {
     board: Board,
@@ -46,11 +46,10 @@ pub struct Places {
 }
 
 impl Places {
-    /// Says that the worker has come to the next.
+    /// Says that the worker is at this place, or at none.
     #[inline]
-    pub fn advance(&self) {
-        let word = self.board.seat(self.seat, PLACE);
-        word.store(word.load(Relaxed) + 1, Release);
+    pub fn set(&self, place: Option<u64>) {
+        self.board.seat(self.seat, PLACE).store(place.map_or(0, |it| it + 1), Release);
     }
 }
 
@@ -113,12 +112,6 @@ impl Seat {
         Places { board: self.board.clone(), seat: self.number }
     }
 
-    /// Says that the worker is at no place. The next is the first again.
-    #[inline]
-    pub(crate) fn leave_places(&self) {
-        self.board.seat(self.number, PLACE).store(0, Release);
-    }
-
     /// For a result that has found no room. Waits a little, off the job's clock, or returns false at
     /// once if the driver waits for this job, or for one that no worker is free to begin.
     pub(crate) fn wait_for_room(&self, own: Tag) -> bool {
@@ -143,7 +136,7 @@ impl Seat {
         }
         // Any job may be given a timeout, even once it has started.
         self.board.seat(self.number, BEGAN).store(now, Relaxed);
-        self.leave_places();
+        self.board.seat(self.number, PLACE).store(0, Release);
         let (board, seat) = (&self.board, self.number);
         board.seat(seat, JOB).store(tag.0, Release);
         let claim = board.word(tag).compare_exchange(tag.0, CLAIMED + seat as u64, AcqRel, Acquire);
