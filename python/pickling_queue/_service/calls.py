@@ -43,8 +43,7 @@ class Call(Future[Any]):
         return f"call {number} ({self._function})"
 
     def result(self, timeout: float | None = None) -> Any:
-        has_streams = (host := self._dispatcher) is not None and host.streams.calls
-        if has_streams and timeout is None and self._streams_in_the_way(threading.get_ident()):
+        if timeout is None and self._streams_in_the_way(threading.get_ident()):
             self._wait(self.add_done_callback)
         try:
             return super().result(timeout)
