@@ -108,11 +108,11 @@ pub(crate) fn checksum_at(
 #[pyo3(signature = (items, so_far, /))]
 pub(crate) fn crc_of_integers(items: &Bound<'_, PyAny>, so_far: u32) -> Option<u32> {
     let items = items.cast_exact::<PyList>().ok()?;
-    let (mut words, mut crc) = (Vec::new(), crc32fast::Hasher::new_with_initial(so_far));
-    words.reserve_exact(items.len());
+    let mut words = Vec::with_capacity(items.len());
     for at in 0..items.len() {
         words.push(codec::integer_at(items, at)?.to_ne_bytes());
     }
+    let mut crc = crc32fast::Hasher::new_with_initial(so_far);
     crc.update(words.as_flattened());
     Some(crc.finalize())
 }

@@ -145,6 +145,7 @@ def test_a_job_with_large_arrays_needs_no_pickler(with_torch):
     job = {"array": np.arange(100_000.0).reshape(4, -1).T, "tensor": torch.arange(100_000)}
     futures = []
     with pq.Executor(1, fork) as pool:
+        pool.submit(int)  # The first job starts the workers, which may pickle their arguments.
         frames = frames_of(lambda: futures.append(pool.submit(dict, job)))
     assert "submit" in frames and "reducer_override" not in frames
     assert described(futures[0].result()) == described(job)

@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from common import MB, PATIENCE, finish, in_use, start, through
+from common import MB, PATIENCE, finish, in_use, run_script, start, through
 
 import pickling_queue as pq
 
@@ -200,3 +200,34 @@ def test_a_message_that_is_one_small_tensor_is_like_any_other(kind):
     assert whole.tolist() == list(range(150))
     queue.register(kind, lambda _: (str, ("reduced",)))
     assert through(view[:9] if kind is torch.Tensor else whole.numpy(), queue) == "reduced"
+
+
+def test_another_thread_may_give_a_tensor_other_memory_while_it_is_read(tmp_path):
+    code = """
+        import itertools, threading, torch
+        torch.set_num_threads(1)
+        # From 32 MiB, memory that is freed is always unmapped.
+        tensor, stop = torch.zeros(9 << 20), threading.Event()
+
+        def replace():
+            for number in itertools.takewhile(lambda _: not stop.is_set(), itertools.count()):
+                tensor.data = torch.full(tensor.shape, float(number))
+
+        def is_whole(it):
+            return bool(it.min() == it.max())
+
+        class Repeating(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return itertools.repeat(tensor, 100)
+
+        queue = pq.Queue()
+        with pq.Executor(1, pq.get_context("fork")) as pool:
+            assert pool.submit(is_whole, torch.ones(1)).result()
+            (thread := threading.Thread(target=replace)).start()
+            for message in [[tensor], [tensor, 1j]] * 4:
+                queue.put(message)
+                assert is_whole(queue.get()[0]) and pool.submit(is_whole, tensor).result()
+            print(sum(1 for _ in pq.DataLoader(Repeating(), None)))
+            stop.set()
+    """
+    assert run_script(tmp_path, code) == "100\n"

@@ -90,14 +90,15 @@ def _storage_on(device: torch.device, copy: UntypedStorage) -> UntypedStorage:
 
 
 def _reduce_dense(tensor: Tensor, writer: MessageWriter) -> tuple[Any, tuple[Any, ...]] | None:
-    address, size, width = tensor.data_ptr(), tensor.nbytes, tensor.itemsize
-    shape, strides, offset = tuple(tensor.shape), tensor.stride(), 0
+    # Another thread may give the tensor other memory, which would free this as it is being copied.
+    held = tensor.data
+    address, size, width = held.data_ptr(), held.nbytes, held.itemsize
+    shape, strides, offset = tuple(held.shape), held.stride(), 0
     if size and (
-        not address
-        or (writer.placement.shares_memory and _is_torch_shared(tensor.untyped_storage()))
+        not address or (writer.placement.shares_memory and _is_torch_shared(held.untyped_storage()))
     ):
         return None
-    span = span_of(tensor) if size and not tensor.is_contiguous() else size
+    span = span_of(held) if size and not held.is_contiguous() else size
 
     block = None
     if span >= SHARED_FROM:
@@ -120,7 +121,7 @@ def _reduce_dense(tensor: Tensor, writer: MessageWriter) -> tuple[Any, tuple[Any
     elif span <= size:
         # Transposed or expanded, but with no gaps, so it keeps its strides.
         data = writer.placement.copy(
-            tensor, span, lambda it: gather(it, address, span), tensor.data_ptr
+            tensor, span, lambda it: gather(it, address, span), held.data_ptr
         )
     else:
         view, strides = (width, shape, strides), _row_major(shape)
@@ -130,9 +131,9 @@ def _reduce_dense(tensor: Tensor, writer: MessageWriter) -> tuple[Any, tuple[Any
 
     if tensor.requires_grad:
         torch.utils.hooks.warn_if_has_hooks(tensor)
-    arguments = shape, _NAMES[tensor.dtype], data, offset, strides, tensor.requires_grad
-    if is_lazy(tensor):
-        return rebuild_lazy, (tensor.is_conj(), tensor.is_neg(), *arguments)
+    arguments = shape, _NAMES[held.dtype], data, offset, strides, tensor.requires_grad
+    if is_lazy(held):
+        return rebuild_lazy, (held.is_conj(), held.is_neg(), *arguments)
     return rebuild, arguments
 
 

@@ -90,8 +90,9 @@ class Summer:
         return checksum(len(parts).to_bytes(8), so_far)
 
     def _of_tensor(self, tensor: torch.Tensor, so_far: int) -> int:
+        tensor = tensor.data  # It keeps this memory, even if another thread replaces the tensor's.
         if not (tensor.is_cpu and tensor.is_contiguous()):
-            tensor = tensor.detach().cpu().contiguous()
+            tensor = tensor.cpu().contiguous()
         dtype, address, size = tensor.dtype, tensor.data_ptr(), tensor.nbytes
         so_far = checksum(_header(tensor.shape, dtype), so_far)
         may_be_pid = dtype is torch.int64 and size and bytes_at(address, 8) == self._pid_bytes

@@ -200,7 +200,7 @@ impl<'py> Machine<'_, 'py> {
         match kind {
             Container::List => {
                 let list = target.cast_exact::<PyList>()?;
-                // Items that were not remembered leave the list as the memo's last entry.
+                // A list that is remembered is the memo's last entry, unless its items are too.
                 let entry = self.memo.last_mut().filter(|it| it.is(list));
                 if list.is_empty() && references(list) == 1 + isize::from(entry.is_some()) {
                     // Nothing else has seen it, and one of the right size is quicker to make.

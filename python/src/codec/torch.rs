@@ -70,7 +70,8 @@ impl<'py> Walk<'_, 'py> {
         };
         let py = self.py;
         self.require_no_reducer(class, Some(&torch.stock_reducer))?;
-        torch.require_plain(value)?;
+        // The storage keeps this memory, even if another thread gives the tensor some other.
+        let storage = torch.storage_if_plain(value)?;
         let dtype = value.getattr(intern!(py, "dtype"))?;
         let (_, name, _, bits) = torch.dtypes.iter().find(|it| it.0.is(&dtype)).ok_or(Declined)?;
         let shape = numbers(&value.getattr(intern!(py, "shape"))?)?;
@@ -88,7 +89,7 @@ impl<'py> Walk<'_, 'py> {
         self.out.op(MARK);
         self.out.numbers(&shape);
         self.out.text(name);
-        let memory = Memory::new(value, address, span);
+        let memory = Memory::new(&storage, address, span);
         if span < SHARED_FROM {
             self.out.bytearray(memory.bytes());
         } else {
@@ -108,7 +109,7 @@ impl<'py> Walk<'_, 'py> {
 }
 
 impl Torch {
-    fn require_plain(&self, tensor: &Bound<'_, PyAny>) -> Attempt {
+    fn storage_if_plain<'py>(&self, tensor: &Bound<'py, PyAny>) -> Attempt<Bound<'py, PyAny>> {
         let py = tensor.py();
         require(!self.count_modes.bind(py).call0()?.is_truthy()? && dict_of(tensor)?.is_empty())?;
         let mut keys = self.keys_of.bind(py).call1((tensor,))?;
@@ -119,7 +120,7 @@ impl Torch {
         require(self.plain_keys.iter().any(|plain| keys.eq(plain).unwrap_or(false)))?;
         require(!tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?)?;
         let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
-        require(!self.is_shared.bind(py).call1((storage,))?.is_truthy()?)
+        require(!self.is_shared.bind(py).call1((&storage,))?.is_truthy()?).map(|()| storage)
     }
 }
 
