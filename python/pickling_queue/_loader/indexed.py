@@ -13,6 +13,7 @@ from .._native import crc_of_integers
 from .._workers.driver import Death
 from .epoch import Epoch, EpochSettings
 from .generators import Swapped
+from .indices import copy_of, part_of
 from .makers import BatchConfig, BatchStatus, describe, failure
 from .report import Incident
 from .seeds import EpochSeed
@@ -92,9 +93,11 @@ class IndexedEpoch(Epoch):
             indices = [indices]
         elif type(indices) is list or isinstance(indices, Iterator):
             indices = list(indices)  # A batch sampler may fill the same list again.
-        batch, crc = self._drawn
+        batch, so_far = self._drawn
+        if (crc := crc_of_integers(indices, so_far)) is None:
+            indices, crc = copy_of(indices), _crc_of(indices, so_far)
         task = self._pending[batch] = Task(batch, 0, indices)
-        self._drawn = batch + 1, crc_of_integers(indices, crc) or _crc_of(indices, crc)
+        self._drawn = batch + 1, crc
         return task
 
     def _tasks(self) -> Iterator[Task]:
@@ -140,8 +143,8 @@ class IndexedEpoch(Epoch):
             self._submit(task)
         elif place is not None and self._settings.skips:
             self._skipped.append(incident)
-            task.given = indices[:place] + indices[place + 1 :]
-            if task.given:
+            task.given = part_of(task.given, [it for it in range(len(indices)) if it != place])
+            if len(task.given):
                 self._submit(task)
             else:
                 task.outcome = None, BatchStatus(is_empty=True), None

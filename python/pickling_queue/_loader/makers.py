@@ -16,6 +16,7 @@ from .._private.torch import ExceptionWrapper
 from .._torch_workers import stacking
 from . import held
 from .generators import restore, states_of
+from .indices import copy_of, part_of
 from .seeds import Seeder
 
 #: An object's own `__dict__`, and an earlier copy of it.
@@ -144,13 +145,13 @@ class IndexedMaker(Maker):
         if not self._is_first:
             return self._make(job)
         states, datasets = states_of(self.seeder.held), self._datasets()
-        reply = self._make(job)
+        reply = self._make(copy_of(job))
         # A dataset may draw something at its first use that all workers must agree on, or make its
         # generator then. Neither may follow from whichever batch came first.
         if has_set_up := any(_has_new_parts(*it) for it in datasets):
             datasets = _put_back(datasets)
             restore(self.seeder.held, states)
-            if (status := self._make(job, seeds=False)[1]) and status.error:
+            if (status := self._make(copy_of(job), seeds=False)[1]) and status.error:
                 _put_back(datasets)  # It cannot be set up twice.
         if self.seeder.search() or has_set_up:
             reply = self._make(job)
@@ -173,7 +174,7 @@ class IndexedMaker(Maker):
             if config.is_batched and getattr(config.dataset, "__getitems__", None):
                 samples = self._load_together(indices, (epoch, number), probes, skipped)
             else:
-                samples = self._load_each(config.dataset.__getitem__, indices, skipped)
+                samples = self._load_each(indices, skipped)
             if skipped and len(skipped) == len(indices):
                 return None, BatchStatus(skipped=skipped, is_empty=True), None
             made = self._collate(samples, began)
@@ -183,10 +184,8 @@ class IndexedMaker(Maker):
             return failure(capture(f"as it made {describe(batch, indices)}"))
         return made, BatchStatus(skipped=skipped) if skipped else None, None
 
-    def _load_each(
-        self, load: Callable[[Any], Any], indices: Any, skipped: list[tuple[Any, str]]
-    ) -> list[Any]:
-        samples = []
+    def _load_each(self, indices: Any, skipped: list[tuple[Any, str]]) -> list[Any]:
+        load, samples = self._config.dataset.__getitem__, []
         for index in self._seat.places(indices if type(indices) is list else list(indices)):
             try:
                 samples.append(load(index))
@@ -199,22 +198,39 @@ class IndexedMaker(Maker):
     def _load_together(
         self, indices: Any, seed: tuple[Any, int], probes: bool, skipped: list[tuple[Any, str]]
     ) -> Any:
-        load = self._config.dataset.__getitems__
-
-        def probe(index: Any) -> Any:
-            self._seat.restart_clock()
-            load([index])
-            return index
-
+        load, raised = self._config.dataset.__getitems__, None
         if not probes:
             try:
-                return load(indices)
-            except Exception:
+                return load(copy_of(indices))
+            except Exception as error:
+                raised = type(error)
                 self.seeder.seed(*seed)
-        good = self._load_each(probe, indices, skipped)
+        bad = self._bad_samples(indices, raised)
+        skipped += bad.values()
         self._seat.restart_clock()
         self.seeder.seed(*seed)
-        return load(good) if good else []
+        if not bad:
+            return load(copy_of(indices))
+        good = [place for place in range(len(indices)) if place not in bad]
+        return load(part_of(indices, good)) if good else []
+
+    def _bad_samples(self, indices: Any, raised: type | None) -> dict[int, tuple[Any, str]]:
+        """Gives `__getitems__` each index alone. By place: the indices that fail, and the causes.
+
+        None is to blame unless one raises what the whole batch has `raised`, since a dataset may
+        fail on every batch of one.
+        """
+        bad, is_explained = {}, False
+        for place, index in enumerate(self._seat.places(list(indices))):
+            self._seat.restart_clock()
+            try:
+                self._config.dataset.__getitems__(part_of(indices, [place]))
+            except Exception as error:
+                is_explained |= raised in (None, type(error))
+                if is_explained and not self._config.skips:
+                    raise BadSample(capture(f"as it loaded sample {index}")) from None
+                bad[place] = index, cause_of(error)
+        return bad if is_explained else {}
 
 
 def _put_back(datasets: list[_Attributes]) -> list[_Attributes]:
