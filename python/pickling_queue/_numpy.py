@@ -1,9 +1,13 @@
 """What pickles call to rebuild NumPy's arrays. Stored ones have this name, so it never changes."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 
 def rebuild(kind: type[NDArray[Any]], writable: bool, *arguments: Any) -> NDArray[Any]:

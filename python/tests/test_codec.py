@@ -169,6 +169,13 @@ def described_last(*arguments):
     return described(arguments[-1])
 
 
+@pytest.mark.parametrize("order", "CF")
+def test_an_axis_of_one_has_the_standard_stride_whoever_pickles(order):
+    array = np.zeros((64, 64), order=order)[None, :, None]
+    natively, (_, by_cpython) = through(pq.Queue(), array), through(pq.Queue(), [1j, array])
+    assert natively.strides == by_cpython.strides == pickle.loads(pickle.dumps(array)).strides
+
+
 def test_a_list_that_is_referred_to_again_is_one_list():
     shared, holds_itself = [1, 2], [3]
     holds_itself.append(holds_itself)

@@ -5,6 +5,7 @@ import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from common import MB, PATIENCE, finish, in_use, through
@@ -55,6 +56,13 @@ def by_executor(message):
 def test_overlapping_tensors_arrive_so(send, count):
     assert send(views_of(flat := torch.arange(float(count))))
     assert flat.equal(torch.arange(float(count)))
+
+
+def test_tensors_with_storages_of_their_own_on_one_array_arrive_apart_as_torchs_do():
+    array = np.zeros(4096, "f4")
+    first, second = through([torch.from_numpy(array), torch.from_numpy(array)])
+    first += 1
+    assert first.all() and not second.any()
 
 
 def report_ties(views, answers):

@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 import pickle
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
 
 from .._native import Block, find_shared, has_shared
 from .._numpy import rebuild
 from . import REBUILDERS, MessageWriter
 from .mapped_files import reduce_if_mapped
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike, NDArray
 
 
 def _is_number(dtype: np.dtype[Any]) -> bool:
@@ -70,11 +72,10 @@ def _shared_block(array: NDArray[Any]) -> Block | None:
 
 
 def _dense_strides(array: NDArray[Any]) -> tuple[int, ...]:
-    """Its own if it is in C or Fortran order, and else C's: the choice that pickle makes."""
-    if array.flags.forc and array.size > 1:
-        return array.strides
-    shape = [max(length, 1) for length in array.shape]
-    return tuple(array.itemsize * math.prod(shape[axis + 1 :]) for axis in range(array.ndim))
+    """Fortran's if it is in that order alone, and else C's: the choice that pickle makes."""
+    shape, is_fortran = [max(length, 1) for length in array.shape], array.flags.fnc
+    inner = (shape[:axis] if is_fortran else shape[axis + 1 :] for axis in range(array.ndim))
+    return tuple(array.itemsize * math.prod(it) for it in inner)
 
 
 def _copy(array: NDArray[Any], memory: Any, strides: Sequence[int]) -> None:

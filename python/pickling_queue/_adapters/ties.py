@@ -58,6 +58,8 @@ def tie(layouts: list[tuple[int, list[Any]]]) -> None:
 
 def overlapping(extents: list[tuple[int, int, Any]]) -> list[list[Extent]]:
     """The groups of tensors in one storage that share elements, directly or through others."""
+    from .._private.torch import identity_of
+
     groups, end = list[list[Any]](), 0
     for extent in sorted(extents, key=lambda it: it[0]):
         if extent[0] >= end:
@@ -67,7 +69,7 @@ def overlapping(extents: list[tuple[int, int, Any]]) -> list[list[Extent]]:
     by_storage = dict[tuple[int, int], list[Extent]]()
     for number, group in enumerate(groups):
         for extent in map(Extent._make, group if len(group) > 1 else ()):
-            key = number, extent.tensor.untyped_storage().data_ptr()
+            key = number, identity_of(extent.tensor.untyped_storage())
             by_storage.setdefault(key, []).append(extent)
     return list(filter(_has_overlap, by_storage.values()))
 
