@@ -12,10 +12,12 @@ import os
 import signal
 import socket
 import sys
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
-from common import PATIENCE, descriptors, eventually, finish, in_use, kill, start, stop, torch
+from common import MB, PATIENCE, descriptors, eventually, finish, in_use, kill, start, stop, torch
 
 import pickling_queue as pq
 from pickling_queue import _pool
@@ -67,6 +69,29 @@ def at_every_step(call, prepare=lambda: None):
         if not was_cut:
             assert step > 5
             return
+
+
+def interrupted_in(files, step, call):
+    """Like `interrupted_at`, with a step only where CPython runs a handler in one of `files`: as
+    a function begins, and after a built-in one returns. That serves for a call which forks."""
+    steps, pid = itertools.count(), os.getpid()
+
+    def profile(frame, event, _):
+        is_ours = Path(frame.f_code.co_filename).stem in files and os.getpid() == pid
+        if is_ours and event in ("call", "c_return") and next(steps) == step:
+            raise Interrupt
+
+    gc.disable()
+    sys.setprofile(profile)
+    try:
+        call()
+    except Interrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+        gc.enable()
+    # A finaliser or a hook of the fork swallows the exception.
+    return next(steps) > step
 
 
 def drain(queue):
@@ -386,3 +411,62 @@ def test_a_wait_that_is_interrupted_as_it_locks_its_futures_holds_up_no_job(then
         elif then == "wait":
             assert not concurrent.futures.wait(futures, PATIENCE).not_done
     assert [it.result(0) for it in futures] == [1] * 3
+
+
+class Model:
+    def plain(self, array):
+        return len(array)
+
+    @pq.batched
+    def batched(self, arrays):
+        return list(map(len, arrays))
+
+
+@pytest.mark.parametrize("how", ["submit", "map", "plain", "batched"])
+def test_a_job_whose_submitting_is_interrupted_runs_or_is_let_go_of(how):
+    array, fork, is_pool = np.zeros(MB, "u1"), pq.get_context("fork"), how in ("submit", "map")
+    files = "executor", "mapping", "service", "host", "line", "dispatcher", "driver", "snapshot"
+    with pq.Executor(1, fork) if is_pool else pq.Service(Model, mp_context=fork) as pool:
+
+        def call():
+            if how == "map":
+                return pool.map(len, [array])
+            return pool.submit(len if is_pool else how, array)
+
+        assert (next(call()) if how == "map" else call().result()) == MB
+        dispatcher = (pool if is_pool else pool._pool)._dispatcher
+        for step in itertools.count():
+            was_cut = interrupted_in(files, step, call)
+            eventually(lambda: not dispatcher.owners and not dispatcher.copies)
+            if not was_cut:
+                assert step > 20
+                break
+
+
+@pytest.mark.parametrize("is_loader", [False, True])
+def test_an_interrupted_start_leaves_no_process_behind(is_loader):
+    def start_and_stop():
+        if is_loader:
+            started.append(iter(pq.DataLoader([0], num_workers=1, multiprocessing_context="fork")))
+        else:
+            started.append(pq.Executor(1, pq.get_context("fork")))
+            started[0].submit(int)
+
+    def check():
+        files = "driver", "launchers", "forked_template", "template", "template_server"
+        files += ("run", "epoch", "workers") if is_loader else ("executor", "dispatcher", "exiting")
+        for step in itertools.count():
+            # Every fork inherits this pipe, so it ends when the last of them has.
+            reader, writer = multiprocessing.Pipe(duplex=False)
+            was_cut = interrupted_in(files, step, start_and_stop)
+            started.clear()
+            gc.collect()
+            writer.close()
+            assert reader.poll(PATIENCE), step
+            eventually(lambda: not psutil.Process().children())
+            if not was_cut:
+                assert step > 20
+                break
+
+    started = []
+    finish(start(check))

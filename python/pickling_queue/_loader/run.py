@@ -136,9 +136,9 @@ class Run:
             epoch = IndexedEpoch(*arguments) if tuner is None else TunedEpoch(tuner, *arguments)
             if opening.progress is not None:
                 epoch.resume(opening.progress, is_checked=opening.is_own)
-        transfers = self._transfers(loader, extras)
+        transfers, caches = self._transfers(loader, extras), caches_in(loader.dataset)
         makers = self._workers(loader, extras, config) or self._in_process(config, opening)
-        epoch.start(makers, transfers, caches_in(loader.dataset))
+        epoch.start(makers, transfers, caches)
         self._keeps_stream = config.is_stream and config.keeps_dataset
         return epoch
 

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from concurrent.futures.process import BrokenProcessPool
+from multiprocessing import util
 from typing import Any
 
 from .._contexts.context import Context
@@ -82,6 +83,8 @@ class Workers:
 
     #: Is told of each worker that dies with a task. Unless it was the last try, another follows.
     on_death: Callable[[Task, Death], None] | None = None
+    #: The process that has started them, from when there may be any.
+    pid: int | None = None
 
     def __init__(
         self,
@@ -96,7 +99,7 @@ class Workers:
         self._needs_all = count is None
         #: When their number last changed, and their time until then.
         self._resized, self._earlier_time = time.perf_counter(), 0.0
-        self.pid, self.is_closed = os.getpid(), False
+        self.is_closed = False
         self._numbers, self._last_look = itertools.count(), 0.0
         #: The nanoseconds that the workers have spent on each.
         self._loading = self._collating = self._sending = 0
@@ -108,11 +111,17 @@ class Workers:
         self._launcher = LAUNCHERS[method](daemon)
         sends_main = method != "fork" and not main_module.is_importable()
         self._options = Options(1, context._reducers, sends_main, thread_limits={})
+        self.pid = os.getpid()
         try:
             self._start(config, is_inherited=method == "fork")
         except BaseException:
             self.close(at_once=True)
             raise
+
+    def __del__(self, is_exiting: Callable[[], bool] = util.is_exiting) -> None:
+        # Ctrl-C may come before an epoch has them, or in the middle of `close`.
+        if not is_exiting() and self.pid == os.getpid():
+            self._clean_up()
 
     def _start(self, config: BatchConfig, is_inherited: bool) -> None:
         shards, seats = (config.workers, 1) if config.is_stream else (1, config.workers)
@@ -288,10 +297,14 @@ class Workers:
             if not at_once:
                 self._drain()
         finally:
-            while self._drivers:
-                self._drivers.pop().clean_up()
-            self._launcher.close()
-            self._jobs.clear()
+            self._clean_up()
+
+    def _clean_up(self) -> None:
+        while self._drivers:
+            self._drivers[-1].clean_up()
+            self._drivers.pop()
+        self._launcher.close()
+        self._jobs.clear()
 
     def _drain(self) -> None:
         for driver in self._drivers:

@@ -253,11 +253,19 @@ class Executor(futures.Executor):
             if self._is_shut_down:
                 raise RuntimeError("cannot schedule new futures after shutdown")
             if self._dispatcher is None:
-                (dispatcher := self._new_dispatcher()).start()
-                exiting.finish_at_exit(dispatcher)
-                self._dispatcher = dispatcher
-                weakref.finalize(self, _close, weakref.ref(dispatcher)).atexit = False
+                self._start(self._new_dispatcher())
+            assert self._dispatcher is not None
             return self._dispatcher
+
+    def _start(self, dispatcher: Dispatcher) -> None:
+        try:
+            dispatcher.start()
+            exiting.finish_at_exit(dispatcher)
+            weakref.finalize(self, _close, weakref.ref(dispatcher)).atexit = False
+            self._dispatcher = dispatcher
+        except BaseException:
+            dispatcher.stop()  # After Ctrl-C, nothing else would end its thread and its workers.
+            raise
 
     def _new_dispatcher(self) -> Dispatcher:
         return Dispatcher(self._options, self._new_launcher())

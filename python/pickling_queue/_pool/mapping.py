@@ -187,10 +187,12 @@ class MapJobs:
 class Results(Iterator[Any]):
     """What `map` returns. Like a generator, it ends after an exception, and can be closed."""
 
+    #: It is set last, so one whose making is interrupted has no jobs.
+    _mapping: MapJobs | None = None
+
     def __init__(
         self, mapping: MapJobs, executor: object, options: MapOptions, total: int | None
     ) -> None:
-        self._mapping: MapJobs | None = mapping
         # An executor that is dropped shuts down, and this may still need it.
         self._executor, self._options = executor, options
         self._deadline = None if options.timeout is None else time.monotonic() + options.timeout
@@ -200,6 +202,7 @@ class Results(Iterator[Any]):
             from tqdm.auto import tqdm
 
             self._bar = tqdm(total=total)
+        self._mapping = mapping
 
     def __next__(self) -> Any:
         if (mapping := self._mapping) is None:
@@ -276,8 +279,8 @@ def start(
     total = min(lengths, default=0) if len(lengths) == len(iterables) else None
     mapping = MapJobs(dispatcher, function, iterables, options)
     results = Results(mapping, executor, options, total)
-    dispatcher.maps.add(mapping)
     try:
+        dispatcher.maps.add(mapping)
         if options.buffersize is None:
             mapping.read(None)
         else:

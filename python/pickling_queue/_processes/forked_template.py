@@ -32,15 +32,21 @@ class ForkedTemplate(Template):
         super().__init__()
         self._kind, self._prepare = kind, prepare
         rebuilt = (fork_arguments.pack(args, reducers) if reducers else None) or (lambda: args)
+        try:
+            self._fork(lambda *more_args: target(*rebuilt(), *more_args))
+        except BaseException:
+            self.close()  # Ctrl-C's traceback would keep it running.
+            raise
+
+    def _fork(self, target: Callable[..., object]) -> None:
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [])
         server = Server(self._far_end, blocked)
         stdlib.flush_streams()
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             with self._far_end:
-                if not (pid := fork()):
-                    self._serve(server, lambda *more_args: target(*rebuilt(), *more_args))
-            self._has_started(pid)
+                if not fork(self._started):
+                    self._serve(server, target)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 

@@ -99,8 +99,8 @@ class FreshTemplate(Template):
             program.kill()
             program.wait()
             raise
+        self._started.append(program.pid)
         program.returncode = 0  # It is reaped by its id.
-        self._has_started(program.pid)
 
 
 def standard_preparation() -> dict[str, Any]:

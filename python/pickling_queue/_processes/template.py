@@ -28,18 +28,21 @@ import os
 import pickle
 import signal
 import socket
+import struct
 import threading
 import time
 import weakref
 from collections.abc import Sequence
 from multiprocessing import connection, popen_fork, util
 from pathlib import Path
+from typing import Any
 
 from .process import UNKNOWN_EXIT
 from .template_server import EXIT_CODE, socket_pair
 
 #: The seconds after which a template is taken to have been killed or stopped with its task.
 _PATIENCE = 1.0
+_DESCRIPTOR = struct.Struct("i")
 
 
 class TemplateLost(OSError):
@@ -50,17 +53,16 @@ class TemplateLost(OSError):
 
 
 class Template:
-    """A subclass starts a process that serves `_far_end`, and then calls `_has_started`."""
+    """A subclass starts a process that serves `_far_end`, and adds its id to `_started`."""
 
     def __init__(self) -> None:
         self._requests, self._far_end = socket_pair()
         self._thread, self._lock = threading.get_ident(), threading.Lock()
-        _open.add(self)
-
-    def _has_started(self, pid: int) -> None:
+        self._started: list[int] = []
         #: Ends the templates. The exit code of a worker that still runs is lost.
-        self.close = weakref.finalize(self, _end, self._requests, pid, os.getpid())
+        self.close = weakref.finalize(self, _end, self._requests, self._started, os.getpid())
         self.close.atexit = False
+        _open.add(self)
 
     def new_worker(self, orders: bytes, fds: Sequence[int] = ()) -> Popen:
         """Has a worker forked, and sends it `orders` with `fds`."""
@@ -73,35 +75,50 @@ class Template:
         return Popen(pid, link, self)
 
     def _blank_worker(self) -> tuple[int, socket.socket]:
-        patience = 0.0  # One may be left over from a request that was made twice.
+        answers: list[Any] = []
         try:
-            while not connection.wait([self._requests], patience):
-                self._requests.send(b"?", socket.MSG_NOSIGNAL)
-                patience = 2 * patience or _PATIENCE
-            answer, fds, _, _ = socket.recv_fds(self._requests, 4096, 1)
-        except ConnectionError:
-            answer = b""
-        if not answer:
-            raise TemplateLost
-        if isinstance(pid := pickle.loads(answer), OSError):
-            raise pid
-        if not fds:
-            raise OSError("there is no free descriptor for a new worker; raise `ulimit -n`")
-        os.set_inheritable(fds[0], False)
-        (link := socket.socket(fileno=fds[0])).setblocking(True)
-        return pid, link
+            with contextlib.suppress(ConnectionError):
+                self._ask_for_worker()
+                # A signal handler cannot come between taking the answer and noting it.
+                room, flags = socket.CMSG_LEN(_DESCRIPTOR.size), socket.MSG_CMSG_CLOEXEC
+                answers += map(self._requests.recvmsg, [4096], [room], [flags])
+            if not answers or not answers[0][0]:
+                raise TemplateLost
+            return _worker_in(*answers[0][:2])
+        except BaseException:
+            # If its link is still open, that worker would wait for orders for good.
+            if answers and answers[0][1]:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pickle.loads(answers[0][0]), signal.SIGKILL)
+            raise
+
+    def _ask_for_worker(self) -> None:
+        patience = 0.0  # One may be left over from a request that was made twice.
+        while not connection.wait([self._requests], patience):
+            self._requests.send(b"?", socket.MSG_NOSIGNAL)
+            patience = 2 * patience or _PATIENCE
 
 
-def _end(requests: socket.socket, template: int, caller: int) -> None:
+def _worker_in(answer: bytes, rights: list[tuple[int, int, bytes]]) -> tuple[int, socket.socket]:
+    if isinstance(pid := pickle.loads(answer), OSError):
+        raise pid
+    if not rights:
+        raise OSError("there is no free descriptor for a new worker; raise `ulimit -n`")
+    (link := socket.socket(fileno=_DESCRIPTOR.unpack(rights[0][2])[0])).setblocking(True)
+    return pid, link
+
+
+def _end(requests: socket.socket, started: list[int], caller: int) -> None:
     if os.getpid() != caller:
         return
     with requests, contextlib.suppress(OSError):
         requests.shutdown(socket.SHUT_RDWR)
     # The program may have reaped the first template itself, by waiting for any child.
     with contextlib.suppress(ChildProcessError):
-        if not os.waitpid(template, os.WNOHANG)[0]:
-            os.kill(template, signal.SIGCONT)
-            os.waitpid(template, 0)
+        for template in started:
+            if not os.waitpid(template, os.WNOHANG)[0]:
+                os.kill(template, signal.SIGCONT)
+                os.waitpid(template, 0)
 
 
 class Popen(popen_fork.Popen):

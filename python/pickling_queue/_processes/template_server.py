@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import operator
 import os
 import pickle
 import signal
@@ -138,10 +139,11 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
     return ends
 
 
-def fork() -> int:
-    """From Python 3.15, only a fork that says so keeps using the program's resource tracker."""
+def fork(ids: list[int] | None = None) -> int:
+    """The result is also added to `ids`, before a signal handler can raise and lose it."""
+    ids = [] if ids is None else ids
+    # From Python 3.15, only a fork that says so keeps using the program's resource tracker.
     intent = getattr(sys.modules.get("multiprocessing.resource_tracker"), "_fork_intent", None)
-    if intent is None:
-        return os.fork()
-    with Assigned(intent, "preserve_fd", True):
-        return os.fork()
+    with contextlib.nullcontext() if intent is None else Assigned(intent, "preserve_fd", True):
+        ids += map(operator.call, [os.fork])
+    return ids[-1]

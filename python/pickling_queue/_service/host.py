@@ -67,16 +67,24 @@ class Host(Dispatcher):
                 self.engine.wake()
             if self.is_closed or (owner.rule is None and not self._line):
                 return super().submit(number, owner, call, limits)
-            self.owners[number] = owner
-            self._line.add(number, owner._function, owner.rule, call)
-            # Only the dispatcher's thread sends them, since Ctrl-C cannot come between its steps.
-            if self._wake_at != 0 and (
-                self._line.deadline() != self._wake_at
-                or self._line.next_due(self._free(), self.workers)
-            ):
-                self.engine.wake()
-                self._wake_at = 0
-            return None
+            try:
+                return self._add_to_line(number, owner, call)
+            except BaseException:
+                # After Ctrl-C, the dispatcher's thread may never be told of this call.
+                self._line.remove(number)
+                self._forget(number)
+                raise
+
+    def _add_to_line(self, number: int, owner: Call, call: Any) -> None:
+        self.owners[number] = owner
+        self._line.add(number, owner._function, owner.rule, call)
+        # Only the dispatcher's thread sends them, since Ctrl-C cannot come between its steps.
+        if self._wake_at != 0 and (
+            self._line.deadline() != self._wake_at
+            or self._line.next_due(self._free(), self.workers)
+        ):
+            self.engine.wake()
+            self._wake_at = 0
 
     def _free(self) -> int:
         return self.workers - self.engine.unfinished() - len(self._held_back)

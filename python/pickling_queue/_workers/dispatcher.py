@@ -62,6 +62,7 @@ class Dispatcher(Driver):
             self.start_workers()
             self._thread.start()
         except BaseException:
+            self.stop()  # The thread may be about to run.
             if self._thread.ident is None:
                 self.clean_up()
             raise
@@ -92,17 +93,24 @@ class Dispatcher(Driver):
         with self._gate:
             if self.is_closed:
                 raise RuntimeError("cannot schedule new futures after shutdown")
-            self.owners[number] = owner
-            if not self._held_back and (
-                self.engine.offer(number, call, limits)
-                if type(call) is bytes
-                else self.engine.room() and self._try_to_send(number, call, limits) is None
-            ):
-                return
-            self._held_back[number] = call, limits
-            # The results that made room may all have been dealt with just now.
-            if len(self._held_back) == 1:
-                self.engine.wake()
+            try:
+                self.owners[number] = owner
+                if not self._held_back and (
+                    self.engine.offer(number, call, limits)
+                    if type(call) is bytes
+                    else self.engine.room() and self._try_to_send(number, call, limits) is None
+                ):
+                    return
+                self._held_back[number] = call, limits
+                # The results that made room may all have been dealt with just now.
+                if len(self._held_back) == 1:
+                    self.engine.wake()
+            except BaseException:
+                # After Ctrl-C, no answer would come to free a job that the engine has not got.
+                self._held_back.pop(number, None)
+                if not self.engine.has(number):
+                    self._forget(number)
+                raise
 
     def _try_to_send(self, number: int, call: Any, limits: JobLimits) -> BaseException | None:
         if type(call) is bytes and self.engine.offer(number, call, limits):

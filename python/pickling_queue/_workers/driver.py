@@ -209,7 +209,11 @@ class Driver:
         """However the events end, no worker is left and no job goes unanswered."""
         unanswered = dict(self.engine.abandon())
         while self.processes:
-            self.processes.popitem()[1].join()
+            # After Ctrl-C as a worker starts, the engine may not have been told of that one.
+            (process := self.processes.popitem()[1]).kill()
+            process.join()
         for number in list(self.owners):
             error = unanswered.get(number, CancelledError("was stopped with its pool"))
             self.fail_with(number, error)
+        # Nor may we have been. Such a worker now exits as it asks for its first job.
+        self.channel.shutdown()
