@@ -53,6 +53,9 @@ class Row:
     ratio: float | None = None
 
     def measure(self) -> str:
+        # Or collections over all that has been imported by now would land in some rounds.
+        gc.collect()
+        gc.freeze()
         pairs = [(self.ours(), self.theirs()) for _ in range(self.rounds)]
         ratios = sorted(figure(ours) / figure(theirs) for ours, theirs in pairs)
         ratio, target, is_met = statistics.median(ratios), "", None
@@ -318,7 +321,6 @@ def main() -> None:
     parser.add_argument("--photos", type=Path, help="a folder of JPEGs; by default, scikit-learn's")
     options = parser.parse_args()
     torch.set_num_threads(1)  # The other core is for the other processes.
-    gc.freeze()  # Or a collection over torch's own objects would land in one round out of two.
     print("| Work | Ours | Compared with | Ratio (range) | Target | Met |")
     print("| --- | --- | --- | --- | --- | --- |")
     is_chart, bars = options.words == ["chart"], {}
