@@ -73,6 +73,9 @@ def _shared_block(array: NDArray[Any]) -> Block | None:
 
 def _dense_strides(array: NDArray[Any]) -> tuple[int, ...]:
     """Fortran's if it is in that order alone, and else C's: the choice that pickle makes."""
+    # Only an axis of one may have any stride.
+    if array.flags.forc and array.size and 1 not in array.shape:
+        return array.strides
     shape, is_fortran = [max(length, 1) for length in array.shape], array.flags.fnc
     inner = (shape[:axis] if is_fortran else shape[axis + 1 :] for axis in range(array.ndim))
     return tuple(array.itemsize * math.prod(it) for it in inner)
