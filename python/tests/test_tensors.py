@@ -210,6 +210,7 @@ def test_another_thread_may_give_a_tensor_other_memory_while_it_is_read(tmp_path
         tensor, stop = torch.zeros(9 << 20), threading.Event()
 
         def replace():
+            global number
             for number in itertools.takewhile(lambda _: not stop.is_set(), itertools.count()):
                 tensor.data = torch.full(tensor.shape, float(number))
 
@@ -218,7 +219,9 @@ def test_another_thread_may_give_a_tensor_other_memory_while_it_is_read(tmp_path
 
         class Repeating(torch.utils.data.IterableDataset):
             def __iter__(self):
-                return itertools.repeat(tensor, 100)
+                last = number + 20
+                while number < last:
+                    yield tensor
 
         queue = pq.Queue()
         with pq.Executor(1, pq.get_context("fork")) as pool:
@@ -227,7 +230,7 @@ def test_another_thread_may_give_a_tensor_other_memory_while_it_is_read(tmp_path
             for message in [[tensor], [tensor, 1j]] * 4:
                 queue.put(message)
                 assert is_whole(queue.get()[0]) and pool.submit(is_whole, tensor).result()
-            print(sum(1 for _ in pq.DataLoader(Repeating(), None)))
+            print({len(it) for it in pq.DataLoader(Repeating(), None)})
             stop.set()
     """
-    assert run_script(tmp_path, code) == "100\n"
+    assert run_script(tmp_path, code) == f"{{{9 << 20}}}\n"

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +20,10 @@ from . import REBUILDERS, MessageWriter
 
 _NAMES = {kind: name for name, kind in DTYPES.items()}
 _HAS_NAMES = getattr(Tensor, "has_names", None)
+_READ_LAYOUT: list[Any] = [
+    *map(operator.methodcaller, ["untyped_storage", "data_ptr", "stride", "is_contiguous"]),
+    operator.attrgetter("shape", "dtype", "nbytes"),
+]
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -43,10 +49,10 @@ def is_plain(tensor: Any) -> bool:
     )
 
 
-def span_of(tensor: Tensor) -> int:
-    """The bytes from its first element to the end of its last. It must have some."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return tensor.itemsize * (1 + sum((length - 1) * stride for length, stride in steps))
+def _span(shape: Sequence[int], strides: Sequence[int], width: int) -> int:
+    """The bytes from a tensor's first element to the end of its last. It must have some."""
+    steps = zip(shape, strides, strict=True)
+    return width * (1 + sum((length - 1) * stride for length, stride in steps))
 
 
 def reduce_tensor(tensor: Tensor, writer: MessageWriter) -> Any:
@@ -90,15 +96,15 @@ def _storage_on(device: torch.device, copy: UntypedStorage) -> UntypedStorage:
 
 
 def _reduce_dense(tensor: Tensor, writer: MessageWriter) -> tuple[Any, tuple[Any, ...]] | None:
-    # Another thread may give the tensor other memory, which would free this as it is being copied.
-    held = tensor.data
-    address, size, width = held.data_ptr(), held.nbytes, held.itemsize
-    shape, strides, offset = tuple(held.shape), held.stride(), 0
-    if size and (
-        not address or (writer.placement.shares_memory and _is_torch_shared(held.untyped_storage()))
-    ):
+    # Another thread may give the tensor other memory, but not within one `map`, and the storage
+    # keeps this. A second tensor would too, but dropping one aborts a daemon thread's exit.
+    storage, address, strides, is_contiguous, (shape, dtype, size) = map(
+        operator.call, _READ_LAYOUT, itertools.repeat(tensor)
+    )
+    shape, width, offset = tuple(shape), dtype.itemsize, 0
+    if size and (not address or (writer.placement.shares_memory and _is_torch_shared(storage))):
         return None
-    span = span_of(held) if size and not held.is_contiguous() else size
+    span = _span(shape, strides, width) if size and not is_contiguous else size
 
     block = None
     if span >= SHARED_FROM:
@@ -121,7 +127,7 @@ def _reduce_dense(tensor: Tensor, writer: MessageWriter) -> tuple[Any, tuple[Any
     elif span <= size:
         # Transposed or expanded, but with no gaps, so it keeps its strides.
         data = writer.placement.copy(
-            tensor, span, lambda it: gather(it, address, span), held.data_ptr
+            tensor, span, lambda it: gather(it, address, span), lambda: address
         )
     else:
         view, strides = (width, shape, strides), _row_major(shape)
@@ -131,9 +137,9 @@ def _reduce_dense(tensor: Tensor, writer: MessageWriter) -> tuple[Any, tuple[Any
 
     if tensor.requires_grad:
         torch.utils.hooks.warn_if_has_hooks(tensor)
-    arguments = shape, _NAMES[held.dtype], data, offset, strides, tensor.requires_grad
-    if is_lazy(held):
-        return rebuild_lazy, (held.is_conj(), held.is_neg(), *arguments)
+    arguments = shape, _NAMES[dtype], data, offset, strides, tensor.requires_grad
+    if is_lazy(tensor):
+        return rebuild_lazy, (tensor.is_conj(), tensor.is_neg(), *arguments)
     return rebuild, arguments
 
 
