@@ -76,9 +76,11 @@ def interrupted_in(files, step, call):
     a function begins, and after a built-in one returns. That serves for a call which forks."""
     steps, pid = itertools.count(), os.getpid()
 
-    def profile(frame, event, _):
+    def profile(frame, event, function):
         is_ours = Path(frame.f_code.co_filename).stem in files and os.getpid() == pid
-        if is_ours and event in ("call", "c_return") and next(steps) == step:
+        # From Python 3.14, the profiler also sees a `with` statement's own call.
+        is_step = event == "call" or (event == "c_return" and function.__name__ != "__enter__")
+        if is_ours and is_step and next(steps) == step:
             raise Interrupt
 
     gc.disable()
@@ -455,6 +457,7 @@ def test_an_interrupted_start_leaves_no_process_behind(is_loader):
     def check():
         files = "driver", "launchers", "forked_template", "template", "template_server"
         files += ("run", "epoch", "workers") if is_loader else ("executor", "dispatcher", "exiting")
+        gc.freeze()  # Each step collects, which over all the imported libraries is slow.
         for step in itertools.count():
             # Every fork inherits this pipe, so it ends when the last of them has.
             reader, writer = multiprocessing.Pipe(duplex=False)
