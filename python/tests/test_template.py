@@ -272,3 +272,20 @@ def test_a_forked_worker_can_use_openmp_after_the_program_has(tmp_path):
             print(pool.apply(total))
     """
     assert run_script(tmp_path, code) == f"({2 << 20}, {threads})\n"
+
+
+def test_a_fork_of_a_program_that_has_used_openmp_can_start_a_pool(tmp_path):
+    code = """
+        import multiprocessing, torch
+        def total():
+            return int(torch.ones(1 << 20).add_(1).sum())
+        def in_a_fork():
+            with pq.Executor(1, pq.get_context("fork")) as pool:
+                print(pool.submit(total).result())
+        torch.set_num_threads(2)
+        total()
+        (child := multiprocessing.get_context("fork").Process(target=in_a_fork)).start()
+        child.join(60)
+        child.kill()
+    """
+    assert run_script(tmp_path, code) == f"{2 << 20}\n"

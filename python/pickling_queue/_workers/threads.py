@@ -4,6 +4,7 @@ import ctypes
 import os
 import re
 import sys
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ _VARIABLES = {
 }
 
 _SOFT_PAUSE = 1
+#: Among the kernel's flags for a process.
+_PF_FORKNOEXEC = 0x40
 
 _libraries: list[Any] | None = None
 
@@ -50,18 +53,26 @@ def find_libraries() -> None:
 def end_openmp_team() -> dict[str, str]:
     """GNU's OpenMP keeps a team of threads for the calling one, for which a fork would wait.
 
-    The next parallel work makes a new team. A copy from before OpenMP 5 cannot end one, so this
-    returns the limits under which a fork needs no team.
+    The next parallel work makes a new team. Where it cannot be ended, as by a copy from before
+    OpenMP 5, this returns the limits under which a fork needs no team.
     """
-    limits = {}
-    for path in set(
-        re.findall(rb"/.*/libgomp[^/\s]*$", Path("/proc/self/maps").read_bytes(), re.M)
-    ):
+    limits, needs_no_team = {}, {"OMP_NUM_THREADS": "1"}
+    paths = set(re.findall(rb"/.*/libgomp[^/\s]*$", Path("/proc/self/maps").read_bytes(), re.M))
+    # Its team may be one from before the fork, and ending that waits for threads that are gone.
+    if paths and _has_come_through_fork():
+        return needs_no_team
+    for path in paths:
         try:
             ctypes.CDLL(os.fsdecode(path), os.RTLD_NOLOAD).omp_pause_resource_all(_SOFT_PAUSE)
         except (OSError, AttributeError):
-            limits = {"OMP_NUM_THREADS": "1"}
+            limits = needs_no_team
     return limits
+
+
+def _has_come_through_fork() -> bool:
+    """Whether the calling thread is the first of a fork, which has run no new program since."""
+    flags = int(Path("/proc/self/stat").read_bytes().rpartition(b") ")[2].split()[6])
+    return bool(flags & _PF_FORKNOEXEC) and threading.get_native_id() == os.getpid()
 
 
 def apply(limits: dict[str, str]) -> None:
