@@ -50,6 +50,28 @@ def test_a_daemon_thread_that_wakes_as_python_finalises_does_not_spoil_the_exit(
     assert run_script(tmp_path, code) == "woken\n"
 
 
+def test_daemon_threads_that_are_reading_a_stream_do_not_spoil_the_exit(tmp_path):
+    code = """
+        import itertools, threading, torch
+        tensor = torch.zeros(4)
+
+        class Endless(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return itertools.repeat([tensor] * 20)
+
+        def read(has_read):
+            for _ in pq.DataLoader(Endless(), None, collate_fn=list):
+                has_read.set()
+
+        for _ in range(4):
+            has_read = threading.Event()
+            threading.Thread(target=read, args=[has_read], daemon=True).start()
+            has_read.wait()
+        print("done")
+    """
+    assert run_script(tmp_path, code) == "done\n"
+
+
 def test_daemon_threads_that_are_encoding_tensors_do_not_spoil_the_exit(tmp_path):
     code = """
         import threading, torch

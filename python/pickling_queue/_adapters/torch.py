@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -47,6 +47,16 @@ def is_plain(tensor: Any) -> bool:
         and is_dense(tensor)
         and not (tensor.__dict__ or tensor.requires_grad or is_lazy(tensor))
     )
+
+
+def pinned_layout(tensor: Tensor) -> Iterator[Any]:
+    """Its storage, address and strides, whether it is contiguous, and its shape, dtype and size.
+
+    Another thread may give the tensor other memory, but not while this is unpacked, and the storage
+    keeps what is at the address. A second tensor would too, but dropping one aborts the process if
+    a daemon thread does it during the exit.
+    """
+    return map(operator.call, _READ_LAYOUT, itertools.repeat(tensor))
 
 
 def _span(shape: Sequence[int], strides: Sequence[int], width: int) -> int:
@@ -96,11 +106,7 @@ def _storage_on(device: torch.device, copy: UntypedStorage) -> UntypedStorage:
 
 
 def _reduce_dense(tensor: Tensor, writer: MessageWriter) -> tuple[Any, tuple[Any, ...]] | None:
-    # Another thread may give the tensor other memory, but not within one `map`, and the storage
-    # keeps this. A second tensor would too, but dropping one aborts a daemon thread's exit.
-    storage, address, strides, is_contiguous, (shape, dtype, size) = map(
-        operator.call, _READ_LAYOUT, itertools.repeat(tensor)
-    )
+    storage, address, strides, is_contiguous, (shape, dtype, size) = pinned_layout(tensor)
     shape, width, offset = tuple(shape), dtype.itemsize, 0
     if size and (not address or (writer.placement.shares_memory and _is_torch_shared(storage))):
         return None

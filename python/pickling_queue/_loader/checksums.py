@@ -20,6 +20,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from .._adapters.torch import is_wrapper, pinned_layout
 from .._native import bytes_at, checksum, checksum_at
 from .generators import numpy
 from .held import ATOMS
@@ -90,13 +91,17 @@ class Summer:
         return checksum(len(parts).to_bytes(8), so_far)
 
     def _of_tensor(self, tensor: torch.Tensor, so_far: int) -> int:
-        tensor = tensor.data  # It keeps this memory, even if another thread replaces the tensor's.
-        if not (tensor.is_cpu and tensor.is_contiguous()):
-            tensor = tensor.cpu().contiguous()
-        dtype, address, size = tensor.dtype, tensor.data_ptr(), tensor.nbytes
-        so_far = checksum(_header(tensor.shape, dtype), so_far)
-        may_be_pid = dtype is torch.int64 and size and bytes_at(address, 8) == self._pid_bytes
-        if not size or (may_be_pid and self._is_passed_over(bool((tensor == self._pid).all()))):
+        on_cpu = tensor if tensor.is_cpu else tensor.cpu()
+        _storage, address, _, is_contiguous, (shape, dtype, size) = pinned_layout(on_cpu)
+        if not is_contiguous:
+            return self._of_tensor(on_cpu.contiguous(), so_far)
+        so_far = checksum(_header(shape, dtype), so_far)
+        if not size:
+            return so_far
+        may_be_pid = dtype is torch.int64 and bytes_at(address, 8) == self._pid_bytes
+        if may_be_pid and self._is_passed_over(
+            bytes_at(address, size) == self._pid_bytes * (size // 8)
+        ):
             return so_far
         return checksum_at(address, size, so_far)
 
@@ -128,8 +133,7 @@ class Summer:
 
 
 def _has_elements(tensor: torch.Tensor) -> bool:
-    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    is_odd = is_wrapper or tensor.is_meta or tensor.is_quantized or tensor.is_nested
+    is_odd = is_wrapper(tensor) or tensor.is_meta or tensor.is_quantized or tensor.is_nested
     return not is_odd and tensor.layout is torch.strided
 
 
