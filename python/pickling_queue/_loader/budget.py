@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from .._memory.stats import stats
 from .._native import usable_memory
+from .._processes.procfs import status_of
 from .._workers import threads
 from .samplers import process_rank
 
@@ -59,8 +60,7 @@ def seconds_on_cores(pid: int) -> float:
     seconds = 0.0
     # It may have died, and some kernels do not count the waiting.
     with contextlib.suppress(OSError):
-        ticks = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()[11:15]
-        seconds += sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+        seconds += status_of(pid).seconds
         seconds += int(Path(f"/proc/{pid}/schedstat").read_bytes().split()[1]) / 1e9
     return seconds
 

@@ -34,10 +34,10 @@ import time
 import weakref
 from collections.abc import Sequence
 from multiprocessing import connection, popen_fork, util
-from pathlib import Path
 from typing import Any
 
 from .process import UNKNOWN_EXIT
+from .procfs import status_of
 from .template_server import EXIT_CODE, socket_pair
 
 #: The seconds after which a template is taken to have been killed or stopped with its task.
@@ -162,7 +162,7 @@ class Popen(popen_fork.Popen):
 
 def _has_ended(pid: int) -> bool:
     try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].startswith(b"Z")
+        return status_of(pid).is_zombie
     except OSError:
         return True
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from .._native import usable_cores
 from .._private import stdlib
+from .._processes.procfs import status_of
 
 #: For each variable, the libraries that read it, as threadpoolctl names them.
 _VARIABLES = {
@@ -22,8 +23,6 @@ _VARIABLES = {
 }
 
 _SOFT_PAUSE = 1
-#: Among the kernel's flags for a process.
-_PF_FORKNOEXEC = 0x40
 
 _libraries: list[Any] | None = None
 
@@ -71,8 +70,7 @@ def end_openmp_team() -> dict[str, str]:
 
 def _has_come_through_fork() -> bool:
     """Whether the calling thread is the first of a fork, which has run no new program since."""
-    flags = int(Path("/proc/self/stat").read_bytes().rpartition(b") ")[2].split()[6])
-    return bool(flags & _PF_FORKNOEXEC) and threading.get_native_id() == os.getpid()
+    return threading.get_native_id() == os.getpid() and status_of(os.getpid()).is_fork
 
 
 def apply(limits: dict[str, str]) -> None:
