@@ -1,9 +1,11 @@
 """An exception from a signal handler, at every bytecode of a call in turn."""
 
+import _imp
 import collections
 import concurrent.futures
 import dataclasses
 import dis
+import functools
 import gc
 import importlib
 import itertools
@@ -229,6 +231,50 @@ def test_real_signals_lose_and_repeat_nothing():
         assert interrupts > 0 and list(map(np.mean, got)) == list(range(20_000))
 
     finish(start(read_all))
+
+
+@pytest.mark.parametrize("verb", ["put", "get"])
+def test_an_interrupted_import_leaves_other_threads_able_to_import(tmp_path, verb):
+    (tmp_path / "late.py").write_text("")
+
+    class Late:
+        def __reduce__(self):
+            if verb == "put":
+                importlib.import_module("late")
+            return importlib.import_module, ("late",)
+
+    def check():
+        sys.path.insert(0, str(tmp_path))
+        for step in itertools.count():
+            sys.modules.pop("late", None)
+            queue = pq.Queue()
+            if verb == "get":
+                queue.put(Late())
+            call = queue.get if verb == "get" else functools.partial(queue.put, Late())
+            was_cut = interrupted_in(["<frozen importlib"], step, call)
+            assert not _imp.lock_held(), step
+            if not was_cut:
+                assert step > 20
+                break
+
+    finish(start(check))
+
+
+def test_an_import_hook_may_use_a_queue(tmp_path):
+    (tmp_path / "late.py").write_text("")
+    queue, got = pq.Queue(), []
+
+    class Finder:
+        def find_spec(self, name, *_):
+            queue.put(collections.deque([name]))
+            got.extend(queue.get())
+
+    def check():
+        sys.path.insert(0, str(tmp_path))
+        sys.meta_path.insert(0, Finder())
+        assert importlib.import_module("late") and got == ["late"]
+
+    finish(start(check))
 
 
 def fails_to_load():

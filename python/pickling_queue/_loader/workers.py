@@ -254,9 +254,7 @@ class Workers:
             return
         try:
             task.in_arena, task.in_files, task.in_pickle = message.sizes
-            if (answer := message.try_decode()) is message:
-                answer = decode(message)
-            task.outcome, loading, collating, sending = answer
+            task.outcome, loading, collating, sending = decode(message)
         except Exception as error:
             error.add_note(f"This was raised while unpickling batch {task.batch}.")
             task.outcome = failure(error)

@@ -8,21 +8,28 @@ from typing import Any
 
 from .._adapters import Tensors
 from .._native import Block, Message
+from .._private.stdlib import is_import_locked, unlock_imports
 from . import descriptors
 
 _FIRST_BUFFER = pickle.PROTO + b"\5" + pickle.NEXT_BUFFER + pickle.STOP
 
 
 def decode(message: Message, tensors: Tensors = "numpy") -> Any:
-    if tensors == "torch" and not message.is_given:
-        from .._adapters import rust_tensors
-
-        return _load(rust_tensors.loads, message, message.blocks)
-    if (obj := message.try_decode()) is not message:
+    makes_torch_tensors = tensors == "torch" and not message.is_given
+    if not makes_torch_tensors and (obj := message.try_decode()) is not message:
         return obj
-    if message.is_plain:
-        return pickle.loads(message.pickle)
-    return _load(pickle.loads, message, message.blocks)
+    was_locked = is_import_locked()
+    try:
+        if makes_torch_tensors:
+            from .._adapters import rust_tensors
+
+            return _load(rust_tensors.loads, message, message.blocks)
+        if message.is_plain:
+            return pickle.loads(message.pickle)
+        return _load(pickle.loads, message, message.blocks)
+    finally:
+        if is_import_locked() and not was_locked:
+            unlock_imports()
 
 
 def decode_job(message: Message) -> Any:

@@ -29,7 +29,7 @@ from .._adapters import ADAPTERS, REBUILDERS, ties
 from .._adapters.placement import Placement
 from .._native import Block, Message
 from .._private import stdlib
-from .._private.stdlib import FORKING_TABLE, ByValue, Cloudpickler
+from .._private.stdlib import FORKING_TABLE, ByValue, Cloudpickler, is_import_locked
 from . import main_module, notes, worker_globals, wrappers
 from .options import EncoderOptions
 from .placements import Call, Channel, InPickle, OnChannel
@@ -49,13 +49,13 @@ _BY_VALUE_NOTE = (
 class Encoder(Generic[M]):
     """Pickles objects, on any number of threads. Its placements decide what it makes of them."""
 
-    __slots__ = "_finish", "_new_placement", "_spare", "native", "options"
+    __slots__ = "_new_placement", "_placement", "_spare", "native", "options"
 
     def __init__(self, options: EncoderOptions, new_placement: Callable[[], Placement[M]]) -> None:
         self.options, self._new_placement = options, new_placement
-        placement = new_placement()
-        self.native = _native_encoder(options, placement)
-        self._finish = placement.finish if placement.channel is None else None
+        #: Finishes what the native codec makes, and so never holds a part of any message.
+        self._placement = new_placement()
+        self.native = _native_encoder(options, self._placement)
         # Each message that is under way has a pickler, on another thread or further up this one.
         self._spare: list[_Pickler] = []
 
@@ -63,14 +63,19 @@ class Encoder(Generic[M]):
         made: Any = self.native.encode(obj, deadline)
         if made is None:
             return self.encode_declined(obj, deadline)
-        return made if self._finish is None else self._finish([made])
+        return self._placement.finish([made]) if type(made) is bytes else made
 
     def encode_declined(self, obj: object, deadline: float | None) -> M:
         try:
             pickler = self._spare.pop()
         except IndexError:
             pickler = _Pickler(self.options, self._new_placement())
-        made: M = pickler.encode(obj, deadline)
+        was_locked = is_import_locked()
+        try:
+            made: M = pickler.encode(obj, deadline)
+        finally:
+            if is_import_locked() and not was_locked:
+                stdlib.unlock_imports()
         # A signal handler may raise at any point, even as a pickler cleans up. So only one that has
         # got to the end is sure to hold nothing of its message.
         self._spare.append(pickler)

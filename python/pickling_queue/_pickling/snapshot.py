@@ -196,12 +196,7 @@ class InSnapshot(Placement[Snapshot | bytes]):
 class SnapshotEncoder(Encoder[Snapshot | bytes]):
     """With this, the native codec takes large arrays too, and leaves only their copying to us."""
 
-    def __init__(
-        self, options: EncoderOptions, channel: Channel, must_wait: bool, copies: Copies
-    ) -> None:
-        new_placement = functools.partial(InSnapshot, channel, must_wait, copies)
-        super().__init__(options, new_placement)
-        self._placement = new_placement()
+    _placement: InSnapshot
 
     def encode(self, obj: object, deadline: float | None = None) -> Snapshot | bytes:
         if (made := self.native.encode_apart(obj)) is None:

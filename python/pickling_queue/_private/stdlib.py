@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import _compat_pickle
+import _imp
 import _random
 import _thread
 import atexit
+import contextlib
 import copyreg
 import io
 import multiprocessing
@@ -68,6 +70,22 @@ def modules_by_value() -> set[str]:
     import cloudpickle
 
     return look_up(cloudpickle, "cloudpickle._PICKLE_BY_VALUE_MODULES")  # type: ignore[no-any-return]
+
+
+# Importing.
+
+#: Whether any thread has the lock that every import and every fork needs.
+is_import_locked: Callable[[], bool] = _imp.lock_held
+
+
+def unlock_imports() -> None:
+    """Gives up that lock, if this thread has it.
+
+    `importlib` keeps it for good if a signal handler raises at certain points of an import.
+    """
+    with contextlib.suppress(RuntimeError):
+        while True:
+            _imp.release_lock()
 
 
 # Starting processes.

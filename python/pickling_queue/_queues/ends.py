@@ -74,8 +74,7 @@ class Getter(End, Generic[T]):
             got = self._channel[deadline]
             if type(got) is not Message:
                 return got  # type: ignore[no-any-return]
-            # The codec has had its try.
-            obj: T = pickle.loads(got.pickle) if got.is_plain else decode(got, self._tensors)
+            obj: T = decode(got, self._tensors)
             return obj
         except BaseException as error:
             taken = [] if got is _NOTHING else [got]

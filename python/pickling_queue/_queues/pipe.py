@@ -181,7 +181,7 @@ def _decode(body: io.BytesIO, vouchers: list[Descriptor]) -> Any:
     if not vouchers:
         return loads(body.getvalue())
     with descriptors.reading(vouchers):
-        return pickle.loads(body.getbuffer())
+        return loads(body.getvalue())
 
 
 def _rebuild(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import errno
+import functools
 import itertools
 import os
 import threading
@@ -16,7 +17,7 @@ from multiprocessing import connection
 from typing import Any, Protocol
 
 from .._errors import QueueRefused, SharedMemoryError
-from .._pickling.snapshot import Copies, Snapshot, SnapshotEncoder
+from .._pickling.snapshot import Copies, InSnapshot, Snapshot, SnapshotEncoder
 from .._signals import is_interrupt
 from .driver import Driver, JobLimits, Owner
 from .launchers import Launcher
@@ -45,15 +46,16 @@ class Dispatcher(Driver):
         self.copies: Copies = weakref.WeakValueDictionary()
         self.job_encoding = dataclasses.replace(options.encoding(), inherited=options.inherited)
         #: By whether the job must wait.
-        self._snapshots = [
-            SnapshotEncoder(self.job_encoding, self.channel, waits, self.copies)
-            for waits in (False, True)
-        ]
+        self._snapshots = [self._new_snapshot_encoder(must_wait) for must_wait in (False, True)]
         #: Gives a short pickle, which is a snapshot as it is, or else `None`.
         self.short_snapshot: Callable[[object, None], Any] = self._snapshots[True].native.encode
         #: When its thread must wake, even if nothing has happened.
         self._deadline: float | None = None
         self._grace = 0.0
+
+    def _new_snapshot_encoder(self, must_wait: bool) -> SnapshotEncoder:
+        new_placement = functools.partial(InSnapshot, self.channel, must_wait, self.copies)
+        return SnapshotEncoder(self.job_encoding, new_placement)
 
     def start(self) -> None:
         """Starts the workers before the thread, so that a fork finds as few threads as can be."""
