@@ -34,6 +34,19 @@ def test_any_buffer_keeps_its_type_and_its_writability(kind, size):
     assert buffer.to_pybytes() == data and by_handle == size * (size > 10)
 
 
+@SIZES
+def test_a_buffer_in_fortrans_order_arrives_by_every_face(size):
+    array = np.asfortranarray(np.arange(3.0 * size).reshape(size, 3))
+    buffer, (receiver, sender) = pickle.PickleBuffer(array), pq.get_context().Pipe()
+    expected = pickle.loads(pickle.dumps(buffer, 5))
+    with pq.Executor(1) as pool, ThreadPoolExecutor(1) as thread:
+        assert sent(buffer)[0] == pool.submit(bytearray, buffer).result() == expected
+        received = thread.submit(receiver.recv)
+        with sender:
+            sender.send(buffer)
+        assert received.result() == expected
+
+
 def columns(size):
     numbers = pa.array(range(size), mask=np.arange(size) % 7 == 0)
     text = pa.array([f"a word that is not short: {n}" for n in range(size)])

@@ -126,8 +126,11 @@ class _Pickler(pickle.Pickler):
         keep = self._parts.append
 
         def write(part: Any) -> None:
-            # The pickler hands over a long `bytearray` itself, which another thread may resize.
-            keep(bytes(part) if type(part) is bytearray else part)
+            # The pickler hands over a long `bytearray` itself, which another thread may resize,
+            # and a long buffer, which may be in Fortran's order.
+            if (kind := type(part)) is not bytes:
+                part = part.raw() if kind is pickle.PickleBuffer else bytes(part)
+            keep(part)
 
         super().__init__(SimpleNamespace(write=write), 5, buffer_callback=placement.is_in_band)
         if options.persistent_id is not None:
