@@ -757,3 +757,28 @@ def test_shutting_down_from_another_thread_loses_no_item_of_a_map(turn):
     (timer := threading.Timer(turn / 100, pool.shutdown)).start()
     assert list(results) == list(range(20_000))
     timer.join()
+
+
+def test_a_program_ends_while_a_daemon_thread_starts_a_pool(tmp_path):
+    code = """
+        import threading, time
+        from multiprocessing import util
+
+        has_workers, start = threading.Event(), threading.Thread.start
+
+        def start_slowly(thread):
+            start(thread)
+            has_workers.set()
+            while not util.is_exiting():
+                time.sleep(0.01)
+            time.sleep(0.2)  # By now, the main thread waits for its children.
+
+        def feed():
+            threading.Thread.start = start_slowly
+            pool.submit(abs, 1)
+
+        pool, threading.excepthook = pq.Executor(1, pq.get_context("fork")), lambda _: None
+        threading.Thread(target=feed, daemon=True).start()
+        print(has_workers.wait(60))
+    """
+    assert run_script(tmp_path, code) == "True\n"

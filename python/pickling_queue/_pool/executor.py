@@ -244,7 +244,7 @@ class Executor(futures.Executor):
 
     def _running_dispatcher(self) -> Dispatcher:
         if exiting.is_exiting:
-            raise RuntimeError("cannot schedule new futures after interpreter shutdown")
+            raise RuntimeError(exiting.TOO_LATE)
         if (dispatcher := self._dispatcher) is not None:
             dispatcher.check_before_job()
             if not self._is_shut_down:

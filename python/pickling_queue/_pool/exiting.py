@@ -13,22 +13,28 @@ from .._private import stdlib
 from .._workers.dispatcher import Dispatcher
 from .future import release_forgotten_locks
 
-_running: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+#: By their ids. Unlike a weak set, it can be listed while another thread adds to it.
+_running: weakref.WeakValueDictionary[int, Dispatcher] = weakref.WeakValueDictionary()
 _exit_hook: list[Any] = []
 is_exiting = False
+TOO_LATE = "cannot schedule new futures after interpreter shutdown"
 
 
 def finish_at_exit(dispatcher: Dispatcher) -> None:
-    _running.add(dispatcher)
+    """Raises if the program began to end while `dispatcher` started. The caller must stop it."""
+    _running[id(dispatcher)] = dispatcher
     # A child of `multiprocessing` waits for its own children before it runs the other hook.
     if not _exit_hook or not _exit_hook[0].still_active():
         _exit_hook[:] = [util.Finalize(None, _at_exit, exitpriority=20)]
+    if is_exiting or util.is_exiting():
+        raise RuntimeError(TOO_LATE)
 
 
 def _at_exit() -> None:
     """Jobs are finished before the program ends, as by the standard executor, but for Ctrl-C."""
     release_forgotten_locks()
-    drivers = [driver for driver in _running if driver.pid == os.getpid()]
+    alive = filter(None, (reference() for reference in _running.valuerefs()))
+    drivers = [driver for driver in alive if driver.pid == os.getpid()]
     for driver in drivers:
         if (
             isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
