@@ -5,6 +5,7 @@ import collections
 import concurrent.futures
 import dataclasses
 import dis
+import enum
 import functools
 import gc
 import importlib
@@ -14,12 +15,15 @@ import os
 import signal
 import socket
 import sys
+import uuid
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 from common import MB, PATIENCE, descriptors, eventually, finish, in_use, kill, start, stop, torch
+from PIL import Image
 
 import pickling_queue as pq
 from pickling_queue import _pool
@@ -110,6 +114,18 @@ class Sample:
 Pair = collections.namedtuple("Pair", "image label")
 
 
+class Split(enum.Enum):
+    TRAIN = 1
+
+
+class Tag:
+    def __init__(self):
+        self.words = ["a", {"b": Split.TRAIN}]
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+
+
 def with_socket(number):
     ours, theirs = socket.socketpair()
     with ours:
@@ -125,6 +141,11 @@ KINDS = {
     "tensor": (lambda n: {"x": torch.full((4096,), float(n))}, lambda it: it["x"].mean()),
     "dataclass": (lambda n: Sample(np.full(2048, n)), lambda it: it.image.mean()),
     "named tuple": (lambda n: Pair(np.full(2048, n), 0), lambda it: it.image.mean()),
+    "beside code that is not given it": (
+        lambda n: Pair(np.full(2048, n), [Split.TRAIN, Tag(), uuid.UUID(int=n), Decimal(n)]),
+        lambda it: it.image.mean(),
+    ),
+    "image": (lambda n: Image.new("L", (200, 200), n), lambda it: it.getpixel((0, 0))),
     "arrow": (
         lambda n: importlib.import_module("pyarrow").array(np.full(2048, n)),
         lambda it: it[0].as_py(),
@@ -189,9 +210,23 @@ class Halved:
         vars(self).update(state)
 
 
+def halve(holders):
+    holders[0].image /= 2
+    return holders[0]
+
+
+class HalvedByACall(Halved):
+    def __reduce__(self):
+        return halve, ([Sample(self.array)],)
+
+
 @pytest.mark.parametrize(
     ("make", "read"),
-    [(lambda n: Halved(np.full(2048, 2.0 * n)), lambda it: it.array.mean()), KINDS["socket"]],
+    [
+        (lambda n: Halved(np.full(2048, 2.0 * n)), lambda it: it.array.mean()),
+        (lambda n: HalvedByACall(np.full(2048, 2.0 * n)), lambda it: it.image.mean()),
+        KINDS["socket"],
+    ],
 )
 def test_a_message_that_cannot_be_decoded_twice_is_right_or_lost(make, read):
     queue, got = pq.Queue(), []
