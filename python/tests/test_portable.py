@@ -106,6 +106,11 @@ WITH_LIBRARIES = """
     import joblib, multiprocessing, torch
     from torch.utils.data import DataLoader
 
+    COUNTER = torch.zeros(1)
+
+    def count_up(_):
+        return COUNTER.add_(1)
+
     def order(kind, **options):
         torch.manual_seed(0)
         return [it.tolist() for it in kind(range(9), 4, shuffle=True, **options)]
@@ -116,6 +121,18 @@ WITH_LIBRARIES = """
         print(order(DataLoader, num_workers=1, multiprocessing_context="pickling_queue"))
         print(order(pq.DataLoader, multiprocessing_context=pq.get_context()))
         print(next(iter(pq.DataLoader([{"x": torch.ones(2)}], device="meta")))["x"].device)
+        (moved := pq.DataLoader(range(4), 2)).device = "meta"
+        print(len(batches := iter(moved)), next(batches).device)
+        reused, shared = torch.zeros(2), torch.zeros(1).share_memory_()
+        for queue in pq.Queue(), pq.SimpleQueue():
+            for number in range(3):
+                queue.put((reused.fill_(number), reused[1:], shared.fill_(number), torch.ones(0)))
+            got = [queue.get() for _ in range(3)]
+            got[0][0].add_(10)
+            print(got, reused.is_shared())
+        with pq.Executor(1) as pool:
+            print([it.result() for it in [pool.submit(torch.relu_, reused.fill_(-1))]], reused)
+            print(list(pool.map(count_up, range(3))))
         pq.register_joblib()
         with joblib.parallel_config(backend="pickling_queue"):
             print(joblib.Parallel(2)(joblib.delayed(lambda n: -n)(n) for n in range(3)))

@@ -186,4 +186,5 @@ class DataLoader(Resumable[T_co]):
             raise ValueError(STREAM_NEEDS_A_NUMBER)
 
     def _extras(self) -> Extras:
-        return Extras(self.retries, self.skip_bad_samples, self.device, self.direct_bytes)
+        device = None if self.device is None else torch.device(self.device)  # It may be assigned.
+        return Extras(self.retries, self.skip_bad_samples, device, self.direct_bytes)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent import futures
 from typing import Any
 
-from ._queues import Snapshot
+from ._snapshots import Snapshot
 from ._unavailable import absent, refuse
 
 _IS_FROM_3_14 = sys.version_info >= (3, 14)
@@ -19,9 +19,9 @@ class Future(futures.Future[Any]):
     kill, tries = absent("kill"), absent("tries")
 
 
-def _run(call: tuple[Any, ...]) -> Any:
+def _run(call: tuple[Any, ...]) -> Snapshot:
     function, args, kwargs = call
-    return function(*args, **kwargs)
+    return Snapshot(function(*args, **kwargs))
 
 
 class Executor(futures.ProcessPoolExecutor):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -41,5 +40,16 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         super().__init__(dataset, *args, **kwargs)
 
     def __iter__(self) -> Iterator[T_co]:  # type: ignore[override]
-        move = functools.partial(mapped, convert=operator.methodcaller("to", self.device))
-        return super().__iter__() if self.device is None else map(move, super().__iter__())
+        batches = super().__iter__()
+        return batches if self.device is None else _OnDevice(batches, self.device)
+
+
+class _OnDevice(Iterator[Any]):
+    def __init__(self, batches: Any, device: torch.device) -> None:
+        self._batches, self._move = batches, operator.methodcaller("to", device)
+
+    def __next__(self) -> Any:
+        return mapped(next(self._batches), self._move)
+
+    def __len__(self) -> int:
+        return len(self._batches)

@@ -4,29 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
-import pickle
 import queue
 import time
 from collections.abc import Iterable
 from multiprocessing import queues, synchronize
-from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
 
 from ._errors import DecodeError
+from ._snapshots import Snapshot
 from ._unavailable import absent, function, refuse
-
-
-class Snapshot:
-    """Arrives as the object that it was made from, as that was then.
-
-    The standard classes pickle later, and so would send a buffer that has been used again.
-    """
-
-    def __init__(self, obj: object) -> None:
-        self._data = bytes(ForkingPickler.dumps(obj))
-
-    def __reduce__(self) -> Any:
-        return pickle.loads, (self._data,)
 
 
 def _or_default(ctx: Any) -> Any:
@@ -98,6 +84,9 @@ class SimpleQueue(_Face, queues.SimpleQueue):  # type: ignore[type-arg, misc]
     def __init__(self, *, ctx: Any = None, reducers: Any = None, **options: Any) -> None:
         refuse("a queue", reducers=reducers, **dict.fromkeys(options, True))
         super().__init__(ctx=_or_default(ctx))
+
+    def put(self, obj: Any) -> None:
+        super().put(Snapshot(obj))
 
 
 class Event(synchronize.Event):
