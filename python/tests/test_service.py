@@ -1,8 +1,12 @@
 """`pq.Service`: calls, batches, streams and deaths."""
 
 import asyncio
+import contextlib
+import contextvars
+import functools
 import gc
 import itertools
+import operator
 import os
 import random
 import signal
@@ -200,7 +204,7 @@ def test_a_batched_call_has_its_argument_as_it_was_and_its_own_result():
         (lambda _: [1, 2], ValueError, "2 results for 3 calls"),
         (lambda _: dict.fromkeys("abc"), TypeError, "a list of results, not dict"),
         (lambda _: fail(), KeyError, "no weights"),
-        (lambda _: [1, 2, Unloadable()], ValueError, "no number"),
+        (lambda _: [1, 2, threading.Lock()], TypeError, "cannot pickle"),
         (lambda _: die(), pq.WorkerDied, r"a batch of 3 calls \(patient\) failed"),
     ],
 )
@@ -212,6 +216,42 @@ def test_a_bad_batch_is_an_error_for_each_of_its_calls_and_no_other(answer, erro
                 future.result(PATIENCE)
         assert len({id(it.exception()) for it in futures[:3]}) == 3
         assert results(futures[3:]) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("size", [3, MB])
+def test_the_callers_of_a_batch_share_no_object_and_no_bad_result(size):
+    def answer(_):
+        return [{"default": (zeros := np.zeros(size))}, {"default": zeros}, Unloadable()]
+
+    with service() as one:
+        *good, bad = [one.submit("patient", it) for it in (answer, 0, 0)]
+        first, second = (it["default"] for it in results(good))
+        first += 1
+        assert first.all() and not second.any()
+        with pytest.raises(ValueError, match="no number"):
+            bad.result(PATIENCE)
+
+
+def test_a_method_that_only_seems_batched_is_refused():
+    def logged(method):
+        return lambda *args: method(*args)
+
+    class Changed(Model):
+        partial = functools.partialmethod(Model.others)
+
+        def sizes(self, items):
+            return super().sizes(items)
+
+        @logged
+        @pq.batched
+        def wrapped(self, items):
+            return items
+
+    with pq.Service(Changed, mp_context=fork) as one:
+        assert one.submit("partial", "abc").result(PATIENCE) == 1
+        for name in "sizes", "wrapped":
+            with pytest.raises(TypeError, match="overrides or wraps a batched method"):
+                one.submit(name, "abc")
 
 
 def test_a_generator_is_held_back_by_its_reader_and_stopped_when_that_leaves():
@@ -240,6 +280,7 @@ def test_a_reader_that_waits_for_the_worker_of_its_own_stream_gets_an_error():
             lambda: [one.submit("add").result() for _ in one.stream("count")],
             lambda: list(zip(one.stream("count"), one.stream("count"), strict=True)),
             lambda: asyncio.run(main()),
+            lambda: (one.stream("count"), one.submit("add").result()),
         ):
             with pytest.raises(RuntimeError, match="every worker has a stream"):
                 waits_for_itself()
@@ -249,6 +290,34 @@ def test_a_reader_that_waits_for_the_worker_of_its_own_stream_gets_an_error():
         stream = two.stream("count", 40)
         assert next(stream) == 1 and two.submit("run", time.sleep, 0.7).result() is None
         stream.close()
+
+
+@pytest.mark.parametrize("has_contexts", [False, True])
+def test_a_thread_that_serves_many_requests_waits_for_anothers_stream(has_contexts):
+    def request(function, *args):
+        run = contextvars.copy_context().run if has_contexts else operator.call
+        return threads.submit(run, function, *args)
+
+    with service() as one, ThreadPoolExecutor(1) as threads:
+        if has_contexts:
+            stream = request(lambda: next(it := one.stream("count", 40)) and it).result()
+        else:
+            assert request(next, stream := one.stream("count", 40)).result() == 1
+        other = request(lambda: one.submit("add").result())
+        assert not wait([other], 1.2).done
+        assert list(stream) == list(range(2, 41)) and other.result(PATIENCE) == 1
+
+
+def test_a_stream_closes_as_an_asynchronous_generator_does():
+    async def main():
+        for closing in contextlib.aclosing, lambda it: it:
+            async with closing(one.stream("count")) as stream:
+                assert await anext(stream) == 1
+            with pytest.raises(ValueError, match="closed"):
+                await anext(stream)
+
+    with service() as one:
+        asyncio.run(main())
 
 
 def test_a_stream_that_is_dropped_in_a_cycle_does_not_keep_its_worker():

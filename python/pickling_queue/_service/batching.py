@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import gc
 import inspect
 import operator
 from collections.abc import Callable
@@ -64,3 +66,21 @@ batched.__module__ = "pickling_queue"
 def rule_of(method: object) -> BatchRule | None:
     marked = getattr(method, "_pq_batched", None)
     return BatchRule(*marked) if type(marked) is tuple else None
+
+
+def rule_in(kind: type, name: str) -> BatchRule | None:
+    """The rule of a class's method. One that only seems to be batched is an error."""
+    own, *overridden = [vars(it)[name] for it in kind.__mro__ if name in vars(it)] or [None]
+    method = own.func if isinstance(own, functools.partialmethod) else getattr(kind, name, None)
+    if (rule := rule_of(method)) is not None:
+        return rule
+    # It would take one call's argument for a batch.
+    if any(rule_of(getattr(it, "__func__", it)) for it in (*overridden, *_wrapped(method, name))):
+        raise TypeError(f"{name} overrides or wraps a batched method, so put pq.batched above it")
+    return None
+
+
+def _wrapped(method: object, name: str) -> list[object]:
+    """The functions of that `name` which a decorator's wrapper has closed over."""
+    held = gc.get_referents(*getattr(method, "__closure__", None) or ())
+    return [it for it in held if inspect.isfunction(it) and it.__name__ == name]

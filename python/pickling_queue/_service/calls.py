@@ -8,11 +8,13 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .._native import Message
 from .._pool.future import Future
 from .batching import BatchRule
+from .callers import has_ended, this_caller
 from .credit import AHEAD, Credit
 
 if TYPE_CHECKING:
@@ -23,13 +25,8 @@ Listen: TypeAlias = Callable[[Callable[..., object]], object]
 
 #: The seconds until a wait is looked into, and the same if a stream's task is known to have ended.
 _LOOK_EVERY, _SOON = 0.5, 0.02
-
-
-def this_task() -> object:
-    """It is weak, since a cancelled task keeps its frames, and so any stream in those."""
-    import asyncio  # It takes a while, and many programs never need it.
-
-    return weakref.ref(asyncio.current_task())
+#: The caller's latest stream, which may not have a worker yet.
+_latest_opened: ContextVar[weakref.ref[StreamCall]] = ContextVar("pq stream")
 
 
 class Call(Future[Any]):
@@ -43,7 +40,7 @@ class Call(Future[Any]):
         return f"call {number} ({self._function})"
 
     def result(self, timeout: float | None = None) -> Any:
-        if timeout is None and self._streams_in_the_way(threading.get_ident()):
+        if timeout is None and self._patience():
             self._wait(self.add_done_callback)
         try:
             return super().result(timeout)
@@ -53,41 +50,44 @@ class Call(Future[Any]):
     def _wait(self, listen: Listen) -> None:
         (gate := threading.Lock()).acquire()
         listen(lambda *_: gate.release())
-        while not gate.acquire(timeout=self._patience(caller := threading.get_ident()) or -1):
-            self._check_for_deadlock(caller)
+        while not gate.acquire(timeout=self._patience() or -1):
+            self._check_for_deadlock()
 
     async def _wait_async(self, listen: Listen) -> None:
         import asyncio
 
-        loop, event, caller = asyncio.get_running_loop(), asyncio.Event(), this_task()
+        loop, event = asyncio.get_running_loop(), asyncio.Event()
 
         def wake(*_: object) -> None:
             with contextlib.suppress(RuntimeError):  # The loop has been closed.
                 loop.call_soon_threadsafe(event.set)
 
         listen(wake)
-        while not event.is_set() and (patience := self._patience(caller)):
+        while not event.is_set() and (patience := self._patience()):
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(event.wait(), patience)
-            self._check_for_deadlock(caller)
+                async with asyncio.timeout(patience):
+                    await event.wait()
+            self._check_for_deadlock()
         await event.wait()
 
-    def _streams_in_the_way(self, caller: object) -> list[StreamCall]:
-        """Those that `caller` reads, if they have all the workers."""
+    def _streams_in_the_way(self) -> list[StreamCall]:
+        """The caller's own, if they have all the workers."""
         if (host := self._dispatcher) is None or not host.streams.calls:
             return []
-        own = [it for it in host.streams.read_by(caller) if it is not self]
+        own = [it for it in host.streams.owned_by(this_caller()) if it is not self]
         return own if len(own) >= host.workers else []
 
-    def _patience(self, caller: object) -> float | None:
-        return _LOOK_EVERY if self._streams_in_the_way(caller) else None
+    def _patience(self) -> float | None:
+        """`None` if no stream of the caller's can come to be in the way."""
+        latest = (reference := _latest_opened.get(None)) and reference()
+        return _LOOK_EVERY if (latest and not latest.done()) or self._streams_in_the_way() else None
 
-    def _check_for_deadlock(self, caller: object) -> None:
-        streams = self._streams_in_the_way(caller)
+    def _check_for_deadlock(self) -> None:
+        streams = self._streams_in_the_way()
         if streams and all(it.is_full() for it in streams):
             raise RuntimeError(
                 f"{self._describe(self._number)} cannot start, since every worker has a stream "
-                "that this same caller is reading; finish or close that first, or add a worker"
+                "that this same caller has open; finish or close that first, or add a worker"
             )
 
 
@@ -98,19 +98,26 @@ class StreamCall(Call):
         super().__init__(name)
         self.credit = Credit()
         self.items: deque[Message | BaseException] = deque()
-        #: The id of the thread that has last asked for an item, or a weak reference to the task.
+        #: Who has last asked for an item.
         self.reader: object = None
+        #: Who has opened it, until another reads it. After that, anyone may read the next item.
+        self.owner = this_caller()
+        _latest_opened.set(weakref.ref(self))
         #: When its latest item came, and how often garbage has been collected for its sake.
         self._latest, self.collections = 0.0, 0
         self._wakers: list[Callable[[], object]] = []
+
+    def note_reader(self) -> None:
+        self.reader = this_caller()
+        if self.reader != self.owner:
+            self.owner = None
 
     def is_full(self) -> bool:
         return len(self.items) >= AHEAD
 
     def may_be_dropped(self) -> bool:
         """For a full one. A slow reader is suspected less and less often."""
-        task = self.reader() if isinstance(self.reader, weakref.ref) else self
-        patience = _SOON if task is None or task.done() else _LOOK_EVERY
+        patience = _SOON if has_ended(self.reader) else _LOOK_EVERY
         return bool(time.monotonic() >= self._latest + patience * 4**self.collections)
 
     def next_look(self) -> float:

@@ -186,6 +186,8 @@ class Host(Dispatcher):
             if isinstance(owner := self.owners.get(number), StreamCall):
                 self.streams.calls.add(owner)
                 owner.add_item(message)
+            elif isinstance(owner, _Batch):
+                owner.results.append(message)
             return
         self._setup_error = message
         # A replacement is tried again, since what the dead worker held may soon be free.
@@ -215,10 +217,11 @@ class Host(Dispatcher):
 
 
 class _Batch:
-    """Owns a batch's job, and hands each of its calls a part of the result."""
+    """Owns a batch's job, and hands each of its calls a result once that has ended."""
 
     def __init__(self, host: Host, number: int, name: str, calls: list[int]) -> None:
         self._host, self._number, self._name, self._calls = host, number, name, calls
+        self.results: list[Message | BaseException] = []
 
     def _describe(self, number: int) -> str:
         return f"a batch of {len(self._calls)} calls ({self._name})"
@@ -230,15 +233,15 @@ class _Batch:
         self._host.cancel(self._number, kills=False)
 
     def _finish(self, number: int, message: Message | BaseException) -> None:
-        is_failure, outcome = failures.outcome_of(message)
-        for place, one in enumerate(self._calls):
-            call: Call | Any = self._host.owners.pop(one, None)
-            if call is not None and is_failure:
-                # Each gets an exception of its own, since raising one adds to its traceback.
-                is_packed = isinstance(message, Message) and message.is_failure
-                call._finish(one, message if is_packed else _copy_of(outcome))
-            elif call is not None:
-                call._succeed(outcome[place])
+        results = self.results
+        # Each gets an exception of its own, since raising one adds to its traceback.
+        if isinstance(message, BaseException):
+            results = [_copy_of(message) for _ in self._calls]
+        elif message.is_failure:
+            results = [message] * len(self._calls)
+        for one, result in zip(self._calls, results, strict=True):
+            if (call := self._host.owners.pop(one, None)) is not None:
+                call._finish(one, result)
         self._host.in_batches.difference_update(self._calls)
 
 

@@ -21,8 +21,8 @@ class RunningStreams:
     def full(self) -> list[StreamCall]:
         return [it for it in list(self.calls) if it.is_full()]
 
-    def read_by(self, caller: object) -> list[StreamCall]:
-        return [it for it in list(self.calls) if it.reader == caller]
+    def owned_by(self, caller: object) -> list[StreamCall]:
+        return [it for it in list(self.calls) if it.owner == caller]
 
     def plan_look(self, do_calls_wait: bool) -> list[StreamCall]:
         """Sets `look_at`, and returns the unread streams that keep calls waiting."""

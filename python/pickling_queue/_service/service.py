@@ -12,7 +12,7 @@ from typing import Any, Self
 from .._pool.executor import Executor
 from .._pool.future import Future
 from . import worker
-from .batching import BatchRule, rule_of
+from .batching import BatchRule, rule_in
 from .calls import Call, StreamCall
 from .host import Host
 from .stream import Stream
@@ -101,7 +101,7 @@ class Service:
             RuntimeError: The service has been shut down.
         """
         if method not in self._rules:
-            self._rules[method] = rule_of(self._checked(method, streams=False))
+            self._rules[method] = self._checked_rule(method, streams=False)
         if (rule := self._rules[method]) is None:
             job: Any = worker.call, (method, args, kwargs), None
         elif len(job := args) != 1 or kwargs:
@@ -133,7 +133,7 @@ class Service:
         ...     list(letters.stream("elements"))
         ['a', 'a', 'b']
         """
-        if rule_of(self._checked(method, streams=True)):
+        if self._checked_rule(method, streams=True):
             raise TypeError(f"{method} is batched, so it cannot stream; use submit")
         stream = Stream[Any](call := StreamCall(method), self)
         limits = self._pool._limits
@@ -141,8 +141,8 @@ class Service:
         self._pool._submit(job, limits, None, call)
         return stream
 
-    def _checked(self, name: str, streams: bool) -> object:
-        """The class's method. If that has none, the object may."""
+    def _checked_rule(self, name: str, streams: bool) -> BatchRule | None:
+        """For the class's method. If that has none, the object may."""
         if not isinstance(name, str):
             raise TypeError(f"a method is called by its name, not {name!r}")
         method = getattr(self._kind, name, None)
@@ -150,7 +150,7 @@ class Service:
             raise TypeError(f"{name} is async, and a service's workers have no event loop")
         if inspect.isgeneratorfunction(method) and not streams:
             raise TypeError(f"{name} is a generator; use stream")
-        return method
+        return rule_in(self._kind, name)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Takes no more calls, and lets the workers exit once the others are done.

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-import threading
 from typing import Any, Generic, Self, TypeVar
 
 from .._workers import failures
-from .calls import StreamCall, this_task
+from .calls import StreamCall
 
 T = TypeVar("T")
 
@@ -37,7 +36,7 @@ class Stream(Generic[T]):
         return self
 
     def __next__(self) -> T:
-        self._call.reader = threading.get_ident()
+        self._call.note_reader()
         while not self._is_ready():
             self._call._wait(self._call.listen)
         if (item := self._take()) is _END:
@@ -48,7 +47,7 @@ class Stream(Generic[T]):
         return self
 
     async def __anext__(self) -> T:
-        self._call.reader = this_task()
+        self._call.note_reader()
         while not self._is_ready():
             await self._call._wait_async(self._call.listen)
         if (item := self._take()) is _END:
@@ -90,7 +89,7 @@ class Stream(Generic[T]):
         if self._pid == os.getpid():
             self._call.credit.leave()
             self._call.items.clear()
-            self._call.reader = None
+            self._call.reader = self._call.owner = None
 
     __del__ = close
 
@@ -98,4 +97,14 @@ class Stream(Generic[T]):
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def aclose(self) -> None:
+        """`close`, for code that expects an asynchronous generator."""
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
         self.close()

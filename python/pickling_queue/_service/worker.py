@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from .._native import Block, Seat
@@ -37,11 +37,15 @@ class Runner(worker.Runner):
             while credit.wait_for_room(sent, self._seat.restart_clock, timeout):
                 if (item := next(items, _END)) is _END:
                     break
-                if self._seat.is_inherited():
-                    sys.exit()  # The generator forked, and this is its child.
-                self.notify(item)
+                self.send_each([item])
                 sent += 1
                 del item
+
+    def send_each(self, items: Iterable[object]) -> None:
+        if self._seat.is_inherited():
+            sys.exit()  # The method forked, and this is its child.
+        for item in items:
+            self.notify(item)
 
 
 def construct(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -55,14 +59,15 @@ def call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return method(*args, **kwargs)
 
 
-def call_with_batch(name: str, snapshots: list[Any]) -> list[Any]:
+def call_with_batch(name: str, snapshots: list[Any]) -> None:
+    """Each result is a notice of its own, so that no two callers get the same object."""
     results = getattr(_instance, name)([worker.opened(it)[0] for it in snapshots])
     # A dict, a text or a pair of outputs may have the right length too.
     if not isinstance(results, list) and not hasattr(results, "__dlpack__"):
         raise TypeError(f"{name} must return a list of results, not {type(results).__name__}")
     if len(results) != len(snapshots):
         raise ValueError(f"{name} returned {len(results)} results for {len(snapshots)} calls")
-    return list(results)
+    _runner.send_each(results)
 
 
 def stream(credit: Block, timeout: float | None, *arguments: Any) -> None:
