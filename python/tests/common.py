@@ -20,6 +20,8 @@ ROOT = Path(__file__).parents[2]
 #: Far longer than anything takes, so that reaching it means a hang.
 PATIENCE = 60
 MB = 1 << 20
+#: The variables for a script under torchrun: it stays on loopback, and can import ranks.py.
+FOR_RANKS = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(Path(__file__).parent)}
 
 fork = pq.get_context("fork")
 
@@ -42,6 +44,20 @@ def ordered(in_order):
 
         pytest.skip("torch has `in_order` only from 2.6")
     return {} if in_order else {"in_order": False}
+
+
+def need_torch_for_transformers():
+    import pytest
+
+    pytest.importorskip("torch", "2.6", "the models of transformers need torch 2.6")
+
+
+def can_end_openmp_team():
+    """Whether torch's copy of OpenMP lets a forked worker have more than one thread."""
+    from importlib import metadata  # It takes a while.
+
+    bundled = metadata.distribution("torch").locate_file("torch/lib").glob("libgomp*")
+    return all(b"omp_pause_resource_all" in it.read_bytes() for it in bundled)
 
 
 def as_tensor(array):

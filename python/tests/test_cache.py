@@ -89,7 +89,9 @@ def test_caches_leave_a_quarter_of_the_arena_to_the_batches(tmp_path):
         pq.set_memory_limit(64 << 20)
         caches = [pq.cached([np.full(1 << 20, n, "u1") for n in range(60)]) for _ in range(3)]
         for data in caches * 2:
-            assert [it.max() for it in pq.DataLoader(data, 2, num_workers=2)] == [*range(1, 60, 2)]
+            # Under any other method, the list itself would pass through this small arena.
+            loader = pq.DataLoader(data, 2, num_workers=2, multiprocessing_context="fork")
+            assert [it.max() for it in loader] == [*range(1, 60, 2)]
         sizes = [it.stats().bytes >> 20 for it in caches]
         print(sizes[0], sum(sizes) <= 48, len(pq.empty(12 << 20, "u1")) >> 20)
     """

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import numpy as np
 import pytest
-from common import PATIENCE, ROOT, run, rust_example
+from common import PATIENCE, ROOT, need_torch_for_transformers, run, rust_example
 from PIL import Image
 
 EXAMPLES = ROOT / "python" / "examples"
@@ -30,6 +30,7 @@ def test_digits_reach_the_same_loss():
 def test_fine_tuning_reaches_the_same_loss_with_the_cache_and_without(tmp_path):
     from sklearn.datasets import load_sample_images
 
+    need_torch_for_transformers()
     for label, photo in enumerate(load_sample_images().images):
         (folder := tmp_path / f"class {label}").mkdir()
         for at in range(8):
@@ -49,6 +50,7 @@ def test_actors_learn_from_weights_that_are_never_half_written():
 @contextlib.contextmanager
 def server():
     """The example's process, and a client for it."""
+    need_torch_for_transformers()
     command = sys.executable, EXAMPLES / "inference_server.py", "--port=0"
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0) as program:
         try:

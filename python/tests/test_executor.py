@@ -30,6 +30,7 @@ import pytest
 from common import (
     MB,
     PATIENCE,
+    can_end_openmp_team,
     descriptors,
     eventually,
     fork,
@@ -632,7 +633,8 @@ def test_workers_share_the_cores_unless_the_user_has_chosen(tmp_path, method, mo
     """
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert run_script(tmp_path, code, method, "limited") == "True\n"
-    assert method != "fork" or run_script(tmp_path, code, method, OMP_NUM_THREADS="2") == "True\n"
+    if method == "fork" and can_end_openmp_team():
+        assert run_script(tmp_path, code, method, OMP_NUM_THREADS="2") == "True\n"
 
 
 def test_the_default_count_of_workers_is_the_one_that_python_is_told(monkeypatch):

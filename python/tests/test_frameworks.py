@@ -5,16 +5,18 @@ import re
 import sys
 
 import pytest
-from common import ROOT, run, run_script
+from common import FOR_RANKS, ROOT, need_torch_for_transformers, run, run_script
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("framework", ["lightning", "accelerate", "trainer"])
 def test_each_sample_comes_once_in_every_epoch_after_a_kill_or_a_resume(tmp_path, framework, ranks):
+    if framework == "trainer":
+        need_torch_for_transformers()
     __import__("transformers" if framework == "trainer" else framework)
     torchrun = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
     command = [sys.executable, *torchrun.split() * (ranks > 1), ROOT / "python/tests/trainings.py"]
-    output = run(*command, framework, tmp_path, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    output = run(*command, framework, tmp_path, env=os.environ | FOR_RANKS)
     verdicts = re.findall(r"^\[rank \d, (.*): (.*)\]$", output, re.MULTILINE)
     assert len(verdicts) == ranks * (5 if framework != "trainer" else 4 - ranks)
     assert [it for it in verdicts if it[1] != "right"] == []

@@ -3,6 +3,7 @@
 import collections
 import io
 import json
+import os
 import random
 import struct
 import sys
@@ -11,7 +12,7 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from common import ROOT, ordered, run, script
+from common import FOR_RANKS, ROOT, ordered, run, script
 from datasets_for_tests import KeepsPlace, Noisy, Stream, batches, fail, indices, seeded
 from test_data_loader import loader
 from torch.utils import data
@@ -280,7 +281,7 @@ def test_stored_states_still_resume():
 
 
 RANKS = """
-    import json, sys, torch, torch.distributed as dist
+    import json, ranks, sys, torch, torch.distributed as dist
     from torch.utils.data import DistributedSampler
 
     class Numbers:
@@ -311,7 +312,7 @@ RANKS = """
             if workers == 2 and len(seen) == 14 and dist.get_rank() == 0:
                 torch.save((epoch, loader.state_dict()), f"{folder}/saved")
     json.dump(seen, open(f"{folder}/{workers}-{dist.get_rank()}", "w"))
-    dist.destroy_process_group()
+    ranks.leave_group()
 """
 
 
@@ -324,7 +325,8 @@ def test_under_torchrun_rank_0s_state_serves_all_and_skipping_keeps_the_ranks_in
         "--local-addr=127.0.0.1",
     )
     for workers in "21":
-        run(*torchrun, "--nproc-per-node=2", script(tmp_path, RANKS), tmp_path, workers)
+        command = *torchrun, "--nproc-per-node=2", script(tmp_path, RANKS)
+        run(*command, tmp_path, workers, env=os.environ | FOR_RANKS)
     whole, rest = (
         [json.loads((tmp_path / f"{n}-{rank}").read_text()) for rank in (0, 1)] for n in (2, 1)
     )

@@ -1,7 +1,6 @@
 """All of a pool's workers begin alike, however late they start."""
 
 import fcntl
-import importlib.metadata
 import multiprocessing
 import os
 import signal
@@ -17,6 +16,7 @@ import pytest
 from common import (
     MB,
     PATIENCE,
+    can_end_openmp_team,
     descriptors,
     eventually,
     fork,
@@ -258,8 +258,7 @@ def test_under_forkserver_pools_share_a_template_that_has_the_libraries(tmp_path
 
 
 def test_a_forked_worker_can_use_openmp_after_the_program_has(tmp_path):
-    bundled = importlib.metadata.distribution("torch").locate_file("torch/lib").glob("libgomp*")
-    threads = 2 if all(b"omp_pause_resource_all" in it.read_bytes() for it in bundled) else 1
+    threads = 2 if can_end_openmp_team() else 1
     code = """
         import torch
         def total():

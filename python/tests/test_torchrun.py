@@ -1,25 +1,20 @@
-"""Two ranks under real torchrun, with gloo.
-
-torch aborts if one of gloo's threads asks for the GIL during the exit, so each script ends them
-first. That takes the group's last reference. A model holds one, and so does `torch.distributed.nn`
-if it is imported after the group is made.
-"""
+"""Two ranks under real torchrun, with gloo."""
 
 import os
 import sys
 
-from common import run, rust_example, script
+from common import FOR_RANKS, run, rust_example, script
 
 
 def torchrun(directory, code, *args):
     command = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    env = os.environ | FOR_RANKS
     output = run(*command, "--local-addr=127.0.0.1", script(directory, code), *args, env=env)
     return sorted(rank for rank in range(2) if f"[rank {rank} agrees]" in output)
 
 
 RANKS = """
-    import gc, torch, torch.distributed.nn, torch.distributed as dist
+    import ranks, torch, torch.distributed.nn, torch.distributed as dist
     from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
     def train(is_ours):
@@ -43,8 +38,7 @@ RANKS = """
         pq.install()
         assert train(True).equal(stock)
         print(f"[rank {dist.get_rank()} agrees]")
-        gc.collect()
-        dist.destroy_process_group()
+        ranks.leave_group()
 """
 
 
@@ -53,7 +47,7 @@ def test_two_ranks_train_as_with_the_stock_loader(tmp_path):
 
 
 FED = """
-    import gc, os, subprocess, sys, torch, torch.distributed.nn, torch.distributed as dist
+    import ranks, os, subprocess, sys, torch, torch.distributed.nn, torch.distributed as dist
 
     def gather(value):
         values = [None, None]
@@ -79,9 +73,8 @@ FED = """
             assert gather(steps) == [2, 2] and set(seen) == set(range(11))
     assert feeder.wait() == 0
     del model
-    gc.collect()
     print(f"[rank {dist.get_rank()} agrees]")
-    dist.destroy_process_group()
+    ranks.leave_group()
 """
 
 
@@ -91,7 +84,7 @@ def test_rust_loaders_feed_two_ranks_in_equal_steps(tmp_path):
 
 def test_ranks_share_one_cache_by_name(tmp_path):
     code = """
-        import os, sys, torch, torch.distributed as dist
+        import os, ranks, sys, torch, torch.distributed as dist
         from torch.utils.data import DistributedSampler
 
         class Images(torch.utils.data.Dataset):
@@ -114,6 +107,6 @@ def test_ranks_share_one_cache_by_name(tmp_path):
             assert (stats.misses, stats.hits, stats.samples) == (64, 64, 64)
             assert stats.bytes < 1.01 * 64 * 80_000
             print(f"[rank {dist.get_rank()} agrees]")
-            dist.destroy_process_group()
+            ranks.leave_group()
     """
     assert torchrun(tmp_path, code, f"images-{os.getpid()}") == [0, 1]

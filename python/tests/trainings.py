@@ -4,7 +4,6 @@ Each kind of data is trained on for three epochs, in which a worker is killed, w
 steps and at each epoch's end. Then it is resumed from some of those.
 """
 
-import gc
 import logging
 import os
 import random
@@ -14,7 +13,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-import torch.distributed.nn  # See test_torchrun.py.
+import torch.distributed.nn  # See ranks.py.
+from ranks import leave_group
 from torch.utils import data
 
 import pickling_queue as pq
@@ -229,8 +229,7 @@ def main():
         (FOLDER / "died").unlink(missing_ok=True)
         of_all_ranks([])
     if RANKS > 1:
-        gc.collect()
-        dist.destroy_process_group()
+        leave_group()
 
 
 if __name__ == "__main__":
