@@ -64,7 +64,8 @@ batched.__module__ = "pickling_queue"
 
 
 def rule_of(method: object) -> BatchRule | None:
-    marked = getattr(method, "_pq_batched", None)
+    # A bound method would pass the question on, but is slow to say that it has no such mark.
+    marked = getattr(getattr(method, "__func__", method), "_pq_batched", None)
     return BatchRule(*marked) if type(marked) is tuple else None
 
 
@@ -75,7 +76,7 @@ def rule_in(kind: type, name: str) -> BatchRule | None:
     if (rule := rule_of(method)) is not None:
         return rule
     # It would take one call's argument for a batch.
-    if any(rule_of(getattr(it, "__func__", it)) for it in (*overridden, *_wrapped(method, name))):
+    if any(map(rule_of, (*overridden, *_wrapped(method, name)))):
         raise TypeError(f"{name} overrides or wraps a batched method, so put pq.batched above it")
     return None
 

@@ -31,10 +31,8 @@ _latest_opened: ContextVar[weakref.ref[StreamCall]] = ContextVar("pq stream")
 
 class Call(Future[Any]):
     _dispatcher: Host | None
-
-    def __init__(self, name: str, rule: BatchRule | None = None) -> None:
-        super().__init__()
-        self._function, self.rule = name, rule
+    #: It is set for a call of a batched method.
+    rule: BatchRule | None = None
 
     def _describe(self, number: int) -> str:
         return f"call {number} ({self._function})"
@@ -95,8 +93,8 @@ class StreamCall(Call):
     """Its result says only that the generator has ended, after all its items have come."""
 
     def __init__(self, name: str) -> None:
-        super().__init__(name)
-        self.credit = Credit()
+        super().__init__()
+        self._function, self.credit = name, Credit()
         self.items: deque[Message | BaseException] = deque()
         #: Who has last asked for an item.
         self.reader: object = None

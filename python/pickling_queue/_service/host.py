@@ -65,7 +65,7 @@ class Host(Dispatcher):
                 raise _copy_of(self._refusal)
             if self.streams.calls and self.streams.look_at is None and self.streams.full():
                 self.engine.wake()
-            if self.is_closed or (owner.rule is None and not self._line):
+            if self.is_closed or (owner.rule is None and not self._line.groups):
                 return super().submit(number, owner, call, limits)
             try:
                 return self._add_to_line(number, owner, call)
@@ -90,7 +90,7 @@ class Host(Dispatcher):
         return self.workers - self.engine.unfinished() - len(self._held_back)
 
     def is_backed_up(self) -> bool:
-        return bool(self._line) or super().is_backed_up()
+        return bool(self._line.groups) or super().is_backed_up()
 
     def has_started(self, number: int) -> bool:
         return number in self.in_batches or super().has_started(number)
@@ -120,7 +120,7 @@ class Host(Dispatcher):
     def _send_held_back(self) -> None:
         if self._refusal is not None and not self.workers:
             self._fail_waiting(self._refusal)
-        while (self._line or self._wake_at is not None) and self._hold_back_groups():
+        while (self._line.groups or self._wake_at is not None) and self._hold_back_groups():
             super()._send_held_back()
         super()._send_held_back()
         self._deadline = self._wake_at
@@ -133,7 +133,9 @@ class Host(Dispatcher):
 
     def _look_at_streams(self) -> None:
         with self._gate:
-            suspects = self.streams.plan_look(do_calls_wait=bool(self._line) or self._free() < 0)
+            suspects = self.streams.plan_look(
+                do_calls_wait=bool(self._line.groups) or self._free() < 0
+            )
         times = self._deadline, self.streams.look_at
         self._deadline = min((it for it in times if it is not None), default=None)
         collect_if_dropped(suspects)

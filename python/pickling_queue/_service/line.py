@@ -29,12 +29,9 @@ class Group:
 class Line:
     def __init__(self) -> None:
         #: As keys, in the order of their first calls.
-        self._groups: OrderedDict[Group, None] = OrderedDict()
+        self.groups: OrderedDict[Group, None] = OrderedDict()
         self._open: dict[str, Group] = {}
         self._group_of: dict[int, Group] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._groups)
 
     def __contains__(self, number: int) -> bool:
         return number in self._group_of
@@ -49,7 +46,7 @@ class Line:
         else:
             self._open.pop(name, None)
         # One statement with no call, so that Ctrl-C cannot leave half of it done.
-        self._groups[group], self._group_of[number], group.calls[number] = None, group, snapshot
+        self.groups[group], self._group_of[number], group.calls[number] = None, group, snapshot
 
     def remove(self, number: int) -> bool:
         """Returns whether the call was there."""
@@ -74,7 +71,7 @@ class Line:
             yield group
 
     def next_due(self, free: int, workers: int) -> Group | None:
-        for group in self._groups:
+        for group in self.groups:
             if self._open.get(group.name) is not group:
                 return group if free + workers > 0 else None
             if group.due <= time.monotonic():
@@ -87,7 +84,7 @@ class Line:
         return min((it.due for it in self._open.values() if it.due > now), default=None)
 
     def _drop(self, group: Group) -> None:
-        del self._groups[group]
+        del self.groups[group]
         if self._open.get(group.name) is group:
             del self._open[group.name]
         for number in group.calls:

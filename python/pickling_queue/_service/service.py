@@ -102,11 +102,15 @@ class Service:
         """
         if method not in self._rules:
             self._rules[method] = self._checked_rule(method, streams=False)
+        call = Call()
+        call._function = method
         if (rule := self._rules[method]) is None:
             job: Any = worker.call, (method, args, kwargs), None
-        elif len(job := args) != 1 or kwargs:
+        elif len(args) == 1 and not kwargs:
+            job, call.rule = args, rule
+        else:
             raise TypeError(f"{method} is batched, so each call takes one positional argument")
-        return self._pool._submit(job, self._pool._limits, None, Call(method, rule))
+        return self._pool._submit(job, self._pool._limits, None, call)
 
     async def call_async(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         """Like `submit` of `method` with `args` and `kwargs`, and awaits the result.
