@@ -24,9 +24,14 @@ use super::objects::{
 use super::texts::Texts;
 use super::{Attempt, Declined, names, require, torch};
 use crate::block::Block;
+use crate::gil_cell::GilCell;
 
 /// Whatever nests more deeply is left to CPython, as it is by the encoder.
 const MOST_MARKS: usize = 128;
+const USUAL_STACK: usize = 32;
+
+/// The last message's stack, which is empty. It spares a small message its only allocation of ours.
+static SPARE_STACK: GilCell<Vec<Py<PyAny>>> = GilCell::new(Vec::new());
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -42,7 +47,7 @@ pub(crate) fn decode<'py>(
     // CPython frames its pickles, and what it has written we would most likely decline.
     let [PROTO, 5, first, ..] = *pickle else { return None };
     let known = Known::get(py).ok().filter(|_| first != FRAME)?;
-    let (stack, marks, memo) = (Vec::with_capacity(32), ArrayVec::new(), SmallVec::new());
+    let (stack, marks, memo) = (new_stack(py), ArrayVec::new(), SmallVec::new());
     let mut machine = Machine {
         py,
         known,
@@ -60,7 +65,20 @@ pub(crate) fn decode<'py>(
     // The objects of a pickle that is declined are dropped only after the pause, since dropping a
     // tensor gives up the GIL.
     let _pause = CollectorPause::new(py);
-    machine.run(Lexer::new(pickle, 2)).ok()
+    let object = machine.run(Lexer::new(pickle, 2)).ok()?;
+    if machine.stack.is_empty() && machine.stack.capacity() == USUAL_STACK {
+        *SPARE_STACK.borrow(py) = machine.stack.into_iter().map(Bound::unbind).collect();
+    }
+    Some(object)
+}
+
+#[inline]
+fn new_stack(py: Python<'_>) -> Vec<Object<'_>> {
+    let spare = std::mem::take(&mut *SPARE_STACK.borrow(py));
+    // Collecting keeps the allocation, here and on the way back.
+    let mut stack: Vec<_> = spare.into_iter().map(|it| it.into_bound(py)).collect();
+    stack.reserve(USUAL_STACK);
+    stack
 }
 
 struct Machine<'a, 'py> {
