@@ -26,7 +26,7 @@ use crate::sys::mutex::RobustMutex;
 pub(super) const MAGIC: [u8; 8] = *b"pq-arena";
 
 /// Processes share memory only if they agree on this. It covers the queues in the arena too.
-pub(crate) const LAYOUT_VERSION: u64 = 6;
+pub(crate) const LAYOUT_VERSION: u64 = 7;
 
 /// The unit in which the heap is handed out. It is counted and given back in the kernel's pages.
 pub(super) const PAGE: u64 = 4 << 10;

@@ -105,7 +105,7 @@ fn a_name_counts_as_both_sides_until_it_is_given_up() {
 }
 
 /// The version of the shared-memory layout.
-const LAYOUT: u64 = 6;
+const LAYOUT: u64 = 7;
 
 fn greeting(version: u64) -> Vec<u8> {
     [*b"pq-named", version.to_le_bytes()].concat()

@@ -3,7 +3,7 @@
 //!
 //! ```text
 //! signal:  | the process whose put is under way, or 0 | NAPPERS | SLEEPERS |
-//! place:   | its subscriber's process, or 0 |   | the next message's number | AWAITED |
+//! place:   | its subscriber's process, or 0 |   | the next message's number | AWAITED |   | a past tail |
 //! ```
 //!
 //! Publishers hold one lock, and commit with one store. Subscribers take that lock only to join, so
@@ -17,6 +17,8 @@
 //! 4. **A full broadcast waits for one subscriber at a time.** The publisher marks the slowest
 //!    one's place, and the store that moves that on finds the mark. A death rings no bell, so the
 //!    publisher naps, or watches that subscriber's process.
+//! 5. **Leave the tail alone.** Each look at it takes a cache line from the publisher. Unless the
+//!    broadcast overwrites, a subscriber that is behind can tell all that it needs from its place.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
@@ -74,6 +76,8 @@ pub(super) struct Control<W, L> {
 pub(super) struct SubscriberPlace<W> {
     owner: W,
     next: W,
+    /// What the tail was at some earlier look. Only subscribers use it.
+    past_tail: W,
 }
 
 impl<W: Word> SubscriberPlace<W> {
@@ -217,20 +221,30 @@ pub(super) trait Protocol: Host + Sized {
     /// The message to try next, if there is one.
     #[inline]
     fn turn(&self, place: &SubscriberPlace<Self::Word>) -> Result<Option<Turn>, Stop> {
+        let wanted = place.next();
+        if !self.overwrites() && wanted < place.past_tail.load(Acquire) {
+            return Ok(Some(Turn { number: wanted, skipped: 0 }));
+        }
         // Looked at first: once it is shut, the tail stays where it is.
         let shut = self.is_shut();
-        let (wanted, tail) = (place.next(), self.ledger().tail.number());
+        let tail = self.ledger().tail.number();
         if wanted >= tail {
             return if shut { Err(Stop::Shutdown) } else { Ok(None) };
         }
+        place.past_tail.store(tail, Release);
         let number = wanted.max(self.oldest_kept(tail));
         Ok(Some(Turn { number, skipped: number - wanted }))
     }
 
-    /// Whether what has been read from a message's slot so far was that message.
+    /// Whether what has been read from the turn's slot so far was its message.
     #[inline]
-    fn is_intact(&self, number: u64) -> bool {
-        self.ledger().tail.number() < number + self.slot_count()
+    fn is_intact(&self, place: &SubscriberPlace<Self::Word>, turn: Turn) -> bool {
+        if self.overwrites() {
+            self.ledger().tail.number() < turn.number + self.slot_count()
+        } else {
+            // Publishers wait for the place, which only another thread of its subscriber can move.
+            place.next() == turn.number
+        }
     }
 
     /// Whether the ledger still holds a message's blocks.

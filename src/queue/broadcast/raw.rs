@@ -267,7 +267,8 @@ impl RawSubscriber {
         // The loop goes round again only if a whole put, or another thread's get, has come in between.
         loop {
             let turn = common.turn(self.place())?.ok_or(GetError::Empty)?;
-            let read = common.slots.read(common, turn.number, batch, deadline);
+            let is_intact = || common.is_intact(self.place(), turn);
+            let read = common.slots.read(common, turn.number, is_intact, batch, deadline);
             if let Ok(Some((envelope, _))) = read
                 && common.finish(self.place(), turn)
             {
@@ -289,7 +290,8 @@ impl RawSubscriber {
         self.check_owner().ok()?;
         let (common, place) = (&*self.common, self.place());
         let turn = common.turn(place).ok()?.filter(|turn| turn.skipped == 0)?;
-        common.slots.read_given(common, turn.number, room).filter(|_| common.finish(place, turn))
+        let pickle = common.slots.read_given(turn.number, room)?;
+        (common.is_intact(place, turn) && common.finish(place, turn)).then_some(pickle)
     }
 
     /// Fails in a forked child, whose reading would take messages from its parent.

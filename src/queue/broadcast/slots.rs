@@ -20,8 +20,8 @@ use crate::queue::batch::{Envelope, MessageBatch};
 use crate::queue::segment::WORD;
 use crate::queue::{PutError, ShortPickle};
 use crate::shm::{Anchor, Arena, BlockId, Lease, Mark, MemoryError, WaitFor, Word};
-use crate::sys::crash;
 use crate::sys::time::Deadline;
+use crate::sys::{crash, mmap};
 
 const SLOT_WORDS: usize = 64;
 const HEADER_WORDS: usize = 2;
@@ -32,6 +32,8 @@ const ID: usize = size_of::<BlockId>();
 
 /// With few slots, a quick publisher would come round again during every read.
 const FEWEST_SLOTS: usize = 64;
+/// How many slots ahead to prefetch. They lie too far apart for the processor to do that unasked.
+const LOOK_AHEAD: usize = 4;
 
 /// One slot's words.
 pub(super) struct Slot<'a, W>(pub &'a [W]);
@@ -80,6 +82,12 @@ impl<W: Word> Slot<'_, W> {
 }
 
 impl Slot<'_, AtomicU64> {
+    /// What to prefetch. For the last few slots it lies past the block, which does no harm.
+    #[inline]
+    fn ahead(&self) -> *const u8 {
+        self.0.as_ptr().wrapping_add(LOOK_AHEAD * SLOT_WORDS).cast()
+    }
+
     /// Copies a message that is only a pickle of Python's, and lies in the slot. It may all be torn.
     #[inline]
     fn read_given<'r>(&self, room: &'r mut ShortPickle) -> Option<&'r [u8]> {
@@ -205,14 +213,16 @@ impl SlotRing {
         let claiming = (envelope.leases > 0 || message.outside.is_some())
             .then(|| anchor.claim_all(blocks, number, deadline))
             .transpose()?;
-        self.slot(number).write(envelope, &message.body);
+        let slot = self.slot(number);
+        slot.write(envelope, &message.body);
         writing.commit(token, envelope.weight)?;
+        mmap::prefetch_for_write(slot.ahead());
         drop(claiming);
         drop_expired(&writing);
         Ok(())
     }
 
-    /// Moves the head past the message at `head`. The caller holds the lock.
+    /// Moves the head past the message at `head`. The caller holds the lock, so its slot is intact.
     #[inline]
     fn expire<S>(&self, host: &impl Protocol, anchor: &Anchor<S>, head: Mark, deadline: Deadline) {
         let envelope = self.slot(head.number).envelope();
@@ -220,7 +230,7 @@ impl SlotRing {
         if envelope.leases > 0 || is_outside(envelope) {
             // Blocks that are let go under a lease are reused at once. Others wait for a sweep.
             let mut batch = MessageBatch::default();
-            let read = self.read(host, head.number, &mut batch, deadline);
+            let read = self.read(host, head.number, || true, &mut batch, deadline);
             held.extend(batch.leases.into_iter().chain(read.ok().flatten().and_then(|it| it.1)));
         }
         let weight = head.weight.wrapping_add(envelope.weight);
@@ -229,16 +239,16 @@ impl SlotRing {
         held.iter().for_each(|lease| anchor.expire(lease, head.number));
     }
 
-    /// A message's pickle, if it is only a short one of Python's and no publisher has dropped it.
+    /// A message's pickle, if it is only a short one of Python's. It may all be torn.
     #[inline]
     pub(super) fn read_given<'r>(
         &self,
-        host: &impl Protocol,
         number: u64,
         room: &'r mut ShortPickle,
     ) -> Option<&'r [u8]> {
-        let pickle = self.slot(number).read_given(room)?;
-        host.is_intact(number).then_some(pickle)
+        let slot = self.slot(number);
+        mmap::prefetch(slot.ahead());
+        slot.read_given(room)
     }
 
     /// Adds a message's pickle and leases to `batch`, and gives its envelope and the block of its
@@ -249,13 +259,15 @@ impl SlotRing {
         &self,
         host: &impl Protocol,
         number: u64,
+        is_intact: impl FnOnce() -> bool,
         batch: &mut MessageBatch,
         deadline: Deadline,
     ) -> Result<Option<(Envelope, Option<Lease>)>, MemoryError> {
-        let start = batch.bytes.len();
-        let envelope = self.slot(number).read(&mut batch.bytes);
+        let (start, slot) = (batch.bytes.len(), self.slot(number));
+        mmap::prefetch(slot.ahead());
+        let envelope = slot.read(&mut batch.bytes);
         crash::point("subscriber: slot copied");
-        if !host.is_intact(number) {
+        if !is_intact() {
             return Ok(None);
         }
         let lease = |id: &[u8; ID]| {

@@ -13,6 +13,7 @@ const VERSIONS: &[(u64, &str)] = &[
     (4, "abde0004cc3d10ce"),
     (5, "ba7ee59f2c46444b"),
     (6, "76c3e1e6cb6241ba"),
+    (7, "84002d6cd529aedb"),
 ];
 
 /// The files whose constants have a meaning in shared memory, or on a queue's descriptors.

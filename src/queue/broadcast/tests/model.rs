@@ -11,7 +11,7 @@ use loom::sync::{Condvar, Mutex};
 use loom::thread::{self, JoinHandle};
 
 use crate::queue::batch::Envelope;
-use crate::queue::broadcast::protocol::{Control, Host, Protocol, SubscriberPlace};
+use crate::queue::broadcast::protocol::{Control, Host, Protocol, SubscriberPlace, Turn};
 use crate::queue::broadcast::slots::Slot;
 use crate::queue::broadcast::wait::{Awaited, SleepHost, Sleeper, Wait};
 use crate::queue::host::{Bell, Stop};
@@ -123,9 +123,12 @@ impl Model {
             };
             let mut body = Vec::new();
             let value = Slot(&self.slots[turn.number as usize % 2]).read(&mut body).weight;
-            if self.is_intact(turn.number) && self.finish(&self.places[place], turn) {
+            if self.is_intact(&self.places[place], turn) {
+                // A real subscriber takes the blocks that the slot names before it finishes.
                 assert_eq!(body, value.to_le_bytes());
-                return Ok((value, turn.skipped));
+                if self.finish(&self.places[place], turn) {
+                    return Ok((value, turn.skipped));
+                }
             }
         }
     }
@@ -213,6 +216,34 @@ fn threads_that_share_a_subscriber_get_a_message_each() {
         let threads = [it.spawn(|it| it.get(0)), it.spawn(|it| it.get(0))];
         it.put(2).unwrap();
         assert_eq!(threads.map(|one| one.join().unwrap().unwrap().0).iter().sum::<u64>(), 3);
+    });
+}
+
+#[test]
+fn a_slot_that_another_thread_of_its_subscriber_has_freed_is_not_trusted() {
+    check(false, 2, |it| {
+        it.subscribe(SURVIVOR);
+        it.put(1).unwrap();
+        let slow = it.spawn(|it| it.get(0).unwrap().0);
+        // This thread takes the message unless the other has, and then publishes round the ring.
+        let place = &it.places[0];
+        let is_first = it.turn(place).unwrap().is_some_and(|turn| it.finish(place, turn));
+        it.put(2).unwrap();
+        let is_second = it.finish(place, Turn { number: 1, skipped: 0 });
+        it.put(3).unwrap();
+        let expected = if is_first { 2 + u64::from(is_second) } else { 1 };
+        assert_eq!(slow.join().unwrap(), expected);
+    });
+}
+
+#[test]
+fn a_message_that_only_another_thread_has_seen_published_is_whole() {
+    check(false, 2, |it| {
+        it.subscribe(SURVIVOR);
+        let reader = it.spawn(|it| it.get(0));
+        it.put(1).unwrap();
+        it.turn(&it.places[0]).unwrap();
+        assert_eq!(reader.join().unwrap(), Ok((1, 0)));
     });
 }
 
