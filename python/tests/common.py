@@ -20,8 +20,6 @@ ROOT = Path(__file__).parents[2]
 #: Far longer than anything takes, so that reaching it means a hang.
 PATIENCE = 60
 MB = 1 << 20
-#: The variables for a script under torchrun: it stays on loopback, and can import ranks.py.
-FOR_RANKS = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(Path(__file__).parent)}
 
 fork = pq.get_context("fork")
 
@@ -172,6 +170,14 @@ def run(*command, timeout=280, **options):
 
 def run_script(directory, code, *args, **env):
     return run(sys.executable, script(directory, code), *args, env=os.environ | env)
+
+
+def run_ranks(path, *args, ranks=2):
+    """Runs a script, under torchrun for several ranks. It stays on loopback, and finds ranks.py."""
+    torchrun = f"-m torch.distributed.run --standalone --nproc-per-node={ranks}".split()
+    launcher = [*torchrun, "--local-addr=127.0.0.1"] if ranks > 1 else []
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(Path(__file__).parent)}
+    return run(sys.executable, *launcher, path, *args, env=env)
 
 
 def cargo_build(example):

@@ -1,11 +1,9 @@
 """`pq.DataLoader` under Lightning, accelerate and the Hugging Face Trainer, and `install`."""
 
-import os
 import re
-import sys
 
 import pytest
-from common import FOR_RANKS, ROOT, need_torch_for_transformers, run, run_script
+from common import ROOT, need_torch_for_transformers, run_ranks, run_script
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -14,9 +12,7 @@ def test_each_sample_comes_once_in_every_epoch_after_a_kill_or_a_resume(tmp_path
     if framework == "trainer":
         need_torch_for_transformers()
     __import__("transformers" if framework == "trainer" else framework)
-    torchrun = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
-    command = [sys.executable, *torchrun.split() * (ranks > 1), ROOT / "python/tests/trainings.py"]
-    output = run(*command, framework, tmp_path, env=os.environ | FOR_RANKS)
+    output = run_ranks(ROOT / "python/tests/trainings.py", framework, tmp_path, ranks=ranks)
     verdicts = re.findall(r"^\[rank \d, (.*): (.*)\]$", output, re.MULTILINE)
     assert len(verdicts) == ranks * (5 if framework != "trainer" else 4 - ranks)
     assert [it for it in verdicts if it[1] != "right"] == []

@@ -3,16 +3,14 @@
 import collections
 import io
 import json
-import os
 import random
 import struct
-import sys
 import zlib
 
 import numpy as np
 import pytest
 import torch
-from common import FOR_RANKS, ROOT, ordered, run, script
+from common import ROOT, ordered, run_ranks, script
 from datasets_for_tests import KeepsPlace, Noisy, Stream, batches, fail, indices, seeded
 from test_data_loader import loader
 from torch.utils import data
@@ -317,16 +315,8 @@ RANKS = """
 
 
 def test_under_torchrun_rank_0s_state_serves_all_and_skipping_keeps_the_ranks_in_step(tmp_path):
-    torchrun = (
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-    )
     for workers in "21":
-        command = *torchrun, "--nproc-per-node=2", script(tmp_path, RANKS)
-        run(*command, tmp_path, workers, env=os.environ | FOR_RANKS)
+        run_ranks(script(tmp_path, RANKS), tmp_path, workers)
     whole, rest = (
         [json.loads((tmp_path / f"{n}-{rank}").read_text()) for rank in (0, 1)] for n in (2, 1)
     )

@@ -1,15 +1,12 @@
 """Two ranks under real torchrun, with gloo."""
 
 import os
-import sys
 
-from common import FOR_RANKS, run, rust_example, script
+from common import run_ranks, rust_example, script
 
 
 def torchrun(directory, code, *args):
-    command = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
-    env = os.environ | FOR_RANKS
-    output = run(*command, "--local-addr=127.0.0.1", script(directory, code), *args, env=env)
+    output = run_ranks(script(directory, code), *args)
     return sorted(rank for rank in range(2) if f"[rank {rank} agrees]" in output)
 
 
