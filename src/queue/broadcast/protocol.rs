@@ -9,8 +9,9 @@
 //! Publishers hold one lock, and commit with one store. Subscribers take that lock only to join, so
 //! one that is stopped or killed cannot delay a put, except by being slow.
 //!
-//! 1. **Copy, then check.** A publisher may overwrite a slot at any moment. So a subscriber copies
-//!    it, and trusts the copy only if the tail has not yet come round to that slot.
+//! 1. **Copy, then check.** A slot may be reused while a subscriber copies it. So that trusts the
+//!    copy only if the tail has not come round to the slot or, where puts wait, if its place has
+//!    not moved.
 //! 2. **Ring, then commit.** A publisher wakes the sleepers first, since it may be killed next.
 //! 3. **Only nap during a put.** Whoever goes to sleep after that ring may get no other. So while
 //!    the signal names a live publisher, a subscriber wakes by the clock as well.
